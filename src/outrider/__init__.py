@@ -1,0 +1,1 @@
+"""Speculative decoding for Hugging Face language models: the same text, faster."""

@@ -1,0 +1,1 @@
+"""Models: reading checkpoints and running them."""

@@ -1,0 +1,1 @@
+"""Text on its way in and out: prompt files, chat templates and detokenising."""
