@@ -1,0 +1,148 @@
+"""The options of one request."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from outrider.config import checks
+
+MAX_CHOICES = 1024
+MAX_LOGPROBS = 20
+MAX_LOGIT_BIAS = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams(checks.KnownKeywords):
+    """How to decode one request, with vLLM's names, defaults and ranges. Lists are stored as tuples.
+
+    Attributes:
+        n: Number of answers to the prompt.
+        temperature: 0 is greedy.
+        top_p: Keep the likeliest tokens whose probabilities add up to this.
+        top_k: Keep this many tokens; 0 or -1 keeps all.
+        min_p: Drop tokens less likely than this fraction of the top token's probability.
+        seed: Makes sampling repeatable.
+        max_tokens: Longest answer; None runs up to the context limit.
+        min_tokens: No stop token or stop string ends an answer shorter than this.
+        ignore_eos: Carry on past the checkpoint's stop tokens.
+        stop: Strings that end the answer.
+        stop_token_ids: Tokens that end the answer, besides the checkpoint's.
+        include_stop_str_in_output: Keep the stop string in the text.
+        skip_special_tokens: Leave special tokens out of the text.
+        logprobs: Report each generated token's log-probability, with this many top alternatives.
+        prompt_logprobs: The same for the prompt's tokens.
+        logit_bias: Amounts added to the logits, by token id.
+        allowed_token_ids: Generate only these tokens.
+        presence_penalty: Subtracted from the logit of each token already in the answer.
+        frequency_penalty: The same, once for each occurrence.
+        repetition_penalty: Above 1, discourages tokens in the prompt or the answer.
+        speculate: False decodes this request plainly.
+        prediction: Text that the answer is expected to resemble, used as a source of drafts.
+        cache_salt: Only requests of the same salt share prefix pages and lookup memory.
+        trace: Record every verification step.
+        structured_outputs: Not supported yet.
+        hidden_state_layers: Not supported yet.
+    """
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    speculate: bool = True
+    prediction: str | None = None
+    cache_salt: str | None = None
+    trace: bool = False
+    structured_outputs: Any = None
+    hidden_state_layers: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("structured_outputs", "hidden_state_layers"):
+            if getattr(self, name) is not None:
+                raise ValueError(f"{name} is not supported yet; leave it out")
+        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "speculate", "trace"):
+            checks.flag(name, getattr(self, name))
+        for name, value in self._normalised().items():
+            object.__setattr__(self, name, value)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(
+                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}); "
+                "lower the first or raise the second"
+            )
+        if self.prediction is not None and not self.speculate:
+            raise ValueError("prediction is a source of drafts, but speculate is False; leave one of them out")
+
+    def _normalised(self) -> dict[str, object]:
+        return {
+            "n": checks.integer("n", self.n, 1, MAX_CHOICES),
+            "temperature": checks.number("temperature", self.temperature, 0),
+            "top_p": checks.positive("top_p", self.top_p, 1),
+            "top_k": checks.integer("top_k", self.top_k, -1),
+            "min_p": checks.number("min_p", self.min_p, 0, 1),
+            "seed": checks.optional_integer("seed", self.seed),
+            "max_tokens": checks.optional_integer("max_tokens", self.max_tokens, 1),
+            "min_tokens": checks.integer("min_tokens", self.min_tokens, 0),
+            "stop": _stop_strings(self.stop),
+            "stop_token_ids": _token_ids("stop_token_ids", self.stop_token_ids),
+            "logprobs": checks.optional_integer("logprobs", self.logprobs, 0, MAX_LOGPROBS),
+            "prompt_logprobs": checks.optional_integer("prompt_logprobs", self.prompt_logprobs, 0, MAX_LOGPROBS),
+            "logit_bias": _logit_bias(self.logit_bias),
+            "allowed_token_ids": _allowed_token_ids(self.allowed_token_ids),
+            "presence_penalty": checks.number("presence_penalty", self.presence_penalty, -2, 2),
+            "frequency_penalty": checks.number("frequency_penalty", self.frequency_penalty, -2, 2),
+            "repetition_penalty": checks.positive("repetition_penalty", self.repetition_penalty),
+            "prediction": checks.optional_text("prediction", self.prediction),
+            "cache_salt": checks.optional_text("cache_salt", self.cache_salt),
+        }
+
+
+def _stop_strings(value: object) -> tuple[object, ...]:
+    if value is None:
+        return ()
+    strings = (value,) if isinstance(value, str) else checks.items("stop", value, "a string or a list of strings")
+    for string in strings:
+        if not isinstance(string, str) or not string:
+            raise checks.invalid("each string in stop", "a non-empty string", string)
+    return strings
+
+
+def _token_ids(name: str, value: object) -> tuple[int, ...]:
+    tokens = () if value is None else checks.items(name, value, "a list of token ids")
+    return tuple(checks.integer(f"each id in {name}", token, 0) for token in tokens)
+
+
+def _allowed_token_ids(value: object) -> tuple[int, ...] | None:
+    tokens = _token_ids("allowed_token_ids", value)
+    if value is not None and not tokens:
+        raise ValueError("allowed_token_ids is empty, so nothing could be generated; list some ids or leave it out")
+    return tokens or None
+
+
+def _logit_bias(value: object) -> dict[int, float] | None:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping):
+        raise checks.invalid("logit_bias", "a dict from token id to bias", value)
+    biases = {}
+    for key, bias in value.items():
+        # JSON objects have only string keys.
+        token = checks.integer("each key of logit_bias", int(key) if str(key).isdecimal() else key, 0)
+        if token in biases:
+            raise ValueError(f"logit_bias gives token {token} twice; keep one entry")
+        biases[token] = checks.number(f"logit_bias[{token}]", bias, -MAX_LOGIT_BIAS, MAX_LOGIT_BIAS)
+    return biases

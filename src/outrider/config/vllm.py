@@ -1,0 +1,172 @@
+"""Translation of vLLM's `speculative_config`."""
+
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from outrider.config import checks
+from outrider.config.shape import Shape, fixed_shape
+from outrider.config.speculation import Speculation
+
+logger = logging.getLogger("outrider")
+
+_BUILT_IN_METHODS = {"lookup": "lookup", "ngram": "ngram", "ngram_gpu": "ngram", "suffix": "suffix"}
+_MODEL_METHODS = ("draft_model", "eagle", "eagle3", "dflash", "dspark", "dfly")
+_SUFFIX_CHAIN_LENGTH = 8
+
+_TRANSLATED_KEYS = (
+    "method",
+    "model",
+    "num_speculative_tokens",
+    "speculative_token_tree",
+    "prompt_lookup_min",
+    "prompt_lookup_max",
+    "suffix_decoding_max_tree_depth",
+    "suffix_decoding_max_cached_requests",
+    "suffix_decoding_corpus_tokens",
+)
+# These tune vLLM's own machinery, and cannot change the distribution of the text.
+_IDLE_KEYS = (
+    "attention_backend",
+    "code_revision",
+    "disable_padded_drafter_batch",
+    "draft_decode_context_parallel_size",
+    "draft_enable_eplb",
+    "draft_lm_head_quantization",
+    "draft_load_config",
+    "draft_sample_method",
+    "draft_tensor_parallel_size",
+    "dspark_draft_topk",
+    "enable_adaptive_verification",
+    "enforce_eager",
+    "index_share_for_mtp_iteration",
+    "kv_cache_dtype",
+    "max_model_len",
+    "moe_backend",
+    "num_speculative_tokens_per_batch_size",
+    "parallel_drafting",
+    "prefill_context_kv_only",
+    "quantization",
+    "rejection_sample_method",
+    "speculator_options",
+    "suffix_decoding_max_spec_factor",
+    "suffix_decoding_min_token_prob",
+    "use_local_argmax_reduction",
+    "xpress_topc",
+)
+_LOSSY_KEYS = (
+    "fly_entropy_threshold",
+    "fly_entropy_top_k",
+    "fly_window_size",
+    "synthetic_acceptance_length",
+    "synthetic_acceptance_rates",
+)
+# Ignoring one of these would load a different drafter from the one asked for.
+_UNSUPPORTED_KEYS = ("revision", "subfolder")
+
+
+def from_speculative_config(value: object) -> Speculation:
+    config = _read(value)
+    _refuse_unhonoured(config)
+    drafter = _drafter(config)
+    shortest, longest = _lookup_range(config)
+    depth = _integer(config, "suffix_decoding_max_tree_depth", Speculation.suffix_max_depth, 1)
+    num_tokens = _integer(config, "suffix_decoding_corpus_tokens", Speculation.suffix_corpus_tokens, 0)
+    remembers = _integer(config, "suffix_decoding_max_cached_requests", 1, 0) > 0
+    speculation = Speculation(
+        drafters=(drafter,),
+        shape=_shape(config, drafter, depth),
+        prompt_lookup_min=shortest,
+        prompt_lookup_max=longest,
+        suffix_max_depth=depth,
+        suffix_corpus_tokens=num_tokens if remembers else 0,
+    )
+    idle = [key for key in config if key in _IDLE_KEYS]
+    if config.get("suffix_decoding_max_cached_requests"):  # The corpus is bounded in tokens, so only 0 has a meaning.
+        idle.append("suffix_decoding_max_cached_requests")
+    if idle:
+        logger.warning("speculative_config: these vLLM settings have no effect in Outrider: %s", ", ".join(idle))
+    return speculation
+
+
+def _read(value: object) -> dict[str, Any]:
+    """The settings that are not null, with underscores in their keys."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(
+                f'speculative_config is not valid JSON ({error}); write it like {{"method": "suffix"}}'
+            ) from None
+    if not isinstance(value, Mapping):
+        raise checks.invalid("speculative_config", "a dict or a JSON object", value)
+    config = {str(key).replace("-", "_"): setting for key, setting in value.items()}
+    if len(config) < len(value):
+        raise ValueError("speculative_config spells a key both with hyphens and with underscores; keep one")
+    checks.refuse_unknown("speculative_config", config, _TRANSLATED_KEYS + _IDLE_KEYS + _LOSSY_KEYS + _UNSUPPORTED_KEYS)
+    return {key: setting for key, setting in config.items() if setting is not None}
+
+
+def _refuse_unhonoured(config: dict[str, Any]) -> None:
+    for key, value in config.items():
+        if key in _LOSSY_KEYS or (key == "rejection_sample_method" and value in ("synthetic", "fly")):
+            raise ValueError(
+                f"speculative_config: {key}={value!r} would change the model's text, which Outrider never does; "
+                "leave it out"
+            )
+        if key in _UNSUPPORTED_KEYS:
+            raise ValueError(f"speculative_config: {key} is not supported yet; give the drafter's folder as model")
+    for key, choices in (
+        ("rejection_sample_method", ("standard", "block")),
+        ("draft_sample_method", ("greedy", "probabilistic")),
+    ):
+        if key in config:
+            checks.choice(f"speculative_config: {key}", config[key], choices)
+
+
+def _drafter(config: dict[str, Any]) -> str:
+    model = checks.location("speculative_config: model", config["model"]) if "model" in config else None
+    method = config.get("method")
+    if method is None:
+        if model is None:
+            raise ValueError("speculative_config names no drafter; give it a method, such as 'ngram', or a model")
+        return _BUILT_IN_METHODS.get(model, model)
+    if isinstance(method, str) and method.endswith("_mtp"):
+        return "mtp"
+    checks.choice("speculative_config: method", method, (*_BUILT_IN_METHODS, "mtp", *_MODEL_METHODS))
+    if method == "mtp":
+        return "mtp"
+    if method in _MODEL_METHODS:
+        if model is None or model in _BUILT_IN_METHODS:
+            raise ValueError(f"speculative_config: method {method!r} needs a model; give its Hub id or folder")
+        return model
+    if model is not None and _BUILT_IN_METHODS.get(model) != _BUILT_IN_METHODS[method]:
+        raise ValueError(f"speculative_config: method {method!r} uses no model, but model is {model!r}; leave one out")
+    return _BUILT_IN_METHODS[method]
+
+
+def _shape(config: dict[str, Any], drafter: str, suffix_depth: int) -> Shape | None:
+    shape = fixed_shape(config.get("num_speculative_tokens"), config.get("speculative_token_tree"))
+    if shape is None and drafter == "suffix":
+        return fixed_shape(min(_SUFFIX_CHAIN_LENGTH, suffix_depth), None)
+    if shape is None and drafter == "ngram":
+        raise ValueError(
+            "speculative_config: method 'ngram' needs num_speculative_tokens; "
+            "add it, or use drafter='ngram' instead to have the length planned"
+        )
+    return shape
+
+
+def _lookup_range(config: dict[str, Any]) -> tuple[int, int]:
+    longest = _integer(config, "prompt_lookup_max", 0, 1)
+    shortest = _integer(config, "prompt_lookup_min", longest or Speculation.prompt_lookup_min, 1)
+    if 0 < longest < shortest:
+        raise ValueError(
+            f"speculative_config: prompt_lookup_min ({shortest}) is above prompt_lookup_max ({longest}); swap them"
+        )
+    return shortest, longest or shortest
+
+
+def _integer(config: dict[str, Any], key: str, default: int, low: int) -> int:
+    return checks.integer(f"speculative_config: {key}", config[key], low) if key in config else default
