@@ -72,6 +72,9 @@ def _random_weights(spec: DecoderSpec, seed: int) -> dict[str, torch.Tensor]:
             weights[name] = 0.1 * noise
         else:
             weights[name] = noise * _gain(name) / shape[1] ** 0.5
+    if spec.tied:
+        # With gains of one sign, a tied model scores its own input highest and repeats it for ever.
+        weights["model.norm.weight"][::2] *= -1
     return weights
 
 
@@ -79,8 +82,7 @@ def _gain(name: str) -> float:
     """The spread of a matrix's outputs for inputs of spread 1."""
     if "embed_tokens" in name or "lm_head" in name:
         return LOGIT_SPREAD
-    # Sharp attention makes the text depend on the context. Layers that outweigh the embedding keep a tied model from
-    # predicting its own input for ever.
+    # Sharp attention makes the text depend on the context, and strong layers outweigh the embedding.
     return 1.5 if any(part in name for part in ("q_proj", "k_proj", "o_proj", "down_proj")) else 1.0
 
 
@@ -88,7 +90,7 @@ def _write_weights(folder: Path, weights: dict[str, torch.Tensor], shards: int) 
     if shards == 1:
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for shard in range(shards):
         file = f"model-{shard + 1:05}-of-{shards:05}.safetensors"
         names = list(weights)[shard::shards]
