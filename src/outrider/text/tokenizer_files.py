@@ -78,7 +78,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> tuple[Any, Settings
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Importing Transformers makes many objects and no garbage; searching them for some takes a third of the load."""
+    """Importing Transformers makes many objects and no garbage; the collector would search them again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
