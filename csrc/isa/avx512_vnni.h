@@ -1,0 +1,21 @@
+// AVX-512 with VNNI (Cascade Lake, Zen 4 and later).
+#pragma once
+
+#include "avx512_float.h"
+
+namespace outrider {
+namespace {
+
+constexpr int kPrefetchLevel = 2;
+constexpr int kWeightOffset = 128;
+constexpr bool kNarrowSums = false;
+
+inline I dot(I sum, I weights, I x) {
+    // As an intrinsic, GCC 12 copies each accumulator to another register and back.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+    return sum;
+}
+inline I finish_dot(I sum) { return sum; }
+
+}  // namespace
+}  // namespace outrider

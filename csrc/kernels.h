@@ -1,0 +1,140 @@
+// The arguments of each kernel, and the table that one instruction set fills in.
+//
+// Every field is eight bytes wide, so a call is a flat array of words: ops/cpu.py passes them in field order, and the
+// tests send the same words to kernels that run under an emulator. ops/reference.py defines what each op computes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace outrider {
+
+using Int = std::int64_t;
+
+constexpr Int kPageSize = 16;  // slots in a page of the KV cache
+constexpr Int kGroup = 64;     // inputs that share an int8 scale; every format pads its inputs to a multiple of it
+constexpr Int kMaxHeadDim = 256;
+
+enum Type : Int { kFloat32, kBFloat16, kFloat16, kInt8 };
+
+constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
+constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
+
+struct DescribeArgs {
+    Int* out;  // outputs in a panel, whether int8 sums are 16 bits wide, whether inputs are rounded to bfloat16
+};
+
+// Row i of `source` becomes column first + i / run * period + i % run, which lets gate and up rows share a panel.
+struct PackArgs {
+    const void* source;
+    Int source_type, num_outputs, num_inputs;
+    Int first, run, period;
+    char* packed;  // zeroed
+    Int type, num_threads;
+};
+
+struct LinearArgs {
+    const float* x;
+    Int num_rows, num_inputs;
+    const float* gain;  // optional: RMS-normalise x first
+    double eps;
+    const char* packed;
+    Int type;
+    const float* bias;  // optional, in packed column order
+    Int gated;          // SwiGLU: the first half of each panel gates the second
+    float* out;
+    Int num_outputs, accumulate, num_threads;
+};
+
+struct RopeAnglesArgs {
+    const std::int32_t* positions;
+    Int num_rows;
+    const float* frequencies;
+    Int num_frequencies;
+    double factor;
+    float* out;  // [num_rows, 2, num_frequencies]: cosines, then sines
+};
+
+// One layer of the cache: [num_kv_heads, num_pages, 2, kPageSize * width], width being head_dim rounded up to 16.
+// Keys are stored [width, slot] and values [slot, width], so that neither product needs a sum across lanes.
+struct CacheLayer {
+    void* data;
+    Int type, num_kv_heads, num_pages, head_dim;
+};
+
+struct RopeAndStoreArgs {
+    float* qkv;  // [num_rows, num_heads + 2 * num_kv_heads, head_dim]; the queries are rotated in place
+    Int num_rows, num_heads;
+    const float* angles;
+    const float* query_gain;  // optional, with key_gain
+    const float* key_gain;
+    double eps;
+    const std::int32_t* slots;
+    CacheLayer cache;
+    Int num_threads;
+};
+
+struct AttendArgs {
+    const float* queries;
+    Int row_stride, num_heads, num_sequences;
+    const std::int32_t* row_starts;  // [num_sequences + 1]
+    const std::int32_t* positions;   // [num_rows]
+    const std::int32_t* parents;     // [num_rows], counted within the sequence
+    const std::int32_t* page_starts;
+    const std::int32_t* pages;
+    double scale;
+    Int window;  // 0 sees everything
+    CacheLayer cache;
+    float* out;
+    Int num_threads;
+};
+
+struct MoveSlotsArgs {
+    const std::int32_t* moves;  // [num_moves, 2]: from, to; applied in order
+    Int num_moves;
+    CacheLayer cache;  // all layers, their heads counted together
+    Int num_threads;
+};
+
+struct SampleArgs {
+    const float* logits;
+    Int vocab_size;
+    double temperature;
+    Int top_k;
+    double top_p, min_p;
+    Int key, position;
+    Int* token;  // -1 if no logit is finite
+};
+
+struct TopTokensArgs {
+    const float* logits;
+    Int num_rows, vocab_size, count;
+    std::int32_t* tokens;
+    float* logprobs;
+    float* normalizers;
+    Int num_threads;
+};
+
+// Reads memory as fast as it can be read: the speed limit of plain decoding.
+struct StreamArgs {
+    const char* data;
+    Int num_bytes;
+    Int* checksums;  // [num_threads]
+    Int num_threads;
+};
+
+struct Kernel {
+    const char* name;
+    std::size_t num_words;
+    void (*run)(const void* words);
+};
+
+struct KernelSet {
+    const Kernel* kernels;
+    std::size_t size;
+};
+
+// Aligned memory that belongs to the calling thread and stays valid until its next call with the same `slot`.
+void* scratch(int slot, std::size_t bytes);
+
+}  // namespace outrider

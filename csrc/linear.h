@@ -1,0 +1,110 @@
+// A linear layer with what surrounds it: RMS norm before; bias, SwiGLU and the residual sum after.
+#pragma once
+
+#ifdef OUTRIDER_TILES
+#include "matmul_tiles.h"
+#else
+#include "matmul_vectors.h"
+#endif
+
+namespace outrider {
+namespace {
+
+// Rows that share one reading of the weights: their sums fit the first-level cache.
+constexpr Int kChunkRows = 96;
+// Tile instructions read whole tiles of 16 rows, so this many rows past the last one must be addressable.
+constexpr Int kSpareRows = 16;
+
+template <class Product>
+void prepare_row(const LinearArgs& args, const float* x, const Inputs& inputs, Int row) {
+    const float inverse = args.gain ? inverse_rms(x, args.num_inputs, args.eps) : 1;
+    for (Int g = 0; g < inputs.num_groups; ++g) {
+        Group group = load_group(x, g * kGroup, args.num_inputs);
+        if (args.gain) {
+            const Group gain = load_group(args.gain, g * kGroup, args.num_inputs);
+            OUTRIDER_UNROLL
+            for (int i = 0; i < kGroupVectors; ++i) group.v[i] = group.v[i] * inverse * gain.v[i];
+        }
+        Product::prepare(group, inputs, g * inputs.num_rows + row);
+    }
+}
+
+inline void finish_panel(const LinearArgs& args, Int panel, F* sums, float* out, Int num_rows) {
+    const int num_cols = args.gated ? kTileCols / 2 : kTileCols;
+    for (Int row = 0; row < num_rows; ++row, sums += kTileCols, out += args.num_outputs) {
+        if (args.bias) {
+            for (int col = 0; col < kTileCols; ++col) sums[col] += load(args.bias + panel * kPanel + col * kLanes);
+        }
+        for (int col = 0; col < num_cols; ++col) {
+            const Int first = (panel * num_cols + col) * kLanes, count = args.num_outputs - first;
+            F y = sums[col];
+            if (args.gated) y = y / (1 + exp(-y)) * sums[col + num_cols];
+            if (args.accumulate) y += load_some(out + first, count);
+            store_some(out + first, count, y);
+        }
+    }
+}
+
+template <class Product>
+void linear_chunk(const LinearArgs& args, Int first_row, Int num_rows) {
+    const Int num_groups = ceil_div(args.num_inputs, kGroup), count = num_groups * num_rows;
+    const Int value_bytes = (count + kSpareRows) * Product::kInputBytes;
+    char* memory = static_cast<char*>(scratch(0, value_bytes + count * sizeof(ActivationScale)));
+    const Inputs inputs{memory, reinterpret_cast<ActivationScale*>(memory + value_bytes), num_rows, num_groups};
+    const Int panel_outputs = args.gated ? kPanel / 2 : kPanel;
+    float* out = args.out + first_row * args.num_outputs;
+    WorkShares panels(ceil_div(args.num_outputs, panel_outputs), args.num_threads);
+#pragma omp parallel num_threads(args.num_threads)
+    {
+#pragma omp for schedule(static)
+        for (Int row = 0; row < num_rows; ++row)
+            prepare_row<Product>(args, args.x + (first_row + row) * args.num_inputs, inputs, row);
+
+        const typename Product::Session session(inputs);
+        F sums[(kChunkRows + kSpareRows) * kTileCols];
+        panels.run([&](Int panel) {
+            for (Int row = 0; row < num_rows; ++row) {
+                const float* target = out + row * args.num_outputs + panel * panel_outputs;
+                for (Int i = 0; i < panel_outputs; i += 16) prefetch<2>(target + i);
+            }
+            std::memset(sums, 0, num_rows * kTileCols * sizeof(F));
+            Product::multiply(args.packed + panel * num_groups * block_bytes(Product::kType), inputs, sums);
+            finish_panel(args, panel, sums, out, num_rows);
+        });
+    }
+}
+
+template <class Product>
+void linear_with(const LinearArgs& args) {
+    // Every panel reads all the inputs again, so they should stay in the second-level cache.
+    const Int fitting = (512 << 10) / (ceil_div(args.num_inputs, kGroup) * Product::kInputBytes);
+    const Int num_chunks = ceil_div(args.num_rows, min(kChunkRows, max<Int>(48, fitting)));
+    for (Int chunk = 0; chunk < num_chunks; ++chunk) {
+        const Int first = args.num_rows * chunk / num_chunks;
+        linear_chunk<Product>(args, first, args.num_rows * (chunk + 1) / num_chunks - first);
+    }
+}
+
+#ifdef OUTRIDER_TILES
+using Int8Kernel = Int8OnTiles;
+using BFloatKernel = BFloatOnTiles;
+#else
+using Int8Kernel = OnVectors<Int8Product>;
+using BFloatKernel = OnVectors<FloatProduct<kBFloat16>>;
+#endif
+
+void linear(const LinearArgs& args) {
+    if (args.type == kInt8) return linear_with<Int8Kernel>(args);
+    if (args.type == kBFloat16) return linear_with<BFloatKernel>(args);
+    if (args.type == kFloat16) return linear_with<OnVectors<FloatProduct<kFloat16>>>(args);
+    linear_with<OnVectors<FloatProduct<kFloat32>>>(args);
+}
+
+void describe(const DescribeArgs& args) {
+    args.out[0] = kPanel;
+    args.out[1] = kNarrowSums;
+    args.out[2] = BFloatKernel::kInputBytes == 2 * kGroup;
+}
+
+}  // namespace
+}  // namespace outrider

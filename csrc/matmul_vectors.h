@@ -1,0 +1,175 @@
+// One panel of weights times some rows, on vector registers.
+//
+// Each output of each row is one chain of operations in input order, whichever tile the row falls in.
+#pragma once
+
+#include "packing.h"
+
+namespace outrider {
+namespace {
+
+// Activations in the form that a weight type multiplies: [group][row][kGroup values].
+struct Inputs {
+    char* values;
+    ActivationScale* scales;  // [group][row], for int8
+    Int num_rows, num_groups;
+};
+
+// How far ahead of the block in use weights are requested from memory. The first tile reads a block whole.
+constexpr Int prefetch_distance(Int type) { return block_bytes(type) + (kPrefetchLevel == 1 ? 2048 : 12288); }
+
+// The tiles that share a block also share the requests for a later one, so that memory stays busy while they compute.
+template <int Lines, int Level>
+struct Prefetcher {
+    const char* next;
+    Int stride;
+
+    OUTRIDER_INLINE void step() {
+        OUTRIDER_UNROLL
+        for (int line = 0; line < Lines; ++line) prefetch<Level>(next + 64 * line);
+        next += stride;
+    }
+};
+
+template <Int WeightType>
+struct FloatProduct {
+    static constexpr Int kType = WeightType, kInputBytes = 4 * kGroup, kPrefetchSteps = steps_in_block(kType);
+    static constexpr int kInputsPerStep = kGroup / steps_in_block(kType);
+
+    static OUTRIDER_INLINE void prepare(const Group& group, const Inputs& inputs, Int at) {
+        write(inputs.values + at * kInputBytes, group);
+    }
+
+    static OUTRIDER_INLINE F weights(const char* step, int input, int col) {
+        if constexpr (kType == kFloat32) return read<F>(step + col * sizeof(F));
+        if constexpr (kType == kFloat16) return widen_half(read<H>(step + (input * kTileCols + col) * sizeof(H)));
+        const U pairs = read<U>(step + col * sizeof(U));
+        return (F)(input ? pairs & 0xFFFF0000 : pairs << 16);
+    }
+
+    template <int Rows, class Ahead>
+    static OUTRIDER_INLINE void tile(const char* block, const Inputs& inputs, Int at, F* sums, Ahead& ahead) {
+        const auto* x = reinterpret_cast<const float*>(inputs.values + at * kInputBytes);
+        F acc[Rows * kTileCols];
+        OUTRIDER_UNROLL
+        for (int i = 0; i < Rows * kTileCols; ++i) acc[i] = sums[i];
+        OUTRIDER_NO_UNROLL
+        for (Int k = 0; k < kGroup; k += kInputsPerStep, block += kStepBytes) {
+            ahead.step();
+            OUTRIDER_UNROLL
+            for (int input = 0; input < kInputsPerStep; ++input) {
+                asm volatile("" : "+r"(block));  // reload the pairs: no registers are left to hold them in
+                F w[kTileCols];
+                OUTRIDER_UNROLL
+                for (int col = 0; col < kTileCols; ++col) w[col] = weights(block, input, col);
+                OUTRIDER_UNROLL
+                for (int row = 0; row < Rows; ++row) {
+                    const F value = splat(x[row * kGroup + k + input]);
+                    OUTRIDER_UNROLL
+                    for (int col = 0; col < kTileCols; ++col)
+                        acc[row * kTileCols + col] = fma(w[col], value, acc[row * kTileCols + col]);
+                }
+            }
+        }
+        OUTRIDER_UNROLL
+        for (int i = 0; i < Rows * kTileCols; ++i) sums[i] = acc[i];
+    }
+};
+
+struct Int8Product {
+    static constexpr Int kType = kInt8, kInputBytes = kGroup, kSteps = steps_in_block(kInt8),
+                         kPrefetchSteps = kSteps + 1;
+
+    static OUTRIDER_INLINE void prepare(const Group& group, const Inputs& inputs, Int at) {
+        inputs.scales[at] = quantize_activations(group, inputs.values + at * kInputBytes);
+    }
+
+    static OUTRIDER_INLINE F weight_scale(const char* block, int col) {
+        return load(reinterpret_cast<const BFloat*>(block + kSteps * kStepBytes) + col * kLanes);
+    }
+
+    static OUTRIDER_INLINE void add_scaled(F& sum, I products, F weight_scale, float step) {
+        sum = fma(to_float(products) * weight_scale, splat(step), sum);
+    }
+
+    template <int Rows, class Ahead>
+    static OUTRIDER_INLINE void tile(const char* block, const Inputs& inputs, Int at, F* sums, Ahead& ahead) {
+        const char* x = inputs.values + at * kInputBytes;
+        const ActivationScale* scales = inputs.scales + at;
+        I acc[Rows][kTileCols];
+        OUTRIDER_UNROLL
+        for (int row = 0; row < Rows; ++row) {
+            OUTRIDER_UNROLL
+            for (int col = 0; col < kTileCols; ++col) acc[row][col] = splat(scales[row].start);
+        }
+        OUTRIDER_NO_UNROLL
+        for (Int step = 0; step < kSteps; ++step) {
+            ahead.step();
+            I w[kTileCols];
+            OUTRIDER_UNROLL
+            for (int col = 0; col < kTileCols; ++col) w[col] = read<I>(block + step * kStepBytes + col * sizeof(I));
+            OUTRIDER_UNROLL
+            for (int row = 0; row < Rows; ++row) {
+                const I four = splat(read<std::int32_t>(x + row * kGroup + 4 * step));
+                OUTRIDER_UNROLL
+                for (int col = 0; col < kTileCols; ++col) acc[row][col] = dot(acc[row][col], w[col], four);
+            }
+        }
+        ahead.step();
+        F weight_scales[kTileCols];
+        OUTRIDER_UNROLL
+        for (int col = 0; col < kTileCols; ++col) weight_scales[col] = weight_scale(block, col);
+        OUTRIDER_UNROLL
+        for (int row = 0; row < Rows; ++row) {
+            OUTRIDER_UNROLL
+            for (int col = 0; col < kTileCols; ++col)
+                add_scaled(sums[row * kTileCols + col], finish_dot(acc[row][col]), weight_scales[col],
+                           scales[row].step);
+        }
+    }
+};
+
+// The rows are cut into tiles of Rows, and then of Rows - 1, so that no tile is nearly empty.
+template <class Product, int Rows, int Lines>
+__attribute__((noinline)) void multiply_tiles(const char* block, const Inputs inputs, F* sums, Int num_tiles) {
+    constexpr Int kBytes = block_bytes(Product::kType);
+    constexpr int kLevel = kBytes > 8192 ? 2 : kPrefetchLevel;  // two larger blocks would fill the first level
+    const Int full_rows = (inputs.num_rows - num_tiles * (Rows - 1)) * Rows;
+    const Int stride = ceil_div(kBytes, num_tiles * Product::kPrefetchSteps);
+    for (Int group = 0; group < inputs.num_groups; ++group, block += kBytes) {
+        Prefetcher<Lines, kLevel> ahead{block + prefetch_distance(Product::kType), stride};
+        const Int at = group * inputs.num_rows;
+        Int row = 0;
+        for (; row < full_rows; row += Rows)
+            Product::template tile<Rows>(block, inputs, at + row, sums + row * kTileCols, ahead);
+        if constexpr (Rows > 1) {
+            for (; row < inputs.num_rows; row += Rows - 1)
+                Product::template tile<Rows - 1>(block, inputs, at + row, sums + row * kTileCols, ahead);
+        }
+    }
+}
+
+template <class Product>
+struct OnVectors : Product {
+    struct Session {
+        explicit Session(const Inputs&) {}
+    };
+
+    // Adds to sums[row][kTileCols].
+    static void multiply(const char* panel, const Inputs& inputs, F* sums) {
+        constexpr int kLines = kStepBytes / 64;
+        const Int num_tiles = ceil_div(inputs.num_rows, kTileRows);
+        with_constant<kTileRows>(ceil_div(inputs.num_rows, num_tiles), [&](auto rows) {
+            constexpr int kRows = decltype(rows)::value;
+            if (num_tiles == 1) return multiply_tiles<Product, kRows, kLines>(panel, inputs, sums, num_tiles);
+            if constexpr (2 * kRows > kTileRows) {
+                if (num_tiles < 4)
+                    return multiply_tiles<Product, kRows, (kLines + 1) / 2>(panel, inputs, sums, num_tiles);
+                multiply_tiles<Product, kRows, (kLines + 3) / 4>(panel, inputs, sums, num_tiles);
+            }
+        });
+    }
+};
+
+}  // namespace
+}  // namespace outrider

@@ -1,0 +1,78 @@
+// The layout of packed weights, and the kernel that writes it.
+//
+// A matrix is a list of panels of kPanel outputs. A panel is a list of blocks of kGroup inputs, and a block a list of
+// steps that hold four bytes for each output: one float32, two 16-bit floats or four int8. An int8 block ends with
+// a bfloat16 scale for each output. A matmul therefore reads memory in one straight line.
+#pragma once
+
+#include "quantize.h"
+#include "threads.h"
+
+namespace outrider {
+namespace {
+
+constexpr Int kPanel = kTileCols * kLanes;
+constexpr Int kStepBytes = 4 * kPanel;
+
+constexpr Int steps_in_block(Int type) { return type == kFloat32 ? kGroup : type == kInt8 ? kGroup / 4 : kGroup / 2; }
+constexpr Int block_bytes(Int type) { return steps_in_block(type) * kStepBytes + (type == kInt8 ? 2 * kPanel : 0); }
+
+// Copies one output's inputs into a block, `Unit` bytes at a time.
+template <int Unit, int Bytes>
+OUTRIDER_INLINE void scatter(const void* values, char* block, Int column) {
+    OUTRIDER_UNROLL
+    for (int i = 0; i < Bytes / Unit; ++i)
+        std::memcpy(block + (i * kPanel + column) * Unit, static_cast<const char*>(values) + i * Unit, Unit);
+}
+
+// Neighbouring bfloat16 inputs share a lane, where a shift or a mask widens either. float16 has an instruction.
+template <class T, int Unit>
+OUTRIDER_INLINE void pack_floats(const Group& group, char* block, Int column) {
+    T values[kGroup];
+    for (int i = 0; i < kGroupVectors; ++i) store(values + i * kLanes, group.v[i]);
+    scatter<Unit, sizeof values>(values, block, column);
+}
+
+OUTRIDER_INLINE void pack_group(const Group& group, Int type, char* block, Int column) {
+    if (type == kFloat32) return pack_floats<float, 4>(group, block, column);
+    if (type == kBFloat16) return pack_floats<BFloat, 4>(group, block, column);
+    if (type == kFloat16) return pack_floats<Half, 2>(group, block, column);
+    char values[kGroup];
+    write(block + steps_in_block(kInt8) * kStepBytes + 2 * column, quantize_weights(group, values));
+    scatter<4, kGroup>(values, block, column);
+}
+
+template <class Source>
+void pack_from(const PackArgs& args) {
+    constexpr Int kRows = 8;  // few enough streams for the hardware prefetcher
+    const Int num_groups = ceil_div(args.num_inputs, kGroup), bytes = block_bytes(args.type);
+    const auto* source = static_cast<const Source*>(args.source);
+    WorkShares shares(ceil_div(args.num_outputs, kPanel), args.num_threads);
+#pragma omp parallel num_threads(args.num_threads)
+    shares.run([&](Int item) {
+        const Int end = min(args.num_outputs, (item + 1) * kPanel);
+        for (Int first = item * kPanel; first < end; first += kRows) {
+            const Int count = min(kRows, end - first);
+            Int columns[kRows];
+            for (Int i = 0; i < count; ++i)
+                columns[i] = args.first + (first + i) / args.run * args.period + (first + i) % args.run;
+            for (Int group = 0; group < num_groups; ++group) {
+                for (Int i = 0; i < count; ++i) {
+                    const Source* row = source + (first + i) * args.num_inputs;
+                    prefetch(row + (group + 4) * kGroup);
+                    char* block = args.packed + (columns[i] / kPanel * num_groups + group) * bytes;
+                    pack_group(load_group(row, group * kGroup, args.num_inputs), args.type, block, columns[i] % kPanel);
+                }
+            }
+        }
+    });
+}
+
+void pack(const PackArgs& args) {
+    if (args.source_type == kFloat32) return pack_from<float>(args);
+    if (args.source_type == kBFloat16) return pack_from<BFloat>(args);
+    pack_from<Half>(args);
+}
+
+}  // namespace
+}  // namespace outrider

@@ -1,0 +1,85 @@
+"""The data that passes through one step.
+
+A *row* is a token in a batch, a *position* its place in the text, and a *slot* its place in the cache.
+"""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Self
+
+import torch
+from torch import Tensor
+
+PAGE_SIZE = 16  # slots; kernels.h has the same number
+
+
+@dataclass(slots=True)
+class Tree:
+    """Node 0 is the last known token, and every parent comes before its children."""
+
+    tokens: list[int]
+    parents: list[int]
+    probs: list[float]  # the chance that a node is accepted, given that its parent is
+
+    @classmethod
+    def chain(cls, tokens: list[int]) -> Self:
+        return cls(tokens, list(range(-1, len(tokens) - 1)), [1.0] * len(tokens))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def depths(self) -> list[int]:
+        depths = [0]
+        for parent in self.parents[1:]:
+            depths.append(depths[parent] + 1)
+        return depths
+
+    def child(self, node: int, token: int) -> int | None:
+        for child in range(node + 1, len(self.tokens)):
+            if self.tokens[child] == token and self.parents[child] == node:
+                return child
+        return None
+
+    def keep(self, nodes: Sequence[int]) -> "Tree":
+        """The tree of these nodes, which must start with the root and list parents before their children."""
+        renumbered = {-1: -1} | {node: index for index, node in enumerate(nodes)}
+        return Tree(
+            [self.tokens[node] for node in nodes],
+            [renumbered[self.parents[node]] for node in nodes],
+            [self.probs[node] for node in nodes],
+        )
+
+
+def slot_of(pages: Sequence[int], offset: int) -> int:
+    return pages[offset // PAGE_SIZE] * PAGE_SIZE + offset % PAGE_SIZE
+
+
+@dataclass(slots=True)
+class Batch:
+    """The rows of one pass, as int32 tensors. A sequence's rows fill the slots after its committed tokens, in order."""
+
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    parents: Tensor  # [rows], counted within the sequence; -1 for its first row
+    slots: Tensor  # [rows]
+    row_starts: Tensor  # [sequences + 1]
+    page_starts: Tensor  # [sequences + 1]
+    pages: Tensor  # the block tables, end to end
+
+    @classmethod
+    def build(cls, sequences: Sequence[tuple[Tree, int, Sequence[int]]]) -> Self:
+        """From each sequence's rows, its number of committed tokens, and its pages."""
+        columns: list[list[int]] = [[], [], [], [], [0], [0], []]
+        tokens, positions, parents, slots, row_starts, page_starts, all_pages = columns
+        for tree, num_committed, pages in sequences:
+            tokens += tree.tokens
+            positions += [num_committed + depth for depth in tree.depths()]
+            parents += tree.parents
+            slots += [slot_of(pages, num_committed + row) for row in range(len(tree))]
+            all_pages += pages
+            row_starts.append(len(tokens))
+            page_starts.append(len(all_pages))
+        flat = torch.frombuffer(array("i", chain.from_iterable(columns)), dtype=torch.int32)
+        return cls(*flat.split_with_sizes([len(column) for column in columns]))

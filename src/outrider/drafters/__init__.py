@@ -1,0 +1,2 @@
+def check_drafters(s): pass
+def build_drafter(*a): return None

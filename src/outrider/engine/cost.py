@@ -1,0 +1,76 @@
+"""How long a step takes, learned from the steps themselves.
+
+    seconds = speed * (curve(rows) + a * context + b * context summed over rows + c * sequences)
+
+`curve` is piecewise linear between logarithms. A Kalman filter tracks all the unknowns. `speed` may drift quickly and
+the rest only slowly, so a neighbour that slows the whole machine is not mistaken for a change in the price of a row.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+_KNOTS = np.log([1, 2, 4, 6, 9, 12, 18, 24, 32, 48, 64, 128, 2**24])
+_WIDTHS = np.diff(_KNOTS)
+_SLOPES, _TERMS = slice(1, -3), slice(-3, None)
+_KNEE = 12  # a first guess at the rows where arithmetic overtakes memory
+_FIRST_TERMS = (6e-5, 8e-6, 5e-3)  # a, b and c, likewise
+_NOISE = 0.05  # of one step's time
+_OUTLIER = 0.25  # larger surprises are cut to this, since they are mostly interruptions
+_OPTIMISM = 0.3  # standard deviations; it makes the planner try sizes that it knows little about
+
+
+class Load(NamedTuple):
+    num_rows: int
+    num_sequences: int
+    context: int  # cached tokens, summed over sequences
+    row_context: int  # the same, summed over rows
+
+
+class CostModel:
+    def __init__(self) -> None:
+        middles = np.minimum((_KNOTS[:-1] + _KNOTS[1:]) / 2, math.log(256))
+        share = 1 / (1 + np.exp(-2.5 * (middles - math.log(_KNEE))))
+        self._state = np.concatenate([[0.0], 0.02 + 0.95 * share, np.log(_FIRST_TERMS)])
+        # The knee may lie elsewhere, which moves many slopes together; beyond that, neighbouring slopes are alike.
+        shift = 2.5 * share * (1 - share)
+        nearby = np.exp(-np.abs(middles[:, None] - middles))
+        self._covariance = np.diag([1.0, *np.zeros(len(middles)), 0.5, 0.5, 0.5])
+        self._covariance[_SLOPES, _SLOPES] = 0.3 * np.outer(shift, shift) + 0.02 * nearby
+        self._drift = self._covariance * 1e-4
+        self._drift[0, 0] = 0.02**2
+        self.num_observations = 0
+
+    def seconds(self, load: Load, max_extra_rows: int, context_per_row: float) -> np.ndarray:
+        """The time of this load with 0, 1, ... `max_extra_rows` more rows."""
+        extra = np.arange(max_extra_rows + 1)
+        slopes = self._state[_SLOPES] - _OPTIMISM * np.sqrt(self._covariance.diagonal()[_SLOPES])
+        heights = np.zeros(len(_KNOTS))
+        np.cumsum(np.maximum(slopes, 0.01) * _WIDTHS, out=heights[1:])
+        curve = np.exp(np.interp(np.log(load.num_rows + extra), _KNOTS, heights))
+        speed, (a, b, c) = math.exp(self._state[0]), np.exp(self._state[_TERMS]).tolist()
+        fixed = a * load.context + b * load.row_context + c * load.num_sequences
+        return speed * (curve + (fixed + b * context_per_row * extra))
+
+    def observe(self, load: Load, seconds: float) -> None:
+        state = self._state
+        spans = np.minimum(np.maximum(math.log(load.num_rows) - _KNOTS[:-1], 0), _WIDTHS)
+        curve = math.exp(spans @ state[_SLOPES])
+        terms = np.exp(state[_TERMS]) * (load.context, load.row_context, load.num_sequences)
+        total = curve + terms.sum()
+        surprise = math.log(seconds / total) - state[0]
+        self.num_observations += 1
+        if self.num_observations <= 2:  # the very first step also pays for warming up
+            state[0] += surprise
+            return
+        gradient = np.concatenate([[total], curve * spans, terms]) / total
+        self._covariance += self._drift
+        spread = self._covariance @ gradient
+        gain = spread / (gradient @ spread + _NOISE**2)
+        self._covariance -= gain[:, None] * spread
+        limited = min(max(surprise, -_OUTLIER), _OUTLIER)
+        state += gain * limited
+        state[0] += 0.2 * (surprise - limited)
+        state[_SLOPES] = np.minimum(np.maximum(state[_SLOPES], 0), 1.5)
+        state[_TERMS] = np.minimum(state[_TERMS], 0)

@@ -1,0 +1,196 @@
+"""One step: schedule, draft, run the target once, accept and commit. Plain decoding is a tree of one node."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import perf_counter
+
+import torch
+from torch import Tensor
+
+from outrider.batch import Batch, Tree
+from outrider.cache import Cache
+from outrider.engine.accept import accept, logprobs_of
+from outrider.engine.cost import Load
+from outrider.engine.planner import Planner
+from outrider.engine.request import Request
+from outrider.engine.scheduler import Scheduler
+from outrider.ops import Ops
+from outrider.protocols import Committed, Drafter, Model
+from outrider.results import Step
+
+_SCORED_ROWS = 48  # prompt rows whose logits are held at once
+
+
+@dataclass(slots=True)
+class _Work:
+    """One request's share of a step."""
+
+    request: Request
+    rows: Tree  # a chunk of known tokens, or one known token and drafts
+    num_known: int
+    proposal: Tree | None = None  # all that the drafter offered
+    num_new_tokens: int = 0
+
+
+class Engine:
+    def __init__(
+        self, model: Model, ops: Ops, cache: Cache, scheduler: Scheduler, drafter: Drafter | None, planner: Planner
+    ) -> None:
+        self.model, self.ops, self.cache, self.scheduler = model, ops, cache, scheduler
+        self.drafter, self.planner = drafter, planner
+
+    def add(self, request: Request) -> None:
+        self.scheduler.waiting.append(request)
+
+    def abort(self, request: Request) -> None:
+        if request.finish_reason is None:
+            request.finish_reason = "abort"
+            self._retire(request)
+
+    def step(self) -> None:
+        try:
+            with torch.inference_mode():
+                self._step()
+        except BaseException:
+            # Ctrl-C can land between any two lines. Requests can be rebuilt from their tokens, so start them again.
+            for request in [request for request in self.scheduler.running if request.finish_reason]:
+                self.scheduler.running.remove(request)
+                request.listener.on_finish()
+            self.scheduler.reset()
+            raise
+
+    def _step(self) -> None:
+        started = perf_counter()
+        work = [
+            _Work(request, Tree.chain(request.tokens[request.num_committed : request.num_committed + count]), count)
+            for request, count in self.scheduler.schedule(self.planner.reserved_rows)
+        ]
+        if not work:
+            return
+        # Requests that speculate go first, so that their logits lie together for the drafter.
+        work.sort(key=lambda item: not (item.request.is_decoding and item.request.params.speculate))
+        only_decoding = all(item.request.is_decoding for item in work)
+        drafted, draft_seconds = self._draft(work)
+        load = _load(work)
+
+        batch = Batch.build([(item.rows, item.request.num_committed, item.request.pages) for item in work])
+        logits = self._logits(work, self.model.forward(batch, self.cache))
+        self._accept_and_commit(work, logits)
+
+        draft_seconds += self._observe(drafted, logits)
+        for item in work:
+            if item.request.finish_reason:
+                self._retire(item.request)
+        self.planner.charge(load if only_decoding else None, perf_counter() - started - draft_seconds, draft_seconds)
+
+    def _draft(self, work: list[_Work]) -> tuple[list[_Work], float]:
+        started = perf_counter()
+        items = [item for item in work if item.request.is_decoding and item.request.params.speculate]
+        if self.drafter is None or not items:
+            return [], 0.0
+        requests, load = [item.request for item in items], _load(work)
+        free_rows = self.scheduler.max_rows - load.num_rows
+        budget = free_rows and self.planner.budget(load, [request.num_committed for request in requests], free_rows)
+        if not budget:
+            return [], 0.0
+        proposals = [
+            _usable(tree, request, self.model.vocab_size)
+            for tree, request in zip(self.drafter.propose(requests, budget, self.cache), requests, strict=True)
+        ]
+        for item, proposal, tree in zip(items, proposals, self.planner.choose(proposals, free_rows), strict=True):
+            num_rows = self.scheduler.reserve(item.request, len(tree))
+            item.proposal, item.rows = proposal, tree if num_rows == len(tree) else tree.keep(range(num_rows))
+        return items, perf_counter() - started
+
+    def _logits(self, work: list[_Work], hidden: Tensor) -> Tensor:
+        """The logits of each request's last known token and its drafts. A prompt's other rows need none."""
+        rows: list[int] = []
+        start = 0
+        for item in work:
+            if item.request.lacks_prompt_logprobs:
+                self._score_prompt(item.request, hidden[start : start + item.num_known])
+            if item.num_known == item.request.num_pending:
+                rows += range(start + item.num_known - 1, start + len(item.rows))
+            start += len(item.rows)
+        return self.model.logits(hidden if len(rows) == start else hidden[rows])
+
+    def _score_prompt(self, request: Request, hidden: Tensor) -> None:
+        assert request.prompt_logprobs is not None and request.params.prompt_logprobs is not None
+        offset = request.num_committed + 1  # a row scores the token after it
+        end = min(offset + len(hidden), request.num_prompt_tokens)
+        for first in range(len(request.prompt_logprobs), end, _SCORED_ROWS):
+            last = min(first + _SCORED_ROWS, end)
+            logits = self.model.logits(hidden[first - offset : last - offset])
+            tokens = request.tokens[first:last]
+            request.prompt_logprobs += logprobs_of(self.ops, logits, tokens, request.params.prompt_logprobs)
+
+    def _accept_and_commit(self, work: list[_Work], logits: Tensor) -> None:
+        paths, start = [], 0
+        for item in work:
+            request, accepted = item.request, []
+            if item.num_known == request.num_pending:
+                tree = item.rows if item.num_known == 1 else Tree.chain(request.tokens[-1:])
+                before = request.num_generated
+                accepted = accept(self.ops, request, tree, logits[start : start + len(tree)])
+                item.num_new_tokens = request.num_generated - before
+                _record(request, tree, accepted, is_first=before == 0)
+                start += len(tree)
+            paths.append((request.pages, request.num_committed, [*range(item.num_known), *accepted]))
+        self.cache.commit(paths)
+        for item, (_, _, rows) in zip(work, paths, strict=True):
+            self.scheduler.commit(item.request, len(rows))
+
+    def _observe(self, drafted: list[_Work], logits: Tensor) -> float:
+        if self.drafter is None or not drafted:
+            return 0.0
+        started = perf_counter()
+        requests, trees = [item.request for item in drafted], [item.rows for item in drafted]
+        counts = [item.num_new_tokens for item in drafted]
+        self.drafter.observe(Committed(requests, trees, counts, logits[: sum(map(len, trees))]), self.cache)
+        self.planner.score(
+            [
+                (item.proposal, item.request.tokens[-item.num_new_tokens :])
+                for item in drafted
+                if item.proposal and item.num_new_tokens
+            ]
+        )
+        return perf_counter() - started
+
+    def _retire(self, request: Request) -> None:
+        request.listener.on_finish()
+        self.scheduler.remove(request)
+        if self.drafter is not None and request.params.speculate:
+            self.drafter.release(request)
+
+
+def _load(work: Sequence[_Work]) -> Load:
+    rows = context = row_context = 0
+    for item in work:
+        rows += len(item.rows)
+        context += item.request.num_committed
+        row_context += len(item.rows) * item.request.num_committed
+    return Load(rows, len(work), context, row_context)
+
+
+def _usable(tree: Tree, request: Request, vocab_size: int) -> Tree:
+    """Without the nodes past the request's last position, and those that a broken drafter filled with nonsense."""
+    assert tree.tokens[0] == request.tokens[-1]
+    room = {0: request.max_length - len(request.tokens) - 1}  # a step also yields a token that is no draft
+    for node in range(1, len(tree)):
+        left = room.get(tree.parents[node], 0)
+        if left > 0 and 0 <= tree.tokens[node] < vocab_size and 0 <= tree.probs[node] <= 1:
+            room[node] = left - 1
+    return tree if len(room) == len(tree) else tree.keep(list(room))
+
+
+def _record(request: Request, tree: Tree, accepted: list[int], is_first: bool) -> None:
+    metrics, elapsed = request.metrics, perf_counter() - request.arrival
+    if is_first:
+        metrics.first_token_seconds = elapsed
+        return
+    metrics.decode_seconds = elapsed - metrics.first_token_seconds
+    metrics.num_steps += 1
+    metrics.num_draft_tokens += len(tree) - 1
+    metrics.num_accepted_tokens += len(accepted)
+    if request.params.trace:
+        request.steps.append(Step(tree.tokens, tree.parents, accepted))

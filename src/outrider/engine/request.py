@@ -1,0 +1,77 @@
+"""One answer in the making."""
+
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Protocol
+
+from outrider.config import SamplingParams
+from outrider.results import Logprob, Metrics, Step
+
+_ids = count()
+
+
+class Listener(Protocol):
+    """Follows an answer as text, which the engine itself knows nothing about."""
+
+    def on_token(self, token: int, *, drafted: bool, may_stop: bool) -> str | None:
+        """Return the stop string that this token completes, if any. A final stop token is not passed."""
+
+    def on_finish(self) -> None: ...
+
+
+@dataclass(eq=False, kw_only=True)
+class Request:
+    tokens: list[int]  # the prompt, then the answer so far
+    params: SamplingParams
+    max_length: int  # of prompt and answer together
+    stop_tokens: frozenset[int]
+    noise_key: int
+    salt: bytes
+    prediction: list[int]
+    listener: Listener
+    arrival: float  # by time.perf_counter
+    prompt_logprobs: list[dict[int, Logprob] | None] | None  # [None] asks for them
+
+    id: int = field(default_factory=lambda: next(_ids))
+    num_prompt_tokens: int = field(init=False)
+    pages: list[int] = field(default_factory=list)
+    page_hashes: list[bytes] = field(default_factory=list)
+    num_committed: int = 0  # tokens whose keys and values are in place
+    num_cached_tokens: int | None = None  # the prefix hit at first admission
+    finish_reason: str | None = None  # "stop", "length", "abort" or "error"
+    stop_reason: int | str | None = None
+    logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    metrics: Metrics = field(default_factory=Metrics)
+
+    def __post_init__(self) -> None:
+        self.num_prompt_tokens = len(self.tokens)
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.tokens) - self.num_prompt_tokens
+
+    @property
+    def num_pending(self) -> int:
+        """Known tokens that the model has yet to run."""
+        return len(self.tokens) - self.num_committed
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_pending == 1 and self.num_generated > 0
+
+    @property
+    def lacks_prompt_logprobs(self) -> bool:
+        return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.num_prompt_tokens
+
+    def append(self, token: int, drafted: bool) -> None:
+        """Add a token to the answer, and end the answer if that token does."""
+        may_stop = self.num_generated >= self.params.min_tokens
+        self.tokens.append(token)
+        if token in self.stop_tokens:
+            self.finish_reason = "stop"
+            self.stop_reason = token if token in self.params.stop_token_ids else None
+        elif (stop := self.listener.on_token(token, drafted=drafted, may_stop=may_stop)) is not None:
+            self.finish_reason, self.stop_reason = "stop", stop
+        elif len(self.tokens) >= self.max_length:
+            self.finish_reason = "length"

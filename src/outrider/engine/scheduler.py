@@ -1,0 +1,132 @@
+"""Which requests run in a step: first come, first served, with chunked prefill, prefix hits and preemption."""
+
+from array import array
+from collections import deque
+from hashlib import sha256
+
+from outrider.batch import PAGE_SIZE
+from outrider.engine.pages import PagePool
+from outrider.engine.request import Request
+
+
+def pages_for(num_tokens: int) -> int:
+    return -(-num_tokens // PAGE_SIZE)
+
+
+class Scheduler:
+    def __init__(self, pool: PagePool, max_num_seqs: int, max_rows: int, prefix_caching: bool) -> None:
+        self.pool = pool
+        self.max_rows = max_rows
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []  # oldest first
+        self.num_preemptions = 0
+        self._max_running = min(max_num_seqs, max_rows)
+        self._prefix_caching = prefix_caching
+
+    def schedule(self, draft_rows: int) -> list[tuple[Request, int]]:
+        """Each request to run, and how many of its known tokens. Decoding requests come first.
+
+        Prompts leave `draft_rows` rows free for each request that speculates.
+        """
+        preempted = self._make_room()
+        work = [(request, 1) for request in self.running if request.is_decoding]
+        rows = self.max_rows - sum(1 + draft_rows * request.params.speculate for request, _ in work)
+        prefilling = deque(request for request in self.running if not request.is_decoding)
+        while rows > 0:
+            request = prefilling.popleft() if prefilling else None if preempted else self._admit()
+            if request is None:
+                break
+            work.append((request, min(rows, request.num_pending)))
+            rows -= work[-1][1]
+        return work
+
+    def reserve(self, request: Request, num_rows: int) -> int:
+        """Find slots for as many of these rows as can be had without preempting anyone, and return that number."""
+        wanted = pages_for(request.num_committed + num_rows) - len(request.pages)
+        request.pages += [self.pool.take() for _ in range(min(wanted, self.pool.num_available))]
+        return min(num_rows, len(request.pages) * PAGE_SIZE - request.num_committed)
+
+    def commit(self, request: Request, num_rows: int) -> None:
+        """Count these rows as computed, share the pages that they fill, and give back those of rejected drafts."""
+        first = request.num_committed // PAGE_SIZE
+        request.num_committed += num_rows
+        full = request.num_committed // PAGE_SIZE
+        if self._prefix_caching and full > first:
+            hashes = self._hashes(request)
+            for index in range(first, full):
+                self.pool.publish(request.pages[index], hashes[index])
+        self._keep_pages(request, pages_for(len(request.tokens)))
+
+    def remove(self, request: Request) -> None:
+        if request in self.running:
+            self.running.remove(request)
+        else:
+            self.waiting.remove(request)
+        self._keep_pages(request, 0)
+
+    def reset(self) -> None:
+        """Forget all that is cached. Running requests start again from their tokens."""
+        for request in reversed(self.running):
+            request.pages, request.num_committed = [], 0
+            if request not in self.waiting:
+                self.waiting.appendleft(request)
+        self.running = []
+        self.pool = PagePool(self.pool.num_pages, self.pool.num_warm)
+
+    def _make_room(self) -> bool:
+        """Give each running request a slot for its next token, preempting the newest if need be.
+
+        The oldest always runs, because the pool holds any one request whole.
+        """
+        before, index = self.num_preemptions, 0
+        while index < len(self.running):
+            if self.reserve(self.running[index], 1):
+                index += 1
+                continue
+            victim = self.running.pop()
+            self._keep_pages(victim, 0)
+            victim.num_committed = 0
+            self.waiting.appendleft(victim)
+            self.num_preemptions += 1
+        return self.num_preemptions > before
+
+    def _admit(self) -> Request | None:
+        if not self.waiting or len(self.running) >= self._max_running:
+            return None
+        request = self.waiting[0]
+        shared: list[int] = []
+        if self._prefix_caching and not request.lacks_prompt_logprobs:
+            hashes = self._hashes(request)[: (len(request.tokens) - 1) // PAGE_SIZE]  # the last token must run
+            shared = self.pool.find(hashes)
+            if len(shared) < len(hashes) and self._is_being_computed(len(shared), hashes[len(shared)]):
+                return None
+        if pages_for(len(request.tokens)) - len(shared) > self.pool.num_available - self.pool.count_idle(shared):
+            return None
+        self.running.append(request)
+        self.waiting.popleft()
+        self.pool.share(shared)
+        request.pages, request.num_committed = shared, len(shared) * PAGE_SIZE
+        self.reserve(request, request.num_pending)
+        if request.num_cached_tokens is None:
+            request.num_cached_tokens = request.num_committed
+        return request
+
+    def _is_being_computed(self, index: int, page_hash: bytes) -> bool:
+        """Whether a running prompt is about to fill this very page, which is then worth waiting a step for."""
+        return any(
+            other.num_committed < (index + 1) * PAGE_SIZE and other.page_hashes[index : index + 1] == [page_hash]
+            for other in self.running
+        )
+
+    def _keep_pages(self, request: Request, count: int) -> None:
+        self.pool.release(request.pages[count:])
+        del request.pages[count:]
+
+    @staticmethod
+    def _hashes(request: Request) -> list[bytes]:
+        """One for each full page of known tokens, covering the salt and everything up to that page's end."""
+        hashes = request.page_hashes
+        for start in range(len(hashes) * PAGE_SIZE, len(request.tokens) - PAGE_SIZE + 1, PAGE_SIZE):
+            tokens = array("i", request.tokens[start : start + PAGE_SIZE])
+            hashes.append(sha256((hashes[-1] if hashes else request.salt) + tokens.tobytes()).digest())
+        return hashes

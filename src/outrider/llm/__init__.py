@@ -1,0 +1,143 @@
+"""The Python interface."""
+
+import os
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from time import perf_counter
+from typing import Any, Self
+
+from outrider.config import EngineOptions, SamplingParams
+from outrider.llm.generation import Generation
+from outrider.llm.progress import progress_bar
+from outrider.llm.prompts import Messages, Prompt
+from outrider.llm.runner import Runner
+from outrider.results import RequestOutput
+
+__all__ = ["LLM"]
+
+_Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model with its drafter, cache and scheduler. Calls from several threads share its batches.
+
+    Args:
+        model: A Hub id or a folder.
+        **options: `drafter`, `quantization`, `dtype`, `max_model_len` and the others in docs/python.md.
+
+    Bad input, here or in any method, raises a `ValueError` that names the field and the remedy.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._runner = Runner(EngineOptions(model, **options))  # type: ignore[arg-type]
+        with progress_bar("Loading") as progress:
+            self._runner.load(progress)
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens that a prompt and its answer may have together."""
+        return self._runner.max_model_len
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: _Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Continue a string, a `{"prompt_token_ids": [...]}`, or a list of them. No chat template is applied.
+
+        `sampling_params` is one for all prompts or one for each. `use_tqdm=False` hides the progress bar.
+        """
+        items = prompts if isinstance(prompts, list | tuple) else [prompts]
+        return self._complete(self._runner.prepare, items, sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: _Params = None,
+        *,
+        use_tqdm: bool = True,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template: str | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or a list of them. The template's options are Transformers'."""
+
+        def prepare(conversation: Messages, params: SamplingParams) -> Generation:
+            return self._runner.prepare_chat(
+                conversation,
+                params,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                chat_template=chat_template,
+                chat_template_kwargs=chat_template_kwargs,
+            )
+
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        return self._complete(prepare, messages if several else [messages], sampling_params, use_tqdm)
+
+    def stream(
+        self, prompt: Prompt | Messages, sampling_params: SamplingParams | None = None
+    ) -> Generator[str, None, None]:
+        """Yield the answer to a prompt or a conversation as it is accepted. Closing the generator aborts it.
+
+        No piece splits a character or holds part of a stop string.
+        """
+        [params] = _one_each(sampling_params, 1)
+        for name, given in (
+            ("n above 1", params.n > 1),
+            ("logprobs", params.logprobs is not None),
+            ("prompt_logprobs", params.prompt_logprobs is not None),
+            ("trace", params.trace),
+        ):
+            if given:
+                raise ValueError(f"stream yields the text of one answer, so {name} would be lost; use generate or chat")
+        if isinstance(prompt, str | Mapping):
+            return self._stream(self._runner.prepare(prompt, params))
+        return self._stream(self._runner.prepare_chat(prompt, params))
+
+    def close(self) -> None:
+        """Free the weights and the cache. Later calls are refused."""
+        self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _stream(self, generation: Generation) -> Generator[str, None, None]:
+        with closing(self._runner.run([generation])) as steps:
+            for _ in steps:
+                if pieces := generation.take_pieces():
+                    yield "".join(piece.text for piece in pieces)
+        generation.result()  # raises if the answer ended in an error
+
+    def _complete(
+        self, prepare: Callable[[Any, SamplingParams], Generation], items: Sequence[Any], given: _Params, show: bool
+    ) -> list[RequestOutput]:
+        arrival = perf_counter()
+        generations = []
+        for index, (item, params) in enumerate(zip(items, _one_each(given, len(items)), strict=True)):
+            try:
+                generations.append(prepare(item, params))
+            except ValueError as error:
+                raise ValueError(f"prompt {index}: {error}" if len(items) > 1 else str(error)) from None
+        done = 0
+        with (
+            progress_bar("Generating", enabled=show and len(items) > 1) as progress,
+            closing(self._runner.run(generations, arrival=arrival)) as steps,
+        ):
+            progress(done, len(items))
+            for finished in steps:
+                if finished:
+                    progress(done := done + len(finished), len(items))
+        return [generation.result() for generation in generations]
+
+
+def _one_each(given: _Params, count: int) -> Sequence[SamplingParams]:
+    if given is None or isinstance(given, SamplingParams):
+        return [given or SamplingParams()] * count
+    if not isinstance(given, list | tuple) or not all(isinstance(params, SamplingParams) for params in given):
+        raise ValueError("sampling_params must be a SamplingParams, or a list with one for each prompt")
+    if len(given) != count:
+        raise ValueError(f"sampling_params has {len(given)} entries for {count} prompts; give one, or one for each")
+    return given

@@ -1,0 +1,90 @@
+"""How much memory the cache may take, settled before any weights are read."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from outrider.batch import PAGE_SIZE
+from outrider.config import MAX_TREE_NODES, EngineOptions
+from outrider.engine.scheduler import pages_for
+
+_log = logging.getLogger("outrider")
+
+_WORKING_BYTES = 256 << 20  # the lookup drafter, the tokenizer, and tensors on their way to being packed
+_CACHE_SHARE = 0.5  # of what the weights leave free
+_WARM_BYTES = 512 << 20
+_LEAST_CONTEXT = 256
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    max_model_len: int
+    num_pages: int
+    num_warm_pages: int  # see PagePool
+
+
+def plan_memory(
+    options: EngineOptions, *, max_positions: int, weight_bytes: int, page_bytes: int, row_bytes: int
+) -> MemoryBudget:
+    """Fit the weights, one pass and at least one request of full length, or say what does not fit."""
+    length = options.max_model_len or max_positions
+    if length > max_positions:
+        raise ValueError(f"max_model_len {length} is above the model's {max_positions} positions; lower it")
+    available = available_memory()
+    fixed = weight_bytes + _WORKING_BYTES + options.max_num_batched_tokens * row_bytes
+    least = pages_for(min(length, _LEAST_CONTEXT)) * page_bytes
+    if fixed + least > available:
+        remedy = "" if options.quantization else "use quantization 'int8', "
+        raise ValueError(
+            f"the model needs {_size(fixed + least)} of memory, {_size(weight_bytes)} of it for weights, but "
+            f"{_size(available)} is available; {remedy}free some memory, lower max_num_batched_tokens, "
+            "or pick a smaller model"
+        )
+    left, asked = available - fixed, options.kv_cache_memory_bytes
+    if asked is not None and asked > left:
+        raise ValueError(
+            f"kv_cache_memory_bytes is {_size(asked)}, but the model leaves {_size(left)} of memory; lower it"
+        )
+    if asked is None:
+        one_request = pages_for(length) * page_bytes
+        useful = options.max_num_seqs * pages_for(length + MAX_TREE_NODES) * page_bytes
+        allowed = min(max(int(left * _CACHE_SHARE), min(one_request, left)), max(useful, _WARM_BYTES))
+        warm = max(_WARM_BYTES, weight_bytes // 4)
+    else:
+        allowed = warm = asked
+    num_pages = allowed // page_bytes
+    return MemoryBudget(_fitting_length(options, length, num_pages, page_bytes), num_pages, warm // page_bytes)
+
+
+def _fitting_length(options: EngineOptions, length: int, num_pages: int, page_bytes: int) -> int:
+    capacity = num_pages * PAGE_SIZE
+    if length <= capacity:
+        return length
+    if options.max_model_len is not None or num_pages == 0:
+        raise ValueError(
+            f"a request of {length} tokens needs {_size(pages_for(length) * page_bytes)} of KV cache, but there is "
+            f"room for {capacity} tokens; lower max_model_len, or raise kv_cache_memory_bytes or the free memory"
+        )
+    _log.warning("the KV cache has room for %d tokens, so max_model_len is that and not %d", capacity, length)
+    return capacity
+
+
+def available_memory() -> int:
+    """What the system can give without swapping, or what a container's limit leaves, if that is less."""
+    available = psutil.virtual_memory().available
+    root = Path("/sys/fs/cgroup")
+    for limit, stat, used in (
+        (root / "memory.max", root / "memory.stat", "anon"),
+        (root / "memory/memory.limit_in_bytes", root / "memory/memory.stat", "total_rss"),
+    ):
+        with suppress(OSError, ValueError, KeyError):  # no such control group, or a limit of "max"
+            counters = dict(line.split() for line in stat.read_text().splitlines())
+            available = min(available, int(limit.read_text()) - int(counters[used]))
+    return available
+
+
+def _size(num_bytes: int) -> str:
+    return f"{num_bytes / 1e9:.1f} GB" if num_bytes >= 1e9 else f"{num_bytes / 1e6:.1f} MB"

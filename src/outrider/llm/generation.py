@@ -1,0 +1,112 @@
+"""One prompt's answers, from requests in the engine to text and results."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from outrider.config import SamplingParams
+from outrider.engine.request import Request
+from outrider.results import CompletionOutput, RequestOutput
+from outrider.text.detokenize import TextStream
+from outrider.text.tokenizer import Tokenizer
+
+
+class Piece(NamedTuple):
+    """Text that is safe to show."""
+
+    text: str
+    drafted: bool  # whether the token that released it was an accepted draft
+
+
+class Answer:
+    """Listens to one request."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams, ended: Callable[[], None]):
+        self.stream = TextStream(
+            tokenizer,
+            prompt,
+            stop=params.stop,
+            include_stop=params.include_stop_str_in_output,
+            skip_special_tokens=params.skip_special_tokens,
+        )
+        self.pieces: list[Piece] = []
+        self.finished = False
+        self._ended = ended
+
+    def on_token(self, token: int, *, drafted: bool, may_stop: bool) -> str | None:
+        stop = self.stream.push(token, check_stop=may_stop)
+        self._collect(drafted)
+        return stop
+
+    def on_finish(self) -> None:
+        self.stream.finish()
+        self._collect(drafted=False)
+        self.finished = True
+        self._ended()
+
+    def _collect(self, drafted: bool) -> None:
+        if text := self.stream.take():
+            self.pieces.append(Piece(text, drafted))
+
+
+class Generation:
+    """A checked prompt and its options. `Runner.run` fills in its requests, one for each choice."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: str | None, prompt_token_ids: list[int], params: SamplingParams):
+        self.prompt = prompt
+        self.prompt_token_ids = prompt_token_ids
+        self.params = params
+        self.requests: list[Request] = []
+        self.answers: list[Answer] = []
+        self._tokenizer = tokenizer
+        self._num_taken = 0
+
+    @property
+    def finished(self) -> bool:
+        return len(self.answers) == self.params.n and all(answer.finished for answer in self.answers)
+
+    def take_pieces(self) -> list[Piece]:
+        """What the first answer has gained since the last call."""
+        pieces = self.answers[0].pieces[self._num_taken :] if self.answers else []
+        self._num_taken += len(pieces)
+        return pieces
+
+    def result(self) -> RequestOutput:
+        first = self.requests[0]
+        for entry in [*(first.prompt_logprobs or []), *(e for request in self.requests for e in request.logprobs)]:
+            for token, logprob in (entry or {}).items():
+                logprob.decoded_token = self._spell(token)
+        return RequestOutput(
+            prompt=self.prompt,
+            prompt_token_ids=self.prompt_token_ids,
+            prompt_logprobs=first.prompt_logprobs,
+            num_cached_tokens=first.num_cached_tokens or 0,
+            outputs=[self._output(index) for index in range(len(self.requests))],
+        )
+
+    def _spell(self, token: int) -> str:
+        # Some decoders strip the space from a text's first token, so decode it after itself.
+        once, twice = (self._tokenizer.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
+        return twice[len(once) :] if twice.startswith(once) and "\ufffd" not in once else once
+
+    def _output(self, index: int) -> CompletionOutput:
+        request = self.requests[index]
+        if request.finish_reason == "error":
+            raise ValueError(
+                f"the model gave no finite logit for token {request.num_generated + 1} of an answer; "
+                "check that its weights are not damaged, or try dtype 'float32'"
+            )
+        assert request.finish_reason is not None
+        tokens = request.tokens[request.num_prompt_tokens :]
+        scored = self.params.logprobs is not None
+        total = sum(entry[token].logprob for entry, token in zip(request.logprobs, tokens, strict=False))
+        return CompletionOutput(
+            index=index,
+            text=self.answers[index].stream.text,
+            token_ids=tokens,
+            finish_reason=request.finish_reason,
+            stop_reason=request.stop_reason,
+            logprobs=request.logprobs if scored else None,
+            cumulative_logprob=total if scored else None,
+            metrics=request.metrics,
+            steps=request.steps if self.params.trace else None,
+        )

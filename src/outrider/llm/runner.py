@@ -1,0 +1,151 @@
+"""Wires the parts together, and drives the engine for `LLM` and the command line."""
+
+import random
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping
+from hashlib import sha256
+from time import perf_counter
+from typing import Any
+
+from outrider.cache import Cache
+from outrider.config import EngineOptions, SamplingParams
+from outrider.drafters import build_drafter, check_drafters
+from outrider.engine.loop import Engine
+from outrider.engine.pages import PagePool
+from outrider.engine.planner import AdaptivePlanner, FixedPlanner
+from outrider.engine.request import Request
+from outrider.engine.scheduler import Scheduler
+from outrider.llm.budget import plan_memory
+from outrider.llm.generation import Answer, Generation
+from outrider.llm.prompts import Messages, Prompt, check_request, check_text_length, encode_prompt
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.decoder import Decoder, cache_shape, weight_bytes
+from outrider.models.spec import DecoderSpec
+from outrider.ops import select_ops
+from outrider.text.messages import check_text
+from outrider.text.tokenizer import Tokenizer
+
+
+class Runner:
+    """Starts in two stages, so that bad options and prompts fail before the wait for the weights."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self.options = options
+        check_drafters(options.speculation)
+        self.checkpoint = Checkpoint.open(options.model, revision=options.revision)
+        spec = self.spec = DecoderSpec.from_config(self.checkpoint.config)
+        dtype = options.dtype
+        if dtype == "auto":
+            dtype = spec.dtype if spec.dtype in ("bfloat16", "float16") else "float32"
+        self.weight_type = options.quantization or dtype
+        self._cache_shape = cache_shape(spec, dtype if options.dtype != "auto" else self.weight_type)
+        self._memory = plan_memory(
+            options,
+            max_positions=spec.max_positions,
+            weight_bytes=weight_bytes(spec, self.weight_type),
+            page_bytes=self._cache_shape.page_bytes,
+            row_bytes=4 * (spec.vocab_size + spec.intermediate_size + 6 * spec.hidden_size),
+        )
+        self.max_model_len = self._memory.max_model_len
+        self.tokenizer = Tokenizer.load(self.checkpoint.folder, trust_remote_code=options.trust_remote_code)
+        ends = {*self.checkpoint.stop_token_ids, self.tokenizer.eos_token_id}
+        self._end_tokens = frozenset(token for token in ends if token is not None and token < spec.vocab_size)
+        self._seeds = random.Random(options.seed)
+        self._lock = threading.RLock()
+        self._engine: Engine | None = None
+
+    def load(self, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
+        """Read the weights, downloading them if need be. `progress` hears of each layer."""
+        options, memory = self.options, self._memory
+        ops = select_ops(self.weight_type)
+        self.checkpoint.fetch_weights()
+        model = Decoder(self.checkpoint, self.spec, ops, self.weight_type, progress)
+        drafter = build_drafter(options.speculation, ops, self.tokenizer, self.spec.vocab_size)
+        pool = PagePool(memory.num_pages, memory.num_warm_pages)
+        scheduler = Scheduler(pool, options.max_num_seqs, options.max_num_batched_tokens, options.enable_prefix_caching)
+        shape = options.speculation.shape
+        planner = AdaptivePlanner() if shape is None else FixedPlanner(shape)
+        self._engine = Engine(model, ops, Cache(ops, self._cache_shape, memory.num_pages), scheduler, drafter, planner)
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise ValueError("this LLM is closed; create a new one")
+        return self._engine
+
+    def close(self) -> None:
+        with self._lock:
+            self._engine = None
+
+    def prepare(self, prompt: Prompt, params: SamplingParams) -> Generation:
+        """Check a prompt that needs no chat template."""
+        return self._checked(*encode_prompt(self.tokenizer, prompt, self.max_model_len), params)
+
+    def prepare_chat(self, messages: Messages, params: SamplingParams, **template_options: Any) -> Generation:
+        if isinstance(messages, list | tuple):
+            contents = [message.get("content") for message in messages if isinstance(message, Mapping)]
+            length = sum(len(content) for content in contents if isinstance(content, str))
+            check_text_length("the conversation", length, self.max_model_len)
+        return self._checked(None, self.tokenizer.encode_chat(messages, **template_options), params)
+
+    def run(
+        self, generations: Iterable[Generation], *, concurrency: int | None = None, arrival: float | None = None
+    ) -> Generator[list[Generation], None, None]:
+        """Step the engine, yielding after each step the generations that have just finished.
+
+        At most `concurrency` are in the engine at once. First-token times count from `arrival`, or else from when
+        each one enters. Closing the generator aborts the rest. Several runs may share the engine, from any threads.
+        """
+        queue, active = deque(generations), set[Generation]()
+        ended: list[Generation] = []
+        try:
+            while queue or active:
+                with self._lock:
+                    while queue and len(active) < (concurrency or 2 * self.options.max_num_seqs):
+                        active.add(generation := queue.popleft())
+                        self._submit(generation, ended, arrival or perf_counter())
+                    if not ended:  # another run's steps may have done the work
+                        self.engine.step()
+                    finished = [g for g in dict.fromkeys(ended) if g.finished and g in active]
+                    ended.clear()
+                    active.difference_update(finished)
+                yield finished
+        finally:
+            with self._lock:
+                for generation in active if self._engine else ():
+                    for request in generation.requests:
+                        self.engine.abort(request)
+
+    def _checked(self, text: str | None, tokens: list[int], params: SamplingParams) -> Generation:
+        check_request(tokens, params, self._stop_tokens(params), self.spec.vocab_size, self.max_model_len)
+        if params.prediction is not None:
+            check_text(params.prediction, "prediction")
+            if "lookup" not in self.options.speculation.drafters:
+                raise ValueError("prediction needs the 'lookup' drafter; add it to drafter, or leave prediction out")
+        return Generation(self.tokenizer, text, tokens, params)
+
+    def _stop_tokens(self, params: SamplingParams) -> frozenset[int]:
+        return frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._end_tokens)
+
+    def _submit(self, generation: Generation, ended: list[Generation], arrival: float) -> None:
+        params, prompt = generation.params, generation.prompt_token_ids
+        seed = self._seeds.getrandbits(128) if params.seed is None else params.seed
+        prediction = self.tokenizer.encode(params.prediction, add_special_tokens=False) if params.prediction else []
+        for choice in range(params.n):
+            answer = Answer(self.tokenizer, prompt, params, lambda: ended.append(generation))
+            request = Request(
+                tokens=prompt.copy(),
+                params=params,
+                max_length=min(len(prompt) + (params.max_tokens or self.max_model_len), self.max_model_len),
+                stop_tokens=self._stop_tokens(params),
+                noise_key=int.from_bytes(sha256(f"{seed:x} {choice}".encode()).digest()[:8], "little"),
+                salt=sha256(ascii(params.cache_salt).encode()).digest(),
+                prediction=prediction,
+                listener=answer,
+                arrival=arrival,
+                prompt_logprobs=[None] if params.prompt_logprobs is not None and choice == 0 else None,
+            )
+            self.engine.add(request)
+            generation.requests.append(request)
+            generation.answers.append(answer)

@@ -1,0 +1,53 @@
+"""The operations that models are made of, and the choice of what runs them."""
+
+import logging
+import os
+
+from outrider.ops.cpu import CpuOps, Kernels
+from outrider.ops.interface import KvHeads, Norm, Ops, TopTokens, Weights
+from outrider.ops.reference import ReferenceOps
+from outrider.ops.self_check import find_fault
+
+__all__ = ["KvHeads", "Norm", "Ops", "TopTokens", "Weights", "kernel_sets", "select_ops"]
+
+_log = logging.getLogger("outrider")
+
+
+def kernel_sets() -> dict[str, Kernels]:
+    """The sets that this processor can run, fastest first."""
+    from outrider import _native  # after torch, whose OpenMP runtime it must share
+
+    return _native.kernel_sets()
+
+
+def select_ops(weight_type: str) -> Ops:
+    """The fastest back end that passes its self-check, unless OUTRIDER_OPS or OUTRIDER_ISA names one."""
+    back_end, forced = os.environ.get("OUTRIDER_OPS") or "cpu", os.environ.get("OUTRIDER_ISA", "").lower()
+    if back_end == "reference":
+        if forced:
+            raise ValueError("OUTRIDER_ISA picks a CPU kernel set, but OUTRIDER_OPS is 'reference'; unset one of them")
+        return ReferenceOps()
+    if back_end != "cpu":
+        raise ValueError(f"OUTRIDER_OPS={back_end!r} is not supported; use 'cpu' or 'reference'")
+    sets = kernel_sets()
+    names = [name for name in sets if forced in ("", name, name.partition("-")[0])]
+    if not names:
+        raise ValueError(f"OUTRIDER_ISA={forced!r} cannot run on this machine; unset it, or use one of {list(sets)}")
+    for name in names:
+        ops = CpuOps(name, sets[name])
+        fault = find_fault(ops, weight_type)
+        if fault is None:
+            _warn_if_single_threaded()
+            return ops
+        _log.warning("the %s kernels failed their self-check (%s), so they are skipped", name, fault)
+    raise ValueError(
+        f"no kernel set of {names} passed its self-check; unset OUTRIDER_ISA if it is set, "
+        "reinstall with another compiler, or set OUTRIDER_OPS=reference"
+    )
+
+
+def _warn_if_single_threaded() -> None:
+    from outrider import _native
+
+    if not _native.THREADED:
+        _log.warning("the kernels were built without OpenMP and use one core; install OpenMP (libomp) and reinstall")

@@ -1,0 +1,129 @@
+"""The ops on the C++ kernels. A row's result is the same bits whatever other rows share the call.
+
+Arguments follow the fields in csrc/kernels.h. The kernels trust them, so shapes are asserted here.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor, float32, get_num_threads
+
+from outrider.batch import Batch
+from outrider.ops.interface import GROUP, WEIGHT_TYPES, Filters, KvHeads, Norm, TopTokens, Weights
+from outrider.ops.memory import Arena
+from outrider.ops.reference import ReferenceOps
+
+Kernels = Mapping[str, Callable[..., None]]
+
+_TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+_NO_NORM = (None, 0.0)
+
+
+def packed_bytes(num_outputs: int, num_inputs: int, weight_type: str) -> int:
+    group_bytes = GROUP + 2 if weight_type == "int8" else GROUP * WEIGHT_TYPES[weight_type].itemsize
+    return num_outputs * -(-num_inputs // GROUP) * group_bytes
+
+
+class CpuOps:
+    def __init__(self, name: str, kernels: Kernels) -> None:
+        self.name = name
+        self._kernels = kernels
+        self._arena = Arena()
+        facts = torch.zeros(3, dtype=torch.int64)
+        kernels["describe"](facts)
+        self._panel, self._narrow_sums, self._bfloat16_inputs = facts.tolist()
+
+    def twin(self) -> ReferenceOps:
+        return ReferenceOps(bool(self._narrow_sums), bool(self._bfloat16_inputs))
+
+    def pack(
+        self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), gated: bool = False
+    ) -> Weights:
+        num_inputs, sizes = parts[0].shape[1], [len(part) for part in parts]
+        assert all(part.shape[1] == num_inputs for part in parts) and (not gated or sizes == [sizes[0]] * 2)
+        num_outputs = sizes[0] if gated else sum(sizes)
+        run = self._panel // 2 if gated else self._panel
+        num_columns = -(-num_outputs // run) * self._panel
+        data = self._arena.take(packed_bytes(num_columns, num_inputs, weight_type))
+        bias = torch.zeros(num_columns, dtype=float32) if biases else None
+        for index, part in enumerate(parts):
+            first = index * run if gated else sum(sizes[:index])
+            source = (part.float() if part.dtype == torch.float64 else part).contiguous()
+            self._kernels["pack"](
+                source, _TYPE_CODES[source.dtype], *source.shape, first, run, self._panel,
+                data, _TYPE_CODES[WEIGHT_TYPES[weight_type]], get_num_threads(),
+            )  # fmt: skip
+            if bias is not None:
+                rows = torch.arange(len(part))
+                bias[first + rows // run * self._panel + rows % run] = biases[index].float()
+        return Weights(data, bias, weight_type, num_inputs, num_outputs, gated)
+
+    def linear(self, x: Tensor, weights: Weights, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
+        num_rows, num_inputs = x.shape
+        assert num_inputs == weights.num_inputs and x.dtype is float32 and x.is_contiguous()
+        assert add_to is None or add_to.shape == (num_rows, weights.num_outputs)
+        out = x.new_empty(num_rows, weights.num_outputs) if add_to is None else add_to
+        self._kernels["linear"](
+            x, num_rows, num_inputs, *(norm or _NO_NORM),
+            weights.data, _TYPE_CODES[WEIGHT_TYPES[weights.weight_type]], weights.bias, weights.gated,
+            out, weights.num_outputs, add_to is not None, get_num_threads(),
+        )  # fmt: skip
+        return out
+
+    def rope_angles(self, positions: Tensor, frequencies: Tensor, factor: float) -> Tensor:
+        [num_rows], [count] = positions.shape, frequencies.shape
+        out = frequencies.new_empty(num_rows, 2 * count)
+        self._kernels["rope_angles"](positions, num_rows, frequencies, count, float(factor), out)
+        return out
+
+    def rope_and_store(
+        self, qkv: Tensor, angles: Tensor, norms: tuple[Norm, Norm] | None, batch: Batch, kv: KvHeads
+    ) -> Tensor:
+        num_rows, width = qkv.shape
+        cache = _cache_words(kv)
+        num_heads = width // kv.head_dim - 2 * cache[2]
+        gains = (norms[0].gain, norms[1].gain, norms[0].eps) if norms else (None, None, 0.0)
+        self._kernels["rope_and_store"](qkv, num_rows, num_heads, angles, *gains, batch.slots, *cache, get_num_threads())
+        return qkv.narrow(1, 0, num_heads * kv.head_dim)
+
+    def attend(self, queries: Tensor, batch: Batch, kv: KvHeads, scale: float, window: int) -> Tensor:
+        num_rows, width = queries.shape
+        out = queries.new_empty(num_rows, width)
+        self._kernels["attend"](
+            queries, queries.stride(0), width // kv.head_dim, batch.row_starts.numel() - 1,
+            batch.row_starts, batch.positions, batch.parents, batch.page_starts, batch.pages,
+            float(scale), window, *_cache_words(kv), out, get_num_threads(),
+        )  # fmt: skip
+        return out
+
+    def move_slots(self, moves: Sequence[tuple[int, int]], kv: KvHeads) -> None:
+        if moves:
+            pairs = torch.tensor(moves, dtype=torch.int32)
+            self._kernels["move_slots"](pairs, len(moves), *_cache_words(kv), get_num_threads())
+
+    def sample(self, logits: Tensor, filters: Filters, key: int, position: int) -> int:
+        assert logits.dtype is float32 and logits.is_contiguous()
+        token, vocab_size = torch.empty(1, dtype=torch.int64), logits.numel()
+        self._kernels["sample"](
+            logits, vocab_size, float(filters.temperature), min(filters.top_k, vocab_size),
+            float(filters.top_p), float(filters.min_p), key, position, token,
+        )  # fmt: skip
+        return int(token)
+
+    def top_tokens(self, logits: Tensor, count: int) -> TopTokens:
+        num_rows, vocab_size = logits.shape
+        assert 0 < count <= vocab_size and logits.dtype is float32 and logits.is_contiguous()
+        tokens = torch.empty(num_rows, count, dtype=torch.int32)
+        top = TopTokens(tokens, logits.new_empty(num_rows, count), logits.new_empty(num_rows))
+        self._kernels["top_tokens"](logits, num_rows, vocab_size, count, *top, get_num_threads())
+        return top
+
+    def stream(self, data: Tensor) -> None:
+        """Read these bytes once, for measuring the memory's bandwidth."""
+        checksums = torch.empty(get_num_threads(), dtype=torch.int64)
+        self._kernels["stream"](data, data.nbytes, checksums, len(checksums))
+
+
+def _cache_words(kv: KvHeads) -> tuple[Tensor, int, int, int, int]:
+    num_heads, num_pages, _, _ = kv.data.shape
+    return kv.data, _TYPE_CODES[kv.data.dtype], num_heads, num_pages, kv.head_dim

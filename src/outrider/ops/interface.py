@@ -1,0 +1,97 @@
+"""What a back end provides. Activations are contiguous float32 throughout."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from outrider.batch import Batch
+
+WEIGHT_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "int8": torch.int8}
+GROUP = 64  # inputs that share an int8 scale
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    """A linear layer, in the layout of the back end that packed it."""
+
+    data: Tensor
+    bias: Tensor | None
+    weight_type: str
+    num_inputs: int
+    num_outputs: int
+    gated: bool
+
+
+class Norm(NamedTuple):
+    """An RMS norm."""
+
+    gain: Tensor
+    eps: float
+
+
+class KvHeads(NamedTuple):
+    """The cached keys and values of some heads: one layer's, or all layers' together.
+
+    `data` is [heads, pages, 2, PAGE_SIZE * width], width being `head_dim` rounded up to 16. A page holds its keys as
+    [width, slot], then its values as [slot, width].
+    """
+
+    data: Tensor
+    head_dim: int
+
+
+class Filters(Protocol):
+    """The part of `SamplingParams` that shapes the distribution."""
+
+    @property
+    def temperature(self) -> float: ...
+    @property
+    def top_k(self) -> int: ...
+    @property
+    def top_p(self) -> float: ...
+    @property
+    def min_p(self) -> float: ...
+
+
+class TopTokens(NamedTuple):
+    tokens: Tensor  # [rows, count] int32, likeliest first
+    logprobs: Tensor  # [rows, count]
+    normalizers: Tensor  # [rows]: a logit minus this is a log-probability
+
+
+class Ops(Protocol):
+    name: str
+
+    def pack(
+        self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), gated: bool = False
+    ) -> Weights:
+        """Join [outputs, inputs] matrices into one layer. If `gated`, they are SwiGLU's gate and up matrices."""
+
+    def linear(self, x: Tensor, weights: Weights, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
+        """Apply `norm`, then the layer, then add `add_to`, whose memory the result may reuse."""
+
+    def rope_angles(self, positions: Tensor, frequencies: Tensor, factor: float) -> Tensor:
+        """[rows, head_dim]: the cosines, then the sines, times `factor`."""
+
+    def rope_and_store(
+        self, qkv: Tensor, angles: Tensor, norms: tuple[Norm, Norm] | None, batch: Batch, kv: KvHeads
+    ) -> Tensor:
+        """Normalise and rotate queries and keys, cache keys and values, and return the queries. May overwrite `qkv`."""
+
+    def attend(self, queries: Tensor, batch: Batch, kv: KvHeads, scale: float, window: int) -> Tensor:
+        """Each row sees its sequence's committed tokens, its ancestors and itself: the last `window`, if not 0."""
+
+    def move_slots(self, moves: Sequence[tuple[int, int]], kv: KvHeads) -> None:
+        """Copy each (from, to) pair of slots, in order."""
+
+    def sample(self, logits: Tensor, filters: Filters, key: int, position: int) -> int:
+        """The argmax of filtered logits / temperature plus Gumbel noise hashed from (key, position, token).
+
+        Returns -1 if the logits hold no finite maximum.
+        """
+
+    def top_tokens(self, logits: Tensor, count: int) -> TopTokens:
+        """Ties go to the lower id. `count` is at most the vocabulary's size."""

@@ -1,0 +1,159 @@
+"""Each op in plain torch: its definition, and the twin that every kernel is tested against. Not row-invariant."""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, silu
+
+from outrider.batch import PAGE_SIZE, Batch
+from outrider.ops.interface import GROUP, WEIGHT_TYPES, Filters, KvHeads, Norm, TopTokens, Weights
+
+_NARROW_LENGTH = 178  # see csrc/quantize.h
+_HALF_MAX = 65504
+
+
+class ReferenceOps:
+    """The two switches make it round as a given kernel set does."""
+
+    name = "reference"
+
+    def __init__(self, narrow_sums: bool = False, bfloat16_inputs: bool = False) -> None:
+        self._narrow_sums = narrow_sums
+        self._bfloat16_inputs = bfloat16_inputs
+
+    def pack(
+        self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), gated: bool = False
+    ) -> Weights:
+        data = torch.cat(list(parts)).float()
+        num_outputs, num_inputs = data.shape
+        data = self._quantize(data, False) if weight_type == "int8" else data.to(WEIGHT_TYPES[weight_type]).float()
+        bias = torch.cat(list(biases)).float() if biases else None
+        return Weights(data, bias, weight_type, num_inputs, num_outputs // (1 + gated), gated)
+
+    def linear(self, x: Tensor, weights: Weights, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
+        if norm is not None:
+            x = _rms_norm(x, norm)
+        if weights.weight_type == "int8":
+            x = self._quantize(x, True) / GROUP
+        elif weights.weight_type == "bfloat16" and self._bfloat16_inputs:
+            x = x.bfloat16().float()
+        y = torch.nn.functional.linear(x, weights.data, weights.bias)
+        if weights.gated:
+            gate, up = y.chunk(2, dim=-1)
+            y = silu(gate) * up
+        return y if add_to is None else y + add_to
+
+    def _quantize(self, x: Tensor, is_activation: bool) -> Tensor:
+        """Rotate each group and round it to its int8 grid."""
+        groups = pad(x, (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP)) @ _hadamard()
+        sizes = groups.abs()
+        if self._narrow_sums and is_activation:
+            sizes = sizes.unflatten(2, (-1, 2)).sum(3)
+        step = sizes.amax(2, keepdim=True) / 127
+        if self._narrow_sums:
+            lengths = groups.unflatten(2, (-1, 2, 2)).square().sum((2, 4)).sqrt()
+            step = step.maximum(lengths.amax(2, keepdim=True) / _NARROW_LENGTH)
+        step = step.clamp_min(1e-15)
+        if not is_activation:  # stored as a bfloat16, rounded up
+            step = ((step.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
+        return ((groups * step.reciprocal()).round() * step).flatten(1)
+
+    def rope_angles(self, positions: Tensor, frequencies: Tensor, factor: float) -> Tensor:
+        angles = positions[:, None].float() * frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * factor
+
+    def rope_and_store(
+        self, qkv: Tensor, angles: Tensor, norms: tuple[Norm, Norm] | None, batch: Batch, kv: KvHeads
+    ) -> Tensor:
+        heads, num_kv_heads = qkv.unflatten(1, (-1, kv.head_dim)), len(kv.data)
+        queries, keys, values = heads.split_with_sizes([heads.shape[1] - 2 * num_kv_heads, *[num_kv_heads] * 2], 1)
+        if norms is not None:
+            queries, keys = _rms_norm(queries, norms[0]), _rms_norm(keys, norms[1])
+        pages, offsets = batch.slots.long() // PAGE_SIZE, batch.slots.long() % PAGE_SIZE
+        for cached, new in zip(_keys_and_values(kv), (_rotate(keys, angles), values), strict=True):
+            fitting = new.clamp(-_HALF_MAX, _HALF_MAX) if cached.dtype == torch.float16 else new
+            cached[pages, offsets] = fitting.to(cached.dtype)
+        return _rotate(queries, angles).flatten(1)
+
+    def attend(self, queries: Tensor, batch: Batch, kv: KvHeads, scale: float, window: int) -> Tensor:
+        all_keys, all_values = _keys_and_values(kv)
+        grouped = queries.unflatten(1, (len(kv.data), -1, kv.head_dim))
+        parents, out = batch.parents.tolist(), []
+        for (start, end), first_page in zip(pairwise(batch.row_starts.tolist()), batch.page_starts, strict=False):
+            num_committed = int(batch.positions[start])
+            paths = {-1: list(range(num_committed))}
+            for row in range(end - start):
+                paths[row] = [*paths[parents[start + row]], num_committed + row]
+                seen = torch.tensor(paths[row][-window:])
+                where = batch.pages[first_page + seen // PAGE_SIZE].long(), seen % PAGE_SIZE
+                scores = torch.einsum("hgd,thd->hgt", grouped[start + row] * scale, all_keys[where].float())
+                out.append(torch.einsum("hgt,thd->hgd", scores.softmax(2), all_values[where].float()).flatten())
+        return torch.stack(out)
+
+    def move_slots(self, moves: Sequence[tuple[int, int]], kv: KvHeads) -> None:
+        for cached in _keys_and_values(kv):
+            for source, target in moves:
+                cached[divmod(target, PAGE_SIZE)] = cached[divmod(source, PAGE_SIZE)]
+
+    def sample(self, logits: Tensor, filters: Filters, key: int, position: int) -> int:
+        logits = logits.masked_fill(logits.isnan(), -torch.inf)
+        if not logits.max().isfinite():
+            return -1
+        if filters.temperature == 0:
+            return int(logits.argmax())
+        weights = ((logits.double() - logits.max()) / filters.temperature).exp()
+        weights[weights < filters.min_p] = 0
+        if 0 < filters.top_k < len(weights):
+            weights[weights < weights.topk(filters.top_k).values[-1]] = 0
+        if filters.top_p < 1:
+            ordered = weights.sort(descending=True).values
+            weights[weights < ordered[ordered.cumsum(0) - ordered < filters.top_p * ordered.sum()][-1]] = 0
+        return int((weights / _exponential_noise(key, position, len(weights))).argmax())
+
+    def top_tokens(self, logits: Tensor, count: int) -> TopTokens:
+        values, tokens = logits.sort(dim=1, descending=True, stable=True)
+        normalizers = logits.logsumexp(1)
+        return TopTokens(tokens[:, :count].int(), values[:, :count] - normalizers[:, None], normalizers)
+
+
+def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    return x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.gain
+
+
+def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles[:, None].chunk(2, dim=2)
+    first, second = heads.chunk(2, dim=2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
+
+
+def _keys_and_values(kv: KvHeads) -> tuple[Tensor, Tensor]:
+    """Views of shape [pages, PAGE_SIZE, heads, head_dim]."""
+    keys = kv.data[:, :, 0].unflatten(2, (-1, PAGE_SIZE)).permute(1, 3, 0, 2)
+    values = kv.data[:, :, 1].unflatten(2, (PAGE_SIZE, -1)).permute(1, 2, 0, 3)
+    return keys[..., : kv.head_dim], values[..., : kv.head_dim]
+
+
+@cache
+def _hadamard() -> Tensor:
+    signs = [[(-1) ** (row & column).bit_count() for column in range(GROUP)] for row in range(GROUP)]
+    return torch.tensor(signs, dtype=torch.float32)
+
+
+def _exponential_noise(key: int, position: int, vocab_size: int) -> Tensor:
+    """The draws of csrc/noise.h."""
+    state = (key + (position + 1) * 0x9E3779B97F4A7C15) % 2**64
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
+    high, low = divmod(state ^ state >> 31, 2**32)
+
+    def mix(x: np.ndarray) -> np.ndarray:
+        x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+        x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+        return x ^ x >> 16
+
+    bits = mix(mix(np.arange(vocab_size, dtype=np.uint32) ^ np.uint32(low)) + np.uint32(high))
+    return torch.from_numpy(-np.log1p(-(bits + 0.5) / 2**32))

@@ -1,0 +1,40 @@
+"""A few milliseconds' proof that a kernel set works on this machine, with this compiler."""
+
+import torch
+from torch import Tensor
+
+from outrider.batch import PAGE_SIZE, Batch, Tree
+from outrider.config import SamplingParams
+from outrider.ops.cpu import CpuOps
+from outrider.ops.interface import KvHeads, Norm, Ops
+
+
+def find_fault(ops: CpuOps, weight_type: str) -> str | None:
+    """The first op whose result is not its twin's, or depends on the number of rows."""
+    expected, results = _exercise(ops.twin(), weight_type), _exercise(ops, weight_type)
+    for name, result in results.items():
+        if not (result - expected[name]).norm() <= 0.01 * expected[name].norm():
+            return name
+    return None if torch.equal(results["linear"][-1:], results["linear of one row"]) else "row invariance"
+
+
+def _exercise(ops: Ops, weight_type: str) -> dict[str, Tensor]:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32)
+
+    x, norm = random(19, 128), Norm(random(128), 1e-6)
+    weights = ops.pack([random(40, 128) / 8, random(40, 128) / 8], weight_type, gated=True)
+    batch = Batch.build([(Tree([0] * 4, [-1, 0, 0, 2], []), 14, [1, 0])])
+    kv = KvHeads(random(1, 2, 2, PAGE_SIZE * 64).to(torch.float32 if weight_type == "float32" else torch.float16), 64)
+    angles = ops.rope_angles(batch.positions, random(32), 1.0)
+    queries = ops.rope_and_store(random(4, 4 * 64), angles, None, batch, kv)
+    logits, filters = random(1, 100), SamplingParams(top_p=0.9)
+    return {
+        "linear": ops.linear(x, weights, norm),
+        "linear of one row": ops.linear(x[-1:], weights, norm),
+        "attention": ops.attend(queries, batch, kv, 0.125, 0),
+        "sampling": torch.tensor([float(ops.sample(logits[0], filters, 1, position)) for position in range(3)]),
+        "top tokens": ops.top_tokens(logits, 4).logprobs,
+    }
