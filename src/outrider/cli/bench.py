@@ -1,0 +1,117 @@
+"""`outrider bench`"""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from outrider.cli import terminal
+from outrider.cli.bench_report import format_report
+from outrider.cli.flags import SAMPLING_FLAGS, Flags, Model, Raw, System, flag_name, with_shared_flags
+from outrider.cli.startup import load_weights, open_runner
+from outrider.config import EngineOptions, SamplingParams
+from outrider.jobs.bench.plot import check_plot, write_plot
+from outrider.jobs.bench.prompts import built_in_rows
+from outrider.jobs.prompts import Template
+from outrider.text.prompt_files import read_prompts
+
+_DEFAULT_MAX_TOKENS = 128
+_DRAFTING = ("drafter", "num_speculative_tokens", "speculative_token_tree", "speculative_config")
+
+
+@with_shared_flags(without=("n", "logprobs", "prompt_logprobs", "trace", "speculate", "cache_salt"))
+def bench(
+    model: Model,
+    *,
+    prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="Use these, not the built-in prompts.")] = None,
+    limit: Annotated[int | None, typer.Option(metavar="N", min=1, help="Use only the first N prompts.")] = None,
+    concurrency: Annotated[int | None, typer.Option(metavar="N", min=1, help="Run N requests at once.")] = None,
+    share_prefill: Annotated[
+        bool, typer.Option("--share-prefill", help="Prefill each prompt once, and report no first-token times.")
+    ] = False,
+    row_costs: Annotated[
+        bool, typer.Option("--row-costs", help="Instead, time a pass of 1 to 32 rows at 500 tokens of context.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Write the report as JSON.")] = False,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a .png, .svg or .pdf chart.")] = None,
+    raw: Raw = False,
+    system: System = None,
+    flags: Flags,
+) -> None:
+    """Measure plain against speculative decoding.
+
+    The two take turns on each prompt, for 128 new tokens unless --max-tokens is given. The exit status is 1 if their
+    tokens differ.
+    """
+    if plot is not None:
+        check_plot(plot, prompts)
+    if row_costs:
+        own = {"prompts": prompts, "limit": limit, "concurrency": concurrency, "system": system}
+        own |= {"share_prefill": share_prefill or None, "raw": raw or None}
+        given = [name for name, value in own.items() if value is not None]
+        if unused := given + [name for name in flags.given if name in (*SAMPLING_FLAGS, *_DRAFTING)]:
+            raise ValueError(f"--row-costs generates no text, so {flag_name(unused[0])} does not apply; leave it out")
+        report = _row_costs(flags.engine_options(model, drafter="none"))
+    else:
+        options, params = flags.engine_options(model), flags.sampling_params(default_max_tokens=_DEFAULT_MAX_TOKENS)
+        template = Template(raw=raw, system=system)
+        report = _compare(options, params, template, prompts, limit, concurrency or 1, share_prefill)
+    terminal.write((json.dumps(report, indent=2) if as_json else format_report(report)) + "\n")
+    if plot is not None:
+        write_plot(report, plot)
+    if differing := [str(prompt["line"]) for prompt in report.get("prompts", ()) if not prompt["identical"]]:
+        terminal.note(f"outrider: speculation changed the tokens of the prompts at lines {', '.join(differing)}")
+        raise typer.Exit(1)
+
+
+def _row_costs(options: EngineOptions) -> dict[str, Any]:
+    runner = open_runner(options)
+    from outrider.jobs.bench.row_costs import check_row_costs, measure_row_costs
+    from outrider.llm.progress import progress_bar
+
+    check_row_costs(runner)
+    load_weights(runner)
+    with progress_bar("Measuring") as progress:
+        return measure_row_costs(runner, progress)
+
+
+def _compare(
+    options: EngineOptions,
+    params: SamplingParams,
+    template: Template,
+    prompts: Path | None,
+    limit: int | None,
+    concurrency: int,
+    share_prefill: bool,
+) -> dict[str, Any]:
+    _check_comparison(options, params, concurrency, share_prefill)
+    rows = (built_in_rows() if prompts is None else read_prompts(prompts))[:limit]
+    runner = open_runner(options)
+    from outrider.jobs.bench.compare import Comparison
+    from outrider.llm.progress import progress_bar
+
+    source = prompts or "the built-in prompts"
+    job = Comparison(runner, source, rows, template, params, concurrency=concurrency, share_prefill=share_prefill)
+    if job.num_duplicates:
+        terminal.note(f"Dropped {terminal.counted(job.num_duplicates, 'duplicate prompt')}.")
+    if job.num_left_over:
+        terminal.note(f"Dropped the last {terminal.counted(job.num_left_over, 'prompt')}, too few to fill a group.")
+    load_weights(runner)
+    with progress_bar("Measuring") as progress:
+        return job.run(progress)
+
+
+def _check_comparison(options: EngineOptions, params: SamplingParams, concurrency: int, share_prefill: bool) -> None:
+    if params.max_tokens == 1:
+        raise ValueError("--max-tokens 1 leaves no decoding to measure; raise it")
+    for name in ("max_num_seqs", "max_num_batched_tokens"):
+        if concurrency > getattr(options, name):
+            raise ValueError(f"--concurrency {concurrency} is above {flag_name(name)}; lower it, or raise that")
+    if share_prefill and not options.enable_prefix_caching:
+        raise ValueError("--share-prefill needs the prefix cache; leave --no-enable-prefix-caching out")
+    if share_prefill and concurrency > 1:
+        raise ValueError(
+            "--concurrency times whole groups, prefill included, so --share-prefill would favour the second side; "
+            "leave one of them out"
+        )

@@ -1,0 +1,81 @@
+"""A benchmark's report as text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from outrider.cli.terminal import counted
+
+_HEADINGS = (
+    ("", "", "plain", "speculative", "", "95%", "tokens", "rows", "first token", "same"),
+    ("task", "prompts", "tokens/s", "tokens/s", "ratio", "interval", "a step", "a step", "plain, spec.", "tokens"),
+)
+_FIRST_TOKEN_COLUMN = 8
+
+
+def format_report(report: dict[str, Any]) -> str:
+    lines = [
+        f"{report['model']}, {report['weight_type']} weights",
+        f"{report['cpu']}, {counted(report['threads'], 'thread')}, {report['kernels']} kernels",
+        *(_row_costs(report) if report["kind"] == "row_costs" else _comparison(report)),
+    ]
+    if bandwidth := report["memory_bytes_per_second"]:
+        share = report.get("plain_bandwidth_share")
+        reached = f", of which plain decoding reaches {share:.0%}" if share else ""
+        lines.append(f"Memory bandwidth: {bandwidth / 1e9:.1f} GB/s{reached}")
+    return "\n".join([*lines, f"Peak memory: {report['peak_rss_bytes'] / 1e9:.2f} GB"])
+
+
+def _row_costs(report: dict[str, Any]) -> list[str]:
+    rows = [(str(one["rows"]), f"{one['seconds'] * 1e3:.1f}", f"{one['ratio']:.2f}x") for one in report["passes"]]
+    title = f"One pass after {report['num_context_tokens']} tokens of context"
+    return [title, "", *_table([("rows", "ms", "ratio"), *rows]), ""]
+
+
+def _comparison(report: dict[str, Any]) -> list[str]:
+    sampling, overall, concurrency = report["sampling"], report["overall"], report["concurrency"]
+    mode = f"temperature {sampling['temperature']:g}" if sampling["temperature"] else "greedy"
+    title = (
+        f"Drafter {' + '.join(report['drafters']) or 'none'}, {mode}, up to {sampling['max_tokens']} new tokens, "
+        f"{counted(concurrency, 'request')} at a time"
+    )
+    tasks = report["tasks"].items() if len(report["tasks"]) > 1 else ()
+    rows = [*_HEADINGS, *(_cells(task, figures) for task, figures in tasks), _cells("overall", overall)]
+    if report["share_prefill"]:
+        rows = [row[:_FIRST_TOKEN_COLUMN] + row[_FIRST_TOKEN_COLUMN + 1 :] for row in rows]
+    lines = [title, "", *_table(rows), ""]
+    if concurrency > 1:
+        lines.append("Speeds are by the wall time of whole groups, prefill included.")
+    if overall["num_looping"]:
+        fate = "left out of the figures" if concurrency == 1 else "in the speeds, but left out of the other figures"
+        lines.append(f"Answers that loop: {overall['num_looping']} of {overall['num_prompts']}, {fate}")
+    return lines
+
+
+def _cells(task: str, figures: dict[str, Any]) -> tuple[str, ...]:
+    plain, speculative, interval = figures["plain"], figures["speculative"], figures["speedup_interval"]
+    waits = [side["first_token_seconds"] for side in (plain, speculative)]
+    return (
+        " ".join(task.split()),
+        str(figures["num_prompts"]),
+        _number(plain["tokens_per_second"], "{:.1f}"),
+        _number(speculative["tokens_per_second"], "{:.1f}"),
+        _number(figures["speedup"], "{:.2f}x"),
+        _number(interval, "{0[0]:.2f}-{0[1]:.2f}"),
+        _number(speculative["tokens_per_step"], "{:.2f}"),
+        _number(speculative["rows_per_step"], "{:.1f}"),
+        _number(None if None in waits else waits, "{0[0]:.2f}, {0[1]:.2f} s"),
+        "yes" if figures["identical"] else "NO",
+    )
+
+
+def _number(value: object, form: str) -> str:
+    return "-" if value is None else form.format(value)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Never wrapped or cut to the terminal's width, so that it can be pasted whole."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return [
+        "  ".join([row[0].ljust(first), *(cell.rjust(width) for cell, width in zip(row[1:], widths, strict=True))])
+        for row in rows
+    ]

@@ -1,0 +1,88 @@
+"""`outrider chat`"""
+
+import re
+import sys
+from contextlib import suppress
+
+from outrider.cli import terminal
+from outrider.cli.answer import DEFAULT_MAX_TOKENS, default_limit_note, fills_context, speed_line, stream_answer
+from outrider.cli.flags import Flags, Model, System, with_shared_flags
+from outrider.cli.interrupts import deferred_interrupt
+from outrider.cli.startup import load_weights, open_runner
+from outrider.jobs.conversation import Conversation
+
+_HELP = """\
+/clear  forget the conversation
+/undo   forget the last exchange
+/exit   leave, as Ctrl-D does
+End a line with \\ to continue it. Ctrl-C stops an answer."""
+
+
+@with_shared_flags(without=("n", "logprobs", "prompt_logprobs", "trace"))
+def chat(model: Model, *, system: System = None, flags: Flags) -> None:
+    """Hold a conversation, with accepted drafts in colour.
+
+    Decoding is greedy unless --temperature is given, and an answer stops at 1,024 tokens unless --max-tokens is.
+    """
+    options, params = flags.engine_options(model), flags.sampling_params(default_max_tokens=DEFAULT_MAX_TOKENS)
+    conversation = Conversation(open_runner(options), params, system)
+    load_weights(conversation.runner)
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` line editing and history)
+        legend = "Green text was drafted. " if terminal.has_colour(sys.stdout) else ""
+        terminal.note(f"{legend}/help lists the commands.", terminal.DIM)
+    while (message := _read_message()) not in (None, "/exit", "/quit"):
+        if message == "/clear":
+            conversation.clear()
+            terminal.note("The conversation is cleared.", terminal.DIM)
+        elif message == "/undo":
+            undone = conversation.undo()
+            terminal.note("The last exchange is forgotten." if undone else "There is nothing to undo.", terminal.DIM)
+        elif message and re.fullmatch(r"/[a-z?]+", message):
+            terminal.note(_HELP if message in ("/help", "/?") else f"{message} is not a command. These are:\n{_HELP}")
+        elif message:
+            _answer(conversation, message, limit_is_default="max_tokens" not in flags.given)
+
+
+def _read_message() -> str | None:
+    """The next message, or None at the end of the input."""
+    lines: list[str] = []
+    while not lines or lines[-1].endswith("\\"):
+        prompt = ("... " if lines else ">>> ") if sys.stdin.isatty() else ""
+        try:
+            if not sys.stdout.isatty():  # `input` would put the prompt among the answers
+                print(prompt, end="", file=sys.stderr, flush=True)
+            lines.append(input(prompt if sys.stdout.isatty() else "").removeprefix("\ufeff").removesuffix("\r"))
+        except EOFError:
+            if prompt:
+                terminal.note("")
+            break
+        except UnicodeDecodeError as error:
+            raise ValueError(f"standard input is not valid {error.encoding.upper()}; convert it") from None
+    return "\n".join(line.removesuffix("\\") for line in lines).strip() if lines else None
+
+
+def _answer(conversation: Conversation, message: str, *, limit_is_default: bool) -> None:
+    runner = conversation.runner
+    try:
+        generation = conversation.prepare(message)
+    except ValueError as error:
+        terminal.note(f"outrider: {error}")
+        return
+    with suppress(KeyboardInterrupt), deferred_interrupt() as interrupted:
+        stream_answer(runner, generation, draft_colour=terminal.GREEN, should_stop=interrupted.is_set)
+    outputs = generation.result().outputs if generation.finished else []
+    if not outputs or not outputs[0].token_ids:
+        terminal.note("\nStopped before the answer began; the message is forgotten.", terminal.DIM)
+        return
+    [output] = outputs
+    conversation.remember(message, output.text)
+    if output.finish_reason == "abort":
+        terminal.note("Stopped.", terminal.DIM)
+    elif fills_context(runner, generation, output):
+        terminal.note(f"The context of {runner.max_model_len:,} tokens is full; /clear starts again.")
+    elif limit_is_default and output.finish_reason == "length":
+        terminal.note(default_limit_note())
+    line = f"{speed_line(outputs)}, {output.metrics.num_accepted_tokens:,} drafted"
+    terminal.note(line + ("\n" if sys.stdin.isatty() else ""), terminal.DIM)

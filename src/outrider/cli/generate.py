@@ -1,0 +1,160 @@
+"""`outrider generate`"""
+
+import json
+import sys
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from outrider.cli import terminal
+from outrider.cli.answer import DEFAULT_MAX_TOKENS, default_limit_note, fills_context, speed_line, stream_answer
+from outrider.cli.flags import Flags, Model, Raw, System, with_shared_flags
+from outrider.cli.interrupts import deferred_interrupt
+from outrider.cli.startup import load_weights, open_runner
+from outrider.config import EngineOptions, SamplingParams
+from outrider.jobs.batch import BatchJob, OrderedLines, Sink
+from outrider.jobs.identity import describe_run
+from outrider.jobs.journal import Journal, check_output
+from outrider.jobs.prompts import Template
+from outrider.jobs.records import needs_record, to_record
+from outrider.text.prompt_files import read_prompts
+
+
+@with_shared_flags()
+def generate(
+    model: Model,
+    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="The prompt; - reads standard input.")] = None,
+    *,
+    prompts: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Answer each prompt of a text, JSON, CSV or TSV file.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write those answers here. An interrupted run then resumes.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace another run's results in --output.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Write a JSON line, not streaming text.")] = False,
+    raw: Raw = False,
+    system: System = None,
+    flags: Flags,
+) -> None:
+    """Answer a prompt, or a file of prompts.
+
+    Decoding is greedy unless --temperature is given, and stops at 1,024 tokens unless --max-tokens is.
+    """
+    options, params = flags.engine_options(model), flags.sampling_params(default_max_tokens=DEFAULT_MAX_TOKENS)
+    template, limit_is_default = Template(raw=raw, system=system), "max_tokens" not in flags.given
+    if output is not None and prompts is None:
+        raise ValueError("--output takes the answers to --prompts; for one prompt, redirect standard output")
+    if output == Path("-"):
+        output = None
+    if overwrite and output is None:
+        raise ValueError("--overwrite applies to the file of --output; give one, or leave --overwrite out")
+    if prompt is not None and prompts is None:
+        text = _read_stdin(keep_ending=raw) if prompt == "-" else prompt
+        _answer_one(options, params, template, text, as_json or needs_record(params), limit_is_default)
+    elif prompts is not None and prompt is None:
+        _answer_file(options, params, template, prompts, output, overwrite, limit_is_default)
+    else:
+        raise ValueError('give either a prompt, as in: outrider generate MODEL "Hello", or --prompts FILE')
+
+
+def _read_stdin(*, keep_ending: bool) -> str:
+    try:
+        text = sys.stdin.buffer.read().decode("utf-8-sig") if sys.stdin else ""
+    except UnicodeDecodeError:
+        raise ValueError("standard input is not valid UTF-8; convert it") from None
+    return text if keep_ending else text.rstrip("\r\n")
+
+
+def _answer_one(
+    options: EngineOptions, params: SamplingParams, template: Template, text: str, as_json: bool, limit_is_default: bool
+) -> None:
+    if not (text if template.raw else text.strip()):
+        raise ValueError("the prompt is empty; give some text")
+    runner = open_runner(options)
+    generation = template.prepare(runner, text, params)
+    load_weights(runner)
+    if as_json:
+        for _ in runner.run([generation]):
+            pass
+    else:
+        stream_answer(runner, generation)
+    result = generation.result()
+    if as_json:
+        terminal.write(json.dumps(to_record(0, result)) + "\n")
+    if any(fills_context(runner, generation, output) for output in result.outputs):
+        terminal.note(f"Stopped at the context limit of {runner.max_model_len:,} tokens.")
+    elif limit_is_default and any(output.finish_reason == "length" for output in result.outputs):
+        terminal.note(default_limit_note())
+    terminal.note(speed_line(result.outputs), terminal.DIM)
+
+
+def _answer_file(
+    options: EngineOptions,
+    params: SamplingParams,
+    template: Template,
+    prompts: Path,
+    output: Path | None,
+    overwrite: bool,
+    limit_is_default: bool,
+) -> None:
+    rows = read_prompts(prompts)
+    if output is not None:
+        check_output(output, prompts)
+    runner = open_runner(options)
+    job = BatchJob(runner, prompts, rows, template, params)
+    with ExitStack() as stack:
+        if output is None:
+            sink: Sink = stack.enter_context(closing(OrderedLines(terminal.write)))
+            advice = "With --output, a run can be resumed."
+        else:
+            run = describe_run(runner, rows, template, params)
+            sink = journal = stack.enter_context(closing(Journal(output, run, len(rows), overwrite=overwrite)))
+            advice = f"They are kept in {journal.path}, and the same command resumes."
+            if journal.is_complete:
+                terminal.note(f"{output} already holds these answers; --overwrite generates them again.")
+                return
+            if sink.done:
+                terminal.note(f"Resuming: {len(sink.done):,} of {len(rows):,} prompts are already answered.")
+        try:
+            if len(sink.done) < len(rows):
+                load_weights(runner)
+                # On a terminal the answers themselves show progress, and a bar would be drawn over them.
+                _work(job, sink, len(rows), show_bar=output is not None or not sys.stdout.isatty())
+            sink.finish()
+        except KeyboardInterrupt:
+            terminal.note(f"Interrupted with {len(sink.done):,} of {len(rows):,} prompts answered. {advice}")
+            raise
+    _summarise(job, limit_is_default)
+
+
+def _work(job: BatchJob, sink: Sink, num_prompts: int, *, show_bar: bool) -> None:
+    from outrider.llm.progress import progress_bar
+
+    with (
+        deferred_interrupt() as interrupted,
+        progress_bar("Generating", enabled=show_bar) as progress,
+        closing(job.run(sink)) as steps,
+    ):
+        progress(shown := len(sink.done), num_prompts)
+        for _ in steps:
+            if interrupted.is_set():
+                raise KeyboardInterrupt
+            if len(sink.done) > shown:
+                progress(shown := len(sink.done), num_prompts)
+
+
+def _summarise(job: BatchJob, limit_is_default: bool) -> None:
+    totals = job.totals
+    if totals.num_at_context_limit:
+        terminal.note(f"{terminal.counted(totals.num_at_context_limit, 'answer')} stopped at the context limit.")
+    if totals.num_at_max_tokens and limit_is_default:
+        terminal.note(f"{terminal.counted(totals.num_at_max_tokens, 'answer')}: {default_limit_note()}")
+    parts = [terminal.counted(totals.num_answers, "answer"), terminal.counted(totals.num_tokens, "token")]
+    if totals.num_answers:
+        parts.append(f"{totals.num_tokens / totals.seconds:.1f} tokens/s")
+    if totals.num_steps:
+        parts.append(f"{(totals.num_tokens - totals.num_answers) / totals.num_steps:.2f} tokens/step")
+    terminal.note(", ".join(parts), terminal.DIM)

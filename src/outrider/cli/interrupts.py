@@ -1,0 +1,40 @@
+"""Ctrl-C at the moments when a `KeyboardInterrupt` would do harm."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from outrider.cli import INTERRUPTED
+
+
+@contextmanager
+def deferred_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C only sets the event, so that the step in progress ends and is kept. A second one raises."""
+    pressed = threading.Event()
+
+    def on_interrupt() -> None:
+        if pressed.is_set():
+            raise KeyboardInterrupt
+        pressed.set()
+
+    with _handled_by(on_interrupt):
+        yield pressed
+
+
+def exit_on_interrupt() -> AbstractContextManager[None]:
+    """For imports: torch's turn the exception into others, or abort."""
+    return _handled_by(lambda: os._exit(INTERRUPTED))
+
+
+@contextmanager
+def _handled_by(handler: Callable[[], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        yield
+        return
+    previous = signal.signal(signal.SIGINT, lambda number, frame: handler())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,98 @@
+"""What a measurement ran on: the processor, its memory's bandwidth, and the memory that the engine took."""
+
+import platform
+import re
+import resource
+import statistics
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from outrider import __version__
+from outrider.jobs.bench import FORMAT_VERSION
+from outrider.llm.budget import available_memory
+from outrider.llm.runner import Runner
+from outrider.ops.cpu import CpuOps
+from outrider.ops.memory import lazy_zeros
+
+_LEAST_BUFFER, _MOST_BUFFER = 512 << 20, 4 << 30
+_CACHES_PER_BUFFER = 8
+_READS_PER_SAMPLE = 3
+
+
+class Machine:
+    """Made once the weights are loaded, and sampled between timed runs, so that it meets the same conditions."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._peak_before = _peak_rss()
+        self._speeds: list[float] = []
+        size = _buffer_bytes() if isinstance(runner.engine.ops, CpuOps) else 0
+        # Written, because untouched pages are all one page of zeros, which stays in the cache.
+        self._buffer = lazy_zeros(size, huge_pages=True).fill_(1) if size else torch.empty(0)
+
+    def sample(self) -> None:
+        ops = self._runner.engine.ops
+        if isinstance(ops, CpuOps) and self._buffer.nbytes:
+            for _ in range(_READS_PER_SAMPLE):
+                started = perf_counter()
+                ops.stream(self._buffer)
+                self._speeds.append(self._buffer.nbytes / (perf_counter() - started))
+
+    @property
+    def bandwidth(self) -> float | None:
+        """In bytes a second."""
+        return statistics.median(self._speeds) if self._speeds else None
+
+    def report(self, kind: str) -> dict[str, Any]:
+        """The fields that every report starts with."""
+        runner = self._runner
+        return {
+            "format_version": FORMAT_VERSION,
+            "kind": kind,
+            "outrider_version": __version__,
+            "model": runner.options.model,
+            "weight_type": runner.weight_type,
+            "cpu": _cpu_name(),
+            "threads": torch.get_num_threads(),
+            "kernels": runner.engine.ops.name,
+            "memory_bytes_per_second": self.bandwidth,
+            "peak_rss_bytes": max(self._peak_before, _peak_rss() - self._buffer.nbytes),
+        }
+
+
+def _buffer_bytes() -> int:
+    """Far larger than the last-level cache, or 0 if there is no room for that."""
+    cache = 0
+    for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
+        with suppress(OSError, ValueError):
+            cache = max(cache, int(path.read_text().strip().removesuffix("K")) << 10)
+    wanted = min(max(_CACHES_PER_BUFFER * cache, _LEAST_BUFFER), _MOST_BUFFER)
+    size = min(wanted, available_memory() // 2 >> 20 << 20)
+    return size if 2 * size >= wanted else 0
+
+
+def _peak_rss() -> int:
+    # On Linux, getrusage also counts the parent's memory from before exec.
+    if found := _search("/proc/self/status", r"VmHWM:\s*(\d+) kB"):
+        return int(found) << 10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _cpu_name() -> str:
+    if sys.platform == "darwin":
+        with suppress(OSError, subprocess.SubprocessError):
+            return subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
+    return _search("/proc/cpuinfo", r"model name\s*: (.+)") or platform.machine()
+
+
+def _search(path: str, pattern: str) -> str | None:
+    with suppress(OSError):
+        if match := re.search(pattern, Path(path).read_text(errors="replace")):
+            return match[1].strip()
+    return None

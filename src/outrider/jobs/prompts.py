@@ -1,0 +1,49 @@
+"""From what the user wrote to checked prompts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from outrider.config import SamplingParams
+from outrider.text.prompt_files import PromptRow
+
+if TYPE_CHECKING:
+    from outrider.llm.generation import Generation
+    from outrider.llm.runner import Runner
+
+
+@dataclass(frozen=True, kw_only=True)
+class Template:
+    """How a prompt is put to the model: as bare text, or through the chat template after an optional system message."""
+
+    raw: bool = False
+    system: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.raw and self.system is not None:
+            raise ValueError("--system needs the chat template, which --raw turns off; leave one of them out")
+
+    def prepare(self, runner: "Runner", prompt: str | list[dict[str, Any]], params: SamplingParams) -> "Generation":
+        if self.raw:
+            if not isinstance(prompt, str):
+                raise ValueError("a conversation needs the chat template; leave --raw out")
+            return runner.prepare(prompt, params)
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if self.system is not None:
+            if messages[0]["role"] in ("system", "developer"):
+                raise ValueError("the row has a system message of its own; remove it, or leave --system out")
+            messages = [{"role": "system", "content": self.system}, *messages]
+        return runner.prepare_chat(messages, params)
+
+    def prepare_rows(
+        self, runner: "Runner", source: Path | str, rows: Sequence[PromptRow], params: SamplingParams
+    ) -> list["Generation"]:
+        """Check every row, naming the first bad one by its line in `source`."""
+        generations = []
+        for row in rows:
+            try:
+                generations.append(self.prepare(runner, row.messages or row.text or "", params))
+            except ValueError as error:
+                raise ValueError(f"{source}, line {row.line}: {error}") from None
+        return generations
