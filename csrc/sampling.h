@@ -22,35 +22,51 @@ inline void largest(const float* logits, Int size, Int count, std::int32_t* toke
     }
 }
 
-// The greatest floor for which the weights at or above it still amount to `needed`, by bisection on its bits.
+// Turns a float's bits into an integer that sorts as the float does, and back.
+inline std::int32_t ordered(std::int32_t bits) { return bits < 0 ? bits ^ 0x7FFFFFFF : bits; }
+
+// The greatest floor in least..most for which the values at or above it still amount to `needed`, by bisection.
 template <class Amount>
-float highest_floor(const float* weights, Int size, float floor, float needed, Amount amount) {
-    std::uint32_t low = read<std::uint32_t>(&floor), high = 0x3F800000;  // the top weight is 1
+float highest_floor(const float* values, Int size, float least, float most, float needed, Amount amount) {
+    const auto value_at = [](Int place) {
+        const std::int32_t bits = ordered(place);
+        return read<float>(&bits);
+    };
+    Int low = ordered(read<std::int32_t>(&least)), high = ordered(read<std::int32_t>(&most));
     while (low < high) {
-        const std::uint32_t middle = high - (high - low) / 2;
-        const F candidate = splat(read<float>(&middle));
+        const Int middle = high - (high - low) / 2;
+        const F candidate = splat(value_at(middle));
         F total = {};
         for (Int i = 0; i < size; i += kLanes) {
-            const F w = load(weights + i);
-            total += w >= candidate ? amount(w) : F{};
+            const F v = load(values + i);
+            total += v >= candidate ? amount(v) : F{};
         }
         if (sum_lanes(total) >= needed) low = middle;
         else high = middle - 1;
     }
-    return read<float>(&low);
+    return value_at(low);
 }
 
-// min-p, top-k and top-p, in that order, as one least weight.
-inline float least_weight(const SampleArgs& args, const float* weights, Int size) {
-    float floor = max<float>(args.min_p, 1e-30f);
+// Turns logits into weights whose greatest is 1, and which are 0 outside the top k. That cut is made among the logits,
+// because a high temperature rounds different logits to the same weight.
+inline void to_weights(const SampleArgs& args, float* values, Int size, float top_logit) {
+    float cut = -kInfinity;
     if (args.top_k > 0 && args.top_k < args.vocab_size)
-        floor = highest_floor(weights, size, floor, args.top_k, [](F) { return splat(1.f); });
-    if (args.top_p < 1) {
-        F total = {};
-        for (Int i = 0; i < size; i += kLanes) total += load(weights + i) >= floor ? load(weights + i) : F{};
-        floor = highest_floor(weights, size, floor, sum_lanes(total) * args.top_p, [](F w) { return w; });
+        cut = highest_floor(values, size, cut, top_logit, args.top_k, [](F) { return splat(1.f); });
+    const float inverse = min(1 / args.temperature, 1e30);
+    for (Int i = 0; i < size; i += kLanes) {
+        const F logits = load(values + i);
+        store(values + i, logits >= cut ? exp((logits - top_logit) * inverse) : F{});
     }
-    return floor;
+}
+
+// min-p and then top-p, as one least weight.
+inline float least_weight(const SampleArgs& args, const float* weights, Int size) {
+    const float floor = max<float>(args.min_p, 1e-30f);
+    if (args.top_p >= 1) return floor;
+    F total = {};
+    for (Int i = 0; i < size; i += kLanes) total += load(weights + i) >= floor ? load(weights + i) : F{};
+    return highest_floor(weights, size, floor, 1, sum_lanes(total) * args.top_p, [](F w) { return w; });
 }
 
 void sample(const SampleArgs& args) {
@@ -62,9 +78,9 @@ void sample(const SampleArgs& args) {
 
     const Int size = round_up(args.vocab_size, kLanes);
     float* weights = static_cast<float*>(scratch(1, size * sizeof(float)));
-    const float inverse = min(1 / args.temperature, 1e30);
     for (Int i = 0; i < size; i += kLanes)
-        store(weights + i, exp((load_some(args.logits + i, args.vocab_size - i, -kInfinity) - top_logit) * inverse));
+        store(weights + i, load_some(args.logits + i, args.vocab_size - i, -kInfinity));
+    to_weights(args, weights, size, top_logit);
     const float floor = least_weight(args, weights, size);
 
     const Noise noise(args.key, args.position);

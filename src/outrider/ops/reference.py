@@ -108,14 +108,16 @@ class ReferenceOps:
         weights = ((logits.double() - logits.max()) / filters.temperature).exp()
         weights[weights < filters.min_p] = 0
         if 0 < filters.top_k < len(weights):
-            weights[weights < weights.topk(filters.top_k).values[-1]] = 0
+            weights[logits < logits.topk(filters.top_k).values[-1]] = 0
         if filters.top_p < 1:
             ordered = weights.sort(descending=True).values
             weights[weights < ordered[ordered.cumsum(0) - ordered < filters.top_p * ordered.sum()][-1]] = 0
         return int((weights / _exponential_noise(key, position, len(weights))).argmax())
 
     def top_tokens(self, logits: Tensor, count: int) -> TopTokens:
+        logits = logits.masked_fill(logits.isnan(), -torch.inf)
         values, tokens = logits.sort(dim=1, descending=True, stable=True)
+        tokens = tokens.masked_fill(values.isneginf(), -1)
         normalizers = logits.logsumexp(1)
         return TopTokens(tokens[:, :count].int(), values[:, :count] - normalizers[:, None], normalizers)
 
