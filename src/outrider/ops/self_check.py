@@ -13,7 +13,8 @@ def find_fault(ops: CpuOps, weight_type: str) -> str | None:
     """The first op whose result is not its twin's, or depends on the number of rows."""
     expected, results = _exercise(ops.twin(), weight_type), _exercise(ops, weight_type)
     for name, result in results.items():
-        if not (result - expected[name]).norm() <= 0.01 * expected[name].norm():
+        tolerance = 0.01 if result.is_floating_point() else 0
+        if not (result - expected[name]).float().norm() <= tolerance * expected[name].float().norm():
             return name
     return None if torch.equal(results["linear"][-1:], results["linear of one row"]) else "row invariance"
 
@@ -31,10 +32,14 @@ def _exercise(ops: Ops, weight_type: str) -> dict[str, Tensor]:
     angles = ops.rope_angles(batch.positions, random(32), 1.0)
     queries = ops.rope_and_store(random(4, 4 * 64), angles, None, batch, kv)
     logits, filters = random(1, 100), SamplingParams(top_p=0.9)
+    attended, top = ops.attend(queries, batch, kv, 0.125, 0), ops.top_tokens(logits, 4)
+    ops.move_slots([(0, 31), (1, 0)], kv)
     return {
         "linear": ops.linear(x, weights, norm),
         "linear of one row": ops.linear(x[-1:], weights, norm),
-        "attention": ops.attend(queries, batch, kv, 0.125, 0),
-        "sampling": torch.tensor([float(ops.sample(logits[0], filters, 1, position)) for position in range(3)]),
-        "top tokens": ops.top_tokens(logits, 4).logprobs,
+        "attention": attended,
+        "moving slots": kv.data,
+        "sampling": torch.tensor([ops.sample(logits[0], filters, 1, position) for position in range(3)]),
+        "top tokens": top.tokens,
+        "top logprobs": top.logprobs,
     }
