@@ -43,21 +43,26 @@ class Engine:
         self.scheduler.waiting.append(request)
 
     def abort(self, request: Request) -> None:
-        if request.finish_reason is None:
-            request.finish_reason = "abort"
-            self._retire(request)
+        """End a request wherever it is. This is harmless to one that has ended, or was never added."""
+        request.finish_reason = request.finish_reason or "abort"
+        self._retire(request)
 
     def step(self) -> None:
         try:
             with torch.inference_mode():
                 self._step()
         except BaseException:
-            # Ctrl-C can land between any two lines. Requests can be rebuilt from their tokens, so start them again.
-            for request in [request for request in self.scheduler.running if request.finish_reason]:
-                self.scheduler.running.remove(request)
-                request.listener.on_finish()
-            self.scheduler.reset()
+            self._recover()
             raise
+
+    def _recover(self) -> None:
+        """Ctrl-C can land between any two lines, so trust only each request's tokens and rebuild the rest."""
+        interrupted = self.scheduler.running
+        self.scheduler.reset()
+        for request in interrupted:
+            request.replay()
+            if request.finish_reason:
+                self._retire(request)
 
     def _step(self) -> None:
         started = perf_counter()
@@ -158,9 +163,11 @@ class Engine:
 
     def _retire(self, request: Request) -> None:
         request.listener.on_finish()
+        if not request.retired:
+            request.retired = True
+            if self.drafter is not None and request.params.speculate:
+                self.drafter.release(request)
         self.scheduler.remove(request)
-        if self.drafter is not None and request.params.speculate:
-            self.drafter.release(request)
 
 
 def _load(work: Sequence[_Work]) -> Load:
@@ -174,7 +181,9 @@ def _load(work: Sequence[_Work]) -> Load:
 
 def _usable(tree: Tree, request: Request, vocab_size: int) -> Tree:
     """Without the nodes past the request's last position, and those that a broken drafter filled with nonsense."""
-    assert tree.tokens[0] == request.tokens[-1]
+    root = request.tokens[-1:]
+    if tree.tokens[:1] != root or tree.parents[:1] != [-1] or not len(tree) == len(tree.parents) == len(tree.probs):
+        return Tree.chain(root)
     room = {0: request.max_length - len(request.tokens) - 1}  # a step also yields a token that is no draft
     for node in range(1, len(tree)):
         left = room.get(tree.parents[node], 0)

@@ -18,6 +18,9 @@ class Listener(Protocol):
 
     def on_finish(self) -> None: ...
 
+    def restart(self) -> None:
+        """Forget the answer, whose tokens are about to be passed again."""
+
 
 @dataclass(eq=False, kw_only=True)
 class Request:
@@ -40,6 +43,7 @@ class Request:
     num_cached_tokens: int | None = None  # the prefix hit at first admission
     finish_reason: str | None = None  # "stop", "length", "abort" or "error"
     stop_reason: int | str | None = None
+    retired: bool = False  # the drafter has been told that it ended
     logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     metrics: Metrics = field(default_factory=Metrics)
@@ -75,3 +79,13 @@ class Request:
             self.finish_reason, self.stop_reason = "stop", stop
         elif len(self.tokens) >= self.max_length:
             self.finish_reason = "length"
+
+    def replay(self) -> None:
+        """Bring the text, the log-probabilities and the reason for ending back in line with the tokens."""
+        answer = self.tokens[self.num_prompt_tokens :]
+        del self.tokens[self.num_prompt_tokens :], self.logprobs[len(answer) :]
+        if self.finish_reason != "error":
+            self.finish_reason = self.stop_reason = None
+        self.listener.restart()
+        for token in answer:
+            self.append(token, drafted=False)

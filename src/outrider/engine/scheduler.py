@@ -60,7 +60,7 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         if request in self.running:
             self.running.remove(request)
-        else:
+        elif request in self.waiting:
             self.waiting.remove(request)
         self._keep_pages(request, 0)
 
@@ -83,10 +83,11 @@ class Scheduler:
             if self.reserve(self.running[index], 1):
                 index += 1
                 continue
-            victim = self.running.pop()
+            victim = self.running[-1]
             self._keep_pages(victim, 0)
             victim.num_committed = 0
             self.waiting.appendleft(victim)
+            self.running.pop()  # last, so that an interrupt finds it in one queue at least
             self.num_preemptions += 1
         return self.num_preemptions > before
 

@@ -81,6 +81,7 @@ class LLM:
 
         No piece splits a character or holds part of a stop string.
         """
+        self._runner.check_open()
         [params] = _one_each(sampling_params, 1)
         for name, given in (
             ("n above 1", params.n > 1),
@@ -115,6 +116,7 @@ class LLM:
         self, prepare: Callable[[Any, SamplingParams], Generation], items: Sequence[Any], given: _Params, show: bool
     ) -> list[RequestOutput]:
         arrival = perf_counter()
+        self._runner.check_open()
         generations = []
         for index, (item, params) in enumerate(zip(items, _one_each(given, len(items)), strict=True)):
             try:

@@ -1,6 +1,7 @@
 """One prompt's answers, from requests in the engine to text and results."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple
 
 from outrider.config import SamplingParams
@@ -21,16 +22,21 @@ class Answer:
     """Listens to one request."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams, ended: Callable[[], None]):
-        self.stream = TextStream(
+        self._new_stream = partial(
+            TextStream,
             tokenizer,
             prompt,
             stop=params.stop,
             include_stop=params.include_stop_str_in_output,
             skip_special_tokens=params.skip_special_tokens,
         )
+        self._ended = ended
+        self.restart()
+
+    def restart(self) -> None:
+        self.stream = self._new_stream()
         self.pieces: list[Piece] = []
         self.finished = False
-        self._ended = ended
 
     def on_token(self, token: int, *, drafted: bool, may_stop: bool) -> str | None:
         stop = self.stream.push(token, check_stop=may_stop)
@@ -71,10 +77,10 @@ class Generation:
         return pieces
 
     def result(self) -> RequestOutput:
-        first = self.requests[0]
+        first, spell = self.requests[0], cache(self._spell)
         for entry in [*(first.prompt_logprobs or []), *(e for request in self.requests for e in request.logprobs)]:
             for token, logprob in (entry or {}).items():
-                logprob.decoded_token = self._spell(token)
+                logprob.decoded_token = spell(token)
         return RequestOutput(
             prompt=self.prompt,
             prompt_token_ids=self.prompt_token_ids,

@@ -5,11 +5,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from hashlib import sha256
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any
 
 from outrider.cache import Cache
-from outrider.config import EngineOptions, SamplingParams
+from outrider.config import EngineOptions, SamplingParams, checks
 from outrider.drafters import build_drafter, check_drafters
 from outrider.engine.loop import Engine
 from outrider.engine.pages import PagePool
@@ -25,6 +25,9 @@ from outrider.models.spec import DecoderSpec
 from outrider.ops import select_ops
 from outrider.text.messages import check_text
 from outrider.text.tokenizer import Tokenizer
+
+_CLOSED = "this LLM is closed; create a new one"
+_HANDOVER_SECONDS = 2e-4  # for a waiting thread to wake and take the lock
 
 
 class Runner:
@@ -52,7 +55,9 @@ class Runner:
         ends = {*self.checkpoint.stop_token_ids, self.tokenizer.eos_token_id}
         self._end_tokens = frozenset(token for token in ends if token is not None and token < spec.vocab_size)
         self._seeds = random.Random(options.seed)
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
+        self._blocked: set[int] = set()  # threads that wait for the lock
+        self._abandoned: deque[Request] = deque()
         self._engine: Engine | None = None
 
     def load(self, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
@@ -70,19 +75,25 @@ class Runner:
 
     @property
     def engine(self) -> Engine:
+        if (engine := self._engine) is None:
+            raise ValueError(_CLOSED)
+        return engine
+
+    def check_open(self) -> None:
         if self._engine is None:
-            raise ValueError("this LLM is closed; create a new one")
-        return self._engine
+            raise ValueError(_CLOSED)
 
     def close(self) -> None:
-        with self._lock:
-            self._engine = None
+        self._engine = None  # a step in another thread keeps it alive until that step ends
 
     def prepare(self, prompt: Prompt, params: SamplingParams) -> Generation:
         """Check a prompt that needs no chat template."""
         return self._checked(*encode_prompt(self.tokenizer, prompt, self.max_model_len), params)
 
     def prepare_chat(self, messages: Messages, params: SamplingParams, **template_options: Any) -> Generation:
+        variables = template_options.get("chat_template_kwargs")
+        if not isinstance(variables, dict | None):
+            raise checks.invalid("chat_template_kwargs", "a dict of the template's variables", variables)
         if isinstance(messages, list | tuple):
             contents = [message.get("content") for message in messages if isinstance(message, Mapping)]
             length = sum(len(content) for content in contents if isinstance(content, str))
@@ -101,7 +112,12 @@ class Runner:
         ended: list[Generation] = []
         try:
             while queue or active:
+                if self._blocked:  # locks are not fair: without a pause, this thread would keep it to the end
+                    sleep(_HANDOVER_SECONDS)
+                self._blocked.add(threading.get_ident())
                 with self._lock:
+                    self._blocked.discard(threading.get_ident())
+                    self._abort_abandoned()
                     while queue and len(active) < (concurrency or 2 * self.options.max_num_seqs):
                         active.add(generation := queue.popleft())
                         self._submit(generation, ended, arrival or perf_counter())
@@ -112,10 +128,20 @@ class Runner:
                     active.difference_update(finished)
                 yield finished
         finally:
-            with self._lock:
-                for generation in active if self._engine else ():
-                    for request in generation.requests:
-                        self.engine.abort(request)
+            # The garbage collector can close a generator in the middle of a step, even on the stepping thread.
+            # So never wait for the lock here: if it is taken, the next step does the aborting.
+            self._blocked.discard(threading.get_ident())
+            self._abandoned.extend([request for generation in active for request in generation.requests])
+            if self._lock.acquire(blocking=False):
+                try:
+                    self._abort_abandoned()
+                finally:
+                    self._lock.release()
+
+    def _abort_abandoned(self) -> None:
+        while self._abandoned and (engine := self._engine):
+            engine.abort(self._abandoned[0])
+            self._abandoned.popleft()
 
     def _checked(self, text: str | None, tokens: list[int], params: SamplingParams) -> Generation:
         check_request(tokens, params, self._stop_tokens(params), self.spec.vocab_size, self.max_model_len)
@@ -129,6 +155,7 @@ class Runner:
         return frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._end_tokens)
 
     def _submit(self, generation: Generation, ended: list[Generation], arrival: float) -> None:
+        assert not generation.requests, "a generation runs once"
         params, prompt = generation.params, generation.prompt_token_ids
         seed = self._seeds.getrandbits(128) if params.seed is None else params.seed
         prediction = self.tokenizer.encode(params.prediction, add_special_tokens=False) if params.prediction else []
@@ -146,6 +173,6 @@ class Runner:
                 arrival=arrival,
                 prompt_logprobs=[None] if params.prompt_logprobs is not None and choice == 0 else None,
             )
-            self.engine.add(request)
             generation.requests.append(request)
             generation.answers.append(answer)
+            self.engine.add(request)
