@@ -42,6 +42,7 @@ def measure_row_costs(runner: Runner, progress: Callable[[int, int], None]) -> d
         _prefill(runner, context, pages)
         for turn in range(_NUM_ROUNDS + 1):
             machine.sample()
+            _time_pass(runner, trees[0], pages)  # sampling empties the caches, which would slow the first size alone
             rounds.append({len(tree): _time_pass(runner, tree, pages) for tree in trees[:: -1 if turn % 2 else 1]})
             progress(turn, _NUM_ROUNDS)
     finally:
