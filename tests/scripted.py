@@ -111,7 +111,7 @@ class Scripted:
     def observe(self, done, cache):
         start = 0
         for request, tree, count in zip(done.requests, done.trees, done.num_new_tokens, strict=True):
-            assert tree.tokens[0] == request.tokens[-count - 1]
+            assert tree.tokens[0] == request.tokens[-count - 1] and request.id not in self.released
             start += len(tree)
         assert len(done.logits) == start
 

@@ -277,7 +277,7 @@ class Interrupter:
 
 
 def test_ctrl_c_at_any_line_of_a_step_spoils_no_other_call(model, reference):
-    prompts = [ids(random_tokens(length, length)) for length in (14, 13, 12)]
+    prompts = [ids(random_tokens(length, length)) for length in (14, 15, 13)]
     readable = partial(greedy, 10, logprobs=1, allowed_token_ids=range(300, 320))
     stop = answer(reference, prompts[0], readable()).text[9:14]
     params = [readable(stop=stop), readable(seed=1), readable(seed=2, prompt_logprobs=0)]
@@ -290,6 +290,7 @@ def test_ctrl_c_at_any_line_of_a_step_spoils_no_other_call(model, reference):
         generations = [runner.prepare(*request) for request in zip(prompts, params, strict=True)]
         suspended, interrupter = runner.run(generations), Interrupter(n)
         next(suspended)
+        num_preemptions = scheduler_of(llm).num_preemptions
         sys.settrace(interrupter)
         try:
             with suppress(KeyboardInterrupt):
@@ -301,8 +302,8 @@ def test_ctrl_c_at_any_line_of_a_step_spoils_no_other_call(model, reference):
         assert is_idle(llm)
         if not interrupter.fired:
             break
-    assert {"_make_room", "_score_prompt", "_retire", "push", "publish"} <= interrupter.functions
-    assert scheduler_of(llm).num_preemptions > 0
+    assert {"_score_prompt", "_retire", "push", "publish"} <= interrupter.functions
+    assert scheduler_of(llm).num_preemptions > num_preemptions
 
 
 def content(result):

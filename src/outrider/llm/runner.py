@@ -66,7 +66,7 @@ class Runner:
         ops = select_ops(self.weight_type)
         self.checkpoint.fetch_weights()
         model = Decoder(self.checkpoint, self.spec, ops, self.weight_type, progress)
-        drafter = build_drafter(options.speculation, ops, self.tokenizer, self.spec.vocab_size)
+        drafter = build_drafter(options.speculation, ops, self.tokenizer)
         pool = PagePool(memory.num_pages, memory.num_warm_pages)
         scheduler = Scheduler(pool, options.max_num_seqs, options.max_num_batched_tokens, options.enable_prefix_caching)
         shape = options.speculation.shape
@@ -112,7 +112,7 @@ class Runner:
         ended: list[Generation] = []
         try:
             while queue or active:
-                if self._blocked:  # locks are not fair: without a pause, this thread would keep it to the end
+                if self._blocked:  # locks are not fair: without a pause, this thread may keep it for many steps
                     sleep(_HANDOVER_SECONDS)
                 self._blocked.add(threading.get_ident())
                 with self._lock:
