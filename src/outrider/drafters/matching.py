@@ -1,0 +1,77 @@
+"""What the drafters that match text share: each request's native state, and the text of earlier requests."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from outrider.batch import Tree
+from outrider.cache import Cache
+from outrider.config import Shape
+from outrider.ops.native import core
+from outrider.protocols import Budget, Committed, RequestView
+
+_LARGEST = 2**30  # any length or rank above this acts like it, and it fits the native code's integers
+
+
+class MatchingDrafter:
+    def __init__(self, corpus_tokens: int) -> None:
+        self.corpus = core.Corpus(min(corpus_tokens, _LARGEST))
+        self._sequences: dict[int, Any] = {}
+
+    def propose(self, requests: Sequence[RequestView], budget: Budget, cache: Cache) -> list[Tree]:
+        limits = core.Budget(budget.max_nodes, budget.min_prob, _parents_and_ranks(budget.shape or ()))
+        return [Tree(*self._draft(self._sequence(request, len(request.tokens)), limits)) for request in requests]
+
+    def observe(self, done: Committed, cache: Cache) -> None:
+        pass
+
+    def release(self, request: RequestView) -> None:
+        self._sequences.pop(request.id, None)
+        if len(request.tokens) > request.num_prompt_tokens:
+            self.corpus.add(request.tokens, _salt(request))
+
+    def wait_until_ready(self) -> None:
+        pass
+
+    def _draft(self, sequence: Any, limits: Any) -> tuple[list[int], list[int], list[float]]:
+        raise NotImplementedError
+
+    def _sequence(self, request: RequestView, length: int) -> Any:
+        """The request's state, caught up with this many of its tokens."""
+        sequence = self._sequences.get(request.id)
+        if sequence is None:
+            temperature = 0 if request.params.top_k == 1 else request.params.temperature
+            sequence = self._sequences[request.id] = core.Sequence(
+                request.num_prompt_tokens, _salt(request), request.noise_key, temperature, request.prediction
+            )
+        if len(sequence) < length:
+            sequence.extend(request.tokens[len(sequence) : length])
+        return sequence
+
+
+class NgramDrafter(MatchingDrafter):
+    def __init__(self, shortest: int, longest: int) -> None:
+        super().__init__(corpus_tokens=0)
+        self._lengths = min(shortest, _LARGEST), min(longest, _LARGEST)
+
+    def _draft(self, sequence: Any, limits: Any) -> tuple[list[int], list[int], list[float]]:
+        return core.draft_ngram(sequence, *self._lengths, limits)
+
+
+class SuffixDrafter(MatchingDrafter):
+    def __init__(self, longest: int, corpus_tokens: int) -> None:
+        super().__init__(corpus_tokens)
+        self._longest = min(longest, _LARGEST)
+
+    def _draft(self, sequence: Any, limits: Any) -> tuple[list[int], list[int], list[float]]:
+        return core.draft_suffix(sequence, self.corpus, self._longest, limits)
+
+
+def _salt(request: RequestView) -> int:
+    return int.from_bytes(request.salt[:8], "little")
+
+
+@lru_cache(maxsize=8)
+def _parents_and_ranks(shape: Shape) -> list[tuple[int, int]]:
+    nodes = {path: node for node, path in enumerate(((), *shape))}
+    return [(nodes[path[:-1]], min(path[-1], _LARGEST)) for path in shape]

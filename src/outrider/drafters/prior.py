@@ -1,0 +1,75 @@
+"""The phrase prior's index for one tokenizer: built in the background on first sight, then read from the cache."""
+
+import logging
+import lzma
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from hashlib import sha256
+from itertools import chain
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
+
+from outrider.files import atomic_path, cache_folder
+from outrider.ops.native import core
+
+TEXT_PATH = Path(__file__).parent / "data" / "prior.txt.xz"
+SEPARATOR = "\f"
+
+_INDEX_VERSION = 1
+_MOST_TOKENS = 2_000_000  # a small vocabulary spells the text in many more
+_TEXTS_PER_CALL = 256
+_BREAK = -1
+_log = logging.getLogger("outrider")
+
+
+class Encoder(Protocol):
+    fingerprint: str
+    vocab_size: int
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]: ...
+
+
+def start_indexing(encoder: Encoder) -> Future[Any]:
+    """The index, or None if it cannot be built. The process waits for it at exit, so a short run fills the cache."""
+    pool = ThreadPoolExecutor(1, thread_name_prefix="outrider-prior")
+    future = pool.submit(_index_or_warn, encoder)
+    pool.shutdown(wait=False)
+    return future
+
+
+def _index_or_warn(encoder: Encoder) -> Any:
+    try:
+        return _index(encoder)
+    except Exception as error:  # only speed depends on the prior
+        _log.warning("drafting goes on without the phrase prior, which could not be indexed: %s", error)
+        return None
+
+
+def _index(encoder: Encoder) -> Any:
+    packed = TEXT_PATH.read_bytes()
+    name = sha256(packed + encoder.fingerprint.encode()).hexdigest()[:32]
+    path = cache_folder() / "priors" / f"{name}.v{_INDEX_VERSION}.safetensors"
+    with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError):  # absent or damaged: build it again
+        saved = load_file(path)
+        return core.Prior(saved["tokens"], saved["places"], encoder.vocab_size)
+    tokens = _tokenize(lzma.decompress(packed).decode().split(SEPARATOR), encoder)
+    places = np.frombuffer(core.Prior.sort_places(tokens), dtype=np.int32)
+    with suppress(OSError, SafetensorError):  # a cache that cannot be written costs only time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_path(path) as temporary:
+            save_file({"tokens": tokens, "places": places}, temporary)
+    return core.Prior(tokens, places, encoder.vocab_size)
+
+
+def _tokenize(texts: list[str], encoder: Encoder) -> np.ndarray:
+    parts: list[np.ndarray] = []
+    for start in range(0, len(texts), _TEXTS_PER_CALL):
+        documents = encoder.encode_batch(texts[start : start + _TEXTS_PER_CALL])
+        parts.append(np.fromiter(chain.from_iterable([*ids, _BREAK] for ids in documents), dtype=np.int32))
+        if sum(map(len, parts)) >= _MOST_TOKENS:
+            break
+    return np.concatenate(parts)
