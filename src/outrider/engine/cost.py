@@ -17,8 +17,8 @@ _SLOPES, _TERMS = slice(1, -3), slice(-3, None)
 _KNEE = 12  # a first guess at the rows where arithmetic overtakes memory
 _FIRST_TERMS = (6e-5, 8e-6, 5e-3)  # a, b and c, likewise
 _NOISE = 0.05  # of one step's time
-_OUTLIER = 0.25  # larger surprises are cut to this, since they are mostly interruptions
-_OPTIMISM = 0.3  # standard deviations; it makes the planner try sizes that it knows little about
+_OUTLIER = 2.5  # standard deviations
+_CURIOSITY = 0.8  # of a standard deviation
 
 
 class Load(NamedTuple):
@@ -38,14 +38,22 @@ class CostModel:
         nearby = np.exp(-np.abs(middles[:, None] - middles))
         self._covariance = np.diag([1.0, *np.zeros(len(middles)), 0.5, 0.5, 0.5])
         self._covariance[_SLOPES, _SLOPES] = 0.3 * np.outer(shift, shift) + 0.02 * nearby
-        self._drift = self._covariance * 1e-4
+        self._drift = self._covariance * 3e-5
+        slow = 1 - share  # or the machine may be short of arithmetic from the first rows on
+        self._covariance[_SLOPES, _SLOPES] += 0.06 * np.outer(slow, slow) * np.sqrt(nearby)
         self._drift[0, 0] = 0.02**2
+        self._chance = np.random.default_rng(0)
         self.num_observations = 0
 
     def seconds(self, load: Load, max_extra_rows: int, context_per_row: float) -> np.ndarray:
-        """The time of this load with 0, 1, ... `max_extra_rows` more rows."""
+        """The time of this load with 0, 1, ... `max_extra_rows` more rows.
+
+        The curve is drawn at random from those that fit the steps so far, which makes the planner try the sizes,
+        larger and smaller, that it knows little about.
+        """
         extra = np.arange(max_extra_rows + 1)
-        slopes = self._state[_SLOPES] - _OPTIMISM * np.sqrt(self._covariance.diagonal()[_SLOPES])
+        doubt = np.linalg.cholesky(self._covariance[_SLOPES, _SLOPES]) @ self._chance.standard_normal(len(_WIDTHS))
+        slopes = self._state[_SLOPES] + _CURIOSITY * doubt
         heights = np.zeros(len(_KNOTS))
         np.cumsum(np.maximum(slopes, 0.01) * _WIDTHS, out=heights[1:])
         curve = np.exp(np.interp(np.log(load.num_rows + extra), _KNOTS, heights))
@@ -67,10 +75,12 @@ class CostModel:
         gradient = np.concatenate([[total], curve * spans, terms]) / total
         self._covariance += self._drift
         spread = self._covariance @ gradient
-        gain = spread / (gradient @ spread + _NOISE**2)
+        variance = gradient @ spread + _NOISE**2
+        gain = spread / variance
         self._covariance -= gain[:, None] * spread
-        limited = min(max(surprise, -_OUTLIER), _OUTLIER)
+        # An interruption only ever makes a step slower, so a step that is surprisingly fast is believed.
+        limited = min(surprise, _OUTLIER * math.sqrt(variance))
         state += gain * limited
-        state[0] += 0.2 * (surprise - limited)
+        state[0] += 0.03 * (surprise - limited)
         state[_SLOPES] = np.minimum(np.maximum(state[_SLOPES], 0), 1.5)
         state[_TERMS] = np.minimum(state[_TERMS], 0)

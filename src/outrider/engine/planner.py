@@ -1,5 +1,6 @@
 """Buys rows at their measured price: for the whole batch, the draft nodes that give the most tokens a second."""
 
+import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -14,6 +15,8 @@ from outrider.protocols import Budget
 _MAX_NODES = 63  # for each request
 _LEAST_PROB = 0.015
 _PROBING_SHARE = 0.01  # of the time may go on drafting that does not pay
+_CHECKING_SHARE = 0.003  # of the time may go on plain steps, which are the yardstick of every gain
+_FIRST_CHECK = 5  # steps
 _MAX_CREDIT = 4  # steps' worth of time
 
 
@@ -71,11 +74,14 @@ class AdaptivePlanner:
         self._credit = float(_MAX_CREDIT)  # in steps
         self._usual_draft_share = 1.0  # of a step
         self._earned = 0.0
+        self._usual_profit = 0.0
+        self._checking_credit = 0.0
         self._prices = np.ones(1)  # of this step with 0, 1, ... drafts, as multiples of the first
         self._sure_tokens = 1
 
     def budget(self, load: Load, contexts: Sequence[int], free_rows: int) -> Budget | None:
-        if self._credit < 0:
+        if self._credit < 0 or self._checking_credit > max(self._usual_profit, 0.05):
+            self._checking_credit = 0.0
             return None
         most = min(free_rows, _MAX_NODES * len(contexts))
         seconds = self._cost.seconds(load, most, sum(contexts) / len(contexts))
@@ -115,4 +121,6 @@ class AdaptivePlanner:
         if share:
             self._usual_draft_share += 0.3 * (share - self._usual_draft_share)
         self._credit = min(self._credit + _PROBING_SHARE + self._earned - share, _MAX_CREDIT)
+        self._usual_profit += 0.1 * (self._earned - share - self._usual_profit)
+        self._checking_credit += math.inf if self._cost.num_observations == _FIRST_CHECK else _CHECKING_SHARE
         self._earned = 0.0
