@@ -44,7 +44,7 @@ OUTRIDER_INLINE void pack_group(const Group& group, Int type, char* block, Int c
 
 template <class Source>
 void pack_from(const PackArgs& args) {
-    constexpr Int kRows = 8;  // few enough streams for the hardware prefetcher
+    constexpr Int kRows = 8;
     const Int num_groups = ceil_div(args.num_inputs, kGroup), bytes = block_bytes(args.type);
     const auto* source = static_cast<const Source*>(args.source);
     WorkShares shares(ceil_div(args.num_outputs, kPanel), args.num_threads);
@@ -59,7 +59,9 @@ void pack_from(const PackArgs& args) {
             for (Int group = 0; group < num_groups; ++group) {
                 for (Int i = 0; i < count; ++i) {
                     const Source* row = source + (first + i) * args.num_inputs;
-                    prefetch(row + (group + 4) * kGroup);
+                    // The next rows are requested in one straight line, which memory serves best.
+                    const Source* later = source + (first + kRows) * args.num_inputs + (group * kRows + i) * kGroup;
+                    for (Int line = 0; line < kGroup; line += 64 / sizeof(Source)) prefetch<2>(later + line);
                     char* block = args.packed + (columns[i] / kPanel * num_groups + group) * bytes;
                     pack_group(load_group(row, group * kGroup, args.num_inputs), args.type, block, columns[i] % kPanel);
                 }

@@ -71,7 +71,8 @@ OUTRIDER_INLINE float step_of(const Group& group) {
         squares = fold<2>(squares, kAdd);  // bit 1 of an input's index picks its 16-bit lane
         step = max(step, __builtin_sqrtf(max<float>(squares[0], squares[2])) * (1 / kNarrowLength));
     }
-    return max(step, 1e-15f);
+    // Rotation spreads a NaN or an infinity to every value, so one of them is enough to pass it on to the outputs.
+    return max(step, 1e-15f) + group.v[0][0] * 0;
 }
 
 // Writes 64 bytes and returns their step.
@@ -94,14 +95,14 @@ struct ActivationScale {
 OUTRIDER_INLINE ActivationScale quantize_activations(Group group, char* out) {
     rotate(group);
     const float step = step_of<true>(group), inverse = 1 / step;
-    I total = {};
+    U total = {};
     OUTRIDER_UNROLL
     for (int i = 0; i < kGroupVectors; ++i) {
         const I values = round_to_int(group.v[i] * inverse);
-        total += values;
+        total += (U)values;
         write(out + i * kLanes, low_bytes(values));
     }
-    const U start = (U)fold<kNarrowSums ? 2 : 0>(total, kAdd) * static_cast<std::uint32_t>(-kWeightOffset);
+    const U start = fold<kNarrowSums ? 2 : 0>(total, kAdd) * static_cast<std::uint32_t>(-kWeightOffset);
     return {step / kGroup, static_cast<std::int32_t>(kNarrowSums ? (start[0] & 0xFFFF) | start[2] << 16 : start[0])};
 }
 

@@ -152,9 +152,7 @@ class TestLinear:
                 assert_same_bits(layer.on(ops, weight_type)(), expected, f"{count} threads")
 
     @each_weight_type
-    def test_a_broken_row_shows_and_leaves_its_neighbours_alone(self, ops, weight_type, request):
-        if weight_type == "int8":
-            request.applymarker(pytest.mark.xfail(reason="quantising turns NaN into numbers", strict=True))
+    def test_a_broken_row_shows_and_leaves_its_neighbours_alone(self, ops, weight_type):
         layer = Layer(18, 100, [20])
         run = layer.on(ops, weight_type)
         expected = run()

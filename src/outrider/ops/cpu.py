@@ -83,7 +83,9 @@ class CpuOps:
         cache = _cache_words(kv)
         num_heads = width // kv.head_dim - 2 * cache[2]
         gains = (norms[0].gain, norms[1].gain, norms[0].eps) if norms else (None, None, 0.0)
-        self._kernels["rope_and_store"](qkv, num_rows, num_heads, angles, *gains, batch.slots, *cache, get_num_threads())
+        self._kernels["rope_and_store"](
+            qkv, num_rows, num_heads, angles, *gains, batch.slots, *cache, get_num_threads()
+        )
         return qkv.narrow(1, 0, num_heads * kv.head_dim)
 
     def attend(self, queries: Tensor, batch: Batch, kv: KvHeads, scale: float, window: int) -> Tensor:
