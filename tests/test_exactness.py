@@ -202,7 +202,7 @@ def test_the_drafter_sees_the_logits_of_every_node(model):
         assert draw.logits == logits
 
 
-@pytest.mark.parametrize("weight_type", ["float32", "bfloat16"])
+@pytest.mark.parametrize("weight_type", ["float32", "bfloat16", "int8"])
 @pytest.mark.parametrize("kernel_set", list(kernel_sets()))
 def test_a_rejected_node_full_of_nan_harms_no_one(model, monkeypatch, kernel_set, weight_type):
     monkeypatch.setenv("OUTRIDER_ISA", kernel_set)

@@ -5,6 +5,7 @@ import os
 
 from outrider.ops.cpu import CpuOps, Kernels
 from outrider.ops.interface import KvHeads, Norm, Ops, TopTokens, Weights
+from outrider.ops.native import core
 from outrider.ops.reference import ReferenceOps
 from outrider.ops.self_check import find_fault
 
@@ -15,9 +16,7 @@ _log = logging.getLogger("outrider")
 
 def kernel_sets() -> dict[str, Kernels]:
     """The sets that this processor can run, fastest first."""
-    from outrider import _native  # after torch, whose OpenMP runtime it must share
-
-    return _native.kernel_sets()
+    return core.kernel_sets()
 
 
 def select_ops(weight_type: str) -> Ops:
@@ -47,7 +46,5 @@ def select_ops(weight_type: str) -> Ops:
 
 
 def _warn_if_single_threaded() -> None:
-    from outrider import _native
-
-    if not _native.THREADED:
+    if not core.THREADED:
         _log.warning("the kernels were built without OpenMP and use one core; install OpenMP (libomp) and reinstall")
