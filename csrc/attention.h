@@ -22,18 +22,22 @@ class AttentionTile {
         : args_(args), head_(args.cache, kv_head), size_(size), cold_(cold) {
         const Int first_row = args.row_starts[sequence], group = args.num_heads / args.cache.num_kv_heads;
         pages_ = args.pages + args.page_starts[sequence];
-        positions_ = args.positions + first_row;
-        parents_ = args.parents + first_row;
+        const Int first_node = args.node_starts[sequence], num_nodes = args.node_starts[sequence + 1] - first_node;
+        const Int num_earlier = num_nodes - (args.row_starts[sequence + 1] - first_row);
+        positions_ = args.positions + first_node;
+        parents_ = args.parents + first_node;
         committed_ = positions_[0];
         for (Int j = 0; j < size; ++j) {
             Query& query = queries_[j];
-            query.row = (first_query + j) / group;
+            const Int row = (first_query + j) / group;
+            query.row = args.both_ways ? num_nodes - 1 : num_earlier + row;
             query.end = positions_[query.row] + 1;
-            query.begin = args.window ? max<Int>(0, query.end - args.window) : 0;
+            query.begin = args.window ? positions_[num_earlier + row] + 1 - args.window : 0;
+            query.begin = max<Int>(query.begin, args.floors[sequence]);
             begin_ = j ? min(begin_, query.begin) : query.begin;
             const Int column = (kv_head * group + (first_query + j) % group) * args.cache.head_dim;
-            query.vector = args.queries + (first_row + query.row) * args.row_stride + column;
-            query.out = args.out + (first_row + query.row) * args.num_heads * args.cache.head_dim + column;
+            query.vector = args.queries + (first_row + row) * args.row_stride + column;
+            query.out = args.out + (first_row + row) * args.num_heads * args.cache.head_dim + column;
         }
         num_rows_ = queries_[size - 1].row + 1;
         end_page_ = ceil_div(committed_ + num_rows_, kPageSize);
@@ -73,7 +77,7 @@ class AttentionTile {
     struct Query {
         const float* vector;
         float* out;
-        Int row, begin, end;  // it sees the positions begin..end-1
+        Int row, begin, end;  // it sees the positions begin..end-1, on the path to this node
         Int in_place;         // positions before this one lie at their own offset
         float total;
     };

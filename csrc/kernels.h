@@ -77,13 +77,16 @@ struct RopeAndStoreArgs {
 struct AttendArgs {
     const float* queries;
     Int row_stride, num_heads, num_sequences;
-    const std::int32_t* row_starts;  // [num_sequences + 1]
-    const std::int32_t* positions;   // [num_rows]
-    const std::int32_t* parents;     // [num_rows], counted within the sequence
+    const std::int32_t* row_starts;   // [num_sequences + 1]
+    const std::int32_t* node_starts;  // likewise; a sequence's rows are the last of its nodes
+    const std::int32_t* positions;    // [num_nodes]
+    const std::int32_t* parents;      // [num_nodes], counted within the sequence
+    const std::int32_t* floors;       // [num_sequences]: the first position that may be seen
     const std::int32_t* page_starts;
     const std::int32_t* pages;
     double scale;
-    Int window;  // 0 sees everything
+    Int window;     // 0 sees everything
+    Int both_ways;  // the nodes are a chain, and each sees all of it
     CacheLayer cache;
     float* out;
     Int num_threads;

@@ -165,4 +165,4 @@ def test_refusals(model, flags, named):
 
 def test_plot_needs_its_extra(model, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "outrider[plot]" in refusal("bench", model, "--plot", tmp_path / "speed.png")
+    assert "pip install matplotlib" in refusal("bench", model, "--plot", tmp_path / "speed.png")

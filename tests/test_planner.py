@@ -17,7 +17,7 @@ def machine(knee):
 
 
 def simulate(planner, seconds, accepted, *, claimed=None, steps=300, requests=1, draft_seconds=0.0):
-    """Each draft of a chain is right with probability `accepted`. Returns the gain over plain, and the drafting rate."""
+    """Each draft of a chain is right with probability `accepted`. Returns the gain and the drafting rate."""
     chance, tokens, elapsed, num_drafted = random.Random(0), 0, 0.0, 0
     for _ in range(steps):
         plain = Load(requests, requests, requests * CONTEXT, requests * CONTEXT)

@@ -52,6 +52,7 @@ void bind_prior(nb::module_& module) {
                 new (self) Prior(copy_of(tokens), copy_of(places), vocab_size);
             },
             unlocked)
+        .def("counts", [](const Prior& self) { return bytes_of(self.counts()); })
         .def_static("sort_places", [](const Array<Token, 1>& tokens) {
             std::vector<int> places;
             {
@@ -79,6 +80,12 @@ void bind_lookup(nb::module_& module) {
         .def("use_prior", [](Lookup& self, std::shared_ptr<Prior> prior) { self.prior = std::move(prior); })
         .def("propose", [](Lookup& self, Sequence& sequence,
                            const Budget& budget) { return columns_of(self.propose(sequence, budget)); })
+        .def("guess",
+             [](Lookup& self, Sequence& sequence, const Tokens& path, int count) {
+                 nb::dict probs;
+                 for (const Guess& guess : self.guess(sequence, path, count)) probs[nb::int_(guess.token)] = guess.prob;
+                 return probs;
+             })
         .def("observe", &observe)
         .def("take_examples", [](Lookup& self) {  // the first call starts the recording
             const auto taken = std::exchange(self.examples, std::make_unique<Lookup::Examples>());
@@ -90,6 +97,11 @@ void bind_lookup(nb::module_& module) {
     });
     module.def("draft_suffix", [](Sequence& sequence, const Corpus& corpus, int longest, const Budget& budget) {
         return columns_of(draft_suffix(sequence, corpus, longest, budget));
+    });
+    module.def("gumbel_noise", [](std::uint64_t key, int position, const Tokens& tokens) {
+        std::vector<double> values;
+        for (const Token token : tokens) values.push_back(-std::log(Noise(key, position).exponential(token)));
+        return values;
     });
     module.attr("NUM_RECYCLED") = kTop;
     module.attr("SCORER_WIDTHS") = std::tuple{int(kNumFeatures), Scorer::kWide, Scorer::kNarrow};

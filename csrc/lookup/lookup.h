@@ -35,6 +35,24 @@ class Lookup {
         return Grower(sequence.text, guess).grow(budget);
     }
 
+    // The likeliest tokens after the text and then `path`.
+    std::vector<Guess> guess(Sequence& sequence, const Tokens& path, int count) {
+        const int known = sequence.size();
+        Cursor cursor = sequence.cursor;
+        for (const Token token : path) {
+            sequence.text.push_back(token);
+            cursor = sequence.prediction.advance(cursor, sequence.text);
+        }
+        gather(sequence, sequence.text, path.size() + 1, cursor);
+        sequence.text.resize(known);
+        const float* probs = scorer.probs(candidates_);
+        std::vector<Guess> guesses;
+        for (int i = 0; i < candidates_.size(); ++i) guesses.push_back({candidates_.token(i), probs[i]});
+        const auto end = guesses.begin() + std::min(count, candidates_.size());
+        std::partial_sort(guesses.begin(), end, guesses.end(), [](Guess a, Guess b) { return a.prob > b.prob; });
+        return {guesses.begin(), end};
+    }
+
     // `sequence` must still end at the tree's root. It is then extended by the tokens that the pass gave.
     void observe(Sequence& sequence, const Tree& tree, const Pass& pass, const Tokens& new_tokens) {
         learn(sequence, new_tokens);  // first, while the sources hold only what they held when the tree was drafted

@@ -79,6 +79,7 @@ class Prior {
     }
 
     int size() const { return tokens_.size(); }
+    const std::vector<int>& counts() const { return counts_; }
     float frequency(Token token) const { return ((knows(token) ? counts_[token] : 0) + 0.5f) / (size() + 1); }
 
     void find(Context context, Answer& answer) const {

@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -56,30 +56,45 @@ def slot_of(pages: Sequence[int], offset: int) -> int:
     return pages[offset // PAGE_SIZE] * PAGE_SIZE + offset % PAGE_SIZE
 
 
-@dataclass(slots=True)
-class Batch:
-    """The rows of one pass, as int32 tensors. A sequence's rows fill the slots after its committed tokens, in order."""
+class Segment(NamedTuple):
+    """One sequence's part of a batch. The tree's nodes fill the slots after its committed tokens, in order."""
+
+    tree: Tree
+    num_committed: int
+    pages: Sequence[int]
+    num_earlier: int = 0  # nodes that an earlier pass ran; only the others are rows of this one
+    floor: int = 0  # the slots before this one hold nothing, and are not attended to
+
+
+class Batch(NamedTuple):
+    """The rows of one pass, as int32 tensors."""
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
-    parents: Tensor  # [rows], counted within the sequence; -1 for its first row
     slots: Tensor  # [rows]
+    node_positions: Tensor  # [nodes]
+    parents: Tensor  # [nodes], counted within the sequence; -1 for its first node
+    floors: Tensor  # [sequences]
     row_starts: Tensor  # [sequences + 1]
+    node_starts: Tensor  # [sequences + 1]
     page_starts: Tensor  # [sequences + 1]
     pages: Tensor  # the block tables, end to end
 
     @classmethod
-    def build(cls, sequences: Sequence[tuple[Tree, int, Sequence[int]]]) -> Self:
-        """From each sequence's rows, its number of committed tokens, and its pages."""
-        columns: list[list[int]] = [[], [], [], [], [0], [0], []]
-        tokens, positions, parents, slots, row_starts, page_starts, all_pages = columns
-        for tree, num_committed, pages in sequences:
-            tokens += tree.tokens
-            positions += [num_committed + depth for depth in tree.depths()]
+    def build(cls, segments: Sequence[Segment | tuple[Tree, int, Sequence[int]]]) -> Self:
+        columns: list[list[int]] = [[], [], [], [], [], [], [0], [0], [0], []]
+        tokens, positions, slots, node_positions, parents, floors, row_starts, node_starts, page_starts, table = columns
+        for segment in segments:
+            tree, num_committed, pages, num_earlier, floor = Segment(*segment)
+            node_positions += [num_committed + depth for depth in tree.depths()]
+            tokens += tree.tokens[num_earlier:]
+            positions += node_positions[node_starts[-1] + num_earlier :]
+            slots += [slot_of(pages, num_committed + node) for node in range(num_earlier, len(tree))]
             parents += tree.parents
-            slots += [slot_of(pages, num_committed + row) for row in range(len(tree))]
-            all_pages += pages
+            floors.append(floor)
+            table += pages
             row_starts.append(len(tokens))
-            page_starts.append(len(all_pages))
+            node_starts.append(len(parents))
+            page_starts.append(len(table))
         flat = torch.frombuffer(array("i", chain.from_iterable(columns)), dtype=torch.int32)
         return cls(*flat.split_with_sizes([len(column) for column in columns]))

@@ -7,6 +7,7 @@ import torch
 
 from outrider.batch import PAGE_SIZE, slot_of
 from outrider.ops import KvHeads, Ops
+from outrider.ops.interface import Tapes
 from outrider.ops.memory import lazy_zeros
 
 
@@ -29,6 +30,7 @@ class CacheShape:
 class Cache:
     def __init__(self, ops: Ops, shape: CacheShape, num_pages: int) -> None:
         self.num_pages = num_pages
+        self.tapes: Tapes = {}  # recorded passes point into this cache, so they live and die with it
         self._ops = ops
         # A head's pages lie side by side, which attention reads best. On huge pages the first token would then
         # touch two megabytes for every head of every layer.

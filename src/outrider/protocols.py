@@ -2,19 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from outrider.batch import Batch, Tree
 from outrider.cache import Cache
 from outrider.config import SamplingParams, Shape
+from outrider.ops import Norm, Weights
+
+
+class Taps(NamedTuple):
+    """Where a pass copies its residual stream. Id k is the stream entering layer k, or leaving the last."""
+
+    layers: tuple[int, ...]  # ascending
+    states: Tensor  # [at least the rows, layers, hidden]
 
 
 class Model(Protocol):
     vocab_size: int
+    norm: Norm  # the final one
+    head: Weights
 
-    def forward(self, batch: Batch, cache: Cache) -> Tensor:
+    def embed(self, tokens: Tensor) -> Tensor:
+        """[rows, hidden]"""
+
+    def forward(self, batch: Batch, cache: Cache, taps: Taps | None = None) -> Tensor:
         """Run the rows, cache their keys and values, and return [rows, hidden] states from before the final norm."""
 
     def logits(self, hidden: Tensor) -> Tensor:

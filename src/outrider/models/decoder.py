@@ -13,6 +13,7 @@ from outrider.models.spec import DecoderSpec
 from outrider.ops import KvHeads, Norm, Ops, Weights
 from outrider.ops.cpu import packed_bytes
 from outrider.ops.interface import WEIGHT_TYPES
+from outrider.protocols import Taps
 
 _EMBEDDING = "model.embed_tokens"
 
@@ -55,21 +56,35 @@ class Decoder:
         for index in range(spec.num_layers):
             self._layers.append(reader.layer(index))
             progress(index + 1, spec.num_layers)
-        self._norm = reader.norm("model.norm")
+        self.norm = reader.norm("model.norm")
         # As in Transformers, a head that is stored is used even if the config calls it tied.
-        self._head = reader.linear("lm_head" if "lm_head.weight" in checkpoint.tensors else _EMBEDDING)
+        self.head = reader.linear("lm_head" if "lm_head.weight" in checkpoint.tensors else _EMBEDDING)
         self._embedding = reader.embedding()
         self.streamed_bytes = reader.num_packed_bytes  # what one pass reads
 
-    def forward(self, batch: Batch, cache: Cache) -> Tensor:
-        x = self._embedding.index_select(0, batch.tokens).float()
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._embedding.index_select(0, tokens).float()
+
+    def forward(self, batch: Batch, cache: Cache, taps: Taps | None = None) -> Tensor:
+        x, start = self.embed(batch.tokens), 0
         angles = self._ops.rope_angles(batch.positions, self._frequencies, self._rope_factor)
-        for layer, kv in zip(self._layers, cache.layers, strict=True):
-            x = layer.forward(self._ops, x, angles, batch, kv)
-        return x
+        if taps is not None:
+            for index, stop in enumerate(taps.layers):
+                x, start = self._run_layers(start, stop, x, angles, batch, cache), stop
+                taps.states[: len(x), index] = x
+        return self._run_layers(start, len(self._layers), x, angles, batch, cache)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._ops.linear(hidden, self._head, self._norm)
+        return self._ops.linear(hidden, self.head, self.norm)
+
+    def _run_layers(self, start: int, stop: int, x: Tensor, angles: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        def run() -> Tensor:
+            y = x
+            for index in range(start, stop):
+                y = self._layers[index].forward(self._ops, y, angles, batch, cache.layers[index])
+            return y
+
+        return self._ops.replay(cache.tapes, (start, stop, len(batch.floors)), run, (x, angles, *batch))
 
 
 def cache_shape(spec: DecoderSpec, dtype: str) -> CacheShape:

@@ -3,13 +3,14 @@
 Arguments follow the fields in csrc/kernels.h. The kernels trust them, so shapes are asserted here.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor, float32, get_num_threads
 
 from outrider.batch import Batch
-from outrider.ops.interface import GROUP, WEIGHT_TYPES, Filters, KvHeads, Norm, TopTokens, Weights
+from outrider.ops import tape
+from outrider.ops.interface import GROUP, WEIGHT_TYPES, Filters, KvHeads, Norm, Tapes, TopTokens, Weights
 from outrider.ops.memory import Arena
 from outrider.ops.reference import ReferenceOps
 
@@ -17,6 +18,7 @@ Kernels = Mapping[str, Callable[..., None]]
 
 _TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 _NO_NORM = (None, 0.0)
+_MOST_TAPES = 512
 
 
 def packed_bytes(num_outputs: int, num_inputs: int, weight_type: str) -> int:
@@ -29,6 +31,8 @@ class CpuOps:
         self.name = name
         self._kernels = kernels
         self._arena = Arena()
+        self._workspace = tape.Workspace()
+        self._empty: Callable[[int, int], Tensor] = _empty
         facts = torch.zeros(3, dtype=torch.int64)
         kernels["describe"](facts)
         self._panel, self._narrow_sums, self._bfloat16_inputs = facts.tolist()
@@ -62,7 +66,7 @@ class CpuOps:
         num_rows, num_inputs = x.shape
         assert num_inputs == weights.num_inputs and x.dtype is float32 and x.is_contiguous()
         assert add_to is None or add_to.shape == (num_rows, weights.num_outputs)
-        out = x.new_empty(num_rows, weights.num_outputs) if add_to is None else add_to
+        out = self._empty(num_rows, weights.num_outputs) if add_to is None else add_to
         self._kernels["linear"](
             x, num_rows, num_inputs, *(norm or _NO_NORM),
             weights.data, _TYPE_CODES[WEIGHT_TYPES[weights.weight_type]], weights.bias, weights.gated,
@@ -88,15 +92,36 @@ class CpuOps:
         )
         return qkv.narrow(1, 0, num_heads * kv.head_dim)
 
-    def attend(self, queries: Tensor, batch: Batch, kv: KvHeads, scale: float, window: int) -> Tensor:
+    def attend(
+        self, queries: Tensor, batch: Batch, kv: KvHeads, scale: float, window: int, both_ways: bool = False
+    ) -> Tensor:
         num_rows, width = queries.shape
-        out = queries.new_empty(num_rows, width)
+        out = self._empty(num_rows, width)
         self._kernels["attend"](
-            queries, queries.stride(0), width // kv.head_dim, batch.row_starts.numel() - 1,
-            batch.row_starts, batch.positions, batch.parents, batch.page_starts, batch.pages,
-            float(scale), window, *_cache_words(kv), out, get_num_threads(),
+            queries, queries.stride(0), width // kv.head_dim, batch.floors.numel(),
+            batch.row_starts, batch.node_starts, batch.node_positions, batch.parents, batch.floors,
+            batch.page_starts, batch.pages, float(scale), window, both_ways, *_cache_words(kv), out, get_num_threads(),
         )  # fmt: skip
         return out
+
+    def replay(self, tapes: Tapes, key: Hashable, run: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        if len(inputs[0]) > tape.MAX_ROWS:
+            return run()
+        key = key, len(inputs[0]), get_num_threads()
+        if key in tapes:
+            tapes[key].play(*inputs)
+            return inputs[0]
+        kernels, recorder = self._kernels, tape.Recorder(self._kernels, inputs)
+        try:
+            self._kernels, self._empty = recorder, self._workspace.empty
+            result = run()
+        finally:
+            self._kernels, self._empty = kernels, _empty
+        assert result is inputs[0]
+        if len(tapes) >= _MOST_TAPES:
+            del tapes[next(iter(tapes))]
+        tapes[key] = recorder.tape
+        return result
 
     def move_slots(self, moves: Sequence[tuple[int, int]], kv: KvHeads) -> None:
         if moves:
@@ -124,6 +149,10 @@ class CpuOps:
         """Read these bytes once, for measuring the memory's bandwidth."""
         checksums = torch.empty(get_num_threads(), dtype=torch.int64)
         self._kernels["stream"](data, data.nbytes, checksums, len(checksums))
+
+
+def _empty(num_rows: int, width: int) -> Tensor:
+    return torch.empty(num_rows, width, dtype=float32)
 
 
 def _cache_words(kv: KvHeads) -> tuple[Tensor, int, int, int, int]:

@@ -1,8 +1,8 @@
 """What a back end provides. Activations are contiguous float32 throughout."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from outrider.batch import Batch
 
 WEIGHT_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "int8": torch.int8}
 GROUP = 64  # inputs that share an int8 scale
+
+Tapes = dict[Hashable, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,8 +83,20 @@ class Ops(Protocol):
     ) -> Tensor:
         """Normalise and rotate queries and keys, cache keys and values, and return the queries. May overwrite `qkv`."""
 
-    def attend(self, queries: Tensor, batch: Batch, kv: KvHeads, scale: float, window: int) -> Tensor:
-        """Each row sees its sequence's committed tokens, its ancestors and itself: the last `window`, if not 0."""
+    def attend(
+        self, queries: Tensor, batch: Batch, kv: KvHeads, scale: float, window: int, both_ways: bool = False
+    ) -> Tensor:
+        """Each row sees its sequence's committed tokens, its ancestors and itself: the last `window`, if not 0.
+
+        With `both_ways`, each sequence's nodes are a chain, and a row also sees those after it.
+        """
+
+    def replay(self, tapes: Tapes, key: Hashable, run: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        """Call `run`, or repeat the ops that it called when `tapes` last saw this key.
+
+        `run` may use only these ops, and returns `inputs[0]` with something added to it. What it does must depend
+        only on the key and on the values in `inputs`; any other tensor that it reads must outlive `tapes`.
+        """
 
     def move_slots(self, moves: Sequence[tuple[int, int]], kv: KvHeads) -> None:
         """Copy each (from, to) pair of slots, in order."""

@@ -1,6 +1,6 @@
 """Each op in plain torch: its definition, and the twin that every kernel is tested against. Not row-invariant."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from itertools import pairwise
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad, silu
 
 from outrider.batch import PAGE_SIZE, Batch
-from outrider.ops.interface import GROUP, WEIGHT_TYPES, Filters, KvHeads, Norm, TopTokens, Weights
+from outrider.ops.interface import GROUP, WEIGHT_TYPES, Filters, KvHeads, Norm, Tapes, TopTokens, Weights
 
 _NARROW_LENGTH = 178  # see csrc/quantize.h
 _HALF_MAX = 65504
@@ -79,20 +79,27 @@ class ReferenceOps:
             cached[pages, offsets] = fitting.to(cached.dtype)
         return _rotate(queries, angles).flatten(1)
 
-    def attend(self, queries: Tensor, batch: Batch, kv: KvHeads, scale: float, window: int) -> Tensor:
+    def attend(
+        self, queries: Tensor, batch: Batch, kv: KvHeads, scale: float, window: int, both_ways: bool = False
+    ) -> Tensor:
         all_keys, all_values = _keys_and_values(kv)
         grouped = queries.unflatten(1, (len(kv.data), -1, kv.head_dim))
         parents, out = batch.parents.tolist(), []
-        for (start, end), first_page in zip(pairwise(batch.row_starts.tolist()), batch.page_starts, strict=False):
-            num_committed = int(batch.positions[start])
+        for sequence, (start, end) in enumerate(pairwise(batch.node_starts.tolist())):
+            num_committed, num_nodes = int(batch.node_positions[start]), end - start
             paths = {-1: list(range(num_committed))}
-            for row in range(end - start):
-                paths[row] = [*paths[parents[start + row]], num_committed + row]
-                seen = torch.tensor(paths[row][-window:])
-                where = batch.pages[first_page + seen // PAGE_SIZE].long(), seen % PAGE_SIZE
-                scores = torch.einsum("hgd,thd->hgt", grouped[start + row] * scale, all_keys[where].float())
+            for node in range(num_nodes):
+                paths[node] = [*paths[parents[start + node]], num_committed + node]
+            for node in range(num_nodes - (int(batch.row_starts[sequence + 1]) - len(out)), num_nodes):
+                first = max(int(batch.floors[sequence]), len(paths[node]) - window if window else 0)
+                seen = torch.tensor(paths[num_nodes - 1 if both_ways else node][first:])
+                where = batch.pages[batch.page_starts[sequence] + seen // PAGE_SIZE].long(), seen % PAGE_SIZE
+                scores = torch.einsum("hgd,thd->hgt", grouped[len(out)] * scale, all_keys[where].float())
                 out.append(torch.einsum("hgt,thd->hgd", scores.softmax(2), all_values[where].float()).flatten())
         return torch.stack(out)
+
+    def replay(self, tapes: Tapes, key: Hashable, run: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        return run()
 
     def move_slots(self, moves: Sequence[tuple[int, int]], kv: KvHeads) -> None:
         for cached in _keys_and_values(kv):

@@ -18,7 +18,7 @@ def check_plot(path: Path, prompts: Path | None) -> None:
     try:
         import matplotlib  # noqa: F401
     except ImportError:
-        raise ValueError("--plot needs Matplotlib; install it with: pip install 'outrider[plot]'") from None
+        raise ValueError("--plot needs Matplotlib; install it with: pip install matplotlib") from None
 
 
 def write_plot(report: dict[str, Any], path: Path) -> None:
