@@ -18,6 +18,9 @@ class Speculation:
         prompt_lookup_max: Its longest match.
         suffix_max_depth: Longest match of the "suffix" drafter.
         suffix_corpus_tokens: Tokens of earlier requests to remember; 0 disables matching across requests.
+        method: The kind that the drafter's checkpoint must be: "draft_model", "eagle", "eagle3" or "dflash".
+        revision: The drafter's branch, tag or commit.
+        subfolder: Where the drafter lies in the target's repository; `drafters` then holds only a label.
     """
 
     drafters: tuple[str, ...] = ("lookup",)
@@ -26,6 +29,9 @@ class Speculation:
     prompt_lookup_max: int = 5
     suffix_max_depth: int = 24
     suffix_corpus_tokens: int = 2**20
+    method: str | None = None
+    revision: str | None = None
+    subfolder: str | None = None
 
 
 def from_options(drafter: object, num_speculative_tokens: object, speculative_token_tree: object) -> Speculation:

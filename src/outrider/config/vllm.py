@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
+from pathlib import PurePosixPath
 from typing import Any
 
 from outrider.config import checks
@@ -12,12 +13,15 @@ from outrider.config.speculation import Speculation
 logger = logging.getLogger("outrider")
 
 _BUILT_IN_METHODS = {"lookup": "lookup", "ngram": "ngram", "ngram_gpu": "ngram", "suffix": "suffix"}
-_MODEL_METHODS = ("draft_model", "eagle", "eagle3", "dflash", "dspark", "dfly")
+_MODEL_METHODS = ("draft_model", "eagle", "eagle3", "dflash")
+_UNSUPPORTED_METHODS = ("dspark", "dfly", "medusa", "mlp_speculator")
 _SUFFIX_CHAIN_LENGTH = 8
 
 _TRANSLATED_KEYS = (
     "method",
     "model",
+    "revision",
+    "subfolder",
     "num_speculative_tokens",
     "speculative_token_tree",
     "prompt_lookup_min",
@@ -62,14 +66,13 @@ _LOSSY_KEYS = (
     "synthetic_acceptance_length",
     "synthetic_acceptance_rates",
 )
-# Ignoring one of these would load a different drafter from the one asked for.
-_UNSUPPORTED_KEYS = ("revision", "subfolder")
 
 
 def from_speculative_config(value: object) -> Speculation:
     config = _read(value)
     _refuse_unhonoured(config)
-    drafter = _drafter(config)
+    subfolder = _subfolder(config)
+    drafter = _drafter(config) if subfolder is None else f"./{subfolder}"
     shortest, longest = _lookup_range(config)
     depth = _integer(config, "suffix_decoding_max_tree_depth", Speculation.suffix_max_depth, 1)
     num_tokens = _integer(config, "suffix_decoding_corpus_tokens", Speculation.suffix_corpus_tokens, 0)
@@ -81,6 +84,9 @@ def from_speculative_config(value: object) -> Speculation:
         prompt_lookup_max=longest,
         suffix_max_depth=depth,
         suffix_corpus_tokens=num_tokens if remembers else 0,
+        method=config["method"] if config.get("method") in _MODEL_METHODS else None,
+        revision=_revision(config, drafter),
+        subfolder=subfolder,
     )
     idle = [key for key in config if key in _IDLE_KEYS]
     if config.get("suffix_decoding_max_cached_requests"):  # The corpus is bounded in tokens, so only 0 has a meaning.
@@ -104,7 +110,7 @@ def _read(value: object) -> dict[str, Any]:
     config = {str(key).replace("-", "_"): setting for key, setting in value.items()}
     if len(config) < len(value):
         raise ValueError("speculative_config spells a key both with hyphens and with underscores; keep one")
-    checks.refuse_unknown("speculative_config", config, _TRANSLATED_KEYS + _IDLE_KEYS + _LOSSY_KEYS + _UNSUPPORTED_KEYS)
+    checks.refuse_unknown("speculative_config", config, _TRANSLATED_KEYS + _IDLE_KEYS + _LOSSY_KEYS)
     return {key: setting for key, setting in config.items() if setting is not None}
 
 
@@ -115,14 +121,41 @@ def _refuse_unhonoured(config: dict[str, Any]) -> None:
                 f"speculative_config: {key}={value!r} would change the model's text, which Outrider never does; "
                 "leave it out"
             )
-        if key in _UNSUPPORTED_KEYS:
-            raise ValueError(f"speculative_config: {key} is not supported yet; give the drafter's folder as model")
+        if key == "method" and value in _UNSUPPORTED_METHODS:
+            raise ValueError(
+                f"speculative_config: method {value!r} is not supported; "
+                f"use a drafter for one of {', '.join(_MODEL_METHODS)}"
+            )
     for key, choices in (
         ("rejection_sample_method", ("standard", "block")),
         ("draft_sample_method", ("greedy", "probabilistic")),
     ):
         if key in config:
             checks.choice(f"speculative_config: {key}", config[key], choices)
+
+
+def _subfolder(config: dict[str, Any]) -> str | None:
+    """With no model, the drafter is in the target's repository: by default in a folder named after the method."""
+    method = config.get("method")
+    if "subfolder" not in config:
+        return method if method in _MODEL_METHODS and "model" not in config else None
+    if "model" in config:
+        raise ValueError("speculative_config: subfolder is a folder of the target, so it excludes model; leave one out")
+    if method is not None:
+        checks.choice("speculative_config: with subfolder, method", method, _MODEL_METHODS)
+    name, wanted = "speculative_config: subfolder", "a folder inside the target's repository"
+    path = PurePosixPath(checks.location(name, config["subfolder"], wanted))
+    if path.is_absolute() or ".." in path.parts or not path.parts:
+        raise checks.invalid(name, wanted, config["subfolder"])
+    return str(path)
+
+
+def _revision(config: dict[str, Any], drafter: str) -> str | None:
+    if "revision" not in config:
+        return None
+    if drafter in (*_BUILT_IN_METHODS, "mtp"):
+        raise ValueError(f"speculative_config: revision needs a model, and {drafter!r} uses none; leave it out")
+    return checks.location("speculative_config: revision", config["revision"], "a branch, tag or commit")
 
 
 def _drafter(config: dict[str, Any]) -> str:

@@ -27,9 +27,10 @@ class Checkpoint:
         tensors: Each tensor's shape and type; empty until `fetch_weights`.
     """
 
-    def __init__(self, name: str, folder: Path, hub_files: list[str] | None = None) -> None:
-        self.name = name
-        self.folder = folder
+    def __init__(self, name: str, folder: Path, hub_files: list[str] | None = None, subfolder: str = "") -> None:
+        self._repository, self._root, self._prefix = name, folder, f"{subfolder}/" if subfolder else ""
+        self.name = name = f"{name}/{subfolder}" if subfolder else name
+        self.folder = folder = folder / subfolder
         self._on_hub = hub_files is not None
         self._files = hub_files if hub_files is not None else _list_folder(folder)
         if "config.json" not in self._files:
@@ -39,7 +40,7 @@ class Checkpoint:
         self.tensors: dict[str, TensorInfo] = {}
 
     @classmethod
-    def open(cls, name: str, *, revision: str | None = None) -> Self:
+    def open(cls, name: str, *, revision: str | None = None, needs_tokenizer: bool = True) -> Self:
         """Open a folder or a Hub id, fetching only the configs, tokenizer, chat templates and shard index.
 
         The Hub cache comes first: a model that is there in full is used with no network call, even if its branch has
@@ -60,7 +61,14 @@ class Checkpoint:
             raise ValueError(f"model {name!r} is a file; give the folder that holds config.json and the weights")
         if not hub.is_hub_id(name):
             raise ValueError(f"model {name!r} is neither a folder nor a Hub id (owner/name); check the path")
-        return cls(name, *hub.fetch_small_files(name, revision))
+        return cls(name, *hub.fetch_small_files(name, revision, needs_tokenizer))
+
+    def open_subfolder(self, subfolder: str) -> "Checkpoint | None":
+        """The checkpoint in a folder of this one's repository, or None if there is no such folder."""
+        if not self._on_hub:
+            return Checkpoint(self.name, self.folder, None, subfolder) if (self.folder / subfolder).is_dir() else None
+        files = hub.fetch_subfolder(self.name, self.folder, self._files, subfolder)
+        return Checkpoint(self.name, self.folder, files, subfolder) if files else None
 
     def fetch_weights(self) -> None:
         """Download the weights that are needed and missing, check each file against its header, and fill `tensors`."""
@@ -73,7 +81,8 @@ class Checkpoint:
                 "finish downloading it, or use a checkpoint saved by Transformers"
             )
         if self._on_hub:
-            hub.fetch_missing(self.name, self.folder, [file for file in files if file in self._files])
+            wanted = [self._prefix + file for file in files if file in self._files]
+            hub.fetch_missing(self._repository, self._root, wanted)
         tensors: dict[str, TensorInfo] = {}
         for file in files:
             for name, info in read_tensor_infos(self.folder / file).items():

@@ -15,7 +15,7 @@ _SMALL_FILE = re.compile(
     r"(config|generation_config|special_tokens_map|added_tokens|vocab|tekken)\.json"
     r"|tokenizer(_config)?\.json|tokenizer\.model|merges\.txt|[^/]+\.tiktoken"
     r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
-    r"|(model\.safetensors|pytorch_model\.bin)\.index\.json"
+    r"|(model\.safetensors|pytorch_model\.bin)\.index\.json|mask_embedding\.pt"
 )
 
 
@@ -23,7 +23,7 @@ def is_hub_id(name: str) -> bool:
     return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII) is not None
 
 
-def fetch_small_files(name: str, revision: str | None) -> tuple[Path, list[str]]:
+def fetch_small_files(name: str, revision: str | None, needs_tokenizer: bool = True) -> tuple[Path, list[str]]:
     """Return the snapshot's folder, holding all but the weights, and the names of the repository's files."""
     config = _cached(name, "config.json", revision)
     folder = Path(config).parent if isinstance(config, str) else None
@@ -34,13 +34,27 @@ def fetch_small_files(name: str, revision: str | None) -> tuple[Path, list[str]]
         info = huggingface_hub.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
     except Exception as error:  # The HTTP client's errors have no base class that all versions of the library share.
         # With no listing, nothing is known to be missing, and a cache copied to an offline machine must work.
-        if folder and listing is None and _has_tokenizer(folder) and _has_weights(folder):
+        if folder and listing is None and (_has_tokenizer(folder) or not needs_tokenizer) and _has_weights(folder):
             return folder, _present(folder)
         raise _explain(name, revision, error) from error
     listing = [sibling.rfilename for sibling in info.siblings or ()]
     if "config.json" not in listing:
         return Path(), listing  # Not a model; the caller says what it is instead.
     return _download(name, revision, _small(listing)), listing
+
+
+def fetch_subfolder(name: str, folder: Path, listing: list[str], subfolder: str) -> list[str]:
+    """Fetch all but the weights of a folder in this snapshot, and return the names of its files."""
+    prefix = f"{subfolder}/"
+    if f"{prefix}config.json" not in listing or not _has_weights(folder / subfolder):
+        try:  # A listing made from the cache lacks whatever was never downloaded.
+            info = huggingface_hub.model_info(name, revision=folder.name, timeout=_TIMEOUT_SECONDS)
+        except Exception as error:
+            raise _explain(name, folder.name, error) from error
+        listing = [sibling.rfilename for sibling in info.siblings or ()]
+    files = [file.removeprefix(prefix) for file in listing if file.startswith(prefix)]
+    fetch_missing(name, folder, [prefix + file for file in _small(files)])
+    return files
 
 
 def fetch_missing(name: str, folder: Path, files: list[str]) -> None:

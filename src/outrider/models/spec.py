@@ -37,6 +37,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
 }
+FAMILIES = tuple(_DEFAULTS)
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class DecoderSpec:
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """The tensors that a checkpoint must hold, by their Hugging Face names."""
         shapes: dict[str, tuple[int, ...]] = {"model.embed_tokens.weight": (self.vocab_size, self.hidden_size)}
-        layer = self._layer_shapes()
+        layer = self.layer_shapes()
         for index in range(self.num_layers):
             shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
         shapes["model.norm.weight"] = (self.hidden_size,)
@@ -113,7 +114,8 @@ class DecoderSpec:
     def num_parameters(self) -> int:
         return sum(map(math.prod, self.tensor_shapes().values()))
 
-    def _layer_shapes(self) -> dict[str, tuple[int, ...]]:
+    def layer_shapes(self) -> dict[str, tuple[int, ...]]:
+        """One layer's tensors, without its prefix."""
         hidden, inner = self.hidden_size, self.intermediate_size
         queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
         shapes: dict[str, tuple[int, ...]] = {

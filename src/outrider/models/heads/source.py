@@ -1,0 +1,140 @@
+"""A head that has been checked against its target, and can be loaded."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from outrider.cache import CacheShape
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.heads import settings
+from outrider.models.heads.block import BlockHead
+from outrider.models.heads.design import DFlashDesign, Eagle3Design, EagleDesign
+from outrider.models.heads.dflash_format import read_dflash
+from outrider.models.heads.eagle_format import read_eagle, read_eagle3
+from outrider.models.heads.parts import Wiring
+from outrider.models.heads.step import Eagle3Head, EagleHead, StepHead
+from outrider.models.heads.vocabulary import read_token_ids
+from outrider.models.reader import WeightReader
+from outrider.models.rope import RopeSpec
+from outrider.models.spec import DecoderSpec
+from outrider.ops import Ops
+from outrider.ops.cpu import packed_bytes
+from outrider.protocols import Model
+
+logger = logging.getLogger("outrider")
+
+_EMBEDDING, _LM_HEAD = "embed_tokens.weight", "lm_head.weight"
+_TARGET_EMBEDDING = "model.embed_tokens.weight"
+_COMPARED_ROWS = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class HeadSource:
+    """`dataclasses.replace` with other `taps` (as many), `rope` or `token_ids` gives a variant that loads too.
+
+    Attributes:
+        name: The folder or Hub id.
+        kind: "eagle", "eagle3" or "dflash".
+        layout: Whose way of saving it this is, for display.
+        taps: Ascending stream ids. The target's layer count means its last stream, before the final norm.
+        rope: The head's own, never the target's.
+        trained_for: The target's name, if the checkpoint records it.
+        token_ids: The target's id for each draft id (int64); None if they are the same.
+    """
+
+    name: str
+    kind: str
+    layout: str
+    taps: tuple[int, ...]
+    rope: RopeSpec
+    trained_for: str | None
+    token_ids: Tensor | None = field(repr=False)
+    design: EagleDesign | Eagle3Design | DFlashDesign = field(repr=False)
+    checkpoint: Checkpoint = field(repr=False)
+    target: Checkpoint = field(repr=False)
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint, kind: str, target: Checkpoint, spec: DecoderSpec) -> Self:
+        """Check the config, every tensor's name and shape, and the vocabulary map."""
+        design: EagleDesign | Eagle3Design | DFlashDesign
+        if kind == "dflash":
+            design = read_dflash(checkpoint, spec)
+        else:
+            design = read_eagle3(checkpoint, spec) if kind == "eagle3" else read_eagle(checkpoint, spec)
+        token_ids = read_token_ids(checkpoint, spec.vocab_size)
+        width, shapes = design.decoder.hidden_size, dict(design.shapes)
+        if _EMBEDDING in checkpoint.tensors or width != spec.hidden_size:
+            shapes[_EMBEDDING] = (spec.vocab_size, width)
+        if _LM_HEAD in checkpoint.tensors or width != spec.hidden_size or token_ids is not None:
+            shapes[_LM_HEAD] = (spec.vocab_size if token_ids is None else len(token_ids), width)
+        checkpoint.require(shapes, ignore=["^d2t$", "^t2d$", r"rotary_emb\.inv_freq$"])
+        if design.guessed_taps:
+            logger.warning(
+                "drafter %r does not record which layers it reads, so the inputs of layers %s are assumed; "
+                "if few drafts are accepted, add the ids to its config.json",
+                checkpoint.name,
+                ", ".join(map(str, design.taps)),
+            )
+        return cls(
+            name=checkpoint.name,
+            kind=kind,
+            layout=design.layout,
+            taps=design.taps,
+            rope=design.decoder.rope,
+            trained_for=settings.trained_for(checkpoint.config),
+            token_ids=token_ids,
+            design=design,
+            checkpoint=checkpoint,
+            target=target,
+        )
+
+    def cache_shape(self, kv_dtype: torch.dtype) -> CacheShape:
+        decoder = self.design.decoder
+        return CacheShape(decoder.num_layers, decoder.num_kv_heads, decoder.head_dim, kv_dtype)
+
+    def weight_bytes(self, weight_type: str) -> int:
+        """About what the loaded head takes. Stored copies of the target's tables count, though `load` drops them."""
+        total = 0
+        for name, info in self.checkpoint.tensors.items():
+            if name == _EMBEDDING:
+                total += info.shape[0] * info.shape[1] * 2 if weight_type.endswith("16") else info.num_bytes
+            elif len(info.shape) == 2:
+                copies = 2 if self.kind == "dflash" and name.endswith(("k_proj.weight", "v_proj.weight")) else 1
+                total += copies * packed_bytes(info.shape[0], info.shape[1], weight_type)
+        return total
+
+    def load(self, ops: Ops, target: Model, weight_type: str) -> StepHead | BlockHead:
+        design = self.design
+        reader = WeightReader(self.checkpoint, design.decoder, ops, weight_type)
+        if not self.target.tensors:
+            self.target.fetch_weights()
+        target_head = _LM_HEAD if _LM_HEAD in self.target.tensors else _TARGET_EMBEDDING
+        table = reader.embedding("embed_tokens") if self._has_own(_EMBEDDING, _TARGET_EMBEDDING) else None
+        wiring = Wiring(
+            ops=ops,
+            taps=self.taps,
+            rope=self.rope,
+            token_ids=self.token_ids,
+            embed=target.embed if table is None else lambda tokens: table.index_select(0, tokens).float(),
+            lm_head=reader.linear("lm_head") if self._has_own(_LM_HEAD, target_head) else target.head,
+            logit_scale=design.logit_scale,
+            target_norm=target.norm,
+        )
+        if isinstance(design, DFlashDesign):
+            return BlockHead(design, reader, wiring)
+        if isinstance(design, Eagle3Design):
+            return Eagle3Head(design, reader, wiring)
+        return EagleHead(design, reader, wiring)
+
+    def _has_own(self, name: str, target_name: str) -> bool:
+        """Whether the tensor is stored, and is more than the target's cast to the head's number type."""
+        if name not in self.checkpoint.tensors:
+            return False
+        if self.checkpoint.tensors[name].shape != self.target.tensors[target_name].shape:
+            return True
+        own, theirs = self.checkpoint.load(name), self.target.load(target_name)
+        pairs = zip(own.split(_COMPARED_ROWS), theirs.split(_COMPARED_ROWS), strict=True)
+        return not all(torch.equal(rows, other.to(rows.dtype)) for rows, other in pairs)

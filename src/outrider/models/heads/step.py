@@ -1,0 +1,90 @@
+"""Heads that draft one level a pass: EAGLE (whose checkpoints EAGLE-2 shares) and EAGLE-3."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from outrider.batch import Batch
+from outrider.cache import Cache
+from outrider.models.heads.design import Eagle3Design, EagleDesign
+from outrider.models.heads.parts import Head, Wiring, rms_norm
+from outrider.models.reader import WeightReader
+
+
+class StepHead(Head, ABC):
+    """The row at slot i pairs token i with the target's state at i - 1, so slot 0 stays empty (`Segment.floor`)."""
+
+    @abstractmethod
+    def features(self, tapped: Tensor) -> Tensor:
+        """From the target's [rows, taps, hidden] states to [rows, width] features."""
+
+    @abstractmethod
+    def forward(self, batch: Batch, features: Tensor, cache: Cache) -> Tensor:
+        """Run rows of target token ids with their features, which stay as they are, and cache keys and values."""
+
+    @abstractmethod
+    def feedback(self, y: Tensor) -> Tensor:
+        """The features for the children of these rows. It may be `y` itself."""
+
+    @abstractmethod
+    def logits(self, y: Tensor) -> Tensor:
+        """[rows, draft vocabulary]"""
+
+
+class EagleHead(StepHead):
+    def __init__(self, design: EagleDesign, reader: WeightReader, wiring: Wiring) -> None:
+        norms = [None, *["input_layernorm"] * (len(design.prefixes) - 1)]
+        super().__init__(wiring, list(map(reader.layer, design.prefixes, design.decoder.windows, norms)))
+        self._fc = reader.linear("fc")
+        self.streamed_bytes += self._fc.data.nbytes
+
+    def features(self, tapped: Tensor) -> Tensor:
+        return rms_norm(tapped[:, 0], self._wiring.target_norm).contiguous()
+
+    def forward(self, batch: Batch, features: Tensor, cache: Cache) -> Tensor:
+        joined = torch.cat([self._wiring.embed(batch.tokens), features], dim=1)
+        return self._run_layers(self._ops.linear(joined, self._fc), batch, cache)
+
+    def feedback(self, y: Tensor) -> Tensor:
+        return y
+
+    def logits(self, y: Tensor) -> Tensor:
+        return self._logits(y, None)
+
+
+class Eagle3Head(StepHead):
+    def __init__(self, design: Eagle3Design, reader: WeightReader, wiring: Wiring) -> None:
+        norms = [None, *design.input_norms]
+        super().__init__(wiring, list(map(reader.layer, design.prefixes, design.decoder.windows, norms)))
+        self._fc = reader.linear("fc") if design.fuses_taps else None
+        self._joint_norm = reader.norm("input_norm") if design.norm_before_fc else None
+        self._tap_norms = [reader.norm(name) for name in design.tap_norms]
+        self._token_norm = reader.norm(f"{design.prefixes[0]}.input_layernorm")
+        self._feature_norm = reader.norm(f"{design.prefixes[0]}.hidden_norm")
+        self._norm_before_residual = design.norm_before_residual
+        self._head_norm = reader.norm("norm") if design.norm_before_head else None
+        self._feedback_norm = self._head_norm if design.norm_feedback else None
+
+    def features(self, tapped: Tensor) -> Tensor:
+        if self._fc is None:
+            return rms_norm(tapped[:, 0], self._wiring.target_norm).contiguous()
+        joined = tapped.flatten(1).contiguous()
+        if not self._tap_norms:
+            return self._ops.linear(joined, self._fc, self._joint_norm)
+        if self._joint_norm is not None:
+            joined = rms_norm(joined, self._joint_norm)
+        parts = map(rms_norm, joined.chunk(len(self._tap_norms), dim=1), self._tap_norms)
+        return self._ops.linear(torch.cat(list(parts), dim=1), self._fc)
+
+    def forward(self, batch: Batch, features: Tensor, cache: Cache) -> Tensor:
+        normed = rms_norm(features, self._feature_norm)
+        joined = torch.cat([rms_norm(self._wiring.embed(batch.tokens), self._token_norm), normed], dim=1)
+        stream = normed if self._norm_before_residual else features.clone()
+        return self._run_layers(stream.contiguous(), batch, cache, joined)
+
+    def feedback(self, y: Tensor) -> Tensor:
+        return y if self._feedback_norm is None else rms_norm(y, self._feedback_norm)
+
+    def logits(self, y: Tensor) -> Tensor:
+        return self._logits(y, self._head_norm)

@@ -1,0 +1,52 @@
+"""Turning a checkpoint's tensors into a back end's layers."""
+
+import torch
+from torch import Tensor
+
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.layer import DecoderLayer
+from outrider.models.spec import DecoderSpec
+from outrider.ops import Norm, Ops, Weights
+from outrider.ops.interface import WEIGHT_TYPES
+
+
+class WeightReader:
+    """Names are those of modules, without ".weight" or ".bias"."""
+
+    def __init__(self, checkpoint: Checkpoint, spec: DecoderSpec, ops: Ops, weight_type: str) -> None:
+        self._checkpoint, self._spec, self._ops, self._weight_type = checkpoint, spec, ops, weight_type
+        self.num_packed_bytes = 0
+
+    def layer(
+        self, prefix: str, window: int, input_norm: str | None = "input_layernorm", both_ways: bool = False
+    ) -> DecoderLayer:
+        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
+        qk_norms = (self.norm(f"{attention}.q_norm"), self.norm(f"{attention}.k_norm")) if self._spec.qk_norm else None
+        return DecoderLayer(
+            attention_norm=self.norm(f"{prefix}.{input_norm}") if input_norm else None,
+            qkv=self.linear(f"{attention}.q_proj", f"{attention}.k_proj", f"{attention}.v_proj"),
+            qk_norms=qk_norms,
+            window=window,
+            both_ways=both_ways,
+            out=self.linear(f"{attention}.o_proj"),
+            mlp_norm=self.norm(f"{prefix}.post_attention_layernorm"),
+            gate_up=self.linear(f"{mlp}.gate_proj", f"{mlp}.up_proj", gated=True),
+            down=self.linear(f"{mlp}.down_proj"),
+        )
+
+    def norm(self, name: str) -> Norm:
+        gain = self._checkpoint.load(f"{name}.weight").to(torch.float32, copy=True)
+        return Norm(gain, float(self._spec.norm_eps))
+
+    def linear(self, *names: str, gated: bool = False) -> Weights:
+        load = self._checkpoint.load
+        biases = [load(f"{name}.bias") for name in names if f"{name}.bias" in self._checkpoint.tensors]
+        weights = self._ops.pack([load(f"{name}.weight") for name in names], self._weight_type, biases, gated)
+        self.num_packed_bytes += weights.data.nbytes
+        return weights
+
+    def embedding(self, name: str) -> Tensor:
+        # A copy, because a mapped file that is overwritten later would change the model or crash the process.
+        table = self._checkpoint.load(f"{name}.weight")
+        narrows = self._weight_type in ("bfloat16", "float16")
+        return table.to(WEIGHT_TYPES[self._weight_type] if narrows else table.dtype, copy=True)
