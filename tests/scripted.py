@@ -8,6 +8,7 @@ import pytest
 
 from outrider import LLM, SamplingParams
 from outrider.batch import PAGE_SIZE, Tree
+from outrider.protocols import Drafter
 
 
 class Draw(NamedTuple):
@@ -87,7 +88,7 @@ def small_pool(llm, num_pages):
     return {"kv_cache_memory_bytes": num_pages * page_bytes, "max_model_len": num_pages * PAGE_SIZE}
 
 
-class Scripted:
+class Scripted(Drafter):
     """Drafts from the draws of an earlier run. Checks that the engine keeps to the `Drafter` protocol."""
 
     def __init__(self, draws):

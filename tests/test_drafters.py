@@ -58,8 +58,8 @@ def text(seed, length):
     return random.Random(seed).sample(range(10, VOCAB), length)
 
 
-def draft(drafter, view, max_nodes=8, **budget):
-    [tree] = drafter.propose([view], Budget(max_nodes, **budget), None)
+def draft(drafter, view, max_nodes=8, min_prob=0.0, shape=None):
+    [tree] = drafter.propose([view], Budget([min_prob] * max_nodes, shape), None)
     return tree
 
 

@@ -56,10 +56,10 @@ def watch_passes(llm, before_pass=lambda: None):
     model, batches = llm._runner.engine.model, []
     real = model.forward
 
-    def forward(batch, cache):
+    def forward(batch, cache, taps):
         batches.append(batch)
         before_pass()
-        return real(batch, cache)
+        return real(batch, cache, taps)
 
     model.forward = forward
     return batches

@@ -67,7 +67,7 @@ void bind_prior(nb::module_& module) {
 
 void bind_lookup(nb::module_& module) {
     bind_prior(module);
-    nb::class_<Budget>(module, "Budget").def(nb::init<int, float, std::vector<std::pair<int, int>>>());
+    nb::class_<Budget>(module, "Budget").def(nb::init<std::vector<float>, std::vector<std::pair<int, int>>>());
     nb::class_<Sequence>(module, "Sequence")
         .def(nb::init<int, std::uint64_t, std::uint64_t, float, const Tokens&>())
         .def("__len__", &Sequence::size)

@@ -8,8 +8,7 @@
 namespace outrider::lookup {
 
 struct Budget {
-    int max_nodes;
-    float min_prob;
+    std::vector<float> min_probs;            // one for each draft that is wanted
     std::vector<std::pair<int, int>> shape;  // if not empty: each node's parent (0 is the root) and its rank there
 };
 
@@ -49,11 +48,12 @@ class Grower {
         };
         std::priority_queue<Offer> offers;
         float path_prob = 1;
-        for (int node = 0; node < budget.max_nodes;) {
+        for (int node = 0; node < static_cast<int>(budget.min_probs.size());) {
             for (const Guess& guess : guesses_after(node)) {
-                if (path_prob * guess.prob >= budget.min_prob) offers.push({path_prob * guess.prob, node, guess});
+                if (path_prob * guess.prob >= budget.min_probs[node])
+                    offers.push({path_prob * guess.prob, node, guess});
             }
-            if (offers.empty()) break;
+            if (offers.empty() || offers.top().path_prob < budget.min_probs[node]) break;
             path_prob = offers.top().path_prob;
             node = add(offers.top().parent, offers.top().guess);
             offers.pop();

@@ -1,6 +1,6 @@
 """What the engine asks of models and drafters, and what it shows them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -40,19 +40,47 @@ class RequestView(Protocol):
     id: int
     tokens: list[int]  # the prompt, then the answer so far
     num_prompt_tokens: int
+    max_length: int
     params: SamplingParams
+    stop_tokens: frozenset[int]
     noise_key: int  # with a position and a token id, it fixes the sampling noise
     salt: bytes  # nothing may be shared between requests whose salts differ
     prediction: list[int]
+    pages: list[int]  # a drafter's own layers use the same slots as the target's
+    page_hashes: list[bytes]  # of the first full pages; none without prefix caching
+    num_admissions: int  # when this changes, the request has other pages
+
+
+@dataclass(slots=True)
+class Market:
+    """What this step's rows and time cost, in tokens forgone."""
+
+    row_costs: list[float]  # of 0, 1, ... drafts in the whole batch
+    tokens_per_second: float
+    plain_seconds: float  # of the step without drafts
+    justified_seconds: float = 0.0  # set by a drafter that weighs some of its own time, so the planner need not
+
+    def best_purchase(self, probs: Iterable[float]) -> tuple[int, float]:
+        """How many drafts to verify, given their chances from the highest down, and the tokens gained net of cost."""
+        count, best, tokens = 0, 0.0, 0.0
+        for bought, (prob, cost) in enumerate(zip(probs, self.row_costs[1:], strict=False), 1):
+            tokens += prob
+            if tokens - cost > best:
+                count, best = bought, tokens - cost
+        return count, best
 
 
 @dataclass(frozen=True, slots=True)
 class Budget:
     """How much to draft for each request. The engine trims whatever it cannot use."""
 
-    max_nodes: int  # not counting the root
-    min_prob: float = 0.0  # a node less likely than this to be accepted cannot pay for its row
+    min_probs: Sequence[float]  # for each draft that is wanted: the least chance of acceptance that pays for its row
     shape: Shape | None = None  # draft these rank paths, as far as there are candidates, however unlikely
+    market: Market | None = None  # absent with a shape
+
+    @property
+    def max_nodes(self) -> int:
+        return len(self.min_probs)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,13 +93,32 @@ class Committed:
     logits: Tensor  # [nodes of all the trees, vocab_size], rejected nodes included
 
 
+class Tapped(NamedTuple):
+    """The target's states at the rows that one request has just committed: a prompt chunk, or an accepted path."""
+
+    request: RequestView
+    start: int  # the position of the first
+    states: Tensor  # [rows, taps, hidden]
+    will_draft: bool  # whether the request is in mid-answer, and not in its prompt or at its end
+
+
 class Drafter(Protocol):
     """A drafter may be paused for any number of steps, so it catches up from each request's tokens."""
+
+    taps: tuple[int, ...] = ()  # the layers whose states `absorb` wants
+    scratch_slots: int = 0  # after each request's last token, reserved for `propose` as far as pages allow
 
     def propose(self, requests: Sequence[RequestView], budget: Budget, cache: Cache) -> list[Tree]: ...
 
     def observe(self, done: Committed, cache: Cache) -> None:
         """Called after the pass that follows each `propose`."""
+
+    def absorb(self, tapped: Sequence[Tapped]) -> None:
+        """Called after every pass, paused or not, if there are `taps`."""
+
+    def usable_prefix(self, pages: Sequence[int], hashes: Sequence[bytes]) -> int:
+        """How many pages of a prefix hit to take. The target runs the others again, for the sake of its states."""
+        return len(pages)
 
     def release(self, request: RequestView) -> None:
         """Called once when a request ends, whether or not it was ever drafted for."""

@@ -8,30 +8,24 @@ from outrider.batch import Tree
 from outrider.cache import Cache
 from outrider.config import Shape
 from outrider.ops.native import core
-from outrider.protocols import Budget, Committed, RequestView
+from outrider.protocols import Budget, Drafter, RequestView
 
 _LARGEST = 2**30  # any length or rank above this acts like it, and it fits the native code's integers
 
 
-class MatchingDrafter:
+class MatchingDrafter(Drafter):
     def __init__(self, corpus_tokens: int) -> None:
         self.corpus = core.Corpus(min(corpus_tokens, _LARGEST))
         self._sequences: dict[int, Any] = {}
 
     def propose(self, requests: Sequence[RequestView], budget: Budget, cache: Cache) -> list[Tree]:
-        limits = core.Budget(budget.max_nodes, budget.min_prob, _parents_and_ranks(budget.shape or ()))
+        limits = core.Budget(budget.min_probs, _parents_and_ranks(budget.shape or ()))
         return [Tree(*self._draft(self._sequence(request, len(request.tokens)), limits)) for request in requests]
-
-    def observe(self, done: Committed, cache: Cache) -> None:
-        pass
 
     def release(self, request: RequestView) -> None:
         self._sequences.pop(request.id, None)
         if len(request.tokens) > request.num_prompt_tokens:
             self.corpus.add(request.tokens, _salt(request))
-
-    def wait_until_ready(self) -> None:
-        pass
 
     def _draft(self, sequence: Any, limits: Any) -> tuple[list[int], list[int], list[float]]:
         raise NotImplementedError

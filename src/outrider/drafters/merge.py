@@ -8,7 +8,7 @@ from outrider.config import Shape
 from outrider.protocols import Budget, Committed, Drafter, RequestView
 
 
-class MergedDrafter:
+class MergedDrafter(Drafter):
     def __init__(self, drafters: Sequence[Drafter]) -> None:
         self._drafters = drafters
 

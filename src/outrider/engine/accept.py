@@ -10,6 +10,7 @@ from torch import Tensor
 from outrider.batch import Tree
 from outrider.engine.request import Request
 from outrider.ops import Ops
+from outrider.penalties import adjusted
 from outrider.results import Logprob
 
 
@@ -18,7 +19,8 @@ def accept(ops: Ops, request: Request, tree: Tree, logits: Tensor) -> list[int]:
     node, accepted = 0, []
     while request.finish_reason is None:
         row = logits[node]
-        token = ops.sample(_adjusted(row, request), request.params, request.noise_key, len(request.tokens))
+        scores = adjusted(row, request.params, request.tokens, request.num_prompt_tokens, request.stop_tokens)
+        token = ops.sample(scores, request.params, request.noise_key, len(request.tokens))
         if token < 0:
             request.finish_reason = "error"
             break
@@ -42,27 +44,3 @@ def logprobs_of(ops: Ops, logits: Tensor, tokens: list[int], num_top: int) -> li
     for entry, ids, values in zip(entries, top.tokens.tolist(), top.logprobs.tolist(), strict=True):
         entry.update({token: Logprob(values[i], i + 1) for i, token in enumerate(ids[:num_top]) if token >= 0})
     return entries
-
-
-def _adjusted(logits: Tensor, request: Request) -> Tensor:
-    """The logits after bias, penalties and bans, in vLLM's order."""
-    params = request.params
-    banned = list(request.stop_tokens) if request.num_generated < params.min_tokens else []
-    counts_answer = request.num_generated > 0 and (params.presence_penalty or params.frequency_penalty)
-    if not (banned or counts_answer or params.logit_bias or params.allowed_token_ids or params.repetition_penalty != 1):
-        return logits
-    logits = logits.clone()
-    if params.logit_bias:
-        logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
-    if params.repetition_penalty != 1:
-        seen = torch.tensor(list(set(request.tokens)))
-        values = logits[seen]
-        logits[seen] = torch.where(values > 0, values / params.repetition_penalty, values * params.repetition_penalty)
-    if counts_answer:
-        seen, counts = torch.tensor(request.tokens[request.num_prompt_tokens :]).unique(return_counts=True)
-        logits[seen] -= counts.float() * params.frequency_penalty + params.presence_penalty
-    if params.allowed_token_ids:
-        allowed = torch.tensor(params.allowed_token_ids)
-        logits = torch.full_like(logits, -torch.inf).index_copy_(0, allowed, logits[allowed])
-    logits[banned] = -torch.inf
-    return logits

@@ -15,7 +15,7 @@ from outrider.engine.planner import Planner
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler
 from outrider.ops import Ops
-from outrider.protocols import Committed, Drafter, Model
+from outrider.protocols import Committed, Drafter, Model, Tapped, Taps
 from outrider.results import Step
 
 _SCORED_ROWS = 48  # prompt rows whose logits are held at once
@@ -38,6 +38,10 @@ class Engine:
     ) -> None:
         self.model, self.ops, self.cache, self.scheduler = model, ops, cache, scheduler
         self.drafter, self.planner = drafter, planner
+        self._taps: Taps | None = None
+        if drafter is not None and drafter.taps:
+            shape = scheduler.max_rows, len(drafter.taps), model.head.num_inputs
+            self._taps = Taps(drafter.taps, torch.empty(shape, dtype=torch.float32))
 
     def add(self, request: Request) -> None:
         self.scheduler.waiting.append(request)
@@ -68,7 +72,7 @@ class Engine:
         started = perf_counter()
         work = [
             _Work(request, Tree.chain(request.tokens[request.num_committed : request.num_committed + count]), count)
-            for request, count in self.scheduler.schedule(self.planner.reserved_rows)
+            for request, count in self.scheduler.schedule(self.planner.reserved_rows, self.drafter)
         ]
         if not work:
             return
@@ -79,14 +83,16 @@ class Engine:
         load = _load(work)
 
         batch = Batch.build([(item.rows, item.request.num_committed, item.request.pages) for item in work])
-        logits = self._logits(work, self.model.forward(batch, self.cache))
-        self._accept_and_commit(work, logits)
+        logits = self._logits(work, self.model.forward(batch, self.cache, self._taps))
+        committed_rows = self._accept_and_commit(work, logits)
 
+        step_seconds = perf_counter() - started - draft_seconds
+        self._absorb(work, committed_rows)
         draft_seconds += self._observe(drafted, logits)
         for item in work:
             if item.request.finish_reason:
                 self._retire(item.request)
-        self.planner.charge(load if only_decoding else None, perf_counter() - started - draft_seconds, draft_seconds)
+        self.planner.charge(load if only_decoding else None, step_seconds, draft_seconds)
 
     def _draft(self, work: list[_Work]) -> tuple[list[_Work], float]:
         started = perf_counter()
@@ -98,6 +104,8 @@ class Engine:
         budget = free_rows and self.planner.budget(load, [request.num_committed for request in requests], free_rows)
         if not budget:
             return [], 0.0
+        for request in requests:
+            self.scheduler.reserve(request, 1 + self.drafter.scratch_slots)
         proposals = [
             _usable(tree, request, self.model.vocab_size)
             for tree, request in zip(self.drafter.propose(requests, budget, self.cache), requests, strict=True)
@@ -129,7 +137,7 @@ class Engine:
             tokens = request.tokens[first:last]
             request.prompt_logprobs += logprobs_of(self.ops, logits, tokens, request.params.prompt_logprobs)
 
-    def _accept_and_commit(self, work: list[_Work], logits: Tensor) -> None:
+    def _accept_and_commit(self, work: list[_Work], logits: Tensor) -> list[list[int]]:
         paths, start = [], 0
         for item in work:
             request, accepted = item.request, []
@@ -144,6 +152,20 @@ class Engine:
         self.cache.commit(paths)
         for item, (_, _, rows) in zip(work, paths, strict=True):
             self.scheduler.commit(item.request, len(rows))
+        return [rows for _, _, rows in paths]
+
+    def _absorb(self, work: list[_Work], committed_rows: list[list[int]]) -> None:
+        if self.drafter is None or self._taps is None:
+            return
+        tapped, first = [], 0
+        for item, rows in zip(work, committed_rows, strict=True):
+            request = item.request
+            if request.params.speculate:
+                states = self._taps.states[[first + row for row in rows]]
+                will_draft = item.num_known == 1 and request.is_decoding and not request.finish_reason
+                tapped.append(Tapped(request, request.num_committed - len(rows), states, will_draft))
+            first += len(item.rows)
+        self.drafter.absorb(tapped)
 
     def _observe(self, drafted: list[_Work], logits: Tensor) -> float:
         if self.drafter is None or not drafted:

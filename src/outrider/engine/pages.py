@@ -56,8 +56,13 @@ class PagePool:
             self._holders[page] += 1
 
     def publish(self, page: int, page_hash: bytes) -> None:
-        if page_hash not in self._page_of:
-            self._page_of[page_hash], self._hash_of[page] = page, page_hash
+        """The newest copy wins: it may have been computed again because the older one lacked a drafter's layers."""
+        if (older := self._page_of.get(page_hash)) is not None:
+            del self._hash_of[older]
+            if older in self._idle:
+                del self._idle[older]
+                self._free.append(older)
+        self._page_of[page_hash], self._hash_of[page] = page, page_hash
 
     def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # so that a prefix outlives what follows it

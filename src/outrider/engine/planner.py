@@ -10,12 +10,13 @@ from outrider.batch import Tree
 from outrider.config import Shape
 from outrider.engine.calibration import Calibration
 from outrider.engine.cost import CostModel, Load
-from outrider.protocols import Budget
+from outrider.protocols import Budget, Market
 
 _MAX_NODES = 63  # for each request
 _LEAST_PROB = 0.015
 _PROBING_SHARE = 0.01  # of the time may go on drafting that does not pay
 _CHECKING_SHARE = 0.003  # of the time may go on plain steps, which are the yardstick of every gain
+_RECENT = 0.05
 _FIRST_CHECK = 5  # steps
 _MAX_CREDIT = 4  # steps' worth of time
 
@@ -41,7 +42,7 @@ class FixedPlanner:
 
     def __init__(self, shape: Shape) -> None:
         self.reserved_rows = len(shape)
-        self._budget = Budget(len(shape), shape=shape)
+        self._budget = Budget([0.0] * len(shape), shape)
 
     def budget(self, load: Load, contexts: Sequence[int], free_rows: int) -> Budget | None:
         return self._budget
@@ -61,9 +62,10 @@ class FixedPlanner:
 
 
 class AdaptivePlanner:
-    """Drafting runs on credit: it earns the time that its nodes should save, and pays the time that it takes.
+    """A row is worth buying if it is likelier to yield a token than its time would be, at the usual rate.
 
-    In debt it is paused, while a small allowance accrues towards the next try.
+    Drafting runs on credit: it earns the time that its nodes should save, and pays the time that it takes. In debt it
+    is paused, while a small allowance accrues towards the next try.
     """
 
     reserved_rows = 0
@@ -72,25 +74,34 @@ class AdaptivePlanner:
         self._cost = CostModel()
         self._calibration = Calibration()
         self._credit = float(_MAX_CREDIT)  # in steps
-        self._usual_draft_share = 1.0  # of a step
-        self._earned = 0.0
-        self._usual_profit = 0.0
         self._checking_credit = 0.0
-        self._prices = np.ones(1)  # of this step with 0, 1, ... drafts, as multiples of the first
-        self._sure_tokens = 1
+        self._usual_draft_share = 1.0  # of a step
+        # Recent steps' tokens and time, and this step's, as multiples of a plain step's.
+        self._usual_tokens, self._usual_time = 1.5, 1.0
+        self._tokens, self._time = 1.0, 1.0
+        self._market: Market | None = None  # this step's
+
+    @property
+    def _usual_gain(self) -> float:
+        return max(self._usual_tokens / self._usual_time, 1.0)
 
     def budget(self, load: Load, contexts: Sequence[int], free_rows: int) -> Budget | None:
-        if self._credit < 0 or self._checking_credit > max(self._usual_profit, 0.05):
+        if self._credit < 0 or self._checking_credit > max(self._usual_gain - 1, 0.05):
             self._checking_credit = 0.0
             return None
-        most = min(free_rows, _MAX_NODES * len(contexts))
-        seconds = self._cost.seconds(load, most, sum(contexts) / len(contexts))
-        self._prices, self._sure_tokens = seconds / seconds[0], load.num_rows  # a prompt's row counts as a token
-        cheapest = ((self._prices[1:] - 1) / np.arange(1, most + 1)).min() * load.num_rows
-        # The drafter's claims may be too modest, so it is asked for somewhat more than would pay.
-        return Budget(min(most, _MAX_NODES), min(max(0.7 * float(cheapest), _LEAST_PROB), 0.7))
+        seconds = self._cost.seconds(load, min(free_rows, _MAX_NODES * len(contexts)), sum(contexts) / len(contexts))
+        rate = self._usual_gain * load.num_rows / seconds[0]  # a prompt's row counts as a token
+        costs = (seconds - seconds[0]) * rate
+        self._market = Market(costs.tolist(), float(rate), float(seconds[0]))
+        # A dear row may lead to cheaper ones. And the drafter's claims may be too modest, so it is asked for more.
+        cheapest = np.minimum.accumulate(np.diff(costs)[::-1])[::-1]
+        min_probs = np.minimum(np.maximum(0.7 * cheapest, _LEAST_PROB), 0.7)
+        spread = np.minimum(np.arange(min(len(cheapest), _MAX_NODES)) * len(contexts), len(cheapest) - 1)
+        return Budget(min_probs[spread].tolist(), market=self._market)
 
     def choose(self, proposals: Sequence[Tree], free_rows: int) -> list[Tree]:
+        market = self._market
+        assert market is not None
         # The sort is stable and a parent is at least as likely as its child, so any prefix is a set of trees.
         nodes = [
             (prob, index, node)
@@ -99,12 +110,10 @@ class AdaptivePlanner:
             if node
         ]
         nodes.sort(key=lambda entry: -entry[0])
-        tokens, best, count = float(self._sure_tokens), 1.0, 0
-        for bought, ((prob, _, _), price) in enumerate(zip(nodes, self._prices[1:].tolist(), strict=False), 1):
-            tokens += prob
-            if (gain := tokens / self._sure_tokens / price) > best:
-                best, count = gain, bought
-        self._earned = best - 1
+        count, surplus = market.best_purchase(prob for prob, _, _ in nodes)
+        plain_step = market.tokens_per_second * market.plain_seconds
+        self._tokens = 1 + (surplus + market.row_costs[count]) / plain_step * self._usual_gain
+        self._time = 1 + market.row_costs[count] / plain_step
         kept = [[0] for _ in proposals]
         for _, index, node in nodes[:count]:
             kept[index].append(node)
@@ -114,13 +123,15 @@ class AdaptivePlanner:
         self._calibration.observe(outcomes)
 
     def charge(self, load: Load | None, seconds: float, draft_seconds: float) -> None:
-        if load is not None:
-            self._cost.observe(load, seconds)
+        unjustified = max(draft_seconds - (self._market.justified_seconds if self._market else 0), 0)
         # One interruption while drafting must not buy a long pause.
-        share = min(draft_seconds / seconds, 3 * self._usual_draft_share)
+        share = min(unjustified / seconds, 3 * self._usual_draft_share)
         if share:
             self._usual_draft_share += 0.3 * (share - self._usual_draft_share)
-        self._credit = min(self._credit + _PROBING_SHARE + self._earned - share, _MAX_CREDIT)
-        self._usual_profit += 0.1 * (self._earned - share - self._usual_profit)
-        self._checking_credit += math.inf if self._cost.num_observations == _FIRST_CHECK else _CHECKING_SHARE
-        self._earned = 0.0
+        self._credit = min(self._credit + _PROBING_SHARE + self._tokens / self._time - 1 - share, _MAX_CREDIT)
+        if load is not None:
+            self._cost.observe(load, seconds)
+            self._usual_tokens += _RECENT * (self._tokens - self._usual_tokens)
+            self._usual_time += _RECENT * (self._time * (1 + min(draft_seconds / seconds, 1)) - self._usual_time)
+            self._checking_credit += math.inf if self._cost.num_observations == _FIRST_CHECK else _CHECKING_SHARE
+        self._tokens, self._time, self._market = 1.0, 1.0, None

@@ -39,6 +39,7 @@ class Request:
     num_prompt_tokens: int = field(init=False)
     pages: list[int] = field(default_factory=list)
     page_hashes: list[bytes] = field(default_factory=list)
+    num_admissions: int = 0
     num_committed: int = 0  # tokens whose keys and values are in place
     num_cached_tokens: int | None = None  # the prefix hit at first admission
     finish_reason: str | None = None  # "stop", "length", "abort" or "error"

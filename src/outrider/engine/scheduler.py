@@ -7,6 +7,7 @@ from hashlib import sha256
 from outrider.batch import PAGE_SIZE
 from outrider.engine.pages import PagePool
 from outrider.engine.request import Request
+from outrider.protocols import Drafter
 
 
 def pages_for(num_tokens: int) -> int:
@@ -23,7 +24,7 @@ class Scheduler:
         self._max_running = min(max_num_seqs, max_rows)
         self._prefix_caching = prefix_caching
 
-    def schedule(self, draft_rows: int) -> list[tuple[Request, int]]:
+    def schedule(self, draft_rows: int, drafter: Drafter | None) -> list[tuple[Request, int]]:
         """Each request to run, and how many of its known tokens. Decoding requests come first.
 
         Prompts leave `draft_rows` rows free for each request that speculates.
@@ -33,7 +34,7 @@ class Scheduler:
         rows = self.max_rows - sum(1 + draft_rows * request.params.speculate for request, _ in work)
         prefilling = deque(request for request in self.running if not request.is_decoding)
         while rows > 0:
-            request = prefilling.popleft() if prefilling else None if preempted else self._admit()
+            request = prefilling.popleft() if prefilling else None if preempted else self._admit(drafter)
             if request is None:
                 break
             work.append((request, min(rows, request.num_pending)))
@@ -91,7 +92,7 @@ class Scheduler:
             self.num_preemptions += 1
         return self.num_preemptions > before
 
-    def _admit(self) -> Request | None:
+    def _admit(self, drafter: Drafter | None) -> Request | None:
         if not self.waiting or len(self.running) >= self._max_running:
             return None
         request = self.waiting[0]
@@ -101,11 +102,14 @@ class Scheduler:
             shared = self.pool.find(hashes)
             if len(shared) < len(hashes) and self._is_being_computed(len(shared), hashes[len(shared)]):
                 return None
+            if drafter is not None and request.params.speculate:
+                del shared[drafter.usable_prefix(shared, hashes) :]
         if pages_for(len(request.tokens)) - len(shared) > self.pool.num_available - self.pool.count_idle(shared):
             return None
         self.running.append(request)
         self.waiting.popleft()
         self.pool.share(shared)
+        request.num_admissions += 1
         request.pages, request.num_committed = shared, len(shared) * PAGE_SIZE
         self.reserve(request, request.num_pending)
         if request.num_cached_tokens is None:

@@ -1,0 +1,38 @@
+"""What a request's options do to a row of logits before sampling. The target and the drafters both apply it."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from outrider.config import SamplingParams
+
+
+def adjusts_logits(params: SamplingParams, num_generated: int) -> bool:
+    penalties = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+    return bool(penalties or params.logit_bias or params.allowed_token_ids or num_generated < params.min_tokens)
+
+
+def adjusted(
+    logits: Tensor, params: SamplingParams, tokens: Sequence[int], num_prompt_tokens: int, stop_tokens: Collection[int]
+) -> Tensor:
+    """The logits of the token after `tokens`, with bias, penalties and bans applied in vLLM's order."""
+    num_generated = len(tokens) - num_prompt_tokens
+    if not adjusts_logits(params, num_generated):
+        return logits
+    logits = logits.clone()
+    if params.logit_bias:
+        logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
+    if params.repetition_penalty != 1:
+        seen = torch.tensor(list(set(tokens)))
+        values = logits[seen]
+        logits[seen] = torch.where(values > 0, values / params.repetition_penalty, values * params.repetition_penalty)
+    if num_generated and (params.presence_penalty or params.frequency_penalty):
+        seen, counts = torch.tensor(tokens[num_prompt_tokens:]).unique(return_counts=True)
+        logits[seen] -= counts.float() * params.frequency_penalty + params.presence_penalty
+    if params.allowed_token_ids:
+        allowed = torch.tensor(params.allowed_token_ids)
+        logits = torch.full_like(logits, -torch.inf).index_copy_(0, allowed, logits[allowed])
+    if num_generated < params.min_tokens:
+        logits[list(stop_tokens)] = -torch.inf
+    return logits
