@@ -120,9 +120,6 @@ class Scripted(Drafter):
         assert request.id not in self.released
         self.released.append(request.id)
 
-    def wait_until_ready(self):
-        pass
-
 
 class Chain(Scripted):
     """The right tokens, but for the one at depth `wrong_at`."""

@@ -14,9 +14,9 @@ import torch
 from outrider import SamplingParams
 from outrider.batch import Tree
 from outrider.drafters import prior as prior_module
+from outrider.drafters.ensemble import Ensemble
 from outrider.drafters.lookup import LookupDrafter
 from outrider.drafters.matching import NgramDrafter, SuffixDrafter
-from outrider.drafters.merge import MergedDrafter
 from outrider.ops import select_ops
 from outrider.ops.native import core
 from outrider.protocols import Budget, Committed
@@ -32,6 +32,7 @@ class View:
     prediction: list = field(default_factory=list)
     params: SamplingParams = field(default_factory=lambda: SamplingParams(temperature=0))
     noise_key: int = 0
+    max_length: int = 2**20
     id: int = field(default_factory=lambda: next(IDS))
 
     def __post_init__(self):
@@ -240,7 +241,7 @@ def test_a_long_run_of_one_token_is_continued(ops, make):
 
 def test_merging_keeps_each_path_once_and_the_likeliest_first():
     prompt = [1, 2, 10, 0, 1, 2, 10, 0, 1, 2, 20, 0, 9, 1, 2]
-    merged = MergedDrafter([NgramDrafter(2, 2), SuffixDrafter(2, 0)])
+    merged = Ensemble([NgramDrafter(2, 2), SuffixDrafter(2, 0)])
     tree = draft(merged, View(prompt), 12)
     assert len(set(zip(tree.parents, tree.tokens, strict=True))) == len(tree) == 13
     assert draft(merged, View(prompt), 2, shape=((0,), (1,))).tokens == [2, 20, 10]

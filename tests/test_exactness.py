@@ -215,7 +215,7 @@ def test_a_rejected_node_full_of_nan_harms_no_one(model, monkeypatch, kernel_set
             return 0
 
     llm = speculating(model, Poisoning(expected[1]), 12, max_num_seqs=1, **WEIGHT_TYPES[weight_type])
-    llm._runner.engine.model._embedding[0] = torch.nan
+    llm._runner.engine.model.embedding[0] = torch.nan
     assert total(run_and_compare(llm, prompts, params, expected), "num_accepted_tokens") > 0
     with pytest.raises(ValueError, match="no finite logit"):
         llm.generate(ids([0] * 40), greedy(5))

@@ -102,13 +102,14 @@ class Tapped(NamedTuple):
     will_draft: bool  # whether the request is in mid-answer, and not in its prompt or at its end
 
 
-class Drafter(Protocol):
+class Drafter:
     """A drafter may be paused for any number of steps, so it catches up from each request's tokens."""
 
     taps: tuple[int, ...] = ()  # the layers whose states `absorb` wants
     scratch_slots: int = 0  # after each request's last token, reserved for `propose` as far as pages allow
 
-    def propose(self, requests: Sequence[RequestView], budget: Budget, cache: Cache) -> list[Tree]: ...
+    def propose(self, requests: Sequence[RequestView], budget: Budget, cache: Cache) -> list[Tree]:
+        raise NotImplementedError
 
     def observe(self, done: Committed, cache: Cache) -> None:
         """Called after the pass that follows each `propose`."""

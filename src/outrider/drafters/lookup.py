@@ -1,18 +1,17 @@
 """The default drafter. It needs no model of its own; csrc/lookup does the work."""
 
-from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from outrider.batch import Tree
 from outrider.cache import Cache
 from outrider.drafters.matching import MatchingDrafter
+from outrider.drafters.nodes import Opinion
 from outrider.ops import Ops
 from outrider.ops.native import core
-from outrider.protocols import Budget, Committed, RequestView
+from outrider.protocols import Committed, RequestView
 
 SCORER_PATH = Path(__file__).parent / "data" / "scorer.npy"
 
@@ -26,10 +25,9 @@ class LookupDrafter(MatchingDrafter):
         self._ops = ops
         self._coming = prior
 
-    def propose(self, requests: Sequence[RequestView], budget: Budget, cache: Cache) -> list[Tree]:
-        if self._coming is not None and self._coming.done():
-            self.wait_until_ready()
-        return super().propose(requests, budget, cache)
+    def opinion(self, request: RequestView, path: list[int], count: int) -> Opinion:
+        self._take_prior_if_ready()
+        return self.native.guess(self._sequence(request, len(request.tokens)), path, count)
 
     def observe(self, done: Committed, cache: Cache) -> None:
         top = self._ops.top_tokens(done.logits, min(core.NUM_RECYCLED, done.logits.shape[1]))
@@ -48,5 +46,10 @@ class LookupDrafter(MatchingDrafter):
                 self.native.use_prior(prior)
             self._coming = None
 
+    def _take_prior_if_ready(self) -> None:
+        if self._coming is not None and self._coming.done():
+            self.wait_until_ready()
+
     def _draft(self, sequence: Any, limits: Any) -> tuple[list[int], list[int], list[float]]:
+        self._take_prior_if_ready()
         return self.native.propose(sequence, limits)

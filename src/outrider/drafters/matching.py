@@ -6,10 +6,12 @@ from typing import Any
 
 from outrider.batch import Tree
 from outrider.cache import Cache
-from outrider.config import Shape
+from outrider.config import MAX_TREE_NODES, Shape
+from outrider.drafters.nodes import Opinion
 from outrider.ops.native import core
 from outrider.protocols import Budget, Drafter, RequestView
 
+_LEAST_OPINION = 0.005
 _LARGEST = 2**30  # any length or rank above this acts like it, and it fits the native code's integers
 
 
@@ -17,12 +19,27 @@ class MatchingDrafter(Drafter):
     def __init__(self, corpus_tokens: int) -> None:
         self.corpus = core.Corpus(min(corpus_tokens, _LARGEST))
         self._sequences: dict[int, Any] = {}
+        self._trees: dict[int, tuple[int, Tree]] = {}  # for opinions: the text's length, and the tree after it
 
     def propose(self, requests: Sequence[RequestView], budget: Budget, cache: Cache) -> list[Tree]:
         limits = core.Budget(budget.min_probs, _parents_and_ranks(budget.shape or ()))
         return [Tree(*self._draft(self._sequence(request, len(request.tokens)), limits)) for request in requests]
 
+    def opinion(self, request: RequestView, path: list[int], count: int) -> Opinion:
+        """On the token after the request's text and then `path`. It is empty if nothing matches."""
+        length, tree = self._trees.get(request.id, (0, None))
+        if tree is None or length != len(request.tokens):
+            limits = core.Budget([_LEAST_OPINION] * MAX_TREE_NODES, [])
+            tree = Tree(*self._draft(self._sequence(request, len(request.tokens)), limits))
+            self._trees[request.id] = len(request.tokens), tree
+        node: int | None = 0
+        for token in path:
+            node = None if node is None else tree.child(node, token)
+        children = [child for child, parent in enumerate(tree.parents) if parent == node]
+        return {tree.tokens[child]: tree.probs[child] for child in children[:count]}
+
     def release(self, request: RequestView) -> None:
+        self._trees.pop(request.id, None)
         self._sequences.pop(request.id, None)
         if len(request.tokens) > request.num_prompt_tokens:
             self.corpus.add(request.tokens, _salt(request))

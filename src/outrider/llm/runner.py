@@ -10,7 +10,7 @@ from typing import Any
 
 from outrider.cache import Cache
 from outrider.config import EngineOptions, SamplingParams, checks
-from outrider.drafters import build_drafter, check_drafters
+from outrider.drafters import DrafterPlan
 from outrider.engine.loop import Engine
 from outrider.engine.pages import PagePool
 from outrider.engine.planner import AdaptivePlanner, FixedPlanner
@@ -35,7 +35,6 @@ class Runner:
 
     def __init__(self, options: EngineOptions) -> None:
         self.options = options
-        check_drafters(options.speculation)
         self.checkpoint = Checkpoint.open(options.model, revision=options.revision)
         spec = self.spec = DecoderSpec.from_config(self.checkpoint.config)
         dtype = options.dtype
@@ -43,11 +42,14 @@ class Runner:
             dtype = spec.dtype if spec.dtype in ("bfloat16", "float16") else "float32"
         self.weight_type = options.quantization or dtype
         self._cache_shape = cache_shape(spec, dtype if options.dtype != "auto" else self.weight_type)
+        self.drafters = DrafterPlan(
+            options.speculation, self.checkpoint, spec, self.weight_type, self._cache_shape.dtype
+        )
         self._memory = plan_memory(
             options,
             max_positions=spec.max_positions,
-            weight_bytes=weight_bytes(spec, self.weight_type),
-            page_bytes=self._cache_shape.page_bytes,
+            weight_bytes=weight_bytes(spec, self.weight_type) + self.drafters.weight_bytes,
+            page_bytes=self._cache_shape.page_bytes + self.drafters.page_bytes,
             row_bytes=4 * (spec.vocab_size + spec.intermediate_size + 6 * spec.hidden_size),
         )
         self.max_model_len = self._memory.max_model_len
@@ -66,7 +68,7 @@ class Runner:
         ops = select_ops(self.weight_type)
         self.checkpoint.fetch_weights()
         model = Decoder(self.checkpoint, self.spec, ops, self.weight_type, progress)
-        drafter = build_drafter(options.speculation, ops, self.tokenizer)
+        drafter = self.drafters.build(ops, model, self.tokenizer, memory.num_pages)
         pool = PagePool(memory.num_pages, memory.num_warm_pages)
         scheduler = Scheduler(pool, options.max_num_seqs, options.max_num_batched_tokens, options.enable_prefix_caching)
         shape = options.speculation.shape

@@ -40,11 +40,11 @@ class Decoder:
         self.norm = reader.norm("model.norm")
         # As in Transformers, a head that is stored is used even if the config calls it tied.
         self.head = reader.linear("lm_head" if "lm_head.weight" in checkpoint.tensors else _EMBEDDING)
-        self._embedding = reader.embedding(_EMBEDDING)
+        self.embedding = reader.embedding(_EMBEDDING)
         self.streamed_bytes = reader.num_packed_bytes  # what one pass reads
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self._embedding.index_select(0, tokens).float()
+        return self.embedding.index_select(0, tokens).float()
 
     def forward(self, batch: Batch, cache: Cache, taps: Taps | None = None) -> Tensor:
         x, start = self.embed(batch.tokens), 0

@@ -84,7 +84,7 @@ class ReferenceOps:
     ) -> Tensor:
         all_keys, all_values = _keys_and_values(kv)
         grouped = queries.unflatten(1, (len(kv.data), -1, kv.head_dim))
-        parents, out = batch.parents.tolist(), []
+        parents, out = batch.parents.tolist(), list[Tensor]()
         for sequence, (start, end) in enumerate(pairwise(batch.node_starts.tolist())):
             num_committed, num_nodes = int(batch.node_positions[start]), end - start
             paths = {-1: list(range(num_committed))}

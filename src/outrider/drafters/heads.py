@@ -1,0 +1,183 @@
+"""Drafters that read the target's hidden states: EAGLE and EAGLE-3 step by step, and DFlash a block at a time."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from outrider.batch import PAGE_SIZE, Batch, Segment, Tree
+from outrider.cache import Cache
+from outrider.drafters.learned import SHORT_BACKLOG, Learned, Question
+from outrider.drafters.nodes import Opinion
+from outrider.drafters.opinions import OpinionReader
+from outrider.drafters.scratch import Scratch, free_slots
+from outrider.drafters.slots import Progress, Stamps
+from outrider.models.heads import BlockHead, StepHead
+from outrider.protocols import RequestView, Tapped
+
+_KEPT_STATES = 256  # for each request, while paused
+
+
+class _Fed(Learned):
+    """Keeps a head's slots up with the target. Slot i is made from the state at position i - `shift`.
+
+    States cannot be had again, so after a long pause the head attends only to the slots after the gap.
+    """
+
+    shift: int
+
+    def __init__(self, name: str, head: StepHead | BlockHead, cache: Cache, reader: OpinionReader) -> None:
+        self.name, self.taps, self.streamed_bytes, self.active = name, head.taps, head.streamed_bytes, True
+        self._cache, self._reader = cache, reader
+        self._stamps = Stamps()
+        self._progress: dict[int, Progress] = {}
+
+    def backlog(self, request: RequestView) -> int:
+        return len(request.tokens) - 1 - self._progress[request.id].written
+
+    def catch_up(self, request: RequestView) -> None:
+        if self.backlog(request) > SHORT_BACKLOG:
+            self._write([request])
+
+    def absorb(self, tapped: Sequence[Tapped]) -> None:
+        due = []
+        for request, start, states, will_draft in tapped:
+            progress = self._progress.get(request.id)
+            if progress is None or progress.admission != request.num_admissions:
+                progress = self._progress[request.id] = self._start(request, start)
+            progress.states.append(states)
+            for position in range(start | (PAGE_SIZE - 1), start + len(states), PAGE_SIZE):
+                if self.shift and progress.whole and request.page_hashes:
+                    progress.last_states[position // PAGE_SIZE] = states[position - start, None].clone()
+            # Other requests may soon hit the pages of a prompt or a finished answer, so these do not wait.
+            if self.active and not will_draft:
+                due.append(request)
+            elif start + len(states) - progress.states_start > 2 * _KEPT_STATES:
+                self._skip_to(progress, start + len(states) - _KEPT_STATES)
+        self._write(due)
+
+    def usable_prefix(self, pages: Sequence[int], hashes: Sequence[bytes]) -> int:
+        return self._stamps.count_valid(pages, hashes) if self.active else len(pages)
+
+    def release(self, request: RequestView) -> None:
+        self._progress.pop(request.id, None)
+
+    def _start(self, request: RequestView, start: int) -> Progress:
+        valid = self._stamps.count_valid(request.pages, request.page_hashes[: start // PAGE_SIZE])
+        progress = Progress(request.num_admissions, self.shift, max(start, self.shift), valid, states_start=start)
+        if valid * PAGE_SIZE < start:
+            progress.floor, progress.written, progress.whole = start + self.shift, start + self.shift, False
+        elif valid and (state := self._stamps.last_state(request.pages[valid - 1])) is not None:
+            progress.states, progress.states_start = [state], start - 1
+        return progress
+
+    def _skip_to(self, progress: Progress, position: int) -> None:
+        progress.states = [torch.cat(progress.states)[position - progress.states_start :].clone()]
+        progress.states_start, progress.whole, progress.last_states = position, False, {}
+        progress.floor = progress.written = position + self.shift
+
+    def _take_states(self, request: RequestView, end: int) -> Tensor:
+        """Those for the unwritten slots before `end`, which then count as written."""
+        progress = self._progress[request.id]
+        self._stamps.erase(request, progress)
+        states, count = torch.cat(progress.states), end - progress.written
+        progress.states, progress.states_start, progress.written = [states[count:].clone()], end - self.shift, end
+        return states[:count]
+
+    def _write(self, requests: Sequence[RequestView]) -> None:
+        """Fill the slots of every token that the target has run."""
+        segments, states = [], []
+        for request in requests:
+            progress = self._progress[request.id]
+            start, end = progress.written, progress.states_start + sum(map(len, progress.states))
+            if start < end:
+                segments.append(Segment(Tree.chain(request.tokens[start:end]), start, request.pages, 0, progress.floor))
+                states.append(self._take_states(request, end))
+        if segments:
+            self._store(torch.cat(states), Batch.build(segments))
+        for request in requests:
+            self._stamps.stamp(request, self._progress[request.id], with_states=self.shift > 0)
+
+    def _store(self, states: Tensor, batch: Batch) -> None:
+        raise NotImplementedError
+
+
+class Stepwise(_Fed):
+    """A row takes its token and the state before it: the target's where that is known, and else the head's own."""
+
+    reach: Literal["before", "beside", "root"] = "before"
+    shift = 1
+
+    def __init__(self, name: str, head: StepHead, cache: Cache, reader: OpinionReader) -> None:
+        super().__init__(name, head, cache, reader)
+        self.head = head
+        self._scratch: dict[int, tuple[Scratch, list[Tensor]]] = {}  # with the feedback of each of its rows
+
+    def room(self, request: RequestView) -> int:
+        return free_slots(request)
+
+    def answer(self, questions: Sequence[Question], count: int) -> list[list[Opinion]]:
+        segments, inputs, rows, end = [], [], list[int](), 0
+        from_target = not questions[0].nodes[0].path  # a step's first pass runs every root, and nothing else
+        for request, nodes in questions:
+            progress = self._progress[request.id]
+            if from_target:
+                self._scratch[request.id] = Scratch(request), []
+            scratch, feedback = self._scratch[request.id]
+            segments.append(scratch.add(nodes, progress.written, progress.floor))
+            if from_target:
+                inputs.append(self._take_states(request, len(request.tokens)))
+            else:
+                inputs.append(torch.stack([feedback[scratch.rows[node.parent]] for node in nodes if node.parent]))
+            end += len(inputs[-1])
+            rows += range(end - len(nodes), end)
+        features = self.head.features(torch.cat(inputs)) if from_target else torch.cat(inputs)
+        output = self.head.forward(Batch.build(segments), features, self._cache)[rows]
+        sizes, opinions = [len(nodes) for _, nodes in questions], []
+        all_logits, all_feedback = self.head.logits(output).split(sizes), self.head.feedback(output).split(sizes)
+        for (request, nodes), logits, states in zip(questions, all_logits, all_feedback, strict=True):
+            self._scratch[request.id][1].extend(states)
+            self._stamps.stamp(request, self._progress[request.id], with_states=True)
+            opinions.append(self._reader.read(logits, self.head.token_ids, request, [n.path for n in nodes], count))
+        return opinions
+
+    def release(self, request: RequestView) -> None:
+        super().release(request)
+        self._scratch.pop(request.id, None)
+
+    def _store(self, states: Tensor, batch: Batch) -> None:
+        self.head.forward(batch, self.head.features(states), self._cache)
+
+
+class Blockwise(_Fed):
+    """One pass over a block of masks foretells several positions, each whatever the tokens before it turn out to be."""
+
+    reach: Literal["before", "beside", "root"] = "root"
+    shift = 0
+
+    def __init__(self, name: str, head: BlockHead, cache: Cache, reader: OpinionReader) -> None:
+        super().__init__(name, head, cache, reader)
+        self.head = head
+
+    def room(self, request: RequestView) -> int:
+        return int(free_slots(request) >= self.head.block_size)
+
+    def answer(self, questions: Sequence[Question], count: int) -> list[list[Opinion]]:
+        requests = [request for request, _ in questions]
+        self._write(requests)
+        segments = []
+        for request in requests:
+            progress = self._progress[request.id]
+            self._stamps.erase(request, progress)
+            block = Tree.chain(self.head.block(request.tokens[-1]))
+            segments.append(Segment(block, progress.written, request.pages, 0, progress.floor))
+        opinions = []
+        for request, logits in zip(requests, self.head.draft(Batch.build(segments), self._cache), strict=True):
+            # The paths are unknown. Only their lengths matter to the noise, and a penalty sees the last token again.
+            paths = [request.tokens[-1:] * depth for depth in range(len(logits))]
+            opinions.append(self._reader.read(logits, self.head.token_ids, request, paths, count))
+        return opinions
+
+    def _store(self, states: Tensor, batch: Batch) -> None:
+        self.head.store_context(states, batch, self._cache)

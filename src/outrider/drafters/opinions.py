@@ -1,0 +1,77 @@
+"""A learned drafter's logits, as an opinion on the token that the target will choose for one request."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from outrider.drafters.nodes import Opinion
+from outrider.ops import Ops
+from outrider.ops.native import core
+from outrider.penalties import adjusted, adjusts_logits
+from outrider.protocols import RequestView
+
+_SAMPLED_CANDIDATES = 32  # noise seldom lifts a token from further down
+_NEARLY_GREEDY = 1e-3
+
+
+class OpinionReader:
+    def __init__(self, ops: Ops, vocab_size: int, *, exact: bool = False) -> None:
+        """With `exact`, the first choice is what the target would sample from these same logits, however unlikely."""
+        self._ops, self._vocab_size, self._exact = ops, vocab_size, exact
+
+    def read(
+        self, logits: Tensor, token_ids: Tensor | None, request: RequestView, paths: Sequence[list[int]], count: int
+    ) -> list[Opinion]:
+        """One for each row of `logits`, whose columns are `token_ids` and which follows the drafts in its path."""
+        params, known = request.params, request.tokens
+        if token_ids is None:
+            logits = logits[:, : self._vocab_size].contiguous()
+        if adjusts_logits(params, len(known) - request.num_prompt_tokens):
+            rows = zip(self._spread(logits, token_ids), paths, strict=True)
+            history = request.num_prompt_tokens, request.stop_tokens
+            logits, token_ids = torch.stack([adjusted(row, params, known + path, *history) for row, path in rows]), None
+        sampled = params.temperature > _NEARLY_GREEDY
+        wanted = min(max(count, _SAMPLED_CANDIDATES) if sampled else count, logits.shape[1])
+        top = self._ops.top_tokens(logits / params.temperature if sampled else logits, wanted)
+        tokens = top.tokens if token_ids is None else torch.where(top.tokens < 0, -1, token_ids[top.tokens])
+        opinions = []
+        for row, (ids, logprobs) in enumerate(zip(tokens.tolist(), top.logprobs.tolist(), strict=True)):
+            position = len(known) + len(paths[row])
+            # A comparison with NaN is false, so a row that overflowed gives no opinion.
+            opinion = {t: math.exp(value) for t, value in zip(ids, logprobs, strict=True) if t >= 0 and value < 1}
+            if sampled and opinion:
+                opinion = _with_noise(opinion, request, position, count)
+            if self._exact and opinion and params.temperature:
+                opinion = _led_by(self._ops.sample(logits[row], params, request.noise_key, position), opinion)
+            opinions.append(opinion)
+        return opinions
+
+    def _spread(self, logits: Tensor, token_ids: Tensor | None) -> Tensor:
+        whole = logits.new_full((len(logits), self._vocab_size), -torch.inf)
+        whole[:, slice(logits.shape[1]) if token_ids is None else token_ids] = logits
+        return whole
+
+
+def _with_noise(probs: Opinion, request: RequestView, position: int, count: int) -> Opinion:
+    """The target takes the highest logit + temperature * noise, and the noise is known. Only its logits are not."""
+    params = request.params
+    kept, total, least = list[int](), 0.0, max(params.min_p * max(probs.values()), 1e-30)
+    for token, prob in probs.items():
+        if prob < least or total >= params.top_p or 0 < params.top_k <= len(kept):
+            total = 1.0
+            break
+        kept.append(token)
+        total += prob
+    noise = core.gumbel_noise(request.noise_key, position, kept)
+    scores = sorted(((math.log(probs[t]) + luck, t) for t, luck in zip(kept, noise, strict=True)), reverse=True)
+    shares = {token: math.exp(params.temperature * (score - scores[0][0])) for score, token in scores[:count]}
+    scale = min(total, 1.0) / sum(shares.values())
+    return {token: share * scale for token, share in shares.items()}
+
+
+def _led_by(winner: int, opinion: Opinion) -> Opinion:
+    if winner < 0 or winner == next(iter(opinion)):
+        return opinion
+    return {winner: 0.6} | {token: 0.4 * prob for token, prob in opinion.items() if token != winner}

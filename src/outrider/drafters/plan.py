@@ -1,0 +1,116 @@
+"""From the names that the user gave to one drafter, in two stages: check everything, and only then load."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from outrider.cache import Cache, CacheShape
+from outrider.config import Speculation
+from outrider.drafters.cut_head import NUM_FREQUENT, CutHead
+from outrider.drafters.ensemble import Ensemble
+from outrider.drafters.heads import Blockwise, Stepwise
+from outrider.drafters.learned import Learned
+from outrider.drafters.lookup import LookupDrafter
+from outrider.drafters.matching import MatchingDrafter, NgramDrafter, SuffixDrafter
+from outrider.drafters.opinions import OpinionReader
+from outrider.drafters.prior import Encoder, start_indexing
+from outrider.drafters.small_model import SmallModel
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.decoder import Decoder, cache_shape, weight_bytes
+from outrider.models.draft_source import HeadSource, ModelSource, open_drafter
+from outrider.models.heads import BlockHead
+from outrider.models.spec import DecoderSpec
+from outrider.ops import Ops
+from outrider.protocols import Drafter
+
+_Prior = Callable[[], Future[Any]]  # starts indexing at its first call
+
+_MATCHING = ("lookup", "ngram", "suffix")
+_DRAFT_MODEL_TYPE = "int8"
+
+
+class DrafterPlan:
+    """Fetches and checks every learned drafter when it is made, before the target's weights are touched."""
+
+    def __init__(
+        self, speculation: Speculation, target: Checkpoint, spec: DecoderSpec, weight_type: str, kv_dtype: torch.dtype
+    ) -> None:
+        if "mtp" in speculation.drafters:
+            raise ValueError("drafter 'mtp' is not supported yet; use 'auto', or a drafter's Hub id or folder")
+        self.speculation = speculation
+        self.sources = [
+            open_drafter(name, target, spec, speculation) for name in speculation.drafters if name not in _MATCHING
+        ]
+        self._weight_type, self._kv_dtype = weight_type, kv_dtype
+
+    @property
+    def weight_bytes(self) -> int:
+        total = 0
+        for source in self.sources:
+            if isinstance(source, HeadSource):
+                total += source.weight_bytes(self._weight_type)
+            elif not source.is_target:
+                total += weight_bytes(source.spec, _DRAFT_MODEL_TYPE)
+        return total
+
+    @property
+    def page_bytes(self) -> int:
+        """What the drafters' own layers add to each page of the cache."""
+        return sum(self._cache_shape(source).page_bytes for source in self.sources)
+
+    def build(self, ops: Ops, target: Decoder, encoder: Encoder, num_pages: int) -> Drafter | None:
+        prior = cache(lambda: start_indexing(encoder))
+        names, shape = self.speculation.drafters, self.speculation.shape
+        matching = [self._matching(name, ops, prior) for name in names if name in _MATCHING]
+        if not self.sources and len(matching) < 2:
+            return next(iter(matching), None)
+        has_draft_model = any(isinstance(source, ModelSource) and not source.is_target for source in self.sources)
+        guide = self._matching("lookup", ops, prior) if has_draft_model and not matching else None
+        learned = [self.load(source, ops, target, num_pages, prior) for source in self.sources]
+        return Ensemble(matching, learned, guide=guide, target_bytes=target.streamed_bytes, shape=shape)
+
+    def load(
+        self, source: HeadSource | ModelSource, ops: Ops, target: Decoder, num_pages: int, prior: _Prior
+    ) -> Learned:
+        own_cache = Cache(ops, self._cache_shape(source), num_pages)
+        reader = OpinionReader(ops, target.vocab_size, exact=isinstance(source, ModelSource) and source.is_target)
+        if isinstance(source, HeadSource):
+            head = source.load(ops, target, self._weight_type)
+            if isinstance(head, BlockHead):
+                return Blockwise(source.name, head, own_cache, reader)
+            return Stepwise(source.name, head, own_cache, reader)
+        if source.is_target:
+            return SmallModel(source.name, target, None, own_cache, reader, source.spec.max_positions)
+        model = Decoder(source.checkpoint, source.spec, ops, _DRAFT_MODEL_TYPE)
+        size = min(model.vocab_size, target.vocab_size)
+        cut = _cut_head(ops, source, model, size, prior()) if size > 1.5 * NUM_FREQUENT else None
+        return SmallModel(source.name, model, cut, own_cache, reader, source.spec.max_positions)
+
+    def _matching(self, name: str, ops: Ops, prior: _Prior) -> MatchingDrafter:
+        speculation = self.speculation
+        if name == "ngram":
+            return NgramDrafter(speculation.prompt_lookup_min, speculation.prompt_lookup_max)
+        if name == "suffix":
+            return SuffixDrafter(speculation.suffix_max_depth, speculation.suffix_corpus_tokens)
+        return LookupDrafter(ops, speculation.suffix_corpus_tokens, prior())
+
+    def _cache_shape(self, source: HeadSource | ModelSource) -> CacheShape:
+        if isinstance(source, HeadSource):
+            return source.cache_shape(self._kv_dtype)
+        exact = source.is_target and self._kv_dtype == torch.float32
+        return cache_shape(source.spec, "float32" if exact else _DRAFT_MODEL_TYPE)
+
+
+def _cut_head(ops: Ops, source: ModelSource, model: Decoder, size: int, prior: Future[Any]) -> CutHead | None:
+    if (index := prior.result()) is None:
+        return None
+    counts = torch.zeros(size, dtype=torch.int32)
+    known = np.frombuffer(index.counts(), dtype=np.int32)[:size]
+    counts[: len(known)] = torch.tensor(known)
+    untied = "lm_head.weight" in source.checkpoint.tensors
+    table = source.checkpoint.load("lm_head.weight").clone() if untied else model.embedding
+    return CutHead(ops, table[:size], model.norm, model.head, counts)
