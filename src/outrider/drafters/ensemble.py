@@ -5,6 +5,7 @@ tree from the opinions so far, and have a learned drafter run the likeliest node
 guesses well, the tree already runs several levels deep, and one pass of a draft model advances through all of them.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -125,7 +126,7 @@ class Ensemble(Drafter):
         self, number: int, everyone: list[_Guesses], drafts: list[Draft], market: Market
     ) -> list[Draft]:
         drafter, account = self.learned[number], self._accounts[number]
-        worth = _worth(drafts, market)
+        sizes, _ = _purchase(drafts, market)
         for turn in range(_MOST_PASSES):
             least, asked, mass = account.least_prob(market, turn), [], 0.0
             for guesses, draft in zip(everyone, drafts, strict=True):
@@ -152,10 +153,20 @@ class Ensemble(Drafter):
                 account.record_backlog(long, perf_counter() - started)
                 started = perf_counter()
             self._ask(number, asked)
+            # Both trees are valued by what is known now. Otherwise good and bad news would drown the pass's own effect.
+            before = sum(map(self._expected_tokens, everyone, drafts, sizes)) - market.row_costs[sum(sizes)]
             drafts = [self._grow(guesses) for guesses in everyone]
-            before, worth = worth, _worth(drafts, market)
+            sizes, worth = _purchase(drafts, market)
             account.record_pass(turn, mass, worth - before, rows, perf_counter() - started)
         return drafts
+
+    def _expected_tokens(self, guesses: _Guesses, draft: Draft, size: int) -> float:
+        """From the tree's first `size` drafts, by the opinions now in."""
+        chances = [1.0]
+        for token, parent in zip(draft.tree.tokens[1 : size + 1], draft.tree.parents[1:], strict=False):
+            ranked = self._rank(guesses, draft.nodes[parent], with_guide=False)
+            chances.append(chances[parent] * next((prob for prob, other in ranked if other == token), 0.0))
+        return sum(chances[1:])
 
     def _fill_shapes(self, everyone: list[_Guesses]) -> list[Tree]:
         for drafter in self.learned:
@@ -267,5 +278,9 @@ def _max_depth(request: RequestView) -> int:
     return request.max_length - len(request.tokens) - 1  # a step also yields a token that is no draft
 
 
-def _worth(drafts: Sequence[Draft], market: Market) -> float:
-    return market.best_purchase(sorted((chance for draft in drafts for chance in draft.chances[1:]), reverse=True))[1]
+def _purchase(drafts: Sequence[Draft], market: Market) -> tuple[list[int], float]:
+    """How many drafts of each tree are worth verifying, and the tokens that they gain net of their cost."""
+    chances = sorted(((chance, i) for i, draft in enumerate(drafts) for chance in draft.chances[1:]), reverse=True)
+    count, worth = market.best_purchase(chance for chance, _ in chances)
+    sizes = Counter(index for _, index in chances[:count])
+    return [sizes[index] for index in range(len(drafts))], worth
