@@ -98,7 +98,7 @@ def test_help_imports_nothing_heavy():
     script = """
 import contextlib, sys
 from outrider.cli import main
-for command in ([], ["generate"], ["chat"], ["bench"]):
+for command in ([], ["generate"], ["chat"], ["bench"], ["check"]):
     with contextlib.suppress(SystemExit):
         main([*command, "--help"])
 sys.exit(" ".join({"torch", "transformers", "numpy", "matplotlib"} & set(sys.modules)) or 0)

@@ -28,7 +28,7 @@ def format_report(report: dict[str, Any]) -> str:
 def _row_costs(report: dict[str, Any]) -> list[str]:
     rows = [(str(one["rows"]), f"{one['seconds'] * 1e3:.1f}", f"{one['ratio']:.2f}x") for one in report["passes"]]
     title = f"One pass after {report['num_context_tokens']} tokens of context"
-    return [title, "", *_table([("rows", "ms", "ratio"), *rows]), ""]
+    return [title, "", *table([("rows", "ms", "ratio"), *rows]), ""]
 
 
 def _comparison(report: dict[str, Any]) -> list[str]:
@@ -42,7 +42,7 @@ def _comparison(report: dict[str, Any]) -> list[str]:
     rows = [*_HEADINGS, *(_cells(task, figures) for task, figures in tasks), _cells("overall", overall)]
     if report["share_prefill"]:
         rows = [row[:_FIRST_TOKEN_COLUMN] + row[_FIRST_TOKEN_COLUMN + 1 :] for row in rows]
-    lines = [title, "", *_table(rows), ""]
+    lines = [title, "", *table(rows), ""]
     if concurrency > 1:
         lines.append("Speeds are by the wall time of whole groups, prefill included.")
     if overall["num_looping"]:
@@ -57,22 +57,22 @@ def _cells(task: str, figures: dict[str, Any]) -> tuple[str, ...]:
     return (
         " ".join(task.split()),
         str(figures["num_prompts"]),
-        _number(plain["tokens_per_second"], "{:.1f}"),
-        _number(speculative["tokens_per_second"], "{:.1f}"),
-        _number(figures["speedup"], "{:.2f}x"),
-        _number(interval, "{0[0]:.2f}-{0[1]:.2f}"),
-        _number(speculative["tokens_per_step"], "{:.2f}"),
-        _number(speculative["rows_per_step"], "{:.1f}"),
-        _number(None if None in waits else waits, "{0[0]:.2f}, {0[1]:.2f} s"),
+        number(plain["tokens_per_second"], "{:.1f}"),
+        number(speculative["tokens_per_second"], "{:.1f}"),
+        number(figures["speedup"], "{:.2f}x"),
+        number(interval, "{0[0]:.2f}-{0[1]:.2f}"),
+        number(speculative["tokens_per_step"], "{:.2f}"),
+        number(speculative["rows_per_step"], "{:.1f}"),
+        number(None if None in waits else waits, "{0[0]:.2f}, {0[1]:.2f} s"),
         "yes" if figures["identical"] else "NO",
     )
 
 
-def _number(value: object, form: str) -> str:
+def number(value: object, form: str) -> str:
     return "-" if value is None else form.format(value)
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
     """Never wrapped or cut to the terminal's width, so that it can be pasted whole."""
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return [

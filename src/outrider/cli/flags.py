@@ -44,7 +44,11 @@ SAMPLING_FLAGS: dict[str, tuple[Any, str | None, str]] = {
 ENGINE_FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "quantization": (str, "int8", "Quantise the weights as they load."),
     "dtype": (str, "TYPE", "The weights' type: auto, float32, bfloat16 or float16."),
-    "drafter": (list[str], "NAME", "auto, none, lookup, ngram or suffix. Repeat to merge several."),
+    "drafter": (
+        list[str],
+        "NAME",
+        "auto, none, lookup, ngram, suffix, or the Hub id or folder of a draft head or model. May repeat.",
+    ),
     "num_speculative_tokens": (int, "N", "Draft a fixed chain of this length, not a planned tree."),
     "speculative_token_tree": (str, "PATHS", "Draft a fixed tree, as in '[(0,), (1,), (0, 0)]'."),
     "speculative_config": (str, "JSON", "vLLM's form of the three flags above."),

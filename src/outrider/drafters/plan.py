@@ -1,9 +1,11 @@
 """From the names that the user gave to one drafter, in two stages: check everything, and only then load."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from copy import copy
+from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -42,10 +44,21 @@ class DrafterPlan:
         if "mtp" in speculation.drafters:
             raise ValueError("drafter 'mtp' is not supported yet; use 'auto', or a drafter's Hub id or folder")
         self.speculation = speculation
-        self.sources = [
-            open_drafter(name, target, spec, speculation) for name in speculation.drafters if name not in _MATCHING
-        ]
+        learned = [name for name in speculation.drafters if name not in _MATCHING]
+        self.source_of = {name: open_drafter(name, target, spec, speculation) for name in learned}
         self._weight_type, self._kv_dtype = weight_type, kv_dtype
+
+    def select(self, names: Sequence[str], chain: int | None = None) -> Self:
+        """A plan for some of these drafters, or any that match text, with a fixed chain or else planned trees."""
+        plan = copy(self)
+        shape = None if chain is None else tuple((0,) * depth for depth in range(1, chain + 1))
+        plan.speculation = replace(self.speculation, drafters=tuple(names), shape=shape)
+        plan.source_of = {name: self.source_of[name] for name in names if name not in _MATCHING}
+        return plan
+
+    @property
+    def sources(self) -> list[HeadSource | ModelSource]:
+        return list(self.source_of.values())
 
     @property
     def weight_bytes(self) -> int:

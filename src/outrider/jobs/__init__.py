@@ -1,1 +1,1 @@
-"""What the commands do, apart from parsing and display. Outside `bench`, no module here imports torch itself."""
+"""What the commands do, apart from parsing and display. Only `bench` and `check` import torch themselves."""

@@ -22,6 +22,7 @@ _MODEL_FILES = (
     "chat_template.*",
     "*.safetensors",
     "pytorch_model*.bin",
+    "mask_embedding.pt",
 )
 _NUM_SAMPLES, _SAMPLE_BYTES = 512, 4096
 
@@ -42,6 +43,7 @@ def describe_run(
     return {
         "the prompts": prompts.hexdigest(),
         "the model": _model_digest(runner),
+        "the drafter's files": [_folder_digest(source.checkpoint.folder) for source in runner.drafters.sources] or None,
         "the drafting options": asdict(options.speculation),
         **{"--" + name.replace("_", "-"): value for name, value in settings.items()},
     }
@@ -51,6 +53,10 @@ def _model_digest(runner: "Runner") -> str:
     folder = runner.checkpoint.folder
     if not Path(runner.options.model).expanduser().is_dir():
         return folder.name  # a Hub snapshot is named after its commit, and its weights may not be here yet
+    return _folder_digest(folder)
+
+
+def _folder_digest(folder: Path) -> str:
     digest = sha256()
     for path in sorted(path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()):
         size = path.stat().st_size

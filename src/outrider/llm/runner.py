@@ -4,11 +4,12 @@ import random
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
+from copy import copy
 from hashlib import sha256
 from time import perf_counter, sleep
-from typing import Any
+from typing import Any, Self
 
-from outrider.cache import Cache
+from outrider.cache import Cache, CacheShape
 from outrider.config import EngineOptions, SamplingParams, checks
 from outrider.drafters import DrafterPlan
 from outrider.engine.loop import Engine
@@ -22,7 +23,7 @@ from outrider.llm.prompts import Messages, Prompt, check_request, check_text_len
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.decoder import Decoder, cache_shape, weight_bytes
 from outrider.models.spec import DecoderSpec
-from outrider.ops import select_ops
+from outrider.ops import Ops, select_ops
 from outrider.text.messages import check_text
 from outrider.text.tokenizer import Tokenizer
 
@@ -56,7 +57,10 @@ class Runner:
         self.tokenizer = Tokenizer.load(self.checkpoint.folder, trust_remote_code=options.trust_remote_code)
         ends = {*self.checkpoint.stop_token_ids, self.tokenizer.eos_token_id}
         self._end_tokens = frozenset(token for token in ends if token is not None and token < spec.vocab_size)
-        self._seeds = random.Random(options.seed)
+        self._reset()
+
+    def _reset(self) -> None:
+        self._seeds = random.Random(self.options.seed)
         self._lock = threading.Lock()
         self._blocked: set[int] = set()  # threads that wait for the lock
         self._abandoned: deque[Request] = deque()
@@ -64,16 +68,32 @@ class Runner:
 
     def load(self, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
         """Read the weights, downloading them if need be. `progress` hears of each layer."""
-        options, memory = self.options, self._memory
         ops = select_ops(self.weight_type)
         self.checkpoint.fetch_weights()
-        model = Decoder(self.checkpoint, self.spec, ops, self.weight_type, progress)
+        self._start(Decoder(self.checkpoint, self.spec, ops, self.weight_type, progress), ops)
+
+    def with_drafters(self, drafters: DrafterPlan) -> Self:
+        """A runner with its own engine, caches and drafter, on the same weights. It is loaded if this one is."""
+        other = copy(self)
+        other.drafters = drafters
+        other._reset()
+        if (engine := self._engine) is not None:
+            assert isinstance(engine.model, Decoder)
+            other._start(engine.model, engine.ops)
+        return other
+
+    def _start(self, model: Decoder, ops: Ops) -> None:
+        options, memory = self.options, self._memory
         drafter = self.drafters.build(ops, model, self.tokenizer, memory.num_pages)
         pool = PagePool(memory.num_pages, memory.num_warm_pages)
         scheduler = Scheduler(pool, options.max_num_seqs, options.max_num_batched_tokens, options.enable_prefix_caching)
-        shape = options.speculation.shape
+        shape = self.drafters.speculation.shape
         planner = AdaptivePlanner() if shape is None else FixedPlanner(shape)
         self._engine = Engine(model, ops, Cache(ops, self._cache_shape, memory.num_pages), scheduler, drafter, planner)
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        return self._cache_shape
 
     @property
     def engine(self) -> Engine:
@@ -149,7 +169,7 @@ class Runner:
         check_request(tokens, params, self._stop_tokens(params), self.spec.vocab_size, self.max_model_len)
         if params.prediction is not None:
             check_text(params.prediction, "prediction")
-            if "lookup" not in self.options.speculation.drafters:
+            if "lookup" not in self.drafters.speculation.drafters:
                 raise ValueError("prediction needs the 'lookup' drafter; add it to drafter, or leave prediction out")
         return Generation(self.tokenizer, text, tokens, params)
 
