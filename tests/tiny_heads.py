@@ -1,11 +1,12 @@
 """Seeded random draft heads for the models of tiny.py."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 KINDS = ("eagle", "eagle3", "dflash")
 
@@ -98,3 +99,20 @@ def _layer(kind: str, config: dict[str, Any], is_first: bool) -> dict[str, tuple
     if config["model_type"] == "qwen3":
         shapes["self_attn.q_norm.weight"] = shapes["self_attn.k_norm.weight"] = (head_dim,)
     return shapes
+
+
+def rewrite(source: Path, folder: Path, change: Callable = dict, files: str = "safetensors", **config: Any) -> Path:
+    """Copy a checkpoint's config and tensors with changes, as "safetensors", "bin" or "shards". None drops a key."""
+    folder.mkdir(parents=True)
+    merged = json.loads((source / "config.json").read_text()) | config
+    (folder / "config.json").write_text(json.dumps({key: value for key, value in merged.items() if value is not None}))
+    pickled = source / "pytorch_model.bin"
+    tensors = change(torch.load(pickled) if pickled.exists() else load_file(source / "model.safetensors"))
+    if files == "bin":
+        torch.save(tensors, folder / "pytorch_model.bin")
+    elif files == "shards":
+        for shard in range(2):
+            save_file(dict(list(tensors.items())[shard::2]), folder / f"model-0000{shard + 1}-of-00002.safetensors")
+    else:
+        save_file(tensors, folder / "model.safetensors")
+    return folder

@@ -55,7 +55,7 @@ def detect_kind(checkpoint: Checkpoint) -> str:
         return "eagle3"
     if any(name.startswith("model.") for name in tensors):
         return "draft_model"
-    if any(name.startswith("midlayer.") or name == "d2t" for name in tensors):
+    if any(name.startswith("midlayer.") for name in tensors) or {"d2t", "norm.weight"} <= tensors.keys():
         return "eagle3"
     # A model saved without its "model." prefix has a final norm, which EAGLE lacks.
     is_eagle = "fc.weight" in tensors or ("norm.weight" not in tensors and "layers.0.mlp.up_proj.weight" in tensors)
