@@ -114,7 +114,7 @@ def remedy(report, cause):
 
 
 def test_a_healthy_head_is_blamed_for_nothing(target, healthy):
-    assert examine(target, healthy)["trials"] == []
+    assert examine(target, healthy)["trials"] is None
     report = examine(target, healthy, "--diagnose")
     assert (report["verdict"], report["diagnosis"], report["vocabulary_coverage"]) == ("ok", None, 1)
     assert report["acceptance"]["depths"][0]["conditional"] > 0.9 and report["fit"]["taps"] == TAPS
@@ -180,6 +180,15 @@ def test_draft_models(target, tmp_path):
     stranger = examine(target, make_model(tmp_path, seed=3))
     assert stranger["diagnosis"]["cause"] == "another_family"
     assert [trial["cause"] for trial in stranger["trials"]] == ["template"]
+
+
+@pytest.mark.parametrize("name", ["eagle1", "eagle3", "eagle3-specforge", "eagle3-speculators", "dflash"])
+def test_every_layout_can_be_diagnosed(shared, tmp_path, name):
+    head, model = shared / "fixtures" / name, shared / "fixtures/target-llama"
+    (prompts := tmp_path / "prompts.txt").write_text("hello")
+    flags = "--prompts", prompts, "--raw", "--max-tokens", 8, "--ignore-eos", "--no-speed", "--diagnose", "--json"
+    [report] = json.loads(outrider("check", model, "--drafter", head, *flags).out)["drafters"]
+    assert ("taps" in {trial["cause"] for trial in report["trials"]}) == (name != "eagle1")
 
 
 def test_a_drafter_that_proposes_nothing(target):

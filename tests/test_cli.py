@@ -105,7 +105,7 @@ sys.exit(" ".join({"torch", "transformers", "numpy", "matplotlib"} & set(sys.mod
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.count("--max-model-len") == 3
+    assert done.stdout.count("--max-model-len") == 4
 
 
 def test_version():

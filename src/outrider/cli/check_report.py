@@ -57,8 +57,11 @@ def _acceptance(acceptance: dict[str, Any]) -> list[str]:
 
 def _diagnosis(drafter: dict[str, Any]) -> list[str]:
     lines = []
-    if (trials := drafter["trials"]) and drafter["verdict"] != "misconfigured":
-        lines.append(f"Tried, with no gain beyond noise: {', '.join(dict.fromkeys(one['cause'] for one in trials))}")
+    if drafter["trials"] is not None and drafter["verdict"] != "misconfigured":
+        if causes := dict.fromkeys(trial["cause"] for trial in drafter["trials"]):
+            lines.append(f"Tried, with no gain beyond noise: {', '.join(causes)}")
+        if "template" not in causes:
+            lines.append("The template was not judged: that needs answers with it and without, neither empty nor loops")
     if found := drafter["diagnosis"]:
         lines += [f"Cause ({found['cause'].replace('_', ' ')}): {found['finding']}", f"Remedy: {found['remedy']}"]
     return ["", *lines] if lines else []

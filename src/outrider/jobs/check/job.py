@@ -85,7 +85,7 @@ class Check:
         acceptance = count_acceptance(outputs, self._chain)
         first = acceptance["depths"][0]["conditional"]
         coverage = _coverage(source, outputs) if isinstance(source, HeadSource) else None
-        verdict, diagnosis, trials = "unmeasured" if first is None else "ok", None, []
+        verdict, diagnosis, trials = "unmeasured" if first is None else "ok", None, None
         if source is not None and first is not None and (diagnose or first < LOW_ACCEPTANCE):
             trials = self._try_causes(name, outputs, stage)
             if best := best_trial(trials):

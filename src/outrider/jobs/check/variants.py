@@ -53,7 +53,7 @@ def _tap_keys(source: HeadSource, num_layers: int) -> dict[str, int]:
                 taps = recorded_taps({parent: {key: ids}} if parent else {key: ids}, num_layers)
             except ValueError:  # a key that another overrides can hold anything
                 continue
-            if taps == source.taps:
+            if taps == source.taps and isinstance(ids, list):
                 keys[f"{parent}.{key}" if parent else key] = taps[0] - min(ids)
     if keys:
         return keys
