@@ -315,6 +315,24 @@ class TestAttention:
         arguments = case.store(ops, case.qkv, case.batch, case.kv), case.batch, case.kv, heads.size**-0.5, window
         assert_close(ops.attend(*arguments), ops.twin().attend(*arguments))
 
+    @pytest.mark.parametrize("window", [0, 4])
+    @pytest.mark.parametrize("both_ways", [False, True])
+    def test_floors_and_blocks_match_the_twin(self, ops, window, both_ways):
+        case = Sequences(ops, Heads(6, 2, 24), torch.float16, [(chain(7), 0), (chain(9), 30), (chain(1), 17)])
+        queries = case.store(ops, case.qkv, case.batch, case.kv)
+        batch = Batch.build(
+            [(*sequence, 0, floor) for sequence, floor in zip(case.sequences, (0, 19, 17), strict=True)]
+        )
+        case.kv.data[:, case.sequences[1][2][0]] = NAN
+        arguments = queries, batch, case.kv, 0.2, window, both_ways
+        assert_close(ops.attend(*arguments), ops.twin().attend(*arguments))
+
+    def test_a_tree_grown_over_two_passes_has_the_bits_of_one(self, ops):
+        case = Sequences(ops, Heads(6, 2, 24), torch.float16, [(random_tree(13, 1), 26), (random_tree(6, 2), 3)])
+        whole = case.run(case.qkv, case.batch, case.kv, 0)
+        later, rows = Batch.build([(*case.sequences[0], 8), (*case.sequences[1], 1)]), [*range(8, 13), *range(14, 19)]
+        assert_same_bits(case.run(case.qkv[rows], later, case.kv, 0), whole[rows])
+
     def test_the_widest_head_with_scores_far_apart(self, ops):
         case = Sequences(ops, Heads(6, 1, 256), torch.float16, [(random_tree(5, 0), 30)])
         arguments = case.store(ops, case.qkv, case.batch, case.kv), case.batch, case.kv, 3.0, 0

@@ -15,7 +15,8 @@ from tiny_heads import KINDS, make_head
 
 from outrider import LLM, SamplingParams
 from outrider.batch import PAGE_SIZE
-from outrider.drafters import cut_head, ensemble, heads, plan
+from outrider.drafters import cut_head, ensemble, heads, passes, plan
+from outrider.drafters.account import Account
 from outrider.drafters.opinions import OpinionReader
 from outrider.engine.planner import FixedPlanner
 from outrider.protocols import Budget, Market
@@ -114,8 +115,8 @@ def test_a_dynamic_tree_is_upstreams_when_drafting_is_free(shared, monkeypatch, 
     expected = load_file(folder / "expected.safetensors")
     top_k, depth, size = expected["tree_params"].tolist()
     monkeypatch.setattr(ensemble, "_CANDIDATES", top_k)
-    monkeypatch.setattr(ensemble, "_PASS_NODES", top_k)
-    monkeypatch.setattr(ensemble, "_MOST_PASSES", depth + 1)
+    monkeypatch.setattr(passes, "_PASS_NODES", top_k)
+    monkeypatch.setattr(passes, "_MOST_PASSES", depth + 1)
     llm = LLM(folder.parent / "target-llama", drafter=folder)
     planner = llm._runner.engine.planner = FixedPlanner(())
     planner._budget = Budget([0.0] * (size - 1), market=Market([0.0] * size, 1e-9, 1.0))
@@ -232,19 +233,19 @@ def test_a_fixed_tree_is_filled_even_with_low_ranks(target, drafter):
 
 
 def count_passes(llm):
-    [learned], passes = llm._runner.engine.drafter.learned, []
+    [learned], asked = llm._runner.engine.drafter.learned, []
     real = learned.answer
-    learned.answer = lambda questions, count: passes.append(questions) or real(questions, count)
-    return passes
+    learned.answer = lambda questions, count: asked.append(questions) or real(questions, count)
+    return asked
 
 
 def test_lookup_lets_one_pass_of_a_draft_model_advance_several_levels(target, tmp_path):
     twin = shutil.copytree(target, tmp_path / "twin")
     llm, prompt = LLM(target, drafter=twin, num_speculative_tokens=6, quantization="int8"), ids(random_tokens(9))
-    passes = count_passes(llm)
-    output, cold = answer(llm, prompt, greedy(64)), len(passes)
+    asked = count_passes(llm)
+    output, cold = answer(llm, prompt, greedy(64)), len(asked)
     assert output.metrics.num_accepted_tokens == output.metrics.num_draft_tokens == 54
-    assert answer(llm, prompt, greedy(64)).metrics.num_accepted_tokens == 54 and len(passes) - cold < 0.8 * cold
+    assert answer(llm, prompt, greedy(64)).metrics.num_accepted_tokens == 54 and len(asked) - cold < 0.8 * cold
 
 
 @pytest.mark.parametrize(("target_size", "draft_size"), [(320, 384), (384, 320)])
@@ -311,6 +312,29 @@ def test_merging_learns_whom_to_believe(target, drafters):
     answer(llm, ids(random_tokens(9, 1)), replace(params, max_tokens=200))
     metrics = answer(llm, ids(random_tokens(9, 2)), params).metrics
     assert metrics.num_accepted_tokens > 0.85 * metrics.num_draft_tokens
+
+
+def test_a_drafter_that_is_never_right_is_named_once(target, drafters, caplog):
+    with caplog.at_level(logging.WARNING, "outrider"):
+        answer(LLM(target, drafter=target, num_speculative_tokens=1), ids([4, 5]), greedy(300))
+        assert not caplog.text
+        answer(LLM(target, drafter=drafters["eagle3"], num_speculative_tokens=1), ids([4, 5]), greedy(300))
+    assert caplog.text.count("outrider check") == 1 and str(drafters["eagle3"]) in caplog.text
+
+
+def test_a_long_prompt_does_not_keep_the_drafter_from_a_short_one(target, monkeypatch):
+    monkeypatch.setattr(Account, "allows", lambda self, market, turn, mass, rows, backlog, steps: backlog < 100)
+    llm = LLM(target, drafter=target)
+    results = llm.generate([ids(random_tokens(length, length)) for length in (300, 20)], greedy(40))
+    long, short = (result.outputs[0].metrics.num_accepted_tokens for result in results)
+    assert long == 0 and short > 0
+
+
+def test_a_planned_head_does_not_cost_a_long_prefix_hit(target, drafters):
+    llm, prompt = LLM(target, drafter=drafters["eagle3"]), ids(random_tokens(40 * PAGE_SIZE + 1))
+    answer(llm, prompt, greedy(1, speculate=False))
+    llm._runner.engine.drafter.learned[0].active = True
+    assert llm.generate(prompt, greedy(8))[0].num_cached_tokens == 40 * PAGE_SIZE
 
 
 def test_vllms_speculative_config_runs_a_head(target, drafters):

@@ -10,8 +10,9 @@ from outrider.protocols import Market
 
 _KNEE = 12  # about the rows that double the time of a pass
 _PROBING_SHARE = 0.01  # of the time
-_FIRST_ALLOWANCE, _MOST_IDLE_ALLOWANCE = 3.0, 3.0  # in plain steps
+_ALLOWANCE = 3.0  # in plain steps: at the start, and the most that is kept while the drafter pays
 _FIRST_YIELDS = (0.8, 0.55, 0.55)  # by the pass's number in its step; the last also covers later ones
+_SERIES = 2  # a step's passes together are worth about this many times the first
 _RECENT = 0.06
 _IDLE_STEPS = 8
 
@@ -22,8 +23,9 @@ class Account:
         self._relative_size = relative_size
         self._pass_seconds = 0.0  # for one row
         self._row_seconds = 0.0  # in a long run of rows
+        self._timed_passes = self._timed_rows = False
         self._gains, self._masses = [3 * value for value in _FIRST_YIELDS], [3.0] * len(_FIRST_YIELDS)
-        self._allowance = _FIRST_ALLOWANCE
+        self._allowance = _ALLOWANCE
         self._steps_since_profit = 0 if relative_size < 0.5 else _IDLE_STEPS
 
     @property
@@ -33,8 +35,9 @@ class Account:
     def start_step(self, market: Market, num_requests: int) -> None:
         self._allowance += _PROBING_SHARE
         self._steps_since_profit += 1
-        if not self._pass_seconds:
+        if not self._timed_passes:
             self._pass_seconds = self._relative_size * market.plain_seconds / _slowdown(num_requests)
+        if not self._timed_rows:
             self._row_seconds = self._pass_seconds / _KNEE
 
     def least_prob(self, market: Market, number: int) -> float:
@@ -44,9 +47,9 @@ class Account:
     def allows(self, market: Market, number: int, mass: float, rows: int, backlog: int, steps_left: float) -> bool:
         """`mass` sums the chances of the pass's nodes. The `backlog` is run first, and serves all the steps left."""
         worth = self._yield(number) * mass / market.tokens_per_second - self._pass_seconds * _slowdown(rows)
-        if worth > backlog * self._row_seconds / steps_left:
+        if _SERIES * worth * steps_left > backlog * self._row_seconds:
             self._steps_since_profit = 0
-            self._allowance = min(self._allowance, _MOST_IDLE_ALLOWANCE)
+            self._allowance = min(self._allowance, _ALLOWANCE)
             return True
         loss = (backlog * self._row_seconds - worth) / market.plain_seconds
         if loss > self._allowance:
@@ -58,10 +61,14 @@ class Account:
         number = min(number, len(self._gains) - 1)
         self._gains[number] += gain - _RECENT * self._gains[number]
         self._masses[number] += mass - _RECENT * self._masses[number]
-        self._pass_seconds = _follow(self._pass_seconds, seconds / _slowdown(rows))
+        seconds /= _slowdown(rows)
+        self._pass_seconds = _follow(self._pass_seconds, seconds) if self._timed_passes else seconds
+        self._timed_passes = True
 
     def record_backlog(self, rows: int, seconds: float) -> None:
-        self._row_seconds = _follow(self._row_seconds, seconds / _slowdown(rows) / _KNEE)
+        seconds /= _slowdown(rows) * _KNEE
+        self._row_seconds = _follow(self._row_seconds, seconds) if self._timed_rows else seconds
+        self._timed_rows = True
 
     def _yield(self, number: int) -> float:
         number = min(number, len(self._gains) - 1)
@@ -74,4 +81,4 @@ def _slowdown(rows: int) -> float:
 
 def _follow(usual: float, seconds: float) -> float:
     """A pass that was slow may have been interrupted, but one that was fast was fast."""
-    return usual + 0.25 * (min(seconds, 2 * usual) - usual)
+    return min(usual + 0.2 * (min(seconds, 2 * usual) - usual), 1.25 * seconds)

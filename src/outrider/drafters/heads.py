@@ -33,6 +33,11 @@ class _Fed(Learned):
         self._stamps = Stamps()
         self._progress: dict[int, Progress] = {}
 
+    def _has_states(self, request: RequestView) -> bool:
+        """False when a preempted request is back from a prefix hit, and the target has yet to run a row of it."""
+        progress = self._progress.get(request.id)
+        return progress is not None and progress.admission == request.num_admissions
+
     def backlog(self, request: RequestView) -> int:
         return len(request.tokens) - 1 - self._progress[request.id].written
 
@@ -115,7 +120,7 @@ class Stepwise(_Fed):
         self._scratch: dict[int, tuple[Scratch, list[Tensor]]] = {}  # with the feedback of each of its rows
 
     def room(self, request: RequestView) -> int:
-        return free_slots(request)
+        return free_slots(request) if self._has_states(request) else 0
 
     def answer(self, questions: Sequence[Question], count: int) -> list[list[Opinion]]:
         segments, inputs, rows, end = [], [], list[int](), 0
@@ -161,7 +166,7 @@ class Blockwise(_Fed):
         self.head = head
 
     def room(self, request: RequestView) -> int:
-        return int(free_slots(request) >= self.head.block_size)
+        return int(self._has_states(request) and free_slots(request) >= self.head.block_size)
 
     def answer(self, questions: Sequence[Question], count: int) -> list[list[Opinion]]:
         requests = [request for request, _ in questions]

@@ -1,4 +1,4 @@
-"""One step's guesses for one request, and what each drafter thinks of them."""
+"""A path of guessed tokens, and what each drafter thinks comes next."""
 
 from dataclasses import dataclass, field
 
@@ -20,6 +20,3 @@ class Node:
         if token not in self.children:
             self.children[token] = Node([*self.path, token], self)
         return self.children[token]
-
-    def hear(self, drafter: int, opinion: Opinion) -> None:
-        self.opinions[drafter], self.ranked = opinion, None

@@ -1,0 +1,111 @@
+"""One request's guesses in one step: the opinions that are in so far, and the trees that they imply."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from outrider.config import Shape
+from outrider.drafters.learned import Learned
+from outrider.drafters.matching import MatchingDrafter
+from outrider.drafters.nodes import Node, Opinion
+from outrider.drafters.pool import Pool
+from outrider.drafters.search import Draft, best_first, fill_shape
+from outrider.protocols import RequestView
+
+
+@dataclass
+class Panel:
+    """Who gives opinions. They are numbered: the learned drafters first, then the matching ones."""
+
+    learned: Sequence[Learned]
+    matching: Sequence[MatchingDrafter]
+    guided: bool  # the one matching drafter only suggests rows for a draft model's passes, and has no vote
+    pool: Pool = field(default_factory=Pool)
+
+
+class Guesses:
+    def __init__(self, panel: Panel, request: RequestView, num_candidates: int) -> None:
+        self.request, self.num_candidates, self.root = request, num_candidates, Node([])
+        self.num_run = [0] * len(panel.learned)  # nodes, by each learned drafter
+        self._panel = panel
+        self._max_depth = request.max_length - len(request.tokens) - 1  # a step also yields a token that is no draft
+        self._by_depth: dict[int, list[Opinion]] = {}  # from block drafters
+
+    def grow(self, min_probs: Sequence[float], *, with_guide: bool = False) -> Draft:
+        rank = partial(self._rank, with_guide=with_guide)
+        return best_first(self.root, self.request.tokens[-1], rank, min_probs, self._max_depth)
+
+    def fill(self, shape: Shape, *, with_guide: bool = False) -> tuple[Draft, list[int]]:
+        rank = partial(self._rank, with_guide=with_guide)
+        return fill_shape(self.root, self.request.tokens[-1], rank, shape, self._max_depth)
+
+    def expected_tokens(self, draft: Draft, size: int) -> float:
+        """From an earlier tree's first `size` drafts, by the opinions now in."""
+        chances = [1.0]
+        for token, parent in zip(draft.tree.tokens[1 : size + 1], draft.tree.parents[1:], strict=False):
+            ranked = self._rank(draft.nodes[parent], with_guide=False)
+            chances.append(chances[parent] * next((prob for prob, other in ranked if other == token), 0.0))
+        return sum(chances[1:])
+
+    def runnable(self, number: int, draft: Draft, wanted: Sequence[int]) -> list[int]:
+        """Those of the wanted nodes that a learned drafter has not seen, and can run in its next pass."""
+        drafter = self._panel.learned[number]
+        room = drafter.room(self.request) - self.num_run[number]
+        chosen: list[int] = []
+        for index in wanted:
+            node = draft.nodes[index]
+            if len(chosen) >= room or number in node.opinions or len(node.path) >= self._max_depth:
+                continue
+            if (
+                node.parent is None
+                or (drafter.reach != "root" and number in node.parent.opinions)
+                or (drafter.reach == "beside" and draft.tree.parents[index] in chosen)
+            ):
+                chosen.append(index)
+        return chosen
+
+    def hear(self, number: int, nodes: Sequence[Node], opinions: list[Opinion]) -> None:
+        """Take in a learned drafter's answer."""
+        self.num_run[number] += len(nodes)
+        if self._panel.learned[number].reach != "root":
+            for node, opinion in zip(nodes, opinions, strict=True):
+                node.opinions[number], node.ranked = opinion, None
+            return
+        self._by_depth[number], self.root.opinions[number] = opinions, opinions[0]
+        everywhere = [self.root]
+        for node in everywhere:
+            node.ranked = None
+            everywhere += node.children.values()
+
+    def learn(self, tokens: Sequence[int]) -> None:
+        """Teach the pool with the tokens that really came."""
+        node = self.root
+        for token in tokens:
+            if any((votes := self._votes(node)).values()):
+                self._panel.pool.learn(votes, token)
+            node = node.child(token)
+
+    def _rank(self, node: Node, *, with_guide: bool) -> list[tuple[float, int]]:
+        panel = self._panel
+        if node.ranked is None:
+            for number, opinions in self._by_depth.items():
+                if len(node.path) < len(opinions):
+                    node.opinions[number] = opinions[len(node.path)]
+            if not panel.guided:
+                self._hear_matching(node)
+            votes = self._votes(node)
+            node.ranked = panel.pool.ranked(votes) if any(votes.values()) else []
+        if node.ranked or not (with_guide and panel.guided):
+            return node.ranked
+        self._hear_matching(node)
+        return [(prob, token) for token, prob in node.opinions[len(panel.learned)].items()]
+
+    def _hear_matching(self, node: Node) -> None:
+        for number, drafter in enumerate(self._panel.matching, len(self._panel.learned)):
+            if number not in node.opinions:
+                node.opinions[number] = drafter.opinion(self.request, node.path, self.num_candidates)
+
+    def _votes(self, node: Node) -> dict[int, Opinion]:
+        if not self._panel.guided:
+            return node.opinions
+        return {number: opinion for number, opinion in node.opinions.items() if number < len(self._panel.learned)}

@@ -1,0 +1,50 @@
+"""When a learned drafter gets a pass, on made-up times. No clock is read."""
+
+import pytest
+
+from outrider.drafters.account import Account
+from outrider.protocols import Market
+
+MARKET = Market([0.0], tokens_per_second=20, plain_seconds=0.1)
+
+
+def simulate(account, gains, pass_seconds, steps=2000, backlog=0):
+    """Passes a step and the share of time that they take, if a step's k-th pass adds `gains[k]` tokens."""
+    passes = seconds = 0
+    for _ in range(steps):
+        account.start_step(MARKET, 1)
+        for turn, gain in enumerate(gains):
+            mass, rows = 0.5**turn, 0 if turn else backlog
+            if not account.allows(MARKET, turn, mass, 1, rows, 32):
+                break
+            if rows:
+                account.record_backlog(rows, rows * pass_seconds / 12)
+            account.record_pass(turn, mass, gain, 1, pass_seconds)
+            passes, seconds = passes + 1, seconds + pass_seconds * (1 + rows / 12)
+    return passes / steps, seconds / steps / MARKET.plain_seconds
+
+
+@pytest.mark.parametrize(("pass_seconds", "depth"), [(0.002, 4), (0.007, 3), (0.014, 2), (0.03, 1)])
+def test_a_cheaper_drafter_goes_deeper(pass_seconds, depth):
+    passes, _ = simulate(account := Account(0.1), [0.8, 0.4, 0.2, 0.1], pass_seconds)
+    assert depth <= passes < depth + 0.6 and account.pays
+
+
+def test_a_useless_drafter_is_paused_and_resumes_when_it_helps():
+    passes, share = simulate(account := Account(0.1), [0.0, 0.0], 0.01)
+    assert 0 < share < 0.02 and passes < 0.2 and not account.pays
+    passes, _ = simulate(account, [0.8], 0.01, steps=300)
+    assert passes > 0.7 and account.pays
+
+
+def test_a_first_step_that_knows_nothing_of_the_machine_leaves_no_mark():
+    account = Account(0.3)
+    account.start_step(Market([0.0], tokens_per_second=1.5, plain_seconds=100.0), 1)
+    assert simulate(account, [0.8], 0.01, steps=20)[0] == 1
+
+
+def test_a_drafter_larger_than_its_target_does_not_even_read_the_prompt():
+    account = Account(4.0)
+    assert not account.pays and simulate(account, [0.9], 0.4, backlog=300) == (0, 0)
+    _, share = simulate(account, [0.9], 0.4, steps=50_000, backlog=300)
+    assert 0 < share < 0.015
