@@ -344,6 +344,18 @@ def test_vllms_speculative_config_runs_a_head(target, drafters):
     assert output.steps[0].parents == [-1, 0, 0, 1]
 
 
+def test_options_that_cannot_take_effect_are_named(target, drafters, caplog):
+    config = {"model": str(drafters["dflash"]), "num_speculative_tokens": 12, "prompt_lookup_max": 3}
+    with caplog.at_level(logging.WARNING, "outrider"):
+        LLM(target, speculative_config=config)
+    assert "prompt_lookup_max" in caplog.text and "4 tokens deep at most, not 12" in caplog.text
+
+
+def test_a_misspelt_name_is_not_looked_for_on_the_hub(target):
+    with pytest.raises(ValueError, match="did you mean 'lookup'"):
+        LLM(target, drafter="lokup")
+
+
 def test_a_bad_drafter_is_refused_before_the_targets_weights_are_read(target, tmp_path):
     broken = shutil.copytree(target, tmp_path / "target")
     (broken / "model.safetensors").write_bytes(b"cut off")

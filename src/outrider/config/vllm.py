@@ -30,6 +30,13 @@ _TRANSLATED_KEYS = (
     "suffix_decoding_max_cached_requests",
     "suffix_decoding_corpus_tokens",
 )
+_READ_BY = {
+    "prompt_lookup_min": ("ngram",),
+    "prompt_lookup_max": ("ngram",),
+    "suffix_decoding_max_tree_depth": ("suffix",),
+    "suffix_decoding_max_cached_requests": ("suffix", "lookup"),
+    "suffix_decoding_corpus_tokens": ("suffix", "lookup"),
+}
 # These tune vLLM's own machinery, and cannot change the distribution of the text.
 _IDLE_KEYS = (
     "attention_backend",
@@ -88,11 +95,12 @@ def from_speculative_config(value: object) -> Speculation:
         revision=_revision(config, drafter),
         subfolder=subfolder,
     )
-    idle = [key for key in config if key in _IDLE_KEYS]
-    if config.get("suffix_decoding_max_cached_requests"):  # The corpus is bounded in tokens, so only 0 has a meaning.
-        idle.append("suffix_decoding_max_cached_requests")
+    idle = [key for key in config if key in _IDLE_KEYS or drafter not in _READ_BY.get(key, (drafter,))]
+    count = "suffix_decoding_max_cached_requests"
+    if config.get(count) and count not in idle:  # The corpus is bounded in tokens, so only 0 has a meaning.
+        idle.append(count)
     if idle:
-        logger.warning("speculative_config: these vLLM settings have no effect in Outrider: %s", ", ".join(idle))
+        logger.warning("speculative_config: these vLLM settings have no effect here: %s", ", ".join(idle))
     return speculation
 
 

@@ -1,10 +1,13 @@
 """From the names that the user gave to one drafter, in two stages: check everything, and only then load."""
 
+import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from copy import copy
 from dataclasses import replace
+from difflib import get_close_matches
 from functools import cache
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -31,6 +34,8 @@ from outrider.protocols import Drafter
 
 _Prior = Callable[[], Future[Any]]  # starts indexing at its first call
 
+_log = logging.getLogger("outrider")
+
 _MATCHING = ("lookup", "ngram", "suffix")
 _DRAFT_MODEL_TYPE = "int8"
 
@@ -45,6 +50,12 @@ class DrafterPlan:
             raise ValueError("drafter 'mtp' is not supported yet; use 'auto', or a drafter's Hub id or folder")
         self.speculation = speculation
         learned = [name for name in speculation.drafters if name not in _MATCHING]
+        for name in learned:
+            close = get_close_matches(name.lower(), [*_MATCHING, "auto", "none"], 1, cutoff=0.75)
+            if close and "/" not in name and not Path(name).exists():
+                raise ValueError(
+                    f"drafter {name!r} is neither a drafter's name nor a folder; did you mean {close[0]!r}?"
+                )
         self.source_of = {name: open_drafter(name, target, spec, speculation) for name in learned}
         self._weight_type, self._kv_dtype = weight_type, kv_dtype
 
@@ -94,6 +105,11 @@ class DrafterPlan:
         if isinstance(source, HeadSource):
             head = source.load(ops, target, self._weight_type)
             if isinstance(head, BlockHead):
+                depth = max(map(len, self.speculation.shape or ()), default=0)
+                if depth > head.num_drafts and len(self.speculation.drafters) == 1:
+                    _log.warning(
+                        "drafter %r drafts %d tokens deep at most, not %d", source.name, head.num_drafts, depth
+                    )
                 return Blockwise(source.name, head, own_cache, reader)
             return Stepwise(source.name, head, own_cache, reader)
         if source.is_target:

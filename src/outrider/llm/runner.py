@@ -190,7 +190,7 @@ class Runner:
                 stop_tokens=self._stop_tokens(params),
                 noise_key=int.from_bytes(sha256(f"{seed:x} {choice}".encode()).digest()[:8], "little"),
                 salt=sha256(ascii(params.cache_salt).encode()).digest(),
-                prediction=prediction,
+                prediction=[token for token in prediction if token < self.spec.vocab_size],
                 listener=answer,
                 arrival=arrival,
                 prompt_logprobs=[None] if params.prompt_logprobs is not None and choice == 0 else None,

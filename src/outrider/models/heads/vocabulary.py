@@ -23,11 +23,20 @@ def read_token_ids(checkpoint: Checkpoint, vocab_size: int) -> Tensor | None:
         )
     if info.shape != (size,) or info.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"d2t is {info.dtype} of shape {info.shape}, not {size} integers; {_REMEDY}")
-    ids = torch.arange(size) + checkpoint.load("d2t")
-    if not size or ids.min() < 0 or ids.max() >= vocab_size or len(ids.unique()) < size:
-        raise ValueError(f"d2t, read as offsets, does not give distinct ids below {vocab_size}; {_REMEDY}")
+    stored = checkpoint.load("d2t").long()
+    ids = torch.arange(size) + stored
+    if fault := _fault(ids, checkpoint, vocab_size):
+        absolute = _fault(stored, checkpoint, vocab_size) is None
+        remedy = "it seems to hold the ids themselves, so store d2t - arange(len(d2t))" if absolute else _REMEDY
+        raise ValueError(f"d2t, read as offsets, {fault}; {remedy}")
+    return ids
+
+
+def _fault(ids: Tensor, checkpoint: Checkpoint, vocab_size: int) -> str | None:
+    if not len(ids) or ids.min() < 0 or ids.max() >= vocab_size or len(ids.unique()) < len(ids):
+        return f"does not give distinct ids below {vocab_size}"
     if "t2d" in checkpoint.tensors:
         kept = torch.zeros(vocab_size, dtype=torch.bool).index_fill_(0, ids, True)
         if not torch.equal(kept, checkpoint.load("t2d").bool()):
-            raise ValueError(f"d2t, read as offsets, and t2d keep different tokens; {_REMEDY}")
-    return ids
+            return "and t2d keep different tokens"
+    return None
