@@ -31,9 +31,8 @@ def main(model: str, prompts: Path, limit: int, max_tokens: int, dtype: str) -> 
         divergences += (exact.exp() * (exact - ours)).sum(1).tolist()
         agreements += (exact.argmax(1) == ours.argmax(1)).tolist()
     count = len(divergences)
-    print(
-        f"{ops.name}, {count} positions: mean KL {sum(divergences) / count:.4f}, same top token {sum(agreements) / count:.1%}"
-    )
+    divergence, agreement = sum(divergences) / count, sum(agreements) / count
+    print(f"{ops.name}, {count} positions: mean KL {divergence:.4f}, same top token {agreement:.1%}")
 
 
 if __name__ == "__main__":

@@ -124,6 +124,11 @@ def test_tensors_that_are_refused(target, tmp_path, changes, message):
     refused(changed, target, message)
 
 
+def test_a_map_of_absolute_ids_is_named_as_such(target, tmp_path):
+    head = make_head(tmp_path / "a", "eagle3", target, draft_vocab_size=16)
+    refused(rewrite(head, tmp_path / "b", lambda old: old | {"d2t": old["d2t"] + torch.arange(16)}), target, "arange")
+
+
 def test_missing_and_damaged_files(target, tmp_path):
     refused(tmp_path / "absent", target, "neither a folder nor a Hub id")
     head = make_head(tmp_path, "dflash", target)
