@@ -8,6 +8,14 @@
 namespace outrider {
 namespace {
 
+// Two choices that gain on AMD's Zen 3, and that only the AVX2 set makes: scattered prefetches where there are few rows
+// and so time to spare, and an unrolled int8 loop for tiles of four rows.
+#ifdef OUTRIDER_TUNED_FOR_ZEN
+constexpr bool kTunedForZen = true;
+#else
+constexpr bool kTunedForZen = false;
+#endif
+
 // Activations in the form that a weight type multiplies: [group][row][kGroup values].
 struct Inputs {
     char* values;
@@ -19,7 +27,7 @@ struct Inputs {
 constexpr Int prefetch_distance(Int type) { return block_bytes(type) + (kPrefetchLevel == 1 ? 2048 : 12288); }
 
 // The tiles that share a block also share the requests for a later one, so that memory stays busy while they compute.
-template <int Lines, int Level>
+template <int Lines, int Level, bool Scatter>
 struct Prefetcher {
     const char* next;
     Int stride;
@@ -27,7 +35,14 @@ struct Prefetcher {
     OUTRIDER_INLINE void step() {
         OUTRIDER_UNROLL
         for (int line = 0; line < Lines; ++line) prefetch<Level>(next + 64 * line);
+        if constexpr (Scatter) prefetch<2>(scattered(next + 40000));
         next += stride;
+    }
+
+    // Walks each 32 KB as four interleaved streams. Some processors fetch a sixth faster that way than along one.
+    static OUTRIDER_INLINE const void* scattered(const char* address) {
+        const auto bits = reinterpret_cast<std::uintptr_t>(address), line = bits >> 6 & 511;
+        return reinterpret_cast<const void*>(bits >> 15 << 15 | (line & 3) << 13 | line >> 2 << 6);
     }
 };
 
@@ -102,8 +117,7 @@ struct Int8Product {
             OUTRIDER_UNROLL
             for (int col = 0; col < kTileCols; ++col) acc[row][col] = splat(scales[row].start);
         }
-        OUTRIDER_NO_UNROLL
-        for (Int step = 0; step < kSteps; ++step) {
+        const auto multiply = [&](Int step) __attribute__((always_inline)) {
             ahead.step();
             I w[kTileCols];
             OUTRIDER_UNROLL
@@ -114,6 +128,13 @@ struct Int8Product {
                 OUTRIDER_UNROLL
                 for (int col = 0; col < kTileCols; ++col) acc[row][col] = dot(acc[row][col], w[col], four);
             }
+        };
+        if constexpr (kTunedForZen && Rows == 4) {
+            OUTRIDER_UNROLL
+            for (Int step = 0; step < kSteps; ++step) multiply(step);
+        } else {
+            OUTRIDER_NO_UNROLL
+            for (Int step = 0; step < kSteps; ++step) multiply(step);
         }
         ahead.step();
         F weight_scales[kTileCols];
@@ -137,7 +158,7 @@ __attribute__((noinline)) void multiply_tiles(const char* block, const Inputs in
     const Int full_rows = (inputs.num_rows - num_tiles * (Rows - 1)) * Rows;
     const Int stride = ceil_div(kBytes, num_tiles * Product::kPrefetchSteps);
     for (Int group = 0; group < inputs.num_groups; ++group, block += kBytes) {
-        Prefetcher<Lines, kLevel> ahead{block + prefetch_distance(Product::kType), stride};
+        Prefetcher<Lines, kLevel, (kTunedForZen && Rows <= 2)> ahead{block + prefetch_distance(Product::kType), stride};
         const Int at = group * inputs.num_rows;
         Int row = 0;
         for (; row < full_rows; row += Rows)

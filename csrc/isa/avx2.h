@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 #define OUTRIDER_LANES 8
+#define OUTRIDER_TUNED_FOR_ZEN
 #include "lanes.h"
 
 namespace outrider {
