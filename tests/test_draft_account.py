@@ -43,6 +43,15 @@ def test_a_first_step_that_knows_nothing_of_the_machine_leaves_no_mark():
     assert simulate(account, [0.8], 0.01, steps=20)[0] == 1
 
 
+def test_little_is_staked_on_catching_up_however_good_the_drafter_looks():
+    def allows(backlog):
+        account = Account(0.1)
+        account.start_step(MARKET, 1)
+        return account.allows(MARKET, 0, 5.0, 1, backlog, 32)
+
+    assert allows(500) and not allows(2000)
+
+
 def test_a_drafter_larger_than_its_target_does_not_even_read_the_prompt():
     account = Account(4.0)
     assert not account.pays and simulate(account, [0.9], 0.4, backlog=300) == (0, 0)

@@ -13,6 +13,7 @@ _PROBING_SHARE = 0.01  # of the time
 _ALLOWANCE = 3.0  # in plain steps: at the start, and the most that is kept while the drafter pays
 _FIRST_YIELDS = (0.8, 0.55, 0.55)  # by the pass's number in its step; the last also covers later ones
 _SERIES = 2  # a step's passes together are worth about this many times the first
+_MOST_AT_STAKE = 0.25  # plain steps for each step left: an answer may end before catching up is repaid
 _RECENT = 0.06
 _IDLE_STEPS = 8
 
@@ -47,7 +48,8 @@ class Account:
     def allows(self, market: Market, number: int, mass: float, rows: int, backlog: int, steps_left: float) -> bool:
         """`mass` sums the chances of the pass's nodes. The `backlog` is run first, and serves all the steps left."""
         worth = self._yield(number) * mass / market.tokens_per_second - self._pass_seconds * _slowdown(rows)
-        if _SERIES * worth * steps_left > backlog * self._row_seconds:
+        affordable = steps_left * min(_SERIES * worth, _MOST_AT_STAKE * market.plain_seconds)
+        if affordable > backlog * self._row_seconds:
             self._steps_since_profit = 0
             self._allowance = min(self._allowance, _ALLOWANCE)
             return True

@@ -38,7 +38,6 @@ def consult_while_it_pays(
     """Improve each request's tree with passes of one learned drafter."""
     market = budget.market
     assert market is not None
-    started = perf_counter()
     account.start_step(market, len(everyone))
     sizes, _ = _purchase(drafts, market)
     for turn in range(_MOST_PASSES):
@@ -55,7 +54,7 @@ def consult_while_it_pays(
         if not wishes:
             break
         mass, rows, backlog, _ = _totals(wishes)
-        clock = perf_counter()
+        started = clock = perf_counter()
         if backlog:
             for wish in wishes:
                 panel.learned[number].catch_up(wish.guesses.request)
@@ -67,7 +66,7 @@ def consult_while_it_pays(
         drafts = [guesses.grow(budget.min_probs) for guesses in everyone]
         sizes, worth = _purchase(drafts, market)
         account.record_pass(turn, mass, worth - before, rows, perf_counter() - clock)
-    market.justified_seconds += perf_counter() - started
+        market.justified_seconds += perf_counter() - started
     return drafts
 
 
