@@ -48,9 +48,9 @@ class _Fed(Learned):
     def absorb(self, tapped: Sequence[Tapped]) -> None:
         due = []
         for request, start, states, will_draft in tapped:
-            progress = self._progress.get(request.id)
-            if progress is None or progress.admission != request.num_admissions:
-                progress = self._progress[request.id] = self._start(request, start)
+            if not self._has_states(request):
+                self._progress[request.id] = self._start(request, start)
+            progress = self._progress[request.id]
             progress.states.append(states)
             for position in range(start | (PAGE_SIZE - 1), start + len(states), PAGE_SIZE):
                 if self.shift and progress.whole and request.page_hashes:

@@ -15,6 +15,7 @@ import torch
 
 from outrider.cache import Cache, CacheShape
 from outrider.config import Speculation
+from outrider.config.shape import fixed_shape
 from outrider.drafters.cut_head import NUM_FREQUENT, CutHead
 from outrider.drafters.ensemble import Ensemble
 from outrider.drafters.heads import Blockwise, Stepwise
@@ -62,8 +63,7 @@ class DrafterPlan:
     def select(self, names: Sequence[str], chain: int | None = None) -> Self:
         """A plan for some of these drafters, or any that match text, with a fixed chain or else planned trees."""
         plan = copy(self)
-        shape = None if chain is None else tuple((0,) * depth for depth in range(1, chain + 1))
-        plan.speculation = replace(self.speculation, drafters=tuple(names), shape=shape)
+        plan.speculation = replace(self.speculation, drafters=tuple(names), shape=fixed_shape(chain, None))
         plan.source_of = {name: self.source_of[name] for name in names if name not in _MATCHING}
         return plan
 

@@ -27,7 +27,7 @@ class Decoder:
         progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> None:
         """Pack the weights a few tensors at a time, so that loading needs little memory beyond the result."""
-        checkpoint.require(spec.tensor_shapes(), ignore=[r"rotary_emb\.inv_freq$", r"^lm_head\.weight$"])
+        check_tensors(checkpoint, spec)
         reader = WeightReader(checkpoint, spec, ops, weight_type)
         self.vocab_size = spec.vocab_size
         self._ops = ops
@@ -66,6 +66,10 @@ class Decoder:
             return y
 
         return self._ops.replay(cache.tapes, (start, stop, len(batch.floors)), run, (x, angles, *batch))
+
+
+def check_tensors(checkpoint: Checkpoint, spec: DecoderSpec) -> None:
+    checkpoint.require(spec.tensor_shapes(), ignore=[r"rotary_emb\.inv_freq$", r"^lm_head\.weight$"])
 
 
 def cache_shape(spec: DecoderSpec, dtype: str) -> CacheShape:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from outrider.config import Speculation
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.decoder import check_tensors
 from outrider.models.heads.detect import detect_kind, refuse_unsupported
 from outrider.models.heads.source import HeadSource
 from outrider.models.spec import DecoderSpec
@@ -67,7 +68,7 @@ def _find(location: str, target: Checkpoint, speculation: Speculation) -> Checkp
 
 def _read_model(checkpoint: Checkpoint, target: Checkpoint, target_spec: DecoderSpec) -> ModelSource:
     spec = DecoderSpec.from_config(checkpoint.config)
-    checkpoint.require(spec.tensor_shapes(), ignore=[r"rotary_emb\.inv_freq$", r"^lm_head\.weight$"])
+    check_tensors(checkpoint, spec)
     is_target = checkpoint.folder.samefile(target.folder)
     if not is_target and not compare_tokenizers(checkpoint.folder, target.folder):
         if abs(spec.vocab_size - target_spec.vocab_size) > _MOST_PADDING:
