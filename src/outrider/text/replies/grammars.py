@@ -1,0 +1,63 @@
+"""Write grammars in llguidance's Lark dialect."""
+
+import json
+import re
+from collections.abc import Mapping
+
+from outrider.text.replies.thinking import Thinking
+from outrider.text.replies.tools import Schema
+
+# At most one space after a separator and none elsewhere, since a small model will repeat whitespace for ever.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_COMPOSING_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
+
+
+def call_rules(schemas: dict[str, Schema], arguments_key: str, *, several: bool) -> list[str]:
+    """Rules for an `answer` of calls. They hold no markers, so that any tokenizer can spell them."""
+    rules = [
+        'answer: "[" call ("," " "? call)* "]"' if several else "answer: call",
+        "call: " + " | ".join(f"call_{index}" for index in range(len(schemas))),
+    ]
+    for index, (name, schema) in enumerate(schemas.items()):
+        head = json.dumps(f'{{"name": {json.dumps(name)}, "{arguments_key}":')
+        rules.append(f'call_{index}: {head} " "? arguments_{index} "}}"')
+        # Each schema is a document of its own, so its references keep their root.
+        rules.append(json_rule(f"arguments_{index}", _closed(schema)))
+    return rules
+
+
+def json_rule(name: str, schema: Schema) -> str:
+    return f"{name}: %json {json.dumps(schema | {'x-guidance': _SPACING})}"
+
+
+def grammar(answer_rules: list[str], thinking: Thinking | None, token_ids: Mapping[str, int]) -> str:
+    """A whole grammar: reasoning, if any, and then the rule `answer`."""
+    if thinking is None:
+        return "\n".join(["start: answer", *answer_rules])
+    opening = "" if thinking.is_open else _spell(thinking.start, token_ids)
+    rules = [
+        "start: reasoning answer" if thinking.is_open else "start: reasoning? answer",
+        rf"reasoning: {opening} thought /\n{{1,2}}/?",
+    ]
+    end = "".join(f"\\x{{{ord(character):x}}}" for character in thinking.end)
+    spelling = _spell(thinking.end, token_ids)
+    if spelling.startswith("<["):
+        # The parser sees only text, so it would take the marker spelled in ordinary tokens for the real one.
+        rules += [f"thought: THOUGHT? {spelling}", f"THOUGHT: /(?s:.+)/ & ~/(?s:.*){end}(?s:.*)/"]
+    else:
+        rules.append(f"thought[lazy]: /(?s:.*){end}/")
+    return "\n".join(rules + answer_rules)
+
+
+def _spell(marker: str, token_ids: Mapping[str, int]) -> str:
+    """llguidance matches a marker token only by its id, never by its text."""
+    tokens = sorted((token for token in token_ids if token in marker), key=len, reverse=True)
+    pieces = re.split(f"({'|'.join(map(re.escape, tokens))})", marker) if tokens else [marker]
+    return " ".join(f"<[{token_ids[piece]}]>" if piece in token_ids else json.dumps(piece) for piece in pieces if piece)
+
+
+def _closed(schema: Schema) -> Schema:
+    """A function takes only the arguments that it lists, unless its schema says otherwise."""
+    lists_all = "properties" in schema and set(schema.get("required", ())) <= schema["properties"].keys()
+    closing = {"additionalProperties": False} if lists_all and not _COMPOSING_KEYS & schema.keys() else {}
+    return {"type": "object"} | closing | schema
