@@ -12,7 +12,7 @@ _ATTRIBUTES = {
     2: """eos_token_id forced_eos_token_id num_key_value_heads swa_num_key_value_heads num_experts_per_tok moe_k
         moe_topk moe_top_k top_k_experts n_group n_groups mamba_n_groups linear_num_key_heads max_window_layers
         o_groups indexer_compress_ratio index_compression index_topk_blocks n_layers_per_attn_res_block
-        heads_per_ngram split_ngram_parts encoder_layers num_encoder_layers""",
+        heads_per_ngram split_ngram_parts""",
     4: """num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads encoder_attention_heads
         num_decoder_attention_heads num_encoder_attention_heads swa_num_attention_heads linear_num_value_heads
         linear_num_heads index_block_size""",
@@ -44,6 +44,8 @@ SIZES: dict[str, Any] = {name: size for size, names in _ATTRIBUTES.items() for n
 SIZES |= dict.fromkeys(
     ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "num_decoder_layers"), LAYERS
 )
+# The cache of a decoder half takes its depth from the encoder.
+SIZES |= {"encoder_layers": LAYERS, "num_encoder_layers": LAYERS}
 SIZES |= {"is_decoder": True, "use_mamba_kernels": False}
 
 # These apply only where the feature is on by default.
@@ -62,6 +64,12 @@ LIMITS = {
 
 # Vision and audio towers have to load, but never run.
 TOWER_SIZES = dict.fromkeys(("num_hidden_layers", "depth", "num_blocks", "conf_num_hidden_layers", "num_layers"), 1)
+TOWER_SIZES |= dict.fromkeys(
+    ("nemo_conv_channels", "downsample_hidden_size", "adapter_in_dim", "adapter_input_size", "adapter_out_dim"), 64
+)
+
+# Gemma 3n's vision tower needs timm and cannot be made small.
+STAND_INS = {"gemma3n": "gemma3n_text"}
 
 _HYBRID = {"layer_types": [LINEAR, FULL, LINEAR, FULL]}
 _SHARED_KV = {"layer_types": [SLIDING, FULL, SLIDING, FULL], "num_kv_shared_layers": 2}
@@ -70,10 +78,17 @@ _ASSISTANT = {
     "backbone_hidden_size": 64,
     "num_centroids": 16,
     "centroid_intermediate_top_k": 4,
-    "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "num_kv_shared_layers": LAYERS},
+    "text_config": {
+        "hidden_size_per_layer_input": 0,
+        "vocab_size_per_layer_input": 0,
+        "num_kv_shared_layers": LAYERS,
+        "enable_moe_block": False,
+        "use_double_wide_mlp": False,
+    },
 }
 _SLIDING_ON = {"use_sliding_window": True}
-_UNGROUPED = {"num_key_value_heads": 4}
+_ALTERNATING = {"layer_types": [SLIDING, FULL] * 2}
+_FIRST_DENSE = {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]}
 _NGRAMS = {"ple_layer_ids": [1], "make_ngram_vocab_size_divisible_by": 8}
 _MUSICGEN = {
     "text_encoder": {"model_type": "t5", "d_model": 64, "d_ff": 96, "num_layers": 1, "vocab_size": 320},
@@ -86,8 +101,17 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "big_bird": {"attention_type": "original_full"},
     "blt": {
+        "num_hidden_layers": 2,
         "encoder_config": {"hidden_size_global": 64, "num_hidden_layers": 1},
         "decoder_config": {"hidden_size_global": 64, "num_hidden_layers": 2},
+    },
+    "cohere2_moe": _FIRST_DENSE | {"num_shared_experts": 1, "prefix_dense_intermediate_size": 96},
+    "cohere_compass_text": _ALTERNATING
+    | {
+        "rope_parameters": {
+            SLIDING: {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [3, 3, 2]},
+            FULL: None,
+        }
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "clip_qkv": 2.0, "rope_theta": 10000.0}},
     "deepseek_v4": {
@@ -98,6 +122,7 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
         "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
     },
     "dory": {"n_input_layers": 1, "n_output_layers": 1, "layer_types": [SLIDING, SLIDING, FULL, FULL]},
+    "dots3_note": {"vision_config": {"mlp_layer_types": ["dense"], "per_layer_config": {}}},
     "dots3_note_text": {
         "swa_num_attention_heads": 2,
         "swa_num_key_value_heads": 2,
@@ -115,21 +140,27 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
     "gemma4_text": _GEMMA4 | {"enable_moe_block": True, "use_double_wide_mlp": True},
     "gemma4_unified_assistant": _ASSISTANT,
     "gemma4_unified_text": _GEMMA4,
+    "glm_moe_dsa": {"indexer_types": ["full", "shared"] * 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": _HYBRID,
     "hrm_text": {"num_hidden_layers": 2, "L_cycles": 2},
     "inkling2_loop_text": {"loop_layer_index_start": 2, "loop_layer_index_end": 4, "num_hidden_layers": 6},
+    "inkling_text": _FIRST_DENSE,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {
         "layer_types": [SLIDING, INDEXED, INDEXED, INDEXED],
         "index_pool_size": 16,
+        "index_num_heads": 2,
         "index_num_local_tokens": 2,
         "index_num_sink_tokens": 2,
     },
+    "laguna": _ALTERNATING | {"num_attention_heads_per_layer": [6, 4] * 2},
     "lfm2": {"full_attn_idxs": [1, 3], "block_multiple_of": 16},
     "lfm2_moe": {"layer_types": ["conv", FULL, "conv", FULL]},
     "longcat_flash": {"num_layers": 2, "zero_expert_num": 2, "head_dim": 8},
     "mamba2": {"num_heads": 8},
+    "mellum": _ALTERNATING,
+    "minimax_m3_vl_text": _FIRST_DENSE | {"layer_types": [FULL, "minimax_m3_sparse"] * 2, "index_n_heads": 2},
     "mllama_text_model": {"cross_attention_layers": [2]},
     "modernbert-decoder": {"local_attention": 16},
     "musicgen": _MUSICGEN,
@@ -137,12 +168,20 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
     "qwen2": _SLIDING_ON,
     "qwen2_moe": _SLIDING_ON,
     "qwen3": _SLIDING_ON,
+    "qwen3_moe": _SLIDING_ON | {"mlp_only_layers": [0]},
     "qwen4_exp_text": _NGRAMS,
     "reformer": {"attn_layers": ["local"] * 2, "axial_pos_embds_dim": [16, 48], "axial_pos_shape": [16, 32]},
     "whisper": {"begin_suppress_tokens": None},
     "xlm": {"causal": True},
     "xlnet": {"attn_type": "uni"},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 2, "num_hidden_layers": 2},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 6, "attn_layer_period": 2, "attn_layer_offset": 1},
-    "zamba2": {"layers_block_type": [LINEAR, "hybrid"] * 2, "use_shared_attention_adapter": True, "use_mem_rope": True},
+    "zamba2": {
+        "layers_block_type": [LINEAR, "hybrid"] * 2,
+        "use_shared_attention_adapter": True,
+        "use_mem_rope": True,
+        "num_key_value_heads": 4,
+    },
+    "zaya": {"num_experts_per_tok": 1},
 }

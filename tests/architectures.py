@@ -2,12 +2,13 @@
 
 import copy
 import dataclasses
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
-from architecture_settings import EXCEPTIONS, LIMITS, SIZES, TOWER_SIZES
-from tiny import _write_tokenizer
+from architecture_settings import EXCEPTIONS, LIMITS, SIZES, STAND_INS, TOWER_SIZES
+from tiny import _write_json, _write_tokenizer
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
@@ -16,7 +17,7 @@ LOGIT_SPREAD = 2.0
 
 _LAYER_LISTS = ("layer_types", "mlp_layer_types", "indexer_types")
 _TOWERS = ("vision", "audio", "vq", "depth")
-_RANGED = ("A_log", "dt_bias", "dt_proj.bias", "time_decay", "time_mix", "recurrent_param")
+_RANGED = ("time_decay", "time_mix", "recurrent_param")
 _SHARP = ("q_proj", "k_proj", "o_proj", "down_proj")
 
 
@@ -27,18 +28,25 @@ def make_architecture(
 
     The overrides are arguments of the config class; for a part of a composite config pass `text_config={...}`.
     """
+    model_type = STAND_INS.get(model_type, model_type)
     config = _tiny_config(CONFIG_MAPPING[model_type], config_overrides)
+    if "decoder" in config.sub_configs:
+        # MusicGen's causal class is handed the whole config, but reads the decoder's attributes from it.
+        config.update({name: getattr(config.decoder, name) for name in _defaults(type(config.decoder))})
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         model = _build(config)
         _randomize(model)
-        if "assistant" not in model_type:
+        if model_type == "youtu":  # loading clears this row
+            model.get_input_embeddings().weight[config.pad_token_id] = 0
+        if not hasattr(config, "backbone_hidden_size"):  # an assistant cannot run without its target
             _scale_logits(model)
     model.to(dtype).save_pretrained(folder)
     if model.config.model_type != config.model_type:
         # The causal class of some composite types keeps only its own part of the config.
         config.architectures, config.dtype = model.config.architectures, dtype
         config.save_pretrained(folder)
+    _write_model_type(folder, model_type)
     _write_tokenizer(folder, config.get_text_config(decoder=True).vocab_size)
     return folder
 
@@ -46,9 +54,9 @@ def make_architecture(
 def is_decoder_only(model_type: str) -> bool:
     """Whether the type is made to continue text by itself: no encoder, no target model, no audio codebooks."""
     fields = _defaults(CONFIG_MAPPING[model_type])
+    # Types that can also attend in both directions are encoders, whatever `is_decoder` says.
     is_encoder = (
         model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-        or (fields.get("is_decoder") is False and "position_embedding_type" in fields)
         or modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type].endswith("Decoder")
         or fields.get("attn_type") == "bi"
     )
@@ -98,9 +106,7 @@ def _shrink(defaults: dict[str, Any], tower: bool) -> dict[str, Any]:
     sizes = SIZES | TOWER_SIZES if tower else SIZES
     settings = {name: sizes[name] for name in defaults if name in sizes}
     settings |= {name: limit for name, limit in LIMITS.items() if defaults.get(name)}
-    tokens = [name for name, value in defaults.items() if name.endswith(("token_id", "token_index")) and value]
-    # Placeholders for images and audio lie outside the vocabulary, so that sampled text never holds one.
-    settings |= {name: 3 for name in tokens if name.startswith(("sep", "cls", "eod"))}
+    settings |= {name: 3 for name in ("sep_token_id", "cls_token_id", "eod_token_id") if defaults.get(name)}
     if "kv_lora_rank" in defaults:
         # Latent attention expands to one key and value for each query head, and derives its head width.
         settings["num_key_value_heads"] = sizes["num_attention_heads"]
@@ -123,12 +129,13 @@ def _lost_layer_kinds(original: PreTrainedConfig | None, config: PreTrainedConfi
 
 def _build(config: PreTrainedConfig) -> PreTrainedModel:
     config = copy.deepcopy(config)
-    if "audio_encoder" in config.sub_configs:
-        config = config.decoder
-        return modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[config.model_type.removesuffix("_decoder")]](
-            config
-        ).eval()
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
+
+
+def _write_model_type(folder: Path, model_type: str) -> None:
+    """An alias such as gpt-sw3 is saved under the name of the type it stands for."""
+    path = folder / "config.json"
+    _write_json(path, json.loads(path.read_text(encoding="utf-8")) | {"model_type": model_type})
 
 
 def _randomize(model: PreTrainedModel) -> None:
@@ -148,10 +155,8 @@ def _randomize(model: PreTrainedModel) -> None:
 
 def _random_like(name: str, initial: torch.Tensor, module: torch.nn.Module) -> torch.Tensor:
     noise = torch.randn(initial.shape)
-    if name.endswith("A_log"):
+    if name.endswith(("A_log", "dt_bias", "dt_proj.bias")):
         return 0.5 * noise - 1  # slow decay, so that the state remembers many tokens
-    if name.endswith(("dt_bias", "dt_proj.bias")):
-        return 0.5 * noise - 1
     if any(part in name for part in _RANGED):
         return initial * (1 - 0.1 * torch.rand(initial.shape))
     if "sink" in name.rpartition(".")[2]:
