@@ -80,9 +80,11 @@ class MarkerParser:
             yield from read_json_calls(reader, out)
         if out.num_calls > num_calls:
             yield from reader.space()
-            out.content(reader.release())
+            leftover = reader.release()
             if (yield from reader.take_closing("</tool_call>")):
                 reader.release()
+                leftover = leftover.strip()
+            out.content(leftover)
 
     def _read_mistral(self) -> Read[None]:
         reader, out = self._reader, self._out
