@@ -33,9 +33,10 @@ class AttentionTile {
             query.row = args.both_ways ? num_nodes - 1 : num_earlier + row;
             query.end = positions_[query.row] + 1;
             query.begin = args.window ? positions_[num_earlier + row] + 1 - args.window : 0;
-            query.begin = max<Int>(query.begin, args.floors[sequence]);
+            query.begin = min(max<Int>(query.begin, args.floors[sequence]), query.end - 1);
             begin_ = j ? min(begin_, query.begin) : query.begin;
-            const Int column = (kv_head * group + (first_query + j) % group) * args.cache.head_dim;
+            const Int head = kv_head * group + (first_query + j) % group, column = head * args.cache.head_dim;
+            query.sink = args.sinks ? args.sinks[head] : -kInfinity;
             query.vector = args.queries + (first_row + row) * args.row_stride + column;
             query.out = args.out + (first_row + row) * args.num_heads * args.cache.head_dim + column;
         }
@@ -79,7 +80,7 @@ class AttentionTile {
         float* out;
         Int row, begin, end;  // it sees the positions begin..end-1, on the path to this node
         Int in_place;         // positions before this one lie at their own offset
-        float total;
+        float sink, total;
     };
 
     const T* value(Int offset) const {
@@ -159,9 +160,13 @@ class AttentionTile {
         Query& query = queries_[j];
         float* scores = scores_ + j * stride_;
         const Int first = begin_ / kLanes * kLanes, last = round_up(query.end, kLanes);
+        if (const float cap = args_.cap) {
+            for (Int i = first; i < last; i += kLanes)
+                store(scores + i, cap - 2 * cap / (1 + exp(load(scores + i) * (2 / cap))));
+        }
         for (Int i = first; i < query.begin; ++i) scores[i] = -kInfinity;
         for (Int i = query.end; i < last; ++i) scores[i] = -kInfinity;
-        F largest = splat(-kInfinity), total = {};
+        F largest = splat(query.sink), total = {};
         for (Int i = first; i < last; i += kLanes) largest = max(largest, load(scores + i));
         const float shift = max_lanes(largest);
         for (Int i = first; i < last; i += kLanes) {
@@ -169,7 +174,7 @@ class AttentionTile {
             store(scores + i, weights);
             total += weights;
         }
-        query.total = sum_lanes(total);
+        query.total = sum_lanes(total) + (args_.sinks ? exp(splat(query.sink - shift))[0] : 0);
     }
 
     template <int Rows>

@@ -36,6 +36,8 @@ constexpr Kernel kKernels[] = {
     entry<LinearArgs, linear>("linear"),
     entry<RopeAndStoreArgs, rope_and_store>("rope_and_store"),
     entry<AttendArgs, attend>("attend"),
+    entry<NormArgs, norm>("norm"),
+    entry<StoreArgs, store_rows>("store"),
     entry<RopeAnglesArgs, rope_angles>("rope_angles"),
     entry<MoveSlotsArgs, move_slots>("move_slots"),
     entry<SampleArgs, sample>("sample"),

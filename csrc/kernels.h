@@ -13,7 +13,7 @@ using Int = std::int64_t;
 
 constexpr Int kPageSize = 16;  // slots in a page of the KV cache
 constexpr Int kGroup = 64;     // inputs that share an int8 scale; every format pads its inputs to a multiple of it
-constexpr Int kMaxHeadDim = 256;
+constexpr Int kMaxHeadDim = 512;
 
 enum Type : Int { kFloat32, kBFloat16, kFloat16, kInt8 };
 
@@ -46,6 +46,15 @@ struct LinearArgs {
     Int num_outputs, accumulate, num_threads;
 };
 
+struct NormArgs {
+    const float* x;
+    Int num_rows, width;
+    const float* gain;
+    double eps;
+    float* out;
+    Int num_threads;
+};
+
 struct RopeAnglesArgs {
     const std::int32_t* positions;
     Int num_rows;
@@ -74,6 +83,15 @@ struct RopeAndStoreArgs {
     Int num_threads;
 };
 
+struct StoreArgs {
+    const float* keys;  // [num_rows, num_kv_heads, head_dim], as are the values
+    const float* values;
+    Int num_rows, key_stride, value_stride;
+    const std::int32_t* slots;
+    CacheLayer cache;
+    Int num_threads;
+};
+
 struct AttendArgs {
     const float* queries;
     Int row_stride, num_heads, num_sequences;
@@ -85,8 +103,10 @@ struct AttendArgs {
     const std::int32_t* page_starts;
     const std::int32_t* pages;
     double scale;
-    Int window;     // 0 sees everything
-    Int both_ways;  // the nodes are a chain, and each sees all of it
+    Int window;          // 0 sees everything
+    Int both_ways;       // the nodes are a chain, and each sees all of it
+    double cap;          // if not 0, a score becomes cap * tanh(score / cap)
+    const float* sinks;  // optional, [num_heads]: a score that takes its share of the softmax and has no value
     CacheLayer cache;
     float* out;
     Int num_threads;

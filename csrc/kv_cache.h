@@ -20,6 +20,16 @@ struct CacheHead {
     T* key(Int slot) const { return keys(slot / kPageSize) + slot % kPageSize; }  // elements lie kPageSize apart
     T* value(Int slot) const { return values(slot / kPageSize) + slot % kPageSize * width; }
 
+    void put(Int slot, const float* new_key, const float* new_value, Int size) const {
+        T narrowed[kMaxHeadDim];
+        for (Int i = 0; i < size; i += kLanes) {
+            store(narrowed + i, load_some(new_key + i, size - i));
+            store(value(slot) + i, load_some(new_value + i, size - i));
+        }
+        T* column = key(slot);
+        for (Int i = 0; i < size; ++i) column[i * kPageSize] = narrowed[i];
+    }
+
     void prefetch_slot(Int slot) const {
         for (Int i = 0; i < kPageSize * width; i += 64 / sizeof(T)) prefetch<2>(keys(slot / kPageSize) + i);
         for (Int i = 0; i < width; i += 64 / sizeof(T)) prefetch<2>(value(slot) + i);
@@ -69,14 +79,21 @@ void rope_and_store_as(const RopeAndStoreArgs& args) {
             for (Int h = kv_head * group; h < (kv_head + 1) * group; ++h)
                 norm_and_rotate(queries + h * size, size, args.query_gain, args.eps, angles);
             norm_and_rotate(key, size, args.key_gain, args.eps, angles);
+            head.put(args.slots[row], key, value, size);
+        }
+    }
+}
 
-            T narrowed[kMaxHeadDim];
-            for (Int i = 0; i < size; i += kLanes) {
-                store(narrowed + i, load_some(key + i, size - i));
-                store(head.value(args.slots[row]) + i, load_some(value + i, size - i));
-            }
-            T* column = head.key(args.slots[row]);
-            for (Int i = 0; i < size; ++i) column[i * kPageSize] = narrowed[i];
+template <class T>
+void store_rows_as(const StoreArgs& args) {
+    const Int size = args.cache.head_dim, num_kv_heads = args.cache.num_kv_heads;
+#pragma omp parallel for schedule(static) num_threads(args.num_threads) if (args.num_rows * num_kv_heads > 24)
+    for (Int kv_head = 0; kv_head < num_kv_heads; ++kv_head) {
+        const CacheHead<T> head(args.cache, kv_head);
+        if (kv_head + 1 < num_kv_heads) CacheHead<T>(args.cache, kv_head + 1).prefetch_slot(args.slots[0]);
+        for (Int row = 0; row < args.num_rows; ++row) {
+            head.put(args.slots[row], args.keys + row * args.key_stride + kv_head * size,
+                     args.values + row * args.value_stride + kv_head * size, size);
         }
     }
 }
@@ -99,6 +116,10 @@ void move_slots_as(const MoveSlotsArgs& args) {
 
 void rope_and_store(const RopeAndStoreArgs& args) {
     args.cache.type == kFloat32 ? rope_and_store_as<float>(args) : rope_and_store_as<Half>(args);
+}
+
+void store_rows(const StoreArgs& args) {
+    args.cache.type == kFloat32 ? store_rows_as<float>(args) : store_rows_as<Half>(args);
 }
 
 void move_slots(const MoveSlotsArgs& args) {

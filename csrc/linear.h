@@ -100,6 +100,19 @@ void linear(const LinearArgs& args) {
     linear_with<OnVectors<FloatProduct<kFloat32>>>(args);
 }
 
+void norm(const NormArgs& args) {
+#pragma omp parallel for schedule(static) num_threads(args.num_threads) if (args.num_rows * args.width > 1 << 16)
+    for (Int row = 0; row < args.num_rows; ++row) {
+        const float* x = args.x + row * args.width;
+        const float inverse = inverse_rms(x, args.width, args.eps);
+        for (Int i = 0; i < args.width; i += kLanes) {
+            const Int count = args.width - i;
+            store_some(args.out + row * args.width + i, count,
+                       load_some(x + i, count) * inverse * load_some(args.gain + i, count));
+        }
+    }
+}
+
 void describe(const DescribeArgs& args) {
     args.out[0] = kPanel;
     args.out[1] = kNarrowSums;

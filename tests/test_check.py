@@ -17,7 +17,7 @@ from outrider.jobs.check.acceptance import count_acceptance
 from outrider.jobs.check.evidence import paired, unpaired
 from outrider.jobs.check.replay import Replay, Text
 from outrider.jobs.check.speed import recommend
-from outrider.llm import runner
+from outrider.models.decoder import Decoder
 from outrider.models.heads.parts import Head, rms_norm
 from outrider.results import CompletionOutput, Metrics, Step
 
@@ -197,8 +197,8 @@ def test_a_drafter_that_proposes_nothing(target):
 
 
 def test_speed_has_one_plain_side_and_loads_the_target_once(target, healthy, monkeypatch):
-    loads, real = [], runner.Decoder.__init__
-    monkeypatch.setattr(runner.Decoder, "__init__", lambda *given: loads.append(1) or real(*given))
+    loads, real = [], Decoder.__init__
+    monkeypatch.setattr(Decoder, "__init__", lambda *given: loads.append(1) or real(*given))
     report = json.loads(check(target, healthy, "--drafter", "lookup", "--json"))
     assert [side["drafters"] for side in report["speed"]] == [["lookup"], [str(healthy)], ["lookup", str(healthy)]]
     assert all(side["identical"] and side["plain"] == report["speed"][0]["plain"] for side in report["speed"])

@@ -95,7 +95,7 @@ def test_engine_values_are_normalised():
         ({"quantization": "awq"}, "quantization must be 'int8'"),
         ({"device": "cuda:0"}, "device.*not supported yet"),
         ({"device": "tpu"}, "device must be"),
-        ({"model_impl": "transformers"}, "model_impl.*not supported yet"),
+        ({"model_impl": "vllm"}, "model_impl.*transformers"),
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size.*not supported yet"),
         ({"max_num_seqs": 0}, "max_num_seqs"),
         ({"kv_cache_memory_bytes": "1G"}, "kv_cache_memory_bytes"),

@@ -12,9 +12,9 @@ from tiny import make_model
 from tiny_heads import KINDS, make_head, rewrite
 
 from outrider.config import EngineOptions, Speculation
+from outrider.models.blueprint import open_model
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.draft_source import ModelSource, open_drafter
-from outrider.models.spec import DecoderSpec
 
 IDS = "eagle_aux_hidden_state_layer_ids"
 
@@ -26,9 +26,7 @@ def target(tmp_path_factory):
 
 def opened(drafter, target, speculation=None):
     checkpoint = Checkpoint.open(str(target))
-    source = open_drafter(
-        str(drafter), checkpoint, DecoderSpec.from_config(checkpoint.config), speculation or Speculation()
-    )
+    source = open_drafter(str(drafter), open_model(checkpoint), speculation or Speculation())
     assert not checkpoint.tensors
     return source
 

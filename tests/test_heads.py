@@ -13,6 +13,7 @@ from torch.nn.functional import linear, silu
 from outrider.batch import Batch, Segment, Tree
 from outrider.cache import Cache
 from outrider.config import Speculation
+from outrider.models.blueprint import open_model
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.decoder import Decoder, cache_shape
 from outrider.models.draft_source import open_drafter
@@ -33,7 +34,7 @@ class Pair:
         self.ops = ops or select_ops(weight_type)
         checkpoint = Checkpoint.open(str(target))
         self.spec = DecoderSpec.from_config(checkpoint.config)
-        self.source = dataclasses.replace(open_drafter(str(head), checkpoint, self.spec, Speculation()), **changes)
+        self.source = dataclasses.replace(open_drafter(str(head), open_model(checkpoint), Speculation()), **changes)
         checkpoint.fetch_weights()
         self.target = Decoder(checkpoint, self.spec, self.ops, weight_type)
         self.head = self.source.load(self.ops, self.target, weight_type)

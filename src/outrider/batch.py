@@ -42,6 +42,18 @@ class Tree:
                 return child
         return None
 
+    def likeliest_chain(self) -> "Tree":
+        """The path that is expected to give the most tokens."""
+        worth, best = [0.0] * len(self), dict[int, int]()
+        for node in range(len(self) - 1, 0, -1):
+            parent, gain = self.parents[node], self.probs[node] * (1 + worth[node])
+            if gain >= worth[parent]:
+                worth[parent], best[parent] = gain, node
+        path = [0]
+        while path[-1] in best:
+            path.append(best[path[-1]])
+        return self if len(path) == len(self) else self.keep(path)
+
     def keep(self, nodes: Sequence[int]) -> "Tree":
         """The tree of these nodes, which must start with the root and list parents before their children."""
         renumbered = {-1: -1} | {node: index for index, node in enumerate(nodes)}
@@ -56,6 +68,15 @@ def slot_of(pages: Sequence[int], offset: int) -> int:
     return pages[offset // PAGE_SIZE] * PAGE_SIZE + offset % PAGE_SIZE
 
 
+class Images(NamedTuple):
+    """What a prompt's images put in place of its placeholder tokens."""
+
+    positions: Tensor  # [image rows] int64, ascending
+    embeddings: Tensor  # [image rows, hidden]
+    digest: bytes
+    rope_positions: Tensor | None  # [axes, prompt tokens], for a model that places image rows on a grid
+
+
 class Segment(NamedTuple):
     """One sequence's part of a batch. The tree's nodes fill the slots after its committed tokens, in order."""
 
@@ -63,11 +84,13 @@ class Segment(NamedTuple):
     num_committed: int
     pages: Sequence[int]
     num_earlier: int = 0  # nodes that an earlier pass ran; only the others are rows of this one
-    floor: int = 0  # the slots before this one hold nothing, and are not attended to
+    floor: int = 0  # the slots before this one hold nothing, and a row attends there only to itself
+    images: Images | None = None
+    owner: int = 0  # the request, for state that has no pages
 
 
 class Batch(NamedTuple):
-    """The rows of one pass, as int32 tensors."""
+    """The rows of one pass, as int32 tensors, and the segments that they came from."""
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
@@ -79,13 +102,31 @@ class Batch(NamedTuple):
     node_starts: Tensor  # [sequences + 1]
     page_starts: Tensor  # [sequences + 1]
     pages: Tensor  # the block tables, end to end
+    segments: Sequence[Segment]
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self[:-1]
+
+    def embed_images(self, embeddings: Tensor) -> Tensor:
+        """Overwrite the rows of [rows, hidden] token embeddings that are part of an image."""
+        end = 0
+        for segment in self.segments:
+            start, end = end, end + len(segment.tree) - segment.num_earlier
+            images = segment.images
+            if images is not None and images.embeddings.shape[1] == embeddings.shape[1]:
+                positions = self.positions[start:end].long()
+                index = torch.searchsorted(images.positions, positions).clamp_(max=len(images.positions) - 1)
+                found = images.positions[index] == positions
+                embeddings[start:end][found] = images.embeddings[index[found]]
+        return embeddings
 
     @classmethod
     def build(cls, segments: Sequence[Segment | tuple[Tree, int, Sequence[int]]]) -> Self:
         columns: list[list[int]] = [[], [], [], [], [], [], [0], [0], [0], []]
         tokens, positions, slots, node_positions, parents, floors, row_starts, node_starts, page_starts, table = columns
-        for segment in segments:
-            tree, num_committed, pages, num_earlier, floor = Segment(*segment)
+        whole = [Segment(*segment) for segment in segments]
+        for tree, num_committed, pages, num_earlier, floor, _, _ in whole:
             node_positions += [num_committed + depth for depth in tree.depths()]
             tokens += tree.tokens[num_earlier:]
             positions += node_positions[node_starts[-1] + num_earlier :]
@@ -97,4 +138,4 @@ class Batch(NamedTuple):
             node_starts.append(len(parents))
             page_starts.append(len(table))
         flat = torch.frombuffer(array("i", chain.from_iterable(columns)), dtype=torch.int32)
-        return cls(*flat.split_with_sizes([len(column) for column in columns]))
+        return cls._make([*flat.split_with_sizes([len(column) for column in columns]), whole])

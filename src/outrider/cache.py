@@ -1,7 +1,8 @@
 """The paged KV cache. Draft rows are written after a request's committed tokens; `commit` keeps the accepted ones."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
@@ -13,31 +14,48 @@ from outrider.ops.memory import lazy_zeros
 
 @dataclass(frozen=True)
 class CacheShape:
-    num_layers: int
-    num_kv_heads: int
-    head_dim: int
+    layers: tuple[tuple[int, int], ...]  # each one's KV heads and their width
     dtype: torch.dtype
-
-    @property
-    def width(self) -> int:
-        return self.head_dim + -self.head_dim % 16
+    stateful: bool = False  # some state has no pages, so it can neither branch nor be shared
+    request_bytes: int = 0  # of that state
+    slot_bytes: int = 0  # that are held for each token outside `layers`
 
     @property
     def page_bytes(self) -> int:
-        return self.num_layers * self.num_kv_heads * 2 * PAGE_SIZE * self.width * self.dtype.itemsize
+        paged = sum(2 * num_heads * _padded(head_dim) for num_heads, head_dim in self.layers) * self.dtype.itemsize
+        return PAGE_SIZE * max(paged + self.slot_bytes, 1)
+
+
+def kv_type(dtype: str) -> torch.dtype:
+    return torch.float32 if dtype == "float32" else torch.float16
+
+
+class State(Protocol):
+    """What one module remembers of one request, outside the pages."""
+
+    def settle(self, length: int) -> None:
+        """Keep the rows that ran in the slots before `length`, and forget the others."""
 
 
 class Cache:
     def __init__(self, ops: Ops, shape: CacheShape, num_pages: int) -> None:
-        self.num_pages = num_pages
+        self.shape, self.num_pages = shape, num_pages
         self.tapes: Tapes = {}  # recorded passes point into this cache, so they live and die with it
+        self.states: dict[int, dict[Hashable, State]] = {}  # by request, then by module
         self._ops = ops
-        # A head's pages lie side by side, which attention reads best. On huge pages the first token would then
-        # touch two megabytes for every head of every layer.
-        data = lazy_zeros(num_pages * shape.page_bytes, huge_pages=False).view(shape.dtype)
-        data = data.view(shape.num_layers, shape.num_kv_heads, num_pages, 2, PAGE_SIZE * shape.width)
-        self.layers = [KvHeads(layer, shape.head_dim) for layer in data]
-        self._all_heads = KvHeads(data.flatten(0, 1), shape.head_dim)
+        self._all_heads: list[KvHeads] = []  # one for each width
+        layers: dict[int, KvHeads] = {}
+        for head_dim in {head_dim for _, head_dim in shape.layers}:
+            counts = {index: count for index, (count, width) in enumerate(shape.layers) if width == head_dim}
+            # A head's pages lie side by side, which attention reads best. On huge pages the first token would then
+            # touch two megabytes for every head of every layer.
+            size = PAGE_SIZE * _padded(head_dim)
+            data = lazy_zeros(sum(counts.values()) * num_pages * 2 * size * shape.dtype.itemsize, huge_pages=False)
+            data = data.view(shape.dtype).view(-1, num_pages, 2, size)
+            self._all_heads.append(KvHeads(data, head_dim))
+            for index, heads in zip(counts, data.split_with_sizes(list(counts.values())), strict=True):
+                layers[index] = KvHeads(heads, head_dim)
+        self.layers = [layers[index] for index in range(len(layers))]
 
     def commit(self, paths: Iterable[tuple[Sequence[int], int, Sequence[int]]]) -> None:
         """Given each sequence's pages, committed length and accepted rows, move those rows to their positions."""
@@ -47,4 +65,17 @@ class Cache:
             for depth, row in enumerate(rows)
             if row != depth
         ]
-        self._ops.move_slots(moves, self._all_heads)
+        for heads in self._all_heads:
+            self._ops.move_slots(moves, heads)
+
+    def settle(self, owner: int, length: int) -> None:
+        """Bring a request's recurrent state to its committed length."""
+        for state in self.states.get(owner, {}).values():
+            state.settle(length)
+
+    def release(self, owner: int) -> None:
+        self.states.pop(owner, None)
+
+
+def _padded(head_dim: int) -> int:
+    return head_dim + -head_dim % 16

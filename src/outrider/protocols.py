@@ -1,15 +1,15 @@
 """What the engine asks of models and drafters, and what it shows them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from outrider.batch import Batch, Tree
+from outrider.batch import Batch, Images, Tree
 from outrider.cache import Cache
 from outrider.config import SamplingParams, Shape
-from outrider.ops import Norm, Weights
+from outrider.ops import Weights
 
 
 class Taps(NamedTuple):
@@ -21,17 +21,27 @@ class Taps(NamedTuple):
 
 class Model(Protocol):
     vocab_size: int
-    norm: Norm  # the final one
+    hidden_size: int
+    streamed_bytes: int  # the weights that a pass of one row reads
     head: Weights
 
     def embed(self, tokens: Tensor) -> Tensor:
         """[rows, hidden]"""
 
     def forward(self, batch: Batch, cache: Cache, taps: Taps | None = None) -> Tensor:
-        """Run the rows, cache their keys and values, and return [rows, hidden] states from before the final norm."""
+        """Run the rows, cache their keys and values, and return the [rows, hidden] states that `logits` takes."""
+
+    def final_norm(self, states: Tensor) -> Tensor:
+        """From [rows, hidden] states that leave the last layer."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocab_size]"""
+
+
+@runtime_checkable
+class SeeingModel(Protocol):
+    def read_images(self, tokens: list[int], inputs: Mapping[str, Any], digest: bytes) -> Images:
+        """Encode a prompt's images. `inputs` is what the model's processor made of them."""
 
 
 class RequestView(Protocol):
@@ -46,6 +56,7 @@ class RequestView(Protocol):
     noise_key: int  # with a position and a token id, it fixes the sampling noise
     salt: bytes  # nothing may be shared between requests whose salts differ
     prediction: list[int]
+    images: Images | None
     pages: list[int]  # a drafter's own layers use the same slots as the target's
     page_hashes: list[bytes]  # of the first full pages; none without prefix caching
     num_admissions: int  # when this changes, the request has other pages
@@ -77,6 +88,7 @@ class Budget:
     min_probs: Sequence[float]  # for each draft that is wanted: the least chance of acceptance that pays for its row
     shape: Shape | None = None  # draft these rank paths, as far as there are candidates, however unlikely
     market: Market | None = None  # absent with a shape
+    chains: bool = False  # only one path of each tree can be verified
 
     @property
     def max_nodes(self) -> int:

@@ -31,7 +31,7 @@ class EngineOptions(checks.KnownKeywords):
         dtype: The weights' type: "auto" (the checkpoint's), "float32", "bfloat16" or "float16".
         quantization: "int8" quantises the weights as they load.
         device: "auto" or "cpu".
-        model_impl: "auto" or "native".
+        model_impl: "native", "transformers", or "auto" for the native decoder where there is one.
         max_model_len: Longest prompt plus answer; None is the model's limit.
         max_num_seqs: Most requests in one pass.
         max_num_batched_tokens: Most rows in one pass.
@@ -79,11 +79,15 @@ class EngineOptions(checks.KnownKeywords):
                 "speculative_token_tree"
             )
 
+    @property
+    def drafts_automatically(self) -> bool:
+        """Whether the model's own MTP layers should join the drafters, if it has any."""
+        given = self.drafter if isinstance(self.drafter, list | tuple) else [self.drafter]
+        return self.speculative_config is None and "auto" in given
+
     def _refuse_unsupported(self) -> None:
         if str(self.device).startswith("cuda"):
             raise ValueError(f"device {str(self.device)!r} is not supported yet; use 'cpu'")
-        if self.model_impl == "transformers":
-            raise ValueError("model_impl 'transformers' is not supported yet; use 'native'")
         for name in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
             if checks.integer(name, getattr(self, name), 1) > 1:
                 raise ValueError(f"{name} above 1 is not supported yet; leave it at 1")
@@ -99,7 +103,7 @@ class EngineOptions(checks.KnownKeywords):
             "model": checks.location("model", self.model),
             "dtype": _DTYPES[checks.choice("dtype", dtype, _DTYPES)],
             "device": checks.choice("device", str(self.device), ("auto", "cpu")),
-            "model_impl": checks.choice("model_impl", self.model_impl, ("auto", "native")),
+            "model_impl": checks.choice("model_impl", self.model_impl, ("auto", "native", "transformers")),
             "max_model_len": checks.optional_integer("max_model_len", self.max_model_len, 1),
             "max_num_seqs": checks.integer("max_num_seqs", self.max_num_seqs, 1),
             "max_num_batched_tokens": checks.integer("max_num_batched_tokens", self.max_num_batched_tokens, 1),

@@ -46,7 +46,7 @@ class Ensemble(Drafter):
 
     def propose(self, requests: Sequence[RequestView], budget: Budget, cache: Cache) -> list[Tree]:
         count = max([_CANDIDATES, *(path[-1] + 1 for path in budget.shape or ())])
-        self._guesses = {request.id: Guesses(self._panel, request, count) for request in requests}
+        self._guesses = {request.id: Guesses(self._panel, request, count, budget.chains) for request in requests}
         everyone, self._steps_unasked = list(self._guesses.values()), 0
         if budget.shape is not None:
             trees = fill_shapes(self._panel, everyone, budget.shape)

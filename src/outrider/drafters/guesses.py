@@ -24,16 +24,16 @@ class Panel:
 
 
 class Guesses:
-    def __init__(self, panel: Panel, request: RequestView, num_candidates: int) -> None:
+    def __init__(self, panel: Panel, request: RequestView, num_candidates: int, chain: bool) -> None:
         self.request, self.num_candidates, self.root = request, num_candidates, Node([])
         self.num_run = [0] * len(panel.learned)  # nodes, by each learned drafter
-        self._panel = panel
+        self._panel, self._chain = panel, chain
         self._max_depth = request.max_length - len(request.tokens) - 1  # a step also yields a token that is no draft
         self._by_depth: dict[int, list[Opinion]] = {}  # from block drafters
 
     def grow(self, min_probs: Sequence[float], *, with_guide: bool = False) -> Draft:
         rank = partial(self._rank, with_guide=with_guide)
-        return best_first(self.root, self.request.tokens[-1], rank, min_probs, self._max_depth)
+        return best_first(self.root, self.request.tokens[-1], rank, min_probs, self._max_depth, self._chain)
 
     def fill(self, shape: Shape, *, with_guide: bool = False) -> tuple[Draft, list[int]]:
         rank = partial(self._rank, with_guide=with_guide)

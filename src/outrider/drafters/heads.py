@@ -1,4 +1,4 @@
-"""Drafters that read the target's hidden states: EAGLE and EAGLE-3 step by step, and DFlash a block at a time."""
+"""Drafters that read the target's hidden states: EAGLE, EAGLE-3 and MTP step by step, and DFlash a block at a time."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -6,12 +6,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from outrider.batch import PAGE_SIZE, Batch, Segment, Tree
+from outrider.batch import PAGE_SIZE, Batch, Tree
 from outrider.cache import Cache
 from outrider.drafters.learned import SHORT_BACKLOG, Learned, Question
 from outrider.drafters.nodes import Opinion
 from outrider.drafters.opinions import OpinionReader
-from outrider.drafters.scratch import Scratch, free_slots
+from outrider.drafters.scratch import Scratch, free_slots, segment_of
 from outrider.drafters.slots import Progress, Stamps
 from outrider.models.heads import BlockHead, StepHead
 from outrider.protocols import RequestView, Tapped
@@ -97,7 +97,7 @@ class _Fed(Learned):
             progress = self._progress[request.id]
             start, end = progress.written, progress.states_start + sum(map(len, progress.states))
             if start < end:
-                segments.append(Segment(Tree.chain(request.tokens[start:end]), start, request.pages, 0, progress.floor))
+                segments.append(segment_of(request, Tree.chain(request.tokens[start:end]), start, 0, progress.floor))
                 states.append(self._take_states(request, end))
         if segments:
             self._store(torch.cat(states), Batch.build(segments))
@@ -140,7 +140,9 @@ class Stepwise(_Fed):
         features = self.head.features(torch.cat(inputs)) if from_target else torch.cat(inputs)
         output = self.head.forward(Batch.build(segments), features, self._cache)[rows]
         sizes, opinions = [len(nodes) for _, nodes in questions], []
-        all_logits, all_feedback = self.head.logits(output).split(sizes), self.head.feedback(output).split(sizes)
+        depths = [len(node.path) for _, nodes in questions for node in nodes]
+        all_logits = self.head.logits(self.head.at_depths(output, depths)).split(sizes)
+        all_feedback = self.head.feedback(output).split(sizes)
         for (request, nodes), logits, states in zip(questions, all_logits, all_feedback, strict=True):
             self._scratch[request.id][1].extend(states)
             self._stamps.stamp(request, self._progress[request.id], with_states=True)
@@ -176,7 +178,7 @@ class Blockwise(_Fed):
             progress = self._progress[request.id]
             self._stamps.erase(request, progress)
             block = Tree.chain(self.head.block(request.tokens[-1]))
-            segments.append(Segment(block, progress.written, request.pages, 0, progress.floor))
+            segments.append(segment_of(request, block, progress.written, 0, progress.floor))
         opinions = []
         for request, logits in zip(requests, self.head.draft(Batch.build(segments), self._cache), strict=True):
             # The paths are unknown. Only their lengths matter to the noise, and a penalty sees the last token again.

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from outrider.cache import Cache, CacheShape
-from outrider.config import Speculation
+from outrider.config import EngineOptions
 from outrider.config.shape import fixed_shape
 from outrider.drafters.cut_head import NUM_FREQUENT, CutHead
 from outrider.drafters.ensemble import Ensemble
@@ -25,13 +25,12 @@ from outrider.drafters.matching import MatchingDrafter, NgramDrafter, SuffixDraf
 from outrider.drafters.opinions import OpinionReader
 from outrider.drafters.prior import Encoder, start_indexing
 from outrider.drafters.small_model import SmallModel
-from outrider.models.checkpoint import Checkpoint
-from outrider.models.decoder import Decoder, cache_shape, weight_bytes
-from outrider.models.draft_source import HeadSource, ModelSource, open_drafter
+from outrider.models.blueprint import Blueprint
+from outrider.models.decoder import Decoder
+from outrider.models.draft_source import ModelSource, Source, open_drafter, open_mtp
 from outrider.models.heads import BlockHead
-from outrider.models.spec import DecoderSpec
 from outrider.ops import Ops
-from outrider.protocols import Drafter
+from outrider.protocols import Drafter, Model
 
 _Prior = Callable[[], Future[Any]]  # starts indexing at its first call
 
@@ -44,20 +43,23 @@ _DRAFT_MODEL_TYPE = "int8"
 class DrafterPlan:
     """Fetches and checks every learned drafter when it is made, before the target's weights are touched."""
 
-    def __init__(
-        self, speculation: Speculation, target: Checkpoint, spec: DecoderSpec, weight_type: str, kv_dtype: torch.dtype
-    ) -> None:
-        if "mtp" in speculation.drafters:
-            raise ValueError("drafter 'mtp' is not supported yet; use 'auto', or a drafter's Hub id or folder")
-        self.speculation = speculation
-        learned = [name for name in speculation.drafters if name not in _MATCHING]
+    def __init__(self, options: EngineOptions, target: Blueprint, weight_type: str, kv_dtype: torch.dtype) -> None:
+        speculation = options.speculation
+        learned = [name for name in speculation.drafters if name not in (*_MATCHING, "mtp")]
         for name in learned:
-            close = get_close_matches(name.lower(), [*_MATCHING, "auto", "none"], 1, cutoff=0.75)
+            close = get_close_matches(name.lower(), [*_MATCHING, "auto", "none", "mtp"], 1, cutoff=0.75)
             if close and "/" not in name and not Path(name).exists():
                 raise ValueError(
                     f"drafter {name!r} is neither a drafter's name nor a folder; did you mean {close[0]!r}?"
                 )
-        self.source_of = {name: open_drafter(name, target, spec, speculation) for name in learned}
+        trusted, wants_mtp = options.trust_remote_code, "mtp" in speculation.drafters
+        self.source_of: dict[str, Source] = {
+            name: open_drafter(name, target, speculation, trust_remote_code=trusted) for name in learned
+        }
+        if (wants_mtp or options.drafts_automatically) and (mtp := open_mtp(target, required=wants_mtp)):
+            self.source_of["mtp"] = mtp
+            speculation = replace(speculation, drafters=tuple(dict.fromkeys((*speculation.drafters, "mtp"))))
+        self.speculation = speculation
         self._weight_type, self._kv_dtype = weight_type, kv_dtype
 
     def select(self, names: Sequence[str], chain: int | None = None) -> Self:
@@ -68,17 +70,17 @@ class DrafterPlan:
         return plan
 
     @property
-    def sources(self) -> list[HeadSource | ModelSource]:
+    def sources(self) -> list[Source]:
         return list(self.source_of.values())
 
     @property
     def weight_bytes(self) -> int:
         total = 0
         for source in self.sources:
-            if isinstance(source, HeadSource):
+            if not isinstance(source, ModelSource):
                 total += source.weight_bytes(self._weight_type)
             elif not source.is_target:
-                total += weight_bytes(source.spec, _DRAFT_MODEL_TYPE)
+                total += source.blueprint.weight_bytes(_DRAFT_MODEL_TYPE)
         return total
 
     @property
@@ -86,7 +88,11 @@ class DrafterPlan:
         """What the drafters' own layers add to each page of the cache."""
         return sum(self._cache_shape(source).page_bytes for source in self.sources)
 
-    def build(self, ops: Ops, target: Decoder, encoder: Encoder, num_pages: int) -> Drafter | None:
+    @property
+    def request_bytes(self) -> int:
+        return sum(self._cache_shape(source).request_bytes for source in self.sources)
+
+    def build(self, ops: Ops, target: Model, encoder: Encoder, num_pages: int) -> Drafter | None:
         prior = cache(lambda: start_indexing(encoder))
         names, shape = self.speculation.drafters, self.speculation.shape
         matching = [self._matching(name, ops, prior) for name in names if name in _MATCHING]
@@ -97,12 +103,10 @@ class DrafterPlan:
         learned = [self.load(source, ops, target, num_pages, prior) for source in self.sources]
         return Ensemble(matching, learned, guide=guide, target_bytes=target.streamed_bytes, shape=shape)
 
-    def load(
-        self, source: HeadSource | ModelSource, ops: Ops, target: Decoder, num_pages: int, prior: _Prior
-    ) -> Learned:
+    def load(self, source: Source, ops: Ops, target: Model, num_pages: int, prior: _Prior) -> Learned:
         own_cache = Cache(ops, self._cache_shape(source), num_pages)
         reader = OpinionReader(ops, target.vocab_size, exact=isinstance(source, ModelSource) and source.is_target)
-        if isinstance(source, HeadSource):
+        if not isinstance(source, ModelSource):
             head = source.load(ops, target, self._weight_type)
             if isinstance(head, BlockHead):
                 depth = max(map(len, self.speculation.shape or ()), default=0)
@@ -114,9 +118,10 @@ class DrafterPlan:
             return Stepwise(source.name, head, own_cache, reader)
         if source.is_target:
             return SmallModel(source.name, target, None, own_cache, reader, source.spec.max_positions)
-        model = Decoder(source.checkpoint, source.spec, ops, _DRAFT_MODEL_TYPE)
-        size = min(model.vocab_size, target.vocab_size)
-        cut = _cut_head(ops, source, model, size, prior()) if size > 1.5 * NUM_FREQUENT else None
+        model = source.blueprint.load(ops, _DRAFT_MODEL_TYPE)
+        size, cut = min(model.vocab_size, target.vocab_size), None
+        if isinstance(model, Decoder) and size > 1.5 * NUM_FREQUENT:
+            cut = _cut_head(ops, source, model, size, prior())
         return SmallModel(source.name, model, cut, own_cache, reader, source.spec.max_positions)
 
     def _matching(self, name: str, ops: Ops, prior: _Prior) -> MatchingDrafter:
@@ -127,11 +132,11 @@ class DrafterPlan:
             return SuffixDrafter(speculation.suffix_max_depth, speculation.suffix_corpus_tokens)
         return LookupDrafter(ops, speculation.suffix_corpus_tokens, prior())
 
-    def _cache_shape(self, source: HeadSource | ModelSource) -> CacheShape:
-        if isinstance(source, HeadSource):
+    def _cache_shape(self, source: Source) -> CacheShape:
+        if not isinstance(source, ModelSource):
             return source.cache_shape(self._kv_dtype)
         exact = source.is_target and self._kv_dtype == torch.float32
-        return cache_shape(source.spec, "float32" if exact else _DRAFT_MODEL_TYPE)
+        return source.blueprint.cache_shape("float32" if exact else _DRAFT_MODEL_TYPE)
 
 
 def _cut_head(ops: Ops, source: ModelSource, model: Decoder, size: int, prior: Future[Any]) -> CutHead | None:

@@ -12,6 +12,10 @@ def free_slots(request: RequestView) -> int:
     return len(request.pages) * PAGE_SIZE - len(request.tokens) + 1
 
 
+def segment_of(request: RequestView, tree: Tree, start: int, num_earlier: int = 0, floor: int = 0) -> Segment:
+    return Segment(tree, start, request.pages, num_earlier, floor, request.images, request.id)
+
+
 class Scratch:
     def __init__(self, request: RequestView) -> None:
         self.rows: dict[Node, int] = {}
@@ -26,7 +30,7 @@ class Scratch:
             tree.tokens.append(node.path[-1] if node.path else request.tokens[-1])
             tree.parents.append(self.rows[node.parent] if node.parent else -1)
         if num_earlier:
-            return Segment(tree, len(request.tokens) - 1, request.pages, num_earlier, floor)
+            return segment_of(request, tree, len(request.tokens) - 1, num_earlier, floor)
         backlog = request.tokens[written:-1]
         parents = [*range(-1, len(backlog) - 1), *(parent + len(backlog) for parent in tree.parents)]
-        return Segment(Tree(backlog + tree.tokens, parents, []), written, request.pages, 0, floor)
+        return segment_of(request, Tree(backlog + tree.tokens, parents, []), written, 0, floor)

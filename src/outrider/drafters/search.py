@@ -26,7 +26,7 @@ class Draft(NamedTuple):
         self.chances.append(self.chances[parent] * prob)
 
 
-def best_first(root: Node, token: int, rank: Rank, min_probs: Sequence[float], max_depth: int) -> Draft:
+def best_first(root: Node, token: int, rank: Rank, min_probs: Sequence[float], max_depth: int, chain: bool) -> Draft:
     """The likeliest nodes, likeliest first."""
     draft = Draft(Tree.chain([token]), [root], [1.0])
     offers: list[tuple[float, int, int]] = []
@@ -42,7 +42,8 @@ def best_first(root: Node, token: int, rank: Rank, min_probs: Sequence[float], m
             break
         _, parent, place = heappop(offers)
         draft.add(parent, *rank(draft.nodes[parent])[place])
-        offer(parent, place + 1)
+        if not chain:
+            offer(parent, place + 1)
     return draft
 
 

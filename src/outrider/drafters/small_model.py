@@ -12,10 +12,9 @@ from outrider.drafters.cut_head import CutHead
 from outrider.drafters.learned import CHUNK_ROWS, SHORT_BACKLOG, Learned, Question
 from outrider.drafters.nodes import Opinion
 from outrider.drafters.opinions import OpinionReader
-from outrider.drafters.scratch import Scratch, free_slots
+from outrider.drafters.scratch import Scratch, free_slots, segment_of
 from outrider.drafters.slots import Progress, Stamps
-from outrider.models.decoder import Decoder
-from outrider.protocols import RequestView, Tapped
+from outrider.protocols import Model, RequestView, Tapped
 
 _log = logging.getLogger("outrider")
 
@@ -25,7 +24,7 @@ class SmallModel(Learned):
     reach: Literal["before", "beside", "root"] = "beside"
 
     def __init__(
-        self, name: str, model: Decoder, cut: CutHead | None, cache: Cache, reader: OpinionReader, max_positions: int
+        self, name: str, model: Model, cut: CutHead | None, cache: Cache, reader: OpinionReader, max_positions: int
     ) -> None:
         self.name, self.active = name, True
         self.streamed_bytes = model.streamed_bytes - (cut.saved_bytes if cut else 0)
@@ -51,7 +50,7 @@ class SmallModel(Learned):
         while end - progress.written > SHORT_BACKLOG:
             chunk = Tree.chain(request.tokens[progress.written : min(progress.written + CHUNK_ROWS, end)])
             self._stamps.erase(request, progress)
-            self._forward([Segment(chunk, progress.written, request.pages)])
+            self._forward([segment_of(request, chunk, progress.written)])
             progress.written += len(chunk)
             self._stamps.stamp(request, progress)
 
@@ -90,18 +89,20 @@ class SmallModel(Learned):
     def release(self, request: RequestView) -> None:
         self._progress.pop(request.id, None)
         self._scratch.pop(request.id, None)
+        self._cache.release(request.id)
         if self._cut is not None:
             self._cut.release(request)
 
     def _forward(self, segments: Sequence[Segment]) -> Tensor:
-        batch = Batch.build(segments)
+        batch = Batch.build([segment._replace(images=None) for segment in segments])  # they are the target's
         batch.tokens.clamp_(max=self._model.vocab_size - 1)  # the target may have tokens that this model lacks
+        batch.positions.clamp_(max=self._max_positions - 1)  # a deep draft may pass the end of a learned table
         return self._model.forward(batch, self._cache)
 
     def _progress_of(self, request: RequestView) -> Progress:
         progress = self._progress.get(request.id)
         if progress is None or progress.admission != request.num_admissions or not progress.written:
             hashes = request.page_hashes[: (len(request.tokens) - 1) // PAGE_SIZE]
-            valid = self._stamps.count_valid(request.pages, hashes)
+            valid = 0 if self._cache.shape.stateful else self._stamps.count_valid(request.pages, hashes)
             progress = self._progress[request.id] = Progress(request.num_admissions, 0, valid * PAGE_SIZE, valid)
         return progress

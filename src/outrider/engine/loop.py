@@ -1,13 +1,13 @@
 """One step: schedule, draft, run the target once, accept and commit. Plain decoding is a tree of one node."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 
 import torch
 from torch import Tensor
 
-from outrider.batch import Batch, Tree
+from outrider.batch import Batch, Segment, Tree
 from outrider.cache import Cache
 from outrider.engine.accept import accept, logprobs_of
 from outrider.engine.cost import Load
@@ -31,6 +31,11 @@ class _Work:
     proposal: Tree | None = None  # all that the drafter offered
     num_new_tokens: int = 0
 
+    @property
+    def segment(self) -> Segment:
+        request = self.request
+        return Segment(self.rows, request.num_committed, request.pages, images=request.images, owner=request.id)
+
 
 class Engine:
     def __init__(
@@ -40,7 +45,7 @@ class Engine:
         self.drafter, self.planner = drafter, planner
         self._taps: Taps | None = None
         if drafter is not None and drafter.taps:
-            shape = scheduler.max_rows, len(drafter.taps), model.head.num_inputs
+            shape = scheduler.max_rows, len(drafter.taps), model.hidden_size
             self._taps = Taps(drafter.taps, torch.empty(shape, dtype=torch.float32))
 
     def add(self, request: Request) -> None:
@@ -82,7 +87,7 @@ class Engine:
         drafted, draft_seconds = self._draft(work)
         load = _load(work)
 
-        batch = Batch.build([(item.rows, item.request.num_committed, item.request.pages) for item in work])
+        batch = Batch.build([item.segment for item in work])
         logits = self._logits(work, self.model.forward(batch, self.cache, self._taps))
         committed_rows = self._accept_and_commit(work, logits)
 
@@ -106,10 +111,14 @@ class Engine:
             return [], 0.0
         for request in requests:
             self.scheduler.reserve(request, 1 + self.drafter.scratch_slots)
+        if self.cache.shape.stateful:
+            budget = replace(budget, chains=True)
         proposals = [
             _usable(tree, request, self.model.vocab_size)
             for tree, request in zip(self.drafter.propose(requests, budget, self.cache), requests, strict=True)
         ]
+        if budget.chains:
+            proposals = [tree.likeliest_chain() for tree in proposals]
         for item, proposal, tree in zip(items, proposals, self.planner.choose(proposals, free_rows), strict=True):
             num_rows = self.scheduler.reserve(item.request, len(tree))
             item.proposal, item.rows = proposal, tree if num_rows == len(tree) else tree.keep(range(num_rows))
@@ -152,6 +161,8 @@ class Engine:
         self.cache.commit(paths)
         for item, (_, _, rows) in zip(work, paths, strict=True):
             self.scheduler.commit(item.request, len(rows))
+            if not item.request.finish_reason:
+                self.cache.settle(item.request.id, item.request.num_committed)
         return [rows for _, _, rows in paths]
 
     def _absorb(self, work: list[_Work], committed_rows: list[list[int]]) -> None:
@@ -189,6 +200,7 @@ class Engine:
             request.retired = True
             if self.drafter is not None and request.params.speculate:
                 self.drafter.release(request)
+        self.cache.release(request.id)
         self.scheduler.remove(request)
 
 

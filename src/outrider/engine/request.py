@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Protocol
 
+from outrider.batch import Images
 from outrider.config import SamplingParams
 from outrider.results import Logprob, Metrics, Step
 
@@ -34,6 +35,7 @@ class Request:
     listener: Listener
     arrival: float  # by time.perf_counter
     prompt_logprobs: list[dict[int, Logprob] | None] | None  # [None] asks for them
+    images: Images | None = None
 
     id: int = field(default_factory=lambda: next(_ids))
     num_prompt_tokens: int = field(init=False)

@@ -129,9 +129,11 @@ class Scheduler:
 
     @staticmethod
     def _hashes(request: Request) -> list[bytes]:
-        """One for each full page of known tokens, covering the salt and everything up to that page's end."""
+        """One for each full page of known tokens, covering the salt, the images and all up to that page's end."""
         hashes = request.page_hashes
         for start in range(len(hashes) * PAGE_SIZE, len(request.tokens) - PAGE_SIZE + 1, PAGE_SIZE):
             tokens = array("i", request.tokens[start : start + PAGE_SIZE])
-            hashes.append(sha256((hashes[-1] if hashes else request.salt) + tokens.tobytes()).digest())
+            images = request.images
+            shown = images.digest if images is not None and start + PAGE_SIZE > images.positions[0] else b""
+            hashes.append(sha256((hashes[-1] if hashes else request.salt) + tokens.tobytes() + shown).digest())
         return hashes

@@ -24,7 +24,7 @@ class Conversation:
         alone = self.runner.prepare_chat([*self._opening, asked], self._params)
         if not self._turns:
             return alone
-        length, limit = len(self.runner.tokenizer.encode_chat(messages)), self.runner.max_model_len
+        length, limit = len(self.runner.intake.encode_chat(messages)[0]), self.runner.max_model_len
         if length + max(self._params.min_tokens, 1) > limit:
             raise ValueError(
                 f"the context is full: with this message the conversation has {length:,} tokens, and the limit is "

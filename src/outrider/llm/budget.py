@@ -15,6 +15,7 @@ _log = logging.getLogger("outrider")
 
 _WORKING_BYTES = 256 << 20  # the lookup drafter, the tokenizer, and tensors on their way to being packed
 _CACHE_SHARE = 0.5  # of what the weights leave free
+_STATE_SHARE = 0.4  # likewise, for recurrent state
 _WARM_BYTES = 512 << 20
 _LEAST_CONTEXT = 256
 
@@ -24,10 +25,17 @@ class MemoryBudget:
     max_model_len: int
     num_pages: int
     num_warm_pages: int  # see PagePool
+    max_num_seqs: int
 
 
 def plan_memory(
-    options: EngineOptions, *, max_positions: int, weight_bytes: int, page_bytes: int, row_bytes: int
+    options: EngineOptions,
+    *,
+    max_positions: int,
+    weight_bytes: int,
+    page_bytes: int,
+    row_bytes: int,
+    request_bytes: int = 0,
 ) -> MemoryBudget:
     """Fit the weights, one pass and at least one request of full length, or say what does not fit."""
     length = options.max_model_len or max_positions
@@ -35,6 +43,8 @@ def plan_memory(
         raise ValueError(f"max_model_len {length} is above the model's {max_positions} positions; lower it")
     available = available_memory()
     fixed = weight_bytes + _WORKING_BYTES + options.max_num_batched_tokens * row_bytes
+    num_seqs = min(options.max_num_seqs, max(int((available - fixed) * _STATE_SHARE) // max(request_bytes, 1), 1))
+    fixed += num_seqs * request_bytes
     least = pages_for(min(length, _LEAST_CONTEXT)) * page_bytes
     if fixed + least > available:
         remedy = "" if options.quantization else "use quantization 'int8', "
@@ -55,8 +65,11 @@ def plan_memory(
         warm = max(_WARM_BYTES, weight_bytes // 4)
     else:
         allowed = warm = asked
+    if request_bytes and num_seqs < options.max_num_seqs:
+        _log.warning("there is memory for the recurrent state of %d requests, so no more run at once", num_seqs)
     num_pages = allowed // page_bytes
-    return MemoryBudget(_fitting_length(options, length, num_pages, page_bytes), num_pages, warm // page_bytes)
+    length = _fitting_length(options, length, num_pages, page_bytes)
+    return MemoryBudget(length, num_pages, warm // page_bytes, num_seqs if request_bytes else options.max_num_seqs)
 
 
 def _fitting_length(options: EngineOptions, length: int, num_pages: int, page_bytes: int) -> int:

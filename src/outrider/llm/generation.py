@@ -8,6 +8,7 @@ from outrider.config import SamplingParams
 from outrider.engine.request import Request
 from outrider.results import CompletionOutput, RequestOutput
 from outrider.text.detokenize import TextStream
+from outrider.text.processor import Pictures
 from outrider.text.tokenizer import Tokenizer
 
 
@@ -57,7 +58,15 @@ class Answer:
 class Generation:
     """A checked prompt and its options. `Runner.run` fills in its requests, one for each choice."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: str | None, prompt_token_ids: list[int], params: SamplingParams):
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: str | None,
+        prompt_token_ids: list[int],
+        params: SamplingParams,
+        pictures: Pictures | None = None,
+    ) -> None:
+        self.pictures = pictures
         self.prompt = prompt
         self.prompt_token_ids = prompt_token_ids
         self.params = params

@@ -5,12 +5,29 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from outrider.config import SamplingParams
+from outrider.text.messages import Found
 from outrider.text.tokenizer import Tokenizer
 
 Prompt = str | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 
 _MOST_CHARACTERS_PER_TOKEN = 256  # beyond this, text is refused without the wait of tokenising it
+
+
+def split_images(prompt: Prompt) -> tuple[Prompt, Found]:
+    """Take the images out of a prompt in vLLM's form, {"prompt": ..., "multi_modal_data": {"image": ...}}."""
+    if not isinstance(prompt, Mapping) or "multi_modal_data" not in prompt:
+        return prompt, []
+    rest = dict(prompt)
+    data = rest.pop("multi_modal_data") or {}
+    if not isinstance(data, Mapping) or set(data) - {"image"}:
+        raise ValueError(
+            "multi_modal_data must be {'image': an image or a list of them}; leave other media out"
+        )
+    images = data.get("image", [])
+    if not isinstance(images, list | tuple):
+        return rest, [("multi_modal_data.image", images)]
+    return rest, [(f"multi_modal_data.image[{index}]", image) for index, image in enumerate(images)]
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: object, max_model_len: int) -> tuple[str | None, list[int]]:

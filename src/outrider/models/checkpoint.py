@@ -94,6 +94,22 @@ class Checkpoint:
                 tensors[name] = info
         self.tensors = tensors
 
+    def fetch_code(self) -> None:
+        """Download the Python files that come with the model."""
+        if self._on_hub:
+            hub.fetch_missing(
+                self._repository, self._root, [self._prefix + f for f in self._files if f.endswith(".py")]
+            )
+
+    def known_tensor_names(self) -> list[str] | None:
+        """From the shard index or from files at hand; None if only a download could tell."""
+        if (index := self.folder / "model.safetensors.index.json").is_file():
+            return list(read_json(index).get("weight_map") or ())
+        if not all((self.folder / file).is_file() for file in find_weight_files(self.folder, self._files)):
+            return None
+        self.fetch_weights()
+        return list(self.tensors)
+
     def load(self, name: str) -> torch.Tensor:
         """One tensor, contiguous on the CPU. Safe to call from several threads.
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from outrider.batch import Batch
-from outrider.cache import Cache, CacheShape
+from outrider.cache import Cache, CacheShape, kv_type
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.reader import WeightReader
 from outrider.models.spec import DecoderSpec
@@ -29,7 +28,7 @@ class Decoder:
         """Pack the weights a few tensors at a time, so that loading needs little memory beyond the result."""
         check_tensors(checkpoint, spec)
         reader = WeightReader(checkpoint, spec, ops, weight_type)
-        self.vocab_size = spec.vocab_size
+        self.vocab_size, self.hidden_size = spec.vocab_size, spec.hidden_size
         self._ops = ops
         self._frequencies = spec.rope.inverse_frequencies()
         self._rope_factor = spec.rope.attention_factor
@@ -55,6 +54,9 @@ class Decoder:
                 taps.states[: len(x), index] = x
         return self._run_layers(start, len(self._layers), x, angles, batch, cache)
 
+    def final_norm(self, states: Tensor) -> Tensor:
+        return self._ops.norm(states.contiguous(), self.norm)
+
     def logits(self, hidden: Tensor) -> Tensor:
         return self._ops.linear(hidden, self.head, self.norm)
 
@@ -65,7 +67,7 @@ class Decoder:
                 y = self._layers[index].forward(self._ops, y, angles, batch, cache.layers[index])
             return y
 
-        return self._ops.replay(cache.tapes, (start, stop, len(batch.floors)), run, (x, angles, *batch))
+        return self._ops.replay(cache.tapes, (start, stop, len(batch.floors)), run, (x, angles, *batch.tensors))
 
 
 def check_tensors(checkpoint: Checkpoint, spec: DecoderSpec) -> None:
@@ -73,8 +75,7 @@ def check_tensors(checkpoint: Checkpoint, spec: DecoderSpec) -> None:
 
 
 def cache_shape(spec: DecoderSpec, dtype: str) -> CacheShape:
-    kv_dtype = torch.float32 if dtype == "float32" else torch.float16
-    return CacheShape(spec.num_layers, spec.num_kv_heads, spec.head_dim, kv_dtype)
+    return CacheShape(((spec.num_kv_heads, spec.head_dim),) * spec.num_layers, kv_type(dtype))
 
 
 def weight_bytes(spec: DecoderSpec, weight_type: str) -> int:

@@ -14,6 +14,7 @@ _TIMEOUT_SECONDS = 10
 _SMALL_FILE = re.compile(
     r"(config|generation_config|special_tokens_map|added_tokens|vocab|tekken)\.json"
     r"|tokenizer(_config)?\.json|tokenizer\.model|merges\.txt|[^/]+\.tiktoken"
+    r"|(processor|preprocessor|video_preprocessor)_config\.json"
     r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
     r"|(model\.safetensors|pytorch_model\.bin)\.index\.json|mask_embedding\.pt"
 )

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from outrider.config import checks
 from outrider.models.rope import RopeSpec
@@ -38,6 +38,31 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": _QWEN | {"head_dim": 128},
 }
 FAMILIES = tuple(_DEFAULTS)
+
+
+class ModelSpec(Protocol):
+    """What is known of any model before its weights are read."""
+
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def hidden_size(self) -> int: ...
+    @property
+    def intermediate_size(self) -> int: ...
+    @property
+    def num_layers(self) -> int: ...
+    @property
+    def max_positions(self) -> int: ...
+    @property
+    def windows(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> str | None: ...
+    @property
+    def num_parameters(self) -> int: ...
+    @property
+    def rope_base(self) -> float | None: ...
+    @property
+    def has_taps(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -114,6 +139,14 @@ class DecoderSpec:
     def num_parameters(self) -> int:
         return sum(map(math.prod, self.tensor_shapes().values()))
 
+    @property
+    def rope_base(self) -> float:
+        return self.rope.theta
+
+    @property
+    def has_taps(self) -> bool:
+        return True
+
     def layer_shapes(self) -> dict[str, tuple[int, ...]]:
         """One layer's tensors, without its prefix."""
         hidden, inner = self.hidden_size, self.intermediate_size
@@ -142,7 +175,7 @@ class DecoderSpec:
 def _family(config: dict[str, Any]) -> str:
     family = config.get("model_type")
     if not isinstance(family, str) or family not in _DEFAULTS:
-        cause = "model_type is missing" if family is None else f"the architecture {family!r} is not supported"
+        cause = "model_type is missing" if family is None else f"the architecture {family!r} has no native decoder"
         raise ValueError(f"{cause}; use a model whose model_type is one of {', '.join(_DEFAULTS)}")
     classes = checks.items("architectures", config.get("architectures") or (), "a list of class names")
     causal = {f"{name}forcausallm" for name in _DEFAULTS}
@@ -151,13 +184,17 @@ def _family(config: dict[str, Any]) -> str:
             f"the architecture {classes[0]} is not a plain causal language model; "
             f"use a {family.capitalize()}ForCausalLM checkpoint"
         )
+    refuse_quantized(config)
+    return family
+
+
+def refuse_quantized(config: dict[str, Any]) -> None:
     if quantized := config.get("quantization_config"):
         method = quantized.get("quant_method") if isinstance(quantized, dict) else None
         raise ValueError(
             f"quantization_config says that the weights are already quantised ({method or 'method not stated'}), "
             "which is not supported; use the original model, with quantization 'int8' to save memory"
         )
-    return family
 
 
 def _count(config: dict[str, Any], key: str) -> int:

@@ -74,6 +74,13 @@ class CpuOps:
         )  # fmt: skip
         return out
 
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        width = x.shape[-1]
+        assert norm.gain.shape == (width,) and x.dtype is float32 and x.is_contiguous()
+        out = torch.empty_like(x)
+        self._kernels["norm"](x, x.numel() // width, width, *norm, out, get_num_threads())
+        return out
+
     def rope_angles(self, positions: Tensor, frequencies: Tensor, factor: float) -> Tensor:
         [num_rows], [count] = positions.shape, frequencies.shape
         out = frequencies.new_empty(num_rows, 2 * count)
@@ -92,15 +99,31 @@ class CpuOps:
         )
         return qkv.narrow(1, 0, num_heads * kv.head_dim)
 
+    def store(self, keys: Tensor, values: Tensor, batch: Batch, kv: KvHeads) -> None:
+        cache = _cache_words(kv)
+        (key_stride, key_step), (value_stride, value_step), shape = keys.stride(), values.stride(), keys.shape
+        assert shape == values.shape == (batch.slots.numel(), cache[2] * kv.head_dim) and key_step == value_step == 1
+        assert keys.dtype is values.dtype is float32
+        self._kernels["store"](keys, values, shape[0], key_stride, value_stride, batch.slots, *cache, get_num_threads())
+
     def attend(
-        self, queries: Tensor, batch: Batch, kv: KvHeads, scale: float, window: int, both_ways: bool = False
+        self,
+        queries: Tensor,
+        batch: Batch,
+        kv: KvHeads,
+        scale: float,
+        window: int,
+        both_ways: bool = False,
+        cap: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         num_rows, width = queries.shape
         out = self._empty(num_rows, width)
         self._kernels["attend"](
             queries, queries.stride(0), width // kv.head_dim, batch.floors.numel(),
             batch.row_starts, batch.node_starts, batch.node_positions, batch.parents, batch.floors,
-            batch.page_starts, batch.pages, float(scale), window, both_ways, *_cache_words(kv), out, get_num_threads(),
+            batch.page_starts, batch.pages, float(scale), window, both_ways, float(cap), sinks,
+            *_cache_words(kv), out, get_num_threads(),
         )  # fmt: skip
         return out
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from outrider.batch import Batch
 
 WEIGHT_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "int8": torch.int8}
+MAX_HEAD_WIDTH = 512
 GROUP = 64  # inputs that share an int8 scale
 
 Tapes = dict[Hashable, Any]
@@ -75,6 +76,9 @@ class Ops(Protocol):
     def linear(self, x: Tensor, weights: Weights, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
         """Apply `norm`, then the layer, then add `add_to`, whose memory the result may reuse."""
 
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        """Over the last of any number of axes."""
+
     def rope_angles(self, positions: Tensor, frequencies: Tensor, factor: float) -> Tensor:
         """[rows, head_dim]: the cosines, then the sines, times `factor`."""
 
@@ -83,12 +87,24 @@ class Ops(Protocol):
     ) -> Tensor:
         """Normalise and rotate queries and keys, cache keys and values, and return the queries. May overwrite `qkv`."""
 
+    def store(self, keys: Tensor, values: Tensor, batch: Batch, kv: KvHeads) -> None:
+        """Cache [rows, heads * head_dim] keys and values as they are. Their rows may lie apart."""
+
     def attend(
-        self, queries: Tensor, batch: Batch, kv: KvHeads, scale: float, window: int, both_ways: bool = False
+        self,
+        queries: Tensor,
+        batch: Batch,
+        kv: KvHeads,
+        scale: float,
+        window: int,
+        both_ways: bool = False,
+        cap: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Each row sees its sequence's committed tokens, its ancestors and itself: the last `window`, if not 0.
 
-        With `both_ways`, each sequence's nodes are a chain, and a row also sees those after it.
+        With `both_ways`, each sequence's nodes are a chain, and a row also sees those after it. A `cap` turns each
+        score into cap * tanh(score / cap). `sinks` gives each head one more score, which has no value.
         """
 
     def replay(self, tapes: Tapes, key: Hashable, run: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Tensor:

@@ -62,6 +62,9 @@ class ReferenceOps:
             step = ((step.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
         return ((groups * step.reciprocal()).round() * step).flatten(1)
 
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return _rms_norm(x, norm)
+
     def rope_angles(self, positions: Tensor, frequencies: Tensor, factor: float) -> Tensor:
         angles = positions[:, None].float() * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1) * factor
@@ -73,14 +76,25 @@ class ReferenceOps:
         queries, keys, values = heads.split_with_sizes([heads.shape[1] - 2 * num_kv_heads, *[num_kv_heads] * 2], 1)
         if norms is not None:
             queries, keys = _rms_norm(queries, norms[0]), _rms_norm(keys, norms[1])
-        pages, offsets = batch.slots.long() // PAGE_SIZE, batch.slots.long() % PAGE_SIZE
-        for cached, new in zip(_keys_and_values(kv), (_rotate(keys, angles), values), strict=True):
-            fitting = new.clamp(-_HALF_MAX, _HALF_MAX) if cached.dtype == torch.float16 else new
-            cached[pages, offsets] = fitting.to(cached.dtype)
+        self.store(_rotate(keys, angles).flatten(1), values.flatten(1), batch, kv)
         return _rotate(queries, angles).flatten(1)
 
+    def store(self, keys: Tensor, values: Tensor, batch: Batch, kv: KvHeads) -> None:
+        pages, offsets = batch.slots.long() // PAGE_SIZE, batch.slots.long() % PAGE_SIZE
+        for cached, new in zip(_keys_and_values(kv), (keys, values), strict=True):
+            fitting = new.clamp(-_HALF_MAX, _HALF_MAX) if cached.dtype == torch.float16 else new
+            cached[pages, offsets] = fitting.to(cached.dtype).unflatten(1, (-1, kv.head_dim))
+
     def attend(
-        self, queries: Tensor, batch: Batch, kv: KvHeads, scale: float, window: int, both_ways: bool = False
+        self,
+        queries: Tensor,
+        batch: Batch,
+        kv: KvHeads,
+        scale: float,
+        window: int,
+        both_ways: bool = False,
+        cap: float = 0.0,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         all_keys, all_values = _keys_and_values(kv)
         grouped = queries.unflatten(1, (len(kv.data), -1, kv.head_dim))
@@ -92,10 +106,12 @@ class ReferenceOps:
                 paths[node] = [*paths[parents[start + node]], num_committed + node]
             for node in range(num_nodes - (int(batch.row_starts[sequence + 1]) - len(out)), num_nodes):
                 first = max(int(batch.floors[sequence]), len(paths[node]) - window if window else 0)
-                seen = torch.tensor(paths[num_nodes - 1 if both_ways else node][first:])
+                path = paths[num_nodes - 1 if both_ways else node]
+                seen = torch.tensor(path[first:] or path[-1:])
                 where = batch.pages[batch.page_starts[sequence] + seen // PAGE_SIZE].long(), seen % PAGE_SIZE
                 scores = torch.einsum("hgd,thd->hgt", grouped[len(out)] * scale, all_keys[where].float())
-                out.append(torch.einsum("hgt,thd->hgd", scores.softmax(2), all_values[where].float()).flatten())
+                weights = _softmax(cap * (scores / cap).tanh() if cap else scores, sinks)
+                out.append(torch.einsum("hgt,thd->hgd", weights, all_values[where].float()).flatten())
         return torch.stack(out)
 
     def replay(self, tapes: Tapes, key: Hashable, run: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Tensor:
@@ -131,6 +147,12 @@ class ReferenceOps:
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.gain
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    if sinks is None:
+        return scores.softmax(2)
+    return torch.cat([scores, sinks.view(*scores.shape[:2], 1)], 2).softmax(2)[..., :-1]
 
 
 def _rotate(heads: Tensor, angles: Tensor) -> Tensor:

@@ -31,7 +31,11 @@ def render_chat(
     variables = {"tools": None, "documents": None, **_plain(variables, "chat_template_kwargs")}
     if continue_final_message:
         # The mark shows where the message ends, and the space after it whether the template trims.
-        messages[-1]["content"] += _END_MARK + " "
+        last = messages[-1]
+        if isinstance(last["content"], str):
+            last["content"] += _END_MARK + " "
+        elif last["content"] and "text" in last["content"][-1]:
+            last["content"][-1]["text"] += _END_MARK + " "
     try:
         text = _compile(template).render(variables, messages=messages, add_generation_prompt=add_generation_prompt)
     except Exception as error:  # a template is a program, and can raise anything

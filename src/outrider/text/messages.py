@@ -5,8 +5,12 @@ from typing import Any
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_IMAGE_PARTS = ("image", "image_url", "image_pil", "input_image")
+_IMAGE_KEYS = ("image", "image_url", "image_pil", "url", "path")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
+
+Found = list[tuple[str, object]]  # each image's place in the messages, and its source
 
 
 def check_text(text: object, name: str) -> str:
@@ -23,14 +27,17 @@ def check_text(text: object, name: str) -> str:
     return text
 
 
-def check_messages(messages: object, *, template: str = "") -> list[dict[str, Any]]:
-    """Copy `messages`, with a string as every content. A role outside `ROLES` must be one that `template` names."""
+def check_messages(messages: object, *, template: str = "", images: Found | None = None) -> list[dict[str, Any]]:
+    """Copy `messages`, with a string as every content. A role outside `ROLES` must be one that `template` names.
+
+    Given a list for `images`, each content is a list of parts instead, and the list receives the images unopened.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError(f"messages must be a list of at least one message, such as [{_EXAMPLE}]")
-    return [_check_message(message, f"messages[{index}]", template) for index, message in enumerate(messages)]
+    return [_check_message(message, f"messages[{index}]", template, images) for index, message in enumerate(messages)]
 
 
-def _check_message(message: object, name: str, template: str) -> dict[str, Any]:
+def _check_message(message: object, name: str, template: str, images: Found | None) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise ValueError(f"{name} must be an object such as {_EXAMPLE}, not {type(message).__name__}")
     checked = {key: value for key, value in message.items() if value is not None}
@@ -43,7 +50,10 @@ def _check_message(message: object, name: str, template: str) -> dict[str, Any]:
     calls_tool = checked.get("tool_calls") or checked.get("function_call")
     if "content" not in checked and not (role == "assistant" and (calls_tool or reasoning)):
         raise ValueError(f"{name}.content is missing or null; give the message's text")
-    checked["content"] = _content_text(checked.get("content", ""), f"{name}.content")
+    parts = _parts(checked.get("content", ""), f"{name}.content", images)
+    # Templates read a system message or a tool's result as a string, even where a user's turn has parts.
+    as_text = images is None or (role != "user" and "is string" in template and all("text" in part for part in parts))
+    checked["content"] = "\n".join(part["text"] for part in parts) if as_text else parts  # vLLM's separator
     if reasoning is not None:
         # Templates disagree on this field's name, so Transformers offers it to them under both.
         checked.setdefault("thinking", reasoning)
@@ -51,16 +61,25 @@ def _check_message(message: object, name: str, template: str) -> dict[str, Any]:
     return checked
 
 
-def _content_text(content: object, name: str) -> str:
+def _parts(content: object, name: str, images: Found | None) -> list[dict[str, str]]:
     if not isinstance(content, list | tuple):
-        return check_text(content, name)
-    texts = []
-    for index, part in enumerate(content):
-        if isinstance(part, Mapping):
-            kind = part.get("type", "text" if "text" in part else next(iter(part), None))
-            if kind not in _TEXT_PARTS:
-                raise ValueError(f"{name}[{index}] has type {kind!r}, but only text is supported; remove that part")
-            texts.append(check_text(part.get("text"), f"{name}[{index}].text"))
-        else:
-            texts.append(check_text(part, f"{name}[{index}]"))
-    return "\n".join(texts)  # vLLM's separator
+        return [{"type": "text", "text": check_text(content, name)}]
+    return [_part(part, f"{name}[{index}]", images) for index, part in enumerate(content)]
+
+
+def _part(part: object, name: str, images: Found | None) -> dict[str, str]:
+    if not isinstance(part, Mapping):
+        return {"type": "text", "text": check_text(part, name)}
+    kind = part.get("type", "text" if "text" in part else next(iter(part), None))
+    if kind in _TEXT_PARTS:
+        return {"type": "text", "text": check_text(part.get("text"), f"{name}.text")}
+    if kind not in _IMAGE_PARTS:
+        raise ValueError(f"{name} has type {kind!r}, but only text and images are supported; remove that part")
+    if images is None:
+        raise ValueError(
+            f"{name} has type {kind!r}, but only text is supported here; remove that part, "
+            "or send it to a vision-language model"
+        )
+    source = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
+    images.append((name, source.get("url") if isinstance(source, Mapping) else source))
+    return {"type": "image"}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from outrider.text.messages import check_messages, check_text
+from outrider.text.messages import Found, check_messages, check_text
 
 if TYPE_CHECKING:
     from outrider.text.tokenizer_files import Settings
@@ -74,26 +74,29 @@ class Tokenizer:
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[int]:
         """The ids of a conversation. `chat_template` is Jinja text, or the name of one of the model's templates."""
+        options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
+        variables = chat_template_kwargs or {}
+        if not self._on_transformers:
+            text = self.render_chat(messages, chat_template, variables, None, **options)
+            return self.encode(text, add_special_tokens=False)  # the template writes its own BOS
+        template = self._checked_template(chat_template, variables, **options)
+        checked = check_messages(messages, template=template)
+        if template:
+            variables = {**variables, "chat_template": template}
+        try:
+            return self._backend.apply_chat_template(checked, return_dict=False, **options, **variables)
+        except Exception as error:  # a template is a program, and can raise anything
+            raise ValueError(f"the chat template failed on these messages: {error}; change them") from error
+
+    def render_chat(
+        self, messages: object, chosen: str | None, variables: dict[str, Any], images: Found | None, **options: bool
+    ) -> str:
+        """The text of a conversation. `images` is as in `check_messages`."""
         from outrider.text.chat_template import render_chat
 
-        if add_generation_prompt and continue_final_message:
-            raise ValueError("continue_final_message leaves the last turn open; set add_generation_prompt to false")
-        variables = chat_template_kwargs or {}
-        for name in _RESERVED_VARIABLES:
-            if name in variables:
-                raise ValueError(f"chat_template_kwargs cannot set {name!r}; remove it")
-        template = self._choose_template(chat_template, has_tools=variables.get("tools") is not None)
-        checked = check_messages(messages, template=template)
-        options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
-        if self._on_transformers:
-            if template:
-                variables = {**variables, "chat_template": template}
-            try:
-                return self._backend.apply_chat_template(checked, return_dict=False, **options, **variables)
-            except Exception as error:  # a template is a program, and can raise anything
-                raise ValueError(f"the chat template failed on these messages: {error}; change them") from error
-        text = render_chat(template, checked, self._settings.special_tokens | variables, **options)
-        return self.encode(text, add_special_tokens=False)  # the template writes its own BOS
+        template = self._checked_template(chosen, variables, **options)
+        checked = check_messages(messages, template=template, images=images)
+        return render_chat(template, checked, self._settings.special_tokens | variables, **options)
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         """The text of `ids`. Ids outside the vocabulary give nothing, and spaces before punctuation are kept."""
@@ -122,6 +125,16 @@ class Tokenizer:
         if self.has_byte_fallback and (match := _FALLBACK_BYTE.fullmatch(piece)):
             return bytes.fromhex(match[1])
         return None
+
+    def _checked_template(
+        self, chosen: str | None, variables: dict[str, Any], add_generation_prompt: bool, continue_final_message: bool
+    ) -> str:
+        if add_generation_prompt and continue_final_message:
+            raise ValueError("continue_final_message leaves the last turn open; set add_generation_prompt to false")
+        for name in _RESERVED_VARIABLES:
+            if name in variables:
+                raise ValueError(f"chat_template_kwargs cannot set {name!r}; remove it")
+        return self._choose_template(chosen, has_tools=variables.get("tools") is not None)
 
     def _choose_template(self, chosen: str | None, has_tools: bool) -> str:
         templates = self._settings.chat_templates

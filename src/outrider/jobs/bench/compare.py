@@ -13,7 +13,6 @@ from outrider.jobs.bench.machine import Machine
 from outrider.jobs.bench.prompts import WARM_UP, task_of
 from outrider.jobs.prompts import Template
 from outrider.llm.runner import Runner
-from outrider.models.decoder import Decoder
 from outrider.text.prompt_files import PromptRow
 
 _WARM_UP_TOKENS = 48
@@ -123,7 +122,7 @@ class Comparison:
         reading = self._plain_bytes_per_second(pairs) if groups is None else None
         chosen = {name: value for name, value in asdict(self._params).items() if value != getattr(SamplingParams, name)}
         return machine.report("comparison") | {
-            "drafters": list(self._runner.options.speculation.drafters),
+            "drafters": list(self._runner.drafters.speculation.drafters),
             "draft_shape": self._runner.options.speculation.shape,
             "sampling": {"temperature": self._params.temperature, "max_tokens": self._params.max_tokens} | chosen,
             **asdict(self._template),
@@ -141,9 +140,9 @@ class Comparison:
 
     def _plain_bytes_per_second(self, pairs: list[Pair]) -> float | None:
         engine = self._runner.engine
-        assert isinstance(engine.model, Decoder)
-        slot_bytes = engine.cache.layers[0].data.nbytes // (engine.cache.num_pages * PAGE_SIZE)
-        return plain_bytes_per_second(pairs, engine.model.streamed_bytes, slot_bytes, self._runner.spec.windows)
+        windows = self._runner.spec.windows
+        slot_bytes = engine.cache.shape.page_bytes // (PAGE_SIZE * max(len(windows), 1))
+        return plain_bytes_per_second(pairs, engine.model.streamed_bytes, slot_bytes, windows)
 
 
 def _count_tokens(answers: list[Answer]) -> int:

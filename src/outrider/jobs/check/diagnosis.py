@@ -9,7 +9,7 @@ from outrider.jobs.check.evidence import Evidence, paired, unpaired
 from outrider.jobs.check.replay import Replay, Text
 from outrider.jobs.check.variants import variants
 from outrider.llm.runner import Runner
-from outrider.models.draft_source import HeadSource, ModelSource
+from outrider.models.draft_source import HeadSource, ModelSource, Source
 from outrider.results import CompletionOutput
 
 Trial = dict[str, Any]
@@ -50,10 +50,13 @@ def best_trial(trials: Sequence[Trial]) -> Trial | None:
     return max(helpful, key=lambda one: (one["cause"] != "template", one["after"] - one["before"]), default=None)
 
 
-def last_resort(source: HeadSource | ModelSource, coverage: float | None) -> dict[str, str]:
+def last_resort(source: Source, coverage: float | None) -> dict[str, str]:
     if isinstance(source, ModelSource):
         cause, finding = "another_family", "probably a model of another family"
         remedy = "use a smaller model that was trained and tuned as the target was"
+    elif not isinstance(source, HeadSource):
+        cause, finding = "another_target", "the model was probably tuned without its MTP layers"
+        remedy = "use 'lookup' alone, or a head that was trained for this model"
     elif coverage is not None and coverage < LOW_ACCEPTANCE:
         cause, finding = "coverage", f"its vocabulary holds only {coverage:.0%} of these answers' tokens"
         remedy = "use a head that was made for this model and this kind of text"

@@ -10,7 +10,7 @@ from outrider.models.draft_source import HeadSource
 from outrider.models.heads import settings
 from outrider.models.heads.design import Eagle3Design, EagleDesign
 from outrider.models.heads.taps import recorded_taps
-from outrider.models.spec import DecoderSpec
+from outrider.models.spec import ModelSpec
 
 _COMMON_BASES = (1e4, 1e5, 5e5, 1e6)
 _OVERRIDING_KEY = "eagle_aux_hidden_state_layer_ids"  # counts layer inputs, and takes precedence in every layout
@@ -23,11 +23,11 @@ class Variant(NamedTuple):
     source: HeadSource
 
 
-def variants(source: HeadSource, target: DecoderSpec) -> list[Variant]:
+def variants(source: HeadSource, target: ModelSpec) -> list[Variant]:
     return [*_taps(source, target), *_rope(source, target), *_vocabulary(source)]
 
 
-def _taps(source: HeadSource, target: DecoderSpec) -> Iterator[Variant]:
+def _taps(source: HeadSource, target: ModelSpec) -> Iterator[Variant]:
     design, own = source.design, source.taps
     if isinstance(design, EagleDesign) or (isinstance(design, Eagle3Design) and not design.fuses_taps):
         return  # it reads the last state, and no key says otherwise
@@ -64,11 +64,11 @@ def _tap_keys(source: HeadSource, num_layers: int) -> dict[str, int]:
     return {_OVERRIDING_KEY: 0}
 
 
-def _rope(source: HeadSource, target: DecoderSpec) -> Iterator[Variant]:
+def _rope(source: HeadSource, target: ModelSpec) -> Iterator[Variant]:
     key = _rope_key(source.checkpoint.config)
-    for base in dict.fromkeys((target.rope.theta, *_COMMON_BASES)):
+    for base in dict.fromkeys((target.rope_base or source.rope.theta, *_COMMON_BASES)):
         if base != source.rope.theta:
-            change = f"RoPE base {base:,.10g}" + (", the target's" if base == target.rope.theta else "")
+            change = f"RoPE base {base:,.10g}" + (", the target's" if base == target.rope_base else "")
             variant = replace(source, rope=replace(source.rope, theta=base))
             yield Variant("rope", change, f"set {key} to {base:.10g} in its config.json", variant)
 

@@ -32,6 +32,8 @@ def refuse_unsupported(config: Config) -> None:
     for name, label, _ in _UNSUPPORTED:
         if label in labels:
             raise _unsupported(f"{name} drafters")
+    if family not in (None, *FAMILIES) and not any(word in labels for word in ("eagle", "dflash")) and not algorithm:
+        return  # a whole model, unless its tensors say otherwise
     for name, _, keys in _UNSUPPORTED:
         if any(config.get(key) or nested.get(key) for key in keys):
             raise _unsupported(f"{name} drafters")
@@ -39,8 +41,13 @@ def refuse_unsupported(config: Config) -> None:
         raise _unsupported(f"speculators checkpoints of type {algorithm!r}")
     if projector is not None:
         raise _unsupported(f"DFlash heads with projector_type {projector!r}")
-    if family is not None and family not in FAMILIES:
-        raise ValueError(f"model_type {family!r} is not supported; use a drafter of type {', '.join(FAMILIES)}")
+    refuse_family(config)
+
+
+def refuse_family(config: Config) -> None:
+    """A head's layers are those of the native decoder."""
+    if (family := settings.flatten(config).get("model_type")) not in (None, *FAMILIES):
+        raise ValueError(f"a head of model_type {family!r} is not supported; use one of type {', '.join(FAMILIES)}")
 
 
 def detect_kind(checkpoint: Checkpoint) -> str:

@@ -11,12 +11,12 @@ from outrider.models.heads import settings
 from outrider.models.heads.design import DFlashDesign
 from outrider.models.heads.settings import Config, first, switch
 from outrider.models.heads.taps import dflash_default_taps, eagle3_default_taps, recorded_taps
-from outrider.models.spec import DecoderSpec
+from outrider.models.spec import DecoderSpec, ModelSpec
 
 _MAX_BLOCK_SIZE = 256
 
 
-def read_dflash(checkpoint: Checkpoint, target: DecoderSpec) -> DFlashDesign:
+def read_dflash(checkpoint: Checkpoint, target: ModelSpec) -> DFlashDesign:
     config = settings.flatten(checkpoint.config)
     nested, speculators = settings.section(config, "dflash_config"), settings.is_speculators(config)
     decoder = settings.read_decoder(config, target)

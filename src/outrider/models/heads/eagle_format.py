@@ -8,7 +8,7 @@ from outrider.models.heads import settings
 from outrider.models.heads.design import Eagle3Design, EagleDesign, Shapes
 from outrider.models.heads.settings import Config, switch
 from outrider.models.heads.taps import eagle3_default_taps, recorded_taps
-from outrider.models.spec import DecoderSpec
+from outrider.models.spec import DecoderSpec, ModelSpec
 
 # ModelOpt's structural switches, at the only values that give the usual EAGLE-3 network.
 _FIXED_SWITCHES = {
@@ -22,7 +22,7 @@ _FIXED_SWITCHES = {
 _OLD_TAP_NORMS = ("aux_norm_low", "aux_norm_mid", "aux_norm_high")
 
 
-def read_eagle(checkpoint: Checkpoint, target: DecoderSpec) -> EagleDesign:
+def read_eagle(checkpoint: Checkpoint, target: ModelSpec) -> EagleDesign:
     config = settings.flatten(checkpoint.config)
     decoder, prefixes = _read_layers(config, checkpoint.tensors, target)
     shapes = settings.layer_shapes(decoder, prefixes)
@@ -41,7 +41,7 @@ def read_eagle(checkpoint: Checkpoint, target: DecoderSpec) -> EagleDesign:
     )
 
 
-def read_eagle3(checkpoint: Checkpoint, target: DecoderSpec) -> Eagle3Design:
+def read_eagle3(checkpoint: Checkpoint, target: ModelSpec) -> Eagle3Design:
     config, tensors = settings.flatten(checkpoint.config), checkpoint.tensors
     nested = settings.section(config, "eagle_config")
     decoder, prefixes = _read_layers(config, tensors, target)
@@ -91,7 +91,7 @@ def read_eagle3(checkpoint: Checkpoint, target: DecoderSpec) -> Eagle3Design:
     )
 
 
-def _read_layers(config: Config, tensors: Collection[str], target: DecoderSpec) -> tuple[DecoderSpec, tuple[str, ...]]:
+def _read_layers(config: Config, tensors: Collection[str], target: ModelSpec) -> tuple[DecoderSpec, tuple[str, ...]]:
     for key, value in settings.section(config, "eagle_config").items():
         if value is not None and value != _FIXED_SWITCHES.get(key, value):
             raise ValueError(
@@ -138,7 +138,7 @@ def _eagle3_layer_shapes(decoder: DecoderSpec, prefixes: tuple[str, ...], input_
     return shapes
 
 
-def _require_target_width(decoder: DecoderSpec, target: DecoderSpec) -> None:
+def _require_target_width(decoder: DecoderSpec, target: ModelSpec) -> None:
     if decoder.hidden_size != target.hidden_size:
         raise ValueError(
             f"it reads the target's last state at its own hidden size {decoder.hidden_size}, "

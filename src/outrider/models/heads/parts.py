@@ -24,7 +24,7 @@ class Wiring:
     embed: Callable[[Tensor], Tensor]
     lm_head: Weights
     logit_scale: float
-    target_norm: Norm
+    target_norm: Callable[[Tensor], Tensor]
 
 
 class Head:
@@ -43,6 +43,9 @@ class Head:
         self._wiring, self._ops, self._layers = wiring, wiring.ops, layers
         self._frequencies = wiring.rope.inverse_frequencies()
 
+    def _embed(self, batch: Batch) -> Tensor:
+        return batch.embed_images(self._wiring.embed(batch.tokens))
+
     def _angles(self, batch: Batch) -> Tensor:
         return self._ops.rope_angles(batch.positions, self._frequencies, self._wiring.rope.attention_factor)
 
@@ -56,7 +59,7 @@ class Head:
                 y = layer.forward(self._ops, y, angles, batch, cache.layers[index], None if index else first_inputs)
             return y
 
-        inputs = (x, angles, *batch) if first_inputs is None else (x, first_inputs, angles, *batch)
+        inputs = (x, angles, *batch.tensors, *([] if first_inputs is None else [first_inputs]))
         # With the head in the key, its weights live as long as the recordings that point into them.
         return self._ops.replay(cache.tapes, (self, len(batch.floors)), run, inputs)
 

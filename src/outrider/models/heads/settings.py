@@ -6,7 +6,7 @@ from typing import Any
 
 from outrider.config import checks
 from outrider.models.heads.design import Shapes
-from outrider.models.spec import DecoderSpec
+from outrider.models.spec import DecoderSpec, ModelSpec
 
 Config = dict[str, Any]
 OTHER_TARGET = "use a head that was trained for this model"
@@ -47,7 +47,7 @@ def trained_for(config: Config) -> str | None:
     return next((name for name in names if isinstance(name, str) and name), None)
 
 
-def read_decoder(config: Config, target: DecoderSpec) -> DecoderSpec:
+def read_decoder(config: Config, target: ModelSpec) -> DecoderSpec:
     """The head's own layers, with full attention, once the head is known to fit the target's sizes."""
     defaults = {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": target.vocab_size}
     plain = {"architectures": None, "layer_types": None, "sliding_window": None, "use_sliding_window": False}

@@ -19,7 +19,7 @@ from outrider.models.heads.step import Eagle3Head, EagleHead, StepHead
 from outrider.models.heads.vocabulary import read_token_ids
 from outrider.models.reader import WeightReader
 from outrider.models.rope import RopeSpec
-from outrider.models.spec import DecoderSpec
+from outrider.models.spec import ModelSpec
 from outrider.ops import Ops
 from outrider.ops.cpu import packed_bytes
 from outrider.protocols import Model
@@ -57,8 +57,13 @@ class HeadSource:
     target: Checkpoint = field(repr=False)
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint, kind: str, target: Checkpoint, spec: DecoderSpec) -> Self:
+    def read(cls, checkpoint: Checkpoint, kind: str, target: Checkpoint, spec: ModelSpec) -> Self:
         """Check the config, every tensor's name and shape, and the vocabulary map."""
+        if not spec.has_taps:
+            raise ValueError(
+                "the target's layers do not pass one stream from each to the next, so a head has no states to read; "
+                "use 'lookup' or a draft model"
+            )
         design: EagleDesign | Eagle3Design | DFlashDesign
         if kind == "dflash":
             design = read_dflash(checkpoint, spec)
@@ -93,7 +98,7 @@ class HeadSource:
 
     def cache_shape(self, kv_dtype: torch.dtype) -> CacheShape:
         decoder = self.design.decoder
-        return CacheShape(decoder.num_layers, decoder.num_kv_heads, decoder.head_dim, kv_dtype)
+        return CacheShape(((decoder.num_kv_heads, decoder.head_dim),) * decoder.num_layers, kv_dtype)
 
     def weight_bytes(self, weight_type: str) -> int:
         """About what the loaded head takes. Stored copies of the target's tables count, though `load` drops them."""
@@ -121,7 +126,7 @@ class HeadSource:
             embed=target.embed if table is None else lambda tokens: table.index_select(0, tokens).float(),
             lm_head=reader.linear("lm_head") if self._has_own(_LM_HEAD, target_head) else target.head,
             logit_scale=design.logit_scale,
-            target_norm=target.norm,
+            target_norm=target.final_norm,
         )
         if isinstance(design, DFlashDesign):
             return BlockHead(design, reader, wiring)
@@ -133,7 +138,9 @@ class HeadSource:
         """Whether the tensor is stored, and is more than the target's cast to the head's number type."""
         if name not in self.checkpoint.tensors:
             return False
-        if self.checkpoint.tensors[name].shape != self.target.tensors[target_name].shape:
+        if (stored := self.target.tensors.get(target_name)) is None or stored.shape != self.checkpoint.tensors[
+            name
+        ].shape:
             return True
         own, theirs = self.checkpoint.load(name), self.target.load(target_name)
         pairs = zip(own.split(_COMPARED_ROWS), theirs.split(_COMPARED_ROWS), strict=True)

@@ -1,6 +1,7 @@
 """Heads that draft one level a pass: EAGLE (whose checkpoints EAGLE-2 shares) and EAGLE-3."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,8 +13,12 @@ from outrider.models.heads.parts import Head, Wiring, rms_norm
 from outrider.models.reader import WeightReader
 
 
-class StepHead(Head, ABC):
+class StepHead(ABC):
     """The row at slot i pairs token i with the target's state at i - 1, so slot 0 stays empty (`Segment.floor`)."""
+
+    taps: tuple[int, ...]
+    token_ids: Tensor | None
+    streamed_bytes: int
 
     @abstractmethod
     def features(self, tapped: Tensor) -> Tensor:
@@ -27,12 +32,16 @@ class StepHead(Head, ABC):
     def feedback(self, y: Tensor) -> Tensor:
         """The features for the children of these rows. It may be `y` itself."""
 
+    def at_depths(self, y: Tensor, depths: Sequence[int]) -> Tensor:
+        """What `logits` takes, for rows that lie this far below the root."""
+        return y
+
     @abstractmethod
     def logits(self, y: Tensor) -> Tensor:
         """[rows, draft vocabulary]"""
 
 
-class EagleHead(StepHead):
+class EagleHead(Head, StepHead):
     def __init__(self, design: EagleDesign, reader: WeightReader, wiring: Wiring) -> None:
         norms = [None, *["input_layernorm"] * (len(design.prefixes) - 1)]
         super().__init__(wiring, list(map(reader.layer, design.prefixes, design.decoder.windows, norms)))
@@ -40,10 +49,10 @@ class EagleHead(StepHead):
         self.streamed_bytes += self._fc.data.nbytes
 
     def features(self, tapped: Tensor) -> Tensor:
-        return rms_norm(tapped[:, 0], self._wiring.target_norm).contiguous()
+        return self._wiring.target_norm(tapped[:, 0])
 
     def forward(self, batch: Batch, features: Tensor, cache: Cache) -> Tensor:
-        joined = torch.cat([self._wiring.embed(batch.tokens), features], dim=1)
+        joined = torch.cat([self._embed(batch), features], dim=1)
         return self._run_layers(self._ops.linear(joined, self._fc), batch, cache)
 
     def feedback(self, y: Tensor) -> Tensor:
@@ -53,7 +62,7 @@ class EagleHead(StepHead):
         return self._logits(y, None)
 
 
-class Eagle3Head(StepHead):
+class Eagle3Head(Head, StepHead):
     def __init__(self, design: Eagle3Design, reader: WeightReader, wiring: Wiring) -> None:
         norms = [None, *design.input_norms]
         super().__init__(wiring, list(map(reader.layer, design.prefixes, design.decoder.windows, norms)))
@@ -68,7 +77,7 @@ class Eagle3Head(StepHead):
 
     def features(self, tapped: Tensor) -> Tensor:
         if self._fc is None:
-            return rms_norm(tapped[:, 0], self._wiring.target_norm).contiguous()
+            return self._wiring.target_norm(tapped[:, 0])
         joined = tapped.flatten(1).contiguous()
         if not self._tap_norms:
             return self._ops.linear(joined, self._fc, self._joint_norm)
@@ -79,7 +88,7 @@ class Eagle3Head(StepHead):
 
     def forward(self, batch: Batch, features: Tensor, cache: Cache) -> Tensor:
         normed = rms_norm(features, self._feature_norm)
-        joined = torch.cat([rms_norm(self._wiring.embed(batch.tokens), self._token_norm), normed], dim=1)
+        joined = torch.cat([rms_norm(self._embed(batch), self._token_norm), normed], dim=1)
         stream = normed if self._norm_before_residual else features.clone()
         return self._run_layers(stream.contiguous(), batch, cache, joined)
 

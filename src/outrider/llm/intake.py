@@ -1,0 +1,114 @@
+"""From what a caller gives to checked generations, and from those to the engine's requests."""
+
+import random
+from collections.abc import Callable, Collection, Iterable, Mapping
+from hashlib import sha256
+from typing import Any
+
+from outrider.batch import Images
+from outrider.config import SamplingParams, checks
+from outrider.engine.request import Request
+from outrider.llm.generation import Answer, Generation
+from outrider.llm.prompts import Messages, Prompt, check_request, check_text_length, encode_prompt, split_images
+from outrider.protocols import Model, SeeingModel
+from outrider.text.messages import check_text
+from outrider.text.processor import Pictures, Processor
+from outrider.text.tokenizer import Tokenizer
+
+
+class Intake:
+    """Checking a prompt needs no weights."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        processor: Processor | None,
+        *,
+        vocab_size: int,
+        max_model_len: int,
+        end_tokens: Iterable[int | None],
+    ) -> None:
+        self._tokenizer, self._processor = tokenizer, processor
+        self._vocab_size, self._max_model_len = vocab_size, max_model_len
+        self._end_tokens = frozenset(token for token in end_tokens if token is not None and token < vocab_size)
+
+    def prepare(self, prompt: Prompt, params: SamplingParams, drafters: Collection[str]) -> Generation:
+        prompt, images = split_images(prompt)
+        text, tokens = encode_prompt(self._tokenizer, prompt, self._max_model_len)
+        if not images:
+            return self._checked(text, tokens, None, params, drafters)
+        if self._processor is None:
+            raise ValueError("multi_modal_data holds an image, but this model takes only text; leave it out")
+        if text is None:
+            raise ValueError("multi_modal_data needs the prompt as text, with the model's mark for each image")
+        return self._checked(text, *self._processor.encode(text, images, add_special_tokens=True), params, drafters)
+
+    def prepare_chat(
+        self, messages: Messages, params: SamplingParams, drafters: Collection[str], **template_options: Any
+    ) -> Generation:
+        return self._checked(None, *self.encode_chat(messages, **template_options), params, drafters)
+
+    def encode_chat(self, messages: Messages, **template_options: Any) -> tuple[list[int], Pictures | None]:
+        variables = template_options.get("chat_template_kwargs")
+        if not isinstance(variables, dict | None):
+            raise checks.invalid("chat_template_kwargs", "a dict of the template's variables", variables)
+        if isinstance(messages, list | tuple):
+            contents = [message.get("content") for message in messages if isinstance(message, Mapping)]
+            length = sum(len(content) for content in contents if isinstance(content, str))
+            check_text_length("the conversation", length, self._max_model_len)
+        if self._processor is not None:
+            return self._processor.encode_chat(messages, **template_options)
+        return self._tokenizer.encode_chat(messages, **template_options), None
+
+    def requests(
+        self, generation: Generation, model: Model, seeds: random.Random, ended: Callable[[], None], arrival: float
+    ) -> list[Request]:
+        """Fill in the generation's requests and answers. Images are encoded here, so the model must be idle."""
+        assert not generation.requests, "a generation runs once"
+        params, prompt = generation.params, generation.prompt_token_ids
+        seed = seeds.getrandbits(128) if params.seed is None else params.seed
+        prediction = self._tokenizer.encode(params.prediction, add_special_tokens=False) if params.prediction else []
+        salt = sha256(ascii(params.cache_salt).encode()).digest()
+        images = self._read_images(generation, model, salt)
+        for choice in range(params.n):
+            answer = Answer(self._tokenizer, prompt, params, ended)
+            request = Request(
+                tokens=prompt.copy(),
+                params=params,
+                max_length=min(len(prompt) + (params.max_tokens or self._max_model_len), self._max_model_len),
+                stop_tokens=self._stop_tokens(params),
+                noise_key=int.from_bytes(sha256(f"{seed:x} {choice}".encode()).digest()[:8], "little"),
+                salt=salt,
+                prediction=[token for token in prediction if token < self._vocab_size],
+                listener=answer,
+                arrival=arrival,
+                prompt_logprobs=[None] if params.prompt_logprobs is not None and choice == 0 else None,
+                images=images,
+            )
+            generation.requests.append(request)
+            generation.answers.append(answer)
+        return generation.requests
+
+    def _read_images(self, generation: Generation, model: Model, salt: bytes) -> Images | None:
+        if (pictures := generation.pictures) is None:
+            return None
+        assert self._processor is not None and isinstance(model, SeeingModel)
+        return model.read_images(generation.prompt_token_ids, self._processor.inputs(pictures), salt + pictures.digest)
+
+    def _checked(
+        self,
+        text: str | None,
+        tokens: list[int],
+        pictures: Pictures | None,
+        params: SamplingParams,
+        drafters: Collection[str],
+    ) -> Generation:
+        check_request(tokens, params, self._stop_tokens(params), self._vocab_size, self._max_model_len)
+        if params.prediction is not None:
+            check_text(params.prediction, "prediction")
+            if "lookup" not in drafters:
+                raise ValueError("prediction needs the 'lookup' drafter; add it to drafter, or leave prediction out")
+        return Generation(self._tokenizer, text, tokens, params, pictures)
+
+    def _stop_tokens(self, params: SamplingParams) -> frozenset[int]:
+        return frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._end_tokens)

@@ -1,0 +1,78 @@
+"""Opening the images that users give: PIL images, files, bytes and data URLs."""
+
+import base64
+import binascii
+import io
+import os
+import re
+import warnings
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from PIL import Image, ImageOps
+
+MAX_PIXELS = 64_000_000
+MAX_FILE_BYTES = 256 << 20
+MAX_IMAGES = 64  # in one prompt
+
+# Pillow opens some other formats by running outside programs.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+
+
+def open_image(source: object, name: str) -> Image.Image:
+    """An upright RGB image, with anything transparent on white. Its size is checked before it is decoded."""
+    data = None if isinstance(source, Image.Image) else _read(source, name)
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = source if isinstance(source, Image.Image) else Image.open(io.BytesIO(data or b""), formats=_FORMATS)
+        if 0 < image.width * image.height <= MAX_PIXELS:
+            return _to_rgb(ImageOps.exif_transpose(image))
+        size = f"{image.width:,} by {image.height:,} pixels"
+    except Image.DecompressionBombError:
+        size = "far too many pixels"
+    except Image.UnidentifiedImageError:
+        raise ValueError(f"{name} is not an image in a known format; use one of {', '.join(_FORMATS)}") from None
+    except Exception as error:  # each decoder has errors of its own
+        raise ValueError(f"{name} is damaged or cut off ({error}); save the image again") from None
+    raise ValueError(f"{name} has {size}, and the limit is 1 to {MAX_PIXELS:,} in all; resize it")
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I;16"):  # a plain conversion would clip all but the darkest values to white
+        image = image.point(lambda value: value * (1 / 256)).convert("L")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _read(source: object, name: str) -> bytes:
+    if isinstance(source, bytes | bytearray):
+        return bytes(source)
+    if not isinstance(source, str | os.PathLike) or not source:
+        raise ValueError(f"{name} holds no image; give a PIL image, a file's path or a data URL")
+    location = os.fsdecode(source)
+    if location[:5].lower() == "data:":
+        return _decode_data_url(location, name)
+    if location[:7].lower() == "file://":
+        location = unquote(urlsplit(location).path)
+    elif re.match(r"[a-z][a-z0-9+.-]*://", location, re.IGNORECASE):
+        raise ValueError(f"{name} is a URL, and nothing is downloaded; give a file's path or a data URL")
+    try:
+        with Path(location).expanduser().open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except (OSError, ValueError, RuntimeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ValueError(f"{name}: {location[:200]!r} cannot be read ({cause}); check the path") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"{name}: {location!r} is larger than {MAX_FILE_BYTES >> 20} MiB; resize it")
+    return data
+
+
+def _decode_data_url(url: str, name: str) -> bytes:
+    header, _, body = url.partition(",")
+    try:
+        if header.lower().endswith(";base64"):
+            return base64.b64decode("".join(unquote(body).split()) + "==", altchars=b"-_" if "-" in body else None)
+    except (binascii.Error, ValueError):
+        pass
+    raise ValueError(f"{name} is not a valid data URL; write it as data:image/png;base64,...")

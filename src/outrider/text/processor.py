@@ -1,0 +1,107 @@
+"""A vision-language model's prompts: its chat template, and the processor that makes room for each image."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from outrider.text.messages import Found
+from outrider.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """A prompt with images. They are kept as they were given, since a processor's tensors can be far larger."""
+
+    text: str
+    sources: Found
+    digest: bytes  # of the pixels
+    add_special_tokens: bool
+
+
+class Processor:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, trust_remote_code: bool) -> None:
+        self._folder, self._tokenizer, self._trust_remote_code = folder, tokenizer, trust_remote_code
+        self._template = _read_template(folder)
+        self._backend: Any = None  # loaded for the first image: text needs none of its dependencies
+        self._lock = threading.Lock()
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template: str | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> tuple[list[int], Pictures | None]:
+        found: Found = []
+        text = self._tokenizer.render_chat(
+            messages,
+            self._template if chat_template is None else chat_template,
+            chat_template_kwargs or {},
+            found,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
+        if not found:
+            return self._tokenizer.encode(text, add_special_tokens=False), None
+        return self.encode(text, found, add_special_tokens=False)
+
+    def encode(self, text: str, sources: Found, *, add_special_tokens: bool) -> tuple[list[int], Pictures]:
+        """The ids of a text that holds the model's mark for each image."""
+        inputs, digest = self._process(text, sources, add_special_tokens)
+        return inputs["input_ids"][0].tolist(), Pictures(text, sources, digest, add_special_tokens)
+
+    def inputs(self, pictures: Pictures) -> dict[str, Any]:
+        """What the model's own forward pass takes for this prompt."""
+        inputs, digest = self._process(pictures.text, pictures.sources, pictures.add_special_tokens)
+        if digest != pictures.digest:
+            raise ValueError("an image changed while its prompt was waiting; send the prompt again")
+        return inputs
+
+    def _process(self, text: str, sources: Found, add_special_tokens: bool) -> tuple[dict[str, Any], bytes]:
+        from outrider.text.images import MAX_IMAGES, open_image
+
+        if len(sources) > MAX_IMAGES:
+            raise ValueError(f"the prompt has {len(sources)} images, and the limit is {MAX_IMAGES}; send fewer")
+        images, digest = [open_image(source, name) for name, source in sources], sha256()
+        for image in images:
+            digest.update(f"{image.size}".encode())
+            digest.update(image.tobytes())
+        with self._lock:
+            backend = self._backend = self._backend or self._load()
+            try:
+                inputs = backend(
+                    text=[text], images=[images], add_special_tokens=add_special_tokens, return_tensors="pt"
+                )
+            except Exception as error:  # each processor has checks of its own
+                raise ValueError(
+                    f"the model's processor refused the images ({error}); check their sizes, and that the text "
+                    "holds the model's image mark once for each"
+                ) from None
+        return dict(inputs), digest.digest()
+
+    def _load(self) -> Any:
+        from transformers import AutoProcessor
+
+        try:
+            backend = AutoProcessor.from_pretrained(self._folder, trust_remote_code=self._trust_remote_code)
+        except Exception as error:
+            cause = " ".join(str(error).split())[:300]
+            remedy = "install what it names" if isinstance(error, ImportError) else "download the model again"
+            raise ValueError(f"the model's image processor cannot be loaded ({cause}); {remedy}") from None
+        if getattr(backend, "image_processor", None) is None:
+            raise ValueError(f"{self._folder} has no image processor (preprocessor_config.json); download it again")
+        return backend
+
+
+def _read_template(folder: Path) -> str | None:
+    """Older processors keep a template apart from the tokenizer's, which then may not know of images."""
+    from outrider.models.weights import read_json
+
+    path = folder / "chat_template.json"
+    template = read_json(path).get("chat_template") if path.is_file() else None
+    return template if isinstance(template, str) and not (folder / "chat_template.jinja").is_file() else None
