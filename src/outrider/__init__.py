@@ -5,13 +5,22 @@ The names in `__all__` are the public interface. Every submodule is private and 
 
 from typing import TYPE_CHECKING, Any
 
-from outrider.config import SamplingParams
+from outrider.config import SamplingParams, StructuredOutputsParams
 from outrider.results import CompletionOutput, Logprob, Metrics, RequestOutput, Step
 
 if TYPE_CHECKING:
     from outrider.llm import LLM
 
-__all__ = ["LLM", "CompletionOutput", "Logprob", "Metrics", "RequestOutput", "SamplingParams", "Step"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Logprob",
+    "Metrics",
+    "RequestOutput",
+    "SamplingParams",
+    "Step",
+    "StructuredOutputsParams",
+]
 __version__ = "0.1.0"
 
 

@@ -1,6 +1,6 @@
 """What a request's options do to a row of logits before sampling. The target and the drafters both apply it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,13 +8,33 @@ from torch import Tensor
 from outrider.config import SamplingParams
 
 
+class Bans:
+    """Phrases, as tokens, that an answer may not complete."""
+
+    def __init__(self, phrases: Iterable[Sequence[int]] = ()) -> None:
+        self._endings: dict[tuple[int, ...], list[int]] = {}
+        for *start, last in phrases:
+            self._endings.setdefault(tuple(start), []).append(last)
+        self._lengths = {len(start) for start in self._endings}
+
+    def after(self, tokens: Sequence[int], num_generated: int) -> list[int]:
+        tails = (tuple(tokens[len(tokens) - length :]) for length in self._lengths if length <= num_generated)
+        return [token for tail in tails for token in self._endings.get(tail, ())]
+
+
 def adjusts_logits(params: SamplingParams, num_generated: int) -> bool:
     penalties = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
-    return bool(penalties or params.logit_bias or params.allowed_token_ids or num_generated < params.min_tokens)
+    bans = params.allowed_token_ids or params.bad_words or num_generated < params.min_tokens
+    return bool(penalties or params.logit_bias or bans)
 
 
 def adjusted(
-    logits: Tensor, params: SamplingParams, tokens: Sequence[int], num_prompt_tokens: int, stop_tokens: Collection[int]
+    logits: Tensor,
+    params: SamplingParams,
+    tokens: Sequence[int],
+    num_prompt_tokens: int,
+    stop_tokens: Collection[int],
+    bans: Bans | None = None,
 ) -> Tensor:
     """The logits of the token after `tokens`, with bias, penalties and bans applied in vLLM's order."""
     num_generated = len(tokens) - num_prompt_tokens
@@ -33,6 +53,8 @@ def adjusted(
     if params.allowed_token_ids:
         allowed = torch.tensor(params.allowed_token_ids)
         logits = torch.full_like(logits, -torch.inf).index_copy_(0, allowed, logits[allowed])
+    if bans is not None and (banned := bans.after(tokens, num_generated)):
+        logits[banned] = -torch.inf
     if num_generated < params.min_tokens:
         logits[list(stop_tokens)] = -torch.inf
     return logits

@@ -1,6 +1,6 @@
 """What the engine asks of models and drafters, and what it shows them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -10,6 +10,7 @@ from outrider.batch import Batch, Images, Tree
 from outrider.cache import Cache
 from outrider.config import SamplingParams, Shape
 from outrider.ops import Weights
+from outrider.penalties import Bans
 
 
 class Taps(NamedTuple):
@@ -44,6 +45,56 @@ class SeeingModel(Protocol):
         """Encode a prompt's images. `inputs` is what the model's processor made of them."""
 
 
+class Lookahead(Protocol):
+    """What a grammar says of the token after a request's text and then a path of drafts."""
+
+    def forced(self, path: Sequence[int]) -> int | None:
+        """The only token that may follow, if the grammar dictates one."""
+
+    def allowed(self, path: Sequence[int], tokens: Collection[int]) -> list[int]:
+        """Those of the tokens that may follow."""
+
+    def goes_on(self, path: Sequence[int]) -> bool:
+        """Whether the path fits the grammar and leaves the answer unfinished."""
+
+    def mask(self, path: Sequence[int]) -> Tensor | None:
+        """[vocab_size] bool. None if the path itself does not fit."""
+
+    def hint(self, path: Sequence[int]) -> dict[int, float]:
+        """Where only a few tokens may follow, a rough chance for each. Otherwise empty."""
+
+
+class Constraint(Protocol):
+    """Where one answer stands in its grammar."""
+
+    @property
+    def error(self) -> str | None:
+        """Why the grammar can no longer be followed."""
+
+    @property
+    def finished(self) -> bool:
+        """Whether the answer is complete, and nothing may follow."""
+
+    @property
+    def ahead(self) -> Lookahead: ...
+
+    def allows(self, token: int) -> bool:
+        """One entry of the mask, at far less cost."""
+
+    def fits(self, token: int) -> bool:
+        """Like `allows`, but forced text may be spelled in any tokens."""
+
+    def mask(self) -> Tensor:
+        """[vocab_size] bool"""
+
+    def advance(self, token: int) -> None: ...
+
+    def restart(self) -> None: ...
+
+    def close(self) -> None:
+        """Free the state of an answer that has ended."""
+
+
 class RequestView(Protocol):
     """What a drafter may read of a request."""
 
@@ -53,6 +104,8 @@ class RequestView(Protocol):
     max_length: int
     params: SamplingParams
     stop_tokens: frozenset[int]
+    bans: Bans  # from `params.bad_words`
+    constraint: Constraint | None  # from `params.structured_outputs`; drafters use only its `ahead`
     noise_key: int  # with a position and a token id, it fixes the sampling noise
     salt: bytes  # nothing may be shared between requests whose salts differ
     prediction: list[int]

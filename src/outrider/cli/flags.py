@@ -33,6 +33,8 @@ SAMPLING_FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "prompt_logprobs": (int, "N", "The same for the prompt's tokens."),
     "logit_bias": (str, "JSON", """Amounts added to the logits, as in '{"42": -5}'."""),
     "allowed_token_ids": (list[str], "ID", "Generate only these tokens. May repeat, or list ids with commas."),
+    "bad_words": (list[str], "TEXT", "A word or phrase to ban. May repeat."),
+    "structured_outputs": (str, "JSON", """The answer's form, as in '{"regex": "yes|no"}' or '{"json": SCHEMA}'."""),
     "presence_penalty": (float, "X", "Subtracted from the logit of each token already in the answer."),
     "frequency_penalty": (float, "X", "The same, once for each occurrence."),
     "repetition_penalty": (float, "X", "Above 1, discourages tokens in the prompt or the answer."),
@@ -85,8 +87,9 @@ class Flags:
         for name in ("stop_token_ids", "allowed_token_ids"):
             if name in values:
                 values[name] = _token_ids(name, values[name])
-        if "logit_bias" in values:
-            values["logit_bias"] = _logit_bias(values["logit_bias"])
+        for name, example in (("logit_bias", '{"42": -5}'), ("structured_outputs", '{"regex": "yes|no"}')):
+            if name in values:
+                values[name] = _json(name, values[name], example)
         params = SamplingParams(**{"temperature": 0.0, "max_tokens": default_max_tokens, **values})
         for name in ("top_p", "top_k", "min_p"):
             if name in values and "temperature" not in values:
@@ -136,8 +139,8 @@ def _token_ids(name: str, values: list[str]) -> list[int]:
         raise ValueError(f"{flag_name(name)} takes token ids, as in 2 or 2,17, not {' '.join(values)!r}") from None
 
 
-def _logit_bias(text: str) -> object:
+def _json(name: str, text: str, example: str) -> object:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
-        raise ValueError(f"""--logit-bias takes a JSON object, as in '{{"42": -5}}', not {text!r}""") from None
+        raise ValueError(f"{flag_name(name)} takes a JSON object, as in '{example}', not {text!r}") from None

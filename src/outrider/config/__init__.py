@@ -5,6 +5,7 @@ from outrider.config.engine import EngineOptions
 from outrider.config.sampling import MAX_CHOICES, MAX_LOGPROBS, SamplingParams
 from outrider.config.shape import MAX_TREE_NODES, Shape
 from outrider.config.speculation import Speculation
+from outrider.config.structured import StructuredOutputsParams
 
 __all__ = [
     "MAX_CHOICES",
@@ -14,5 +15,6 @@ __all__ = [
     "SamplingParams",
     "Shape",
     "Speculation",
+    "StructuredOutputsParams",
     "UnknownOptionError",
 ]

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from outrider.config import checks
+from outrider.config.structured import StructuredOutputsParams, structured_outputs
 
 MAX_CHOICES = 1024
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIAS = 100
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARACTERS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +36,7 @@ class SamplingParams(checks.KnownKeywords):
         prompt_logprobs: The same for the prompt's tokens.
         logit_bias: Amounts added to the logits, by token id.
         allowed_token_ids: Generate only these tokens.
+        bad_words: Words or phrases whose last token is banned wherever it would complete them.
         presence_penalty: Subtracted from the logit of each token already in the answer.
         frequency_penalty: The same, once for each occurrence.
         repetition_penalty: Above 1, discourages tokens in the prompt or the answer.
@@ -40,7 +44,7 @@ class SamplingParams(checks.KnownKeywords):
         prediction: Text that the answer is expected to resemble, used as a source of drafts.
         cache_salt: Only requests of the same salt share prefix pages and lookup memory.
         trace: Record every verification step.
-        structured_outputs: Not supported yet.
+        structured_outputs: The form that the answer must take. A dict is stored as a `StructuredOutputsParams`.
         hidden_state_layers: Not supported yet.
     """
 
@@ -61,6 +65,7 @@ class SamplingParams(checks.KnownKeywords):
     prompt_logprobs: int | None = None
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] = ()
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
@@ -68,13 +73,12 @@ class SamplingParams(checks.KnownKeywords):
     prediction: str | None = None
     cache_salt: str | None = None
     trace: bool = False
-    structured_outputs: Any = None
+    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None
     hidden_state_layers: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("structured_outputs", "hidden_state_layers"):
-            if getattr(self, name) is not None:
-                raise ValueError(f"{name} is not supported yet; leave it out")
+        if self.hidden_state_layers is not None:
+            raise ValueError("hidden_state_layers is not supported yet; leave it out")
         for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "speculate", "trace"):
             checks.flag(name, getattr(self, name))
         for name, value in self._normalised().items():
@@ -103,11 +107,13 @@ class SamplingParams(checks.KnownKeywords):
             "prompt_logprobs": checks.optional_integer("prompt_logprobs", self.prompt_logprobs, 0, MAX_LOGPROBS),
             "logit_bias": _logit_bias(self.logit_bias),
             "allowed_token_ids": _allowed_token_ids(self.allowed_token_ids),
+            "bad_words": _bad_words(self.bad_words),
             "presence_penalty": checks.number("presence_penalty", self.presence_penalty, -2, 2),
             "frequency_penalty": checks.number("frequency_penalty", self.frequency_penalty, -2, 2),
             "repetition_penalty": checks.positive("repetition_penalty", self.repetition_penalty),
             "prediction": checks.optional_text("prediction", self.prediction),
             "cache_salt": checks.optional_text("cache_salt", self.cache_salt),
+            "structured_outputs": structured_outputs(self.structured_outputs),
         }
 
 
@@ -119,6 +125,17 @@ def _stop_strings(value: object) -> tuple[object, ...]:
         if not isinstance(string, str) or not string:
             raise checks.invalid("each string in stop", "a non-empty string", string)
     return strings
+
+
+def _bad_words(value: object) -> tuple[object, ...]:
+    words = () if value is None else checks.items("bad_words", value, "a list of strings")
+    if len(words) > MAX_BAD_WORDS:
+        raise ValueError(f"bad_words has {len(words)} entries; give at most {MAX_BAD_WORDS}")
+    for word in words:
+        if not isinstance(word, str) or not word.strip() or len(word) > MAX_BAD_WORD_CHARACTERS:
+            wanted = f"a list of strings that are not blank, of at most {MAX_BAD_WORD_CHARACTERS} characters each"
+            raise checks.invalid("bad_words", wanted, word)
+    return words
 
 
 def _token_ids(name: str, value: object) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from outrider.batch import Tree
+from outrider.engine.constrain import sample_within
 from outrider.engine.request import Request
 from outrider.ops import Ops
 from outrider.penalties import adjusted
@@ -19,10 +20,9 @@ def accept(ops: Ops, request: Request, tree: Tree, logits: Tensor) -> list[int]:
     node, accepted = 0, []
     while request.finish_reason is None:
         row = logits[node]
-        scores = adjusted(row, request.params, request.tokens, request.num_prompt_tokens, request.stop_tokens)
-        token = ops.sample(scores, request.params, request.noise_key, len(request.tokens))
+        token = _sample(ops, request, row)
         if token < 0:
-            request.finish_reason = "error"
+            request.error, request.finish_reason = _why_no_token(request, row), "error"
             break
         if request.params.logprobs is not None:
             request.logprobs += logprobs_of(ops, row[None], [token], request.params.logprobs)
@@ -32,6 +32,31 @@ def accept(ops: Ops, request: Request, tree: Tree, logits: Tensor) -> list[int]:
             break
         accepted.append(node := child)
     return accepted
+
+
+def _sample(ops: Ops, request: Request, row: Tensor) -> int:
+    scores = adjusted(row, request.params, request.tokens, request.num_prompt_tokens, request.stop_tokens, request.bans)
+    if request.constraint is not None:
+        return sample_within(request.constraint, ops, request, scores)
+    return ops.sample(scores, request.params, request.noise_key, len(request.tokens))
+
+
+def _why_no_token(request: Request, row: Tensor) -> str:
+    params, constraint = request.params, request.constraint
+    place = f"token {request.num_generated + 1} of an answer"
+    if constraint is not None and constraint.error is not None:
+        return f"structured_outputs could not be followed at {place} ({constraint.error}); simplify it"
+    limits = {
+        "structured_outputs": constraint is not None,
+        "allowed_token_ids": params.allowed_token_ids,
+        "bad_words": params.bad_words,
+        "min_tokens": request.num_generated < params.min_tokens,
+        "ignore_eos": constraint is not None and params.ignore_eos,
+    }
+    names = [name for name, applies in limits.items() if applies]
+    if names and row.max().isfinite():
+        return f"{' with '.join(names)} leaves no choice for {place}; loosen or remove {'one' if names[1:] else 'it'}"
+    return f"the model gave no finite logit for {place}; check that its weights are not damaged, or try dtype 'float32'"
 
 
 def logprobs_of(ops: Ops, logits: Tensor, tokens: list[int], num_top: int) -> list[dict[int, Logprob]]:

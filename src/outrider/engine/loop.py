@@ -10,6 +10,7 @@ from torch import Tensor
 from outrider.batch import Batch, Segment, Tree
 from outrider.cache import Cache
 from outrider.engine.accept import accept, logprobs_of
+from outrider.engine.constrain import pruned
 from outrider.engine.cost import Load
 from outrider.engine.planner import Planner
 from outrider.engine.request import Request
@@ -200,6 +201,8 @@ class Engine:
             request.retired = True
             if self.drafter is not None and request.params.speculate:
                 self.drafter.release(request)
+        if request.constraint is not None:
+            request.constraint.close()
         self.cache.release(request.id)
         self.scheduler.remove(request)
 
@@ -214,7 +217,7 @@ def _load(work: Sequence[_Work]) -> Load:
 
 
 def _usable(tree: Tree, request: Request, vocab_size: int) -> Tree:
-    """Without the nodes past the request's last position, and those that a broken drafter filled with nonsense."""
+    """Without the nodes past the request's last position or outside its grammar, and any that hold nonsense."""
     root = request.tokens[-1:]
     if tree.tokens[:1] != root or tree.parents[:1] != [-1] or not len(tree) == len(tree.parents) == len(tree.probs):
         return Tree.chain(root)
@@ -223,7 +226,8 @@ def _usable(tree: Tree, request: Request, vocab_size: int) -> Tree:
         left = room.get(tree.parents[node], 0)
         if left > 0 and 0 <= tree.tokens[node] < vocab_size and 0 <= tree.probs[node] <= 1:
             room[node] = left - 1
-    return tree if len(room) == len(tree) else tree.keep(list(room))
+    tree = tree if len(room) == len(tree) else tree.keep(list(room))
+    return tree if request.constraint is None else pruned(tree, request.constraint.ahead)
 
 
 def _record(request: Request, tree: Tree, accepted: list[int], is_first: bool) -> None:

@@ -6,6 +6,8 @@ from typing import Protocol
 
 from outrider.batch import Images
 from outrider.config import SamplingParams
+from outrider.penalties import Bans
+from outrider.protocols import Constraint
 from outrider.results import Logprob, Metrics, Step
 
 _ids = count()
@@ -36,6 +38,8 @@ class Request:
     arrival: float  # by time.perf_counter
     prompt_logprobs: list[dict[int, Logprob] | None] | None  # [None] asks for them
     images: Images | None = None
+    bans: Bans = field(default_factory=Bans)
+    constraint: Constraint | None = None
 
     id: int = field(default_factory=lambda: next(_ids))
     num_prompt_tokens: int = field(init=False)
@@ -46,6 +50,7 @@ class Request:
     num_cached_tokens: int | None = None  # the prefix hit at first admission
     finish_reason: str | None = None  # "stop", "length", "abort" or "error"
     stop_reason: int | str | None = None
+    error: str | None = None  # what went wrong and the remedy, if the reason is "error"
     retired: bool = False  # the drafter has been told that it ended
     logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
@@ -75,11 +80,15 @@ class Request:
         """Add a token to the answer, and end the answer if that token does."""
         may_stop = self.num_generated >= self.params.min_tokens
         self.tokens.append(token)
+        if self.constraint is not None and token not in self.stop_tokens:
+            self.constraint.advance(token)
         if token in self.stop_tokens:
             self.finish_reason = "stop"
             self.stop_reason = token if token in self.params.stop_token_ids else None
         elif (stop := self.listener.on_token(token, drafted=drafted, may_stop=may_stop)) is not None:
             self.finish_reason, self.stop_reason = "stop", stop
+        elif self.constraint is not None and self.constraint.finished and self.num_generated >= self.params.min_tokens:
+            self.finish_reason = "stop"
         elif len(self.tokens) >= self.max_length:
             self.finish_reason = "length"
 
@@ -90,5 +99,7 @@ class Request:
         if self.finish_reason != "error":
             self.finish_reason = self.stop_reason = None
         self.listener.restart()
+        if self.constraint is not None:
+            self.constraint.restart()
         for token in answer:
             self.append(token, drafted=False)

@@ -4,12 +4,14 @@ import random
 from collections.abc import Callable, Collection, Iterable, Mapping
 from hashlib import sha256
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from outrider.batch import Images
 from outrider.config import SamplingParams, checks
 from outrider.engine.request import Request
 from outrider.llm.generation import Answer, Generation
 from outrider.llm.prompts import Messages, Prompt, check_request, check_text_length, encode_prompt, split_images
+from outrider.llm.rules import RuleMaker, Rules
 from outrider.protocols import Model, SeeingModel
 from outrider.text.messages import check_text
 from outrider.text.processor import Pictures, Processor
@@ -31,6 +33,9 @@ class Intake:
         self._tokenizer, self._processor = tokenizer, processor
         self._vocab_size, self._max_model_len = vocab_size, max_model_len
         self._end_tokens = frozenset(token for token in end_tokens if token is not None and token < vocab_size)
+        self._rule_maker = RuleMaker(tokenizer, vocab_size)
+        # Kept until a generation starts, so that no grammar is compiled while the engine waits.
+        self._rules: WeakKeyDictionary[Generation, Rules] = WeakKeyDictionary()
 
     def prepare(self, prompt: Prompt, params: SamplingParams, drafters: Collection[str]) -> Generation:
         prompt, images = split_images(prompt)
@@ -70,13 +75,15 @@ class Intake:
         prediction = self._tokenizer.encode(params.prediction, add_special_tokens=False) if params.prediction else []
         salt = sha256(ascii(params.cache_salt).encode()).digest()
         images = self._read_images(generation, model, salt)
+        stop_tokens = self._stop_tokens(params)
+        grammar, bans = self._rules.pop(generation, None) or self._rule_maker.make(params, stop_tokens)
         for choice in range(params.n):
             answer = Answer(self._tokenizer, prompt, params, ended)
             request = Request(
                 tokens=prompt.copy(),
                 params=params,
                 max_length=min(len(prompt) + (params.max_tokens or self._max_model_len), self._max_model_len),
-                stop_tokens=self._stop_tokens(params),
+                stop_tokens=stop_tokens,
                 noise_key=int.from_bytes(sha256(f"{seed:x} {choice}".encode()).digest()[:8], "little"),
                 salt=salt,
                 prediction=[token for token in prediction if token < self._vocab_size],
@@ -84,6 +91,8 @@ class Intake:
                 arrival=arrival,
                 prompt_logprobs=[None] if params.prompt_logprobs is not None and choice == 0 else None,
                 images=images,
+                bans=bans,
+                constraint=None if grammar is None else grammar.matcher(stop_tokens),
             )
             generation.requests.append(request)
             generation.answers.append(answer)
@@ -108,7 +117,9 @@ class Intake:
             check_text(params.prediction, "prediction")
             if "lookup" not in drafters:
                 raise ValueError("prediction needs the 'lookup' drafter; add it to drafter, or leave prediction out")
-        return Generation(self._tokenizer, text, tokens, params, pictures)
+        generation = Generation(self._tokenizer, text, tokens, params, pictures)
+        self._rules[generation] = self._rule_maker.make(params, self._stop_tokens(params))
+        return generation
 
     def _stop_tokens(self, params: SamplingParams) -> frozenset[int]:
         return frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._end_tokens)

@@ -29,7 +29,7 @@ class Tokenizer:
         self._backend = backend
         self._on_transformers = not isinstance(backend, tokenizers.Tokenizer)
         self._settings = settings
-        self._special_ids = frozenset(settings.special_ids)
+        self.special_ids = frozenset(settings.special_ids)
         self._token_bytes: dict[int, bytes | None] = {}
         stages = _decoder_stages(getattr(backend, "backend_tokenizer", backend))
         self._byte_level = stages == ["ByteLevel"]
@@ -106,11 +106,31 @@ class Tokenizer:
 
     def token_bytes(self, token: int, *, skip_special_tokens: bool = True) -> bytes | None:
         """The bytes that `token` adds to any text, or None where they may depend on the tokens before it."""
-        if skip_special_tokens and token in self._special_ids:
+        if skip_special_tokens and token in self.special_ids:
             return b""
         if token not in self._token_bytes:
             self._token_bytes[token] = self._spell(token)
         return self._token_bytes[token]
+
+    def pipeline_json(self) -> str | None:
+        """The text of a tokenizer.json, unless the tokenizer is written in Python, wholly or in part."""
+        pipeline = getattr(self._backend, "backend_tokenizer", self._backend)
+        try:
+            return pipeline.to_str()
+        except Exception:  # tokenizers raises the bare class for a stage that it cannot write
+            return None
+
+    def marker_ids(self) -> set[int]:
+        """Added tokens such as <think>, special or not."""
+        backend = self._backend
+        added = (
+            getattr(backend, "added_tokens_decoder", None)
+            if self._on_transformers
+            else backend.get_added_tokens_decoder()
+        )
+        if not isinstance(added, Mapping):
+            return set()
+        return {token for token, entry in added.items() if entry.content[:1] + entry.content[-1:] == "<>"}
 
     def _spell(self, token: int) -> bytes | None:
         look_up = self._backend.convert_ids_to_tokens if self._on_transformers else self._backend.id_to_token

@@ -1,0 +1,56 @@
+"""A tokenizer, as llguidance needs it."""
+
+from contextlib import suppress
+
+from llguidance import LLTokenizer, TokenizerWrapper
+
+from outrider.text.tokenizer import Tokenizer
+
+
+def vocabulary_of(tokenizer: Tokenizer, vocab_size: int) -> LLTokenizer:
+    """Its end token is one past every real id, so that one compiled grammar serves requests with any stop tokens."""
+    end = max(vocab_size, tokenizer.vocab_size)
+    if (pipeline := tokenizer.pipeline_json()) is not None:
+        with suppress(ValueError):  # llguidance reads only byte-level and byte-fallback pipelines
+            return LLTokenizer(pipeline, n_vocab=end + 1, eos_token=end)
+    return LLTokenizer(TokenizerWrapper(_Spelled(tokenizer, end)))
+
+
+class _Spelled:
+    """Any tokenizer, from what its tokens decode to."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, end: int) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = end
+        special = {token for token in tokenizer.special_ids if token < end} | tokenizer.marker_ids()
+        self.special_token_ids = [*sorted(special), end]
+        # Decoders treat a text's first token apart, so each is spelled after another.
+        anchor = tokenizer.encode("a", add_special_tokens=False)[-1:]
+        skipped = len(tokenizer.decode(anchor, skip_special_tokens=False))
+        self.tokens: list[bytes] = []
+        for token in range(end):
+            spelling = tokenizer.token_bytes(token, skip_special_tokens=False)
+            if spelling is None:
+                text = tokenizer.decode([*anchor, token], skip_special_tokens=False)[skipped:]
+                spelling = b"" if "\ufffd" in text else text.encode()  # its true bytes are unknown
+            self.tokens.append(spelling)
+        self._ids = {spelling: token for token, spelling in enumerate(self.tokens) if token not in special}
+        self._longest = max(map(len, self._ids))
+        self.tokens.append(b"<end of grammar>")
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokens that spell exactly this text, or as much of its start as can be spelled."""
+        tokens = self._tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False)
+        spellings = [self.tokens[token] for token in tokens]
+        if b"".join(spellings) == text and all(spelling in self._ids for spelling in spellings):
+            return tokens
+        tokens, start = [], 0
+        while start < len(text):
+            ends = range(min(start + self._longest, len(text)), start, -1)
+            if (end := next((end for end in ends if text[start:end] in self._ids), None)) is None:
+                break
+            tokens.append(self._ids[text[start:end]])
+            start = end
+        return tokens
