@@ -11,14 +11,13 @@ from outrider.batch import Tree
 from outrider.cache import Cache
 from outrider.config import Shape
 from outrider.drafters.account import Account
-from outrider.drafters.guesses import Guesses, Panel
+from outrider.drafters.guesses import Guesses, Panel, num_candidates
 from outrider.drafters.learned import Learned
 from outrider.drafters.matching import MatchingDrafter
 from outrider.drafters.passes import SPARE_SLOTS, consult_while_it_pays, fill_shapes
 from outrider.drafters.watch import Watch
 from outrider.protocols import Budget, Committed, Drafter, RequestView, Tapped
 
-_CANDIDATES = 6  # from each drafter at each node, unless a fixed shape names a lower rank
 _PAUSED_STEPS = 8  # without a call to `propose`, after which the planner counts as having paused drafting
 _MOST_RERUN_PAGES = 32  # of a prefix hit, for the sake of a head that was paused when they were filled
 
@@ -37,7 +36,8 @@ class Ensemble(Drafter):
         self.learned = learned
         self.taps = tuple(sorted({tap for drafter in learned for tap in drafter.taps}))
         self.scratch_slots = len(shape or ()) + SPARE_SLOTS if learned else 0
-        self._panel = Panel(learned, [guide] if guide else matching, guided=guide is not None)
+        self._matching = [guide] if guide else matching
+        self._panel = Panel(learned, self._matching, guided=guide is not None)
         self._accounts = [Account(drafter.streamed_bytes / target_bytes) for drafter in learned]
         self._watches = [Watch(drafter.name) for drafter in learned]
         self._guesses: dict[int, Guesses] = {}
@@ -45,7 +45,7 @@ class Ensemble(Drafter):
         self._rest_those_that_do_not_pay()
 
     def propose(self, requests: Sequence[RequestView], budget: Budget, cache: Cache) -> list[Tree]:
-        count = max([_CANDIDATES, *(path[-1] + 1 for path in budget.shape or ())])
+        count = num_candidates(budget.shape)
         self._guesses = {request.id: Guesses(self._panel, request, count, budget.chains) for request in requests}
         everyone, self._steps_unasked = list(self._guesses.values()), 0
         if budget.shape is not None:
@@ -66,7 +66,7 @@ class Ensemble(Drafter):
                     if number in guesses.root.opinions:
                         watch.record(guesses.root.opinions[number], request.tokens[-count])
         self._guesses = {}
-        for drafter in self._panel.matching:
+        for drafter in self._matching:
             drafter.observe(done, cache)
 
     def absorb(self, tapped: Sequence[Tapped]) -> None:
@@ -84,13 +84,13 @@ class Ensemble(Drafter):
         return usable if self._fixed or len(pages) - usable <= _MOST_RERUN_PAGES else len(pages)
 
     def release(self, request: RequestView) -> None:
-        for matching in self._panel.matching:
+        for matching in self._matching:
             matching.release(request)
         for learned in self.learned:
             learned.release(request)
 
     def wait_until_ready(self) -> None:
-        for drafter in self._panel.matching:
+        for drafter in self._matching:
             drafter.wait_until_ready()
 
     def _rest_those_that_do_not_pay(self) -> None:

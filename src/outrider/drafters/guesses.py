@@ -3,14 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Protocol
 
 from outrider.config import Shape
+from outrider.drafters.grammar import HINT, NUM_UNFILTERED, lookahead_of, within
 from outrider.drafters.learned import Learned
-from outrider.drafters.matching import MatchingDrafter
 from outrider.drafters.nodes import Node, Opinion
 from outrider.drafters.pool import Pool
 from outrider.drafters.search import Draft, best_first, fill_shape
 from outrider.protocols import RequestView
+
+NUM_CANDIDATES = 6  # from each drafter at each node, unless a fixed shape names a lower rank
+
+
+class Matching(Protocol):
+    def opinion(self, request: RequestView, path: list[int], count: int) -> Opinion: ...
 
 
 @dataclass
@@ -18,9 +25,14 @@ class Panel:
     """Who gives opinions. They are numbered: the learned drafters first, then the matching ones."""
 
     learned: Sequence[Learned]
-    matching: Sequence[MatchingDrafter]
+    matching: Sequence[Matching]
     guided: bool  # the one matching drafter only suggests rows for a draft model's passes, and has no vote
     pool: Pool = field(default_factory=Pool)
+    constrained_pool: Pool = field(default_factory=Pool)  # a grammar changes what an opinion is worth
+
+
+def num_candidates(shape: Shape | None) -> int:
+    return max([NUM_CANDIDATES, *(path[-1] + 1 for path in shape or ())])
 
 
 class Guesses:
@@ -30,6 +42,9 @@ class Guesses:
         self._panel, self._chain = panel, chain
         self._max_depth = request.max_length - len(request.tokens) - 1  # a step also yields a token that is no draft
         self._by_depth: dict[int, list[Opinion]] = {}  # from block drafters
+        self._ahead = lookahead_of(request)
+        self._pool = panel.pool if self._ahead is None else panel.constrained_pool
+        self._settled: set[Node] = set()  # the grammar leaves no choice after these
 
     def grow(self, min_probs: Sequence[float], *, with_guide: bool = False) -> Draft:
         rank = partial(self._rank, with_guide=with_guide)
@@ -81,29 +96,48 @@ class Guesses:
         """Teach the pool with the tokens that really came."""
         node = self.root
         for token in tokens:
-            if any((votes := self._votes(node)).values()):
-                self._panel.pool.learn(votes, token)
+            if node not in self._settled and any((votes := self._votes(node)).values()):
+                self._pool.learn(votes, token)
             node = node.child(token)
 
     def _rank(self, node: Node, *, with_guide: bool) -> list[tuple[float, int]]:
         panel = self._panel
+        if node.ranked is None and self._ahead is not None:
+            forced = self._ahead.forced(node.path)
+            if forced is not None or not self._ahead.goes_on(node.path):
+                node.ranked = [] if forced is None else [(1.0, forced)]
+                self._settled.add(node)
         if node.ranked is None:
             for number, opinions in self._by_depth.items():
                 if len(node.path) < len(opinions):
                     node.opinions[number] = opinions[len(node.path)]
             if not panel.guided:
                 self._hear_matching(node)
+            self._hear_grammar(node)
             votes = self._votes(node)
-            node.ranked = panel.pool.ranked(votes) if any(votes.values()) else []
-        if node.ranked or not (with_guide and panel.guided):
+            node.ranked = self._pool.ranked(votes) if any(votes.values()) else []
+        if node.ranked or node in self._settled or not (with_guide and panel.guided):
             return node.ranked
         self._hear_matching(node)
         return [(prob, token) for token, prob in node.opinions[len(panel.learned)].items()]
 
     def _hear_matching(self, node: Node) -> None:
         for number, drafter in enumerate(self._panel.matching, len(self._panel.learned)):
-            if number not in node.opinions:
+            if number in node.opinions:
+                continue
+            if self._ahead is None:
                 node.opinions[number] = drafter.opinion(self.request, node.path, self.num_candidates)
+            else:
+                opinion = drafter.opinion(self.request, node.path, max(self.num_candidates, NUM_UNFILTERED))
+                node.opinions[number] = within(opinion, self._ahead, node.path, self.num_candidates)
+
+    def _hear_grammar(self, node: Node) -> None:
+        if self._ahead is None:
+            return
+        for number in node.opinions.keys() & range(len(self._panel.learned)):
+            node.opinions[number] = within(node.opinions[number], self._ahead, node.path, self.num_candidates)
+        if HINT not in node.opinions:
+            node.opinions[HINT] = self._ahead.hint(node.path)
 
     def _votes(self, node: Node) -> dict[int, Opinion]:
         if not self._panel.guided:

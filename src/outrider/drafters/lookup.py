@@ -30,6 +30,7 @@ class LookupDrafter(MatchingDrafter):
         return self.native.guess(self._sequence(request, len(request.tokens)), path, count)
 
     def observe(self, done: Committed, cache: Cache) -> None:
+        super().observe(done, cache)
         top = self._ops.top_tokens(done.logits, min(core.NUM_RECYCLED, done.logits.shape[1]))
         logits, tokens, normalizers = done.logits.numpy(), top.tokens.numpy(), top.normalizers.numpy()
         start = 0

@@ -7,9 +7,11 @@ from typing import Any
 from outrider.batch import Tree
 from outrider.cache import Cache
 from outrider.config import MAX_TREE_NODES, Shape
+from outrider.drafters.guesses import Guesses, Panel, num_candidates
 from outrider.drafters.nodes import Opinion
+from outrider.drafters.pool import Pool
 from outrider.ops.native import core
-from outrider.protocols import Budget, Drafter, RequestView
+from outrider.protocols import Budget, Committed, Drafter, RequestView
 
 _LEAST_OPINION = 0.005
 _LARGEST = 2**30  # any length or rank above this acts like it, and it fits the native code's integers
@@ -20,10 +22,24 @@ class MatchingDrafter(Drafter):
         self.corpus = core.Corpus(min(corpus_tokens, _LARGEST))
         self._sequences: dict[int, Any] = {}
         self._trees: dict[int, tuple[int, Tree]] = {}  # for opinions: the text's length, and the tree after it
+        self._constrained_pool = Pool()
+        self._guesses: dict[int, Guesses] = {}  # of this step's constrained requests
 
     def propose(self, requests: Sequence[RequestView], budget: Budget, cache: Cache) -> list[Tree]:
         limits = core.Budget(budget.min_probs, _parents_and_ranks(budget.shape or ()))
-        return [Tree(*self._draft(self._sequence(request, len(request.tokens)), limits)) for request in requests]
+        self._guesses = {}
+        return [
+            Tree(*self._draft(self._sequence(request, len(request.tokens)), limits))
+            if request.params.structured_outputs is None
+            else self._draft_within_grammar(request, budget)
+            for request in requests
+        ]
+
+    def observe(self, done: Committed, cache: Cache) -> None:
+        for request, count in zip(done.requests, done.num_new_tokens, strict=True):
+            if count and (guesses := self._guesses.get(request.id)):
+                guesses.learn(request.tokens[-count:])
+        self._guesses = {}
 
     def opinion(self, request: RequestView, path: list[int], count: int) -> Opinion:
         """On the token after the request's text and then `path`. It is empty if nothing matches."""
@@ -43,6 +59,12 @@ class MatchingDrafter(Drafter):
         self._sequences.pop(request.id, None)
         if len(request.tokens) > request.num_prompt_tokens:
             self.corpus.add(request.tokens, _salt(request))
+
+    def _draft_within_grammar(self, request: RequestView, budget: Budget) -> Tree:
+        """The native grower cannot ask a grammar, so this tree grows from opinions."""
+        panel = Panel([], [self], guided=False, constrained_pool=self._constrained_pool)
+        guesses = self._guesses[request.id] = Guesses(panel, request, num_candidates(budget.shape), budget.chains)
+        return (guesses.grow(budget.min_probs) if budget.shape is None else guesses.fill(budget.shape)[0]).tree
 
     def _draft(self, sequence: Any, limits: Any) -> tuple[list[int], list[int], list[float]]:
         raise NotImplementedError

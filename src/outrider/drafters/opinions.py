@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from outrider.drafters.grammar import lookahead_of
 from outrider.drafters.nodes import Opinion
 from outrider.ops import Ops
 from outrider.ops.native import core
@@ -30,8 +31,9 @@ class OpinionReader:
             logits = logits[:, : self._vocab_size].contiguous()
         if adjusts_logits(params, len(known) - request.num_prompt_tokens):
             rows = zip(self._spread(logits, token_ids), paths, strict=True)
-            history = request.num_prompt_tokens, request.stop_tokens
+            history = request.num_prompt_tokens, request.stop_tokens, request.bans if params.bad_words else None
             logits, token_ids = torch.stack([adjusted(row, params, known + path, *history) for row, path in rows]), None
+        logits = _masked(logits, token_ids, request, paths)
         sampled = params.temperature > _NEARLY_GREEDY
         wanted = min(max(count, _SAMPLED_CANDIDATES) if sampled else count, logits.shape[1])
         top = self._ops.top_tokens(logits / params.temperature if sampled else logits, wanted)
@@ -52,6 +54,17 @@ class OpinionReader:
         whole = logits.new_full((len(logits), self._vocab_size), -torch.inf)
         whole[:, slice(logits.shape[1]) if token_ids is None else token_ids] = logits
         return whole
+
+
+def _masked(logits: Tensor, token_ids: Tensor | None, request: RequestView, paths: Sequence[list[int]]) -> Tensor:
+    if (ahead := lookahead_of(request)) is None:
+        return logits
+    logits = logits.clone()
+    for row, path in zip(logits, paths, strict=True):
+        # A block drafter does not know its paths, and repeats the last token in their place.
+        if set(path) != {request.tokens[-1]} and (mask := ahead.mask(path)) is not None:
+            row.masked_fill_(~(mask[: len(row)] if token_ids is None else mask[token_ids]), -torch.inf)
+    return logits
 
 
 def _with_noise(probs: Opinion, request: RequestView, position: int, count: int) -> Opinion:
