@@ -16,6 +16,7 @@ from outrider.cli.bench import bench
 from outrider.cli.chat import chat
 from outrider.cli.check import check
 from outrider.cli.generate import generate
+from outrider.cli.serve import serve
 
 _FAILED, _MISTAKE, _PIPE_CLOSED = 1, 2, 141
 
@@ -85,6 +86,6 @@ def run(arguments: Sequence[str] | None) -> None:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
-    for command in (generate, chat, bench, check):
+    for command in (generate, chat, serve, bench, check):
         app.command(cls=_Command)(command)
     app(args=arguments, prog_name="outrider")

@@ -19,6 +19,13 @@ class Piece(NamedTuple):
     drafted: bool  # whether the token that released it was an accepted draft
 
 
+def spell(tokenizer: Tokenizer, token: int) -> str:
+    """A token's text in the middle of a text."""
+    # Some decoders strip the space from a text's first token, so decode it after itself.
+    once, twice = (tokenizer.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
+    return twice[len(once) :] if twice.startswith(once) and "\ufffd" not in once else once
+
+
 class Answer:
     """Listens to one request."""
 
@@ -86,10 +93,10 @@ class Generation:
         return pieces
 
     def result(self) -> RequestOutput:
-        first, spell = self.requests[0], cache(self._spell)
+        first, spelling = self.requests[0], cache(partial(spell, self._tokenizer))
         for entry in [*(first.prompt_logprobs or []), *(e for request in self.requests for e in request.logprobs)]:
             for token, logprob in (entry or {}).items():
-                logprob.decoded_token = spell(token)
+                logprob.decoded_token = spelling(token)
         return RequestOutput(
             prompt=self.prompt,
             prompt_token_ids=self.prompt_token_ids,
@@ -97,11 +104,6 @@ class Generation:
             num_cached_tokens=first.num_cached_tokens or 0,
             outputs=[self._output(index) for index in range(len(self.requests))],
         )
-
-    def _spell(self, token: int) -> str:
-        # Some decoders strip the space from a text's first token, so decode it after itself.
-        once, twice = (self._tokenizer.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
-        return twice[len(once) :] if twice.startswith(once) and "\ufffd" not in once else once
 
     def _output(self, index: int) -> CompletionOutput:
         request = self.requests[index]

@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from copy import copy
+from functools import partial
 from time import perf_counter, sleep
 from typing import Any, Self
 
@@ -150,7 +151,7 @@ class Runner:
                     self._abort_abandoned()
                     while queue and len(active) < (concurrency or 2 * self.options.max_num_seqs):
                         active.add(generation := queue.popleft())
-                        self._submit(generation, ended, arrival or perf_counter())
+                        self.submit(generation, partial(ended.append, generation), arrival or perf_counter())
                     if not ended:  # another run's steps may have done the work
                         self.engine.step()
                     finished = [g for g in dict.fromkeys(ended) if g.finished and g in active]
@@ -173,11 +174,10 @@ class Runner:
             engine.abort(self._abandoned[0])
             self._abandoned.popleft()
 
-    def _submit(self, generation: Generation, ended: list[Generation], arrival: float) -> None:
+    def submit(self, generation: Generation, ended: Callable[[], None], arrival: float) -> None:
+        """Queue a generation, between steps. `ended` is called at least once for each of its answers."""
         engine = self.engine
-        for request in self.intake.requests(
-            generation, engine.model, self._seeds, lambda: ended.append(generation), arrival
-        ):
+        for request in self.intake.requests(generation, engine.model, self._seeds, ended, arrival):
             engine.add(request)
 
 

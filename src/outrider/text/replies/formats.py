@@ -47,6 +47,7 @@ class ReplyFormat:
     thinking: Thinking | None = None
     response_template: dict[str, Any] | None = None
     token_ids: Mapping[str, int] = field(default_factory=dict, repr=False)
+    template: str = field(default="", repr=False)
 
     @classmethod
     def detect(
@@ -72,13 +73,17 @@ class ReplyFormat:
         markers = [*(style.value if style else ()), *((thinking.start, thinking.end) if thinking else ())]
         special = [token["content"] for token in tokens if token.get("special")]
         return cls(
-            template_takes_tools=_takes_tools(text),
+            template_takes_tools=_reads(text, "tools"),
             needs_special_tokens=bool(response_template) or any(t in marker for t in special for marker in markers),
             style=style,
             thinking=thinking,
             response_template=response_template or None,
             token_ids={token["content"]: token["id"] for token in tokens if token["content"].strip()},
+            template=text,
         )
+
+    def template_reads(self, variable: str) -> bool:
+        return _reads(self.template, variable)
 
     @property
     def parses_tools(self) -> bool:
@@ -108,6 +113,13 @@ class ReplyFormat:
         )
         return grammar(rules, self._thinking_after(prompt_tail), self.token_ids)
 
+    def call_or_json(self, tools: list[Tool], json_schema: Schema, *, parallel: bool, prompt_tail: str) -> str:
+        """A Lark grammar for calls or else JSON of this schema. Its text is parsed as `tool_grammar`'s is."""
+        key = "parameters" if self.style is CallStyle.LLAMA else "arguments"
+        calls, *rules = call_rules(parameter_schemas(tools), key, several=parallel)
+        rules = [f"{calls} | document", json_rule("document", json_schema), *rules]
+        return grammar(rules, self._thinking_after(prompt_tail), self.token_ids)
+
     def after_reasoning(self, json_schema: Schema, prompt_tail: str) -> str | None:
         """A Lark grammar for free reasoning and then JSON. None if no reasoning can follow this prompt."""
         thinking = self._thinking_after(prompt_tail)
@@ -133,8 +145,9 @@ def _check_response_template(template: Any, folder: Path) -> None:
         ) from error
 
 
-def _takes_tools(template: str) -> bool:
-    return any(re.search(r"(?<![\w.])tools\b", _JINJA_STRING.sub("", code)) for code in _JINJA_CODE.findall(template))
+def _reads(template: str, variable: str) -> bool:
+    name = re.compile(rf"(?<![\w.]){variable}\b")
+    return any(name.search(_JINJA_STRING.sub("", code)) for code in _JINJA_CODE.findall(template))
 
 
 def _style_of(template: str) -> CallStyle | None:

@@ -1,0 +1,96 @@
+"""`outrider serve`"""
+
+import json
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from outrider.cli import terminal
+from outrider.cli.flags import SAMPLING_FLAGS, Flags, Model, with_shared_flags
+from outrider.cli.startup import load_weights, open_runner
+from outrider.server.listener import address_of, is_loopback, listen
+from outrider.server.options import DEFAULTED_FIELDS, ServerOptions
+
+_PACKAGES = ("fastapi", "prometheus_client", "uvicorn")
+
+
+def _flag(metavar: str | None, text: str, *spellings: str, **settings: Any) -> Any:
+    return typer.Option(*spellings, metavar=metavar, help=text, rich_help_panel="Server", **settings)
+
+
+@with_shared_flags(without=SAMPLING_FLAGS.keys() - {*DEFAULTED_FIELDS, "seed"})
+def serve(
+    model: Model,
+    *,
+    host: Annotated[str, _flag("ADDRESS", "Listen here.", "--host")] = "127.0.0.1",
+    port: Annotated[int, _flag("N", "0 takes any free port.")] = 8000,
+    api_key: Annotated[list[str] | None, _flag("KEY", "Require a key. May repeat.", envvar="OUTRIDER_API_KEY")] = None,
+    served_model_name: Annotated[list[str] | None, _flag("NAME", "The model's name in the API. May repeat.")] = None,
+    chat_template: Annotated[str | None, _flag("FILE", "A Jinja file, or its text, to replace the model's.")] = None,
+    trust_request_chat_template: Annotated[bool, _flag(None, "Let a request bring its own template.")] = False,
+    tool_call_parser: Annotated[str | None, _flag("NAME", "The format of tool calls, if not the detected one.")] = None,
+    reasoning_parser: Annotated[str | None, _flag("NAME", "The format of reasoning, likewise.")] = None,
+    enable_auto_tool_choice: Annotated[bool, _flag(None, "Always on.", "--enable-auto-tool-choice")] = False,
+    generation_config: Annotated[str, _flag("auto|vllm", "auto takes sampling defaults from the model.")] = "auto",
+    allowed_media_domains: Annotated[list[str] | None, _flag("HOST", "Fetch images from it. May repeat.")] = None,
+    allowed_origins: Annotated[list[str] | None, _flag("ORIGIN", "Let its web pages call. May repeat.")] = None,
+    allowed_hosts: Annotated[list[str] | None, _flag("HOST", "Accept this Host header. May repeat.")] = None,
+    max_body_bytes: Annotated[int, _flag("N", "Largest request body.")] = ServerOptions.max_body_bytes,
+    max_pending: Annotated[int, _flag("N", "Most answers running or queued.")] = ServerOptions.max_pending,
+    shutdown_timeout: Annotated[float, _flag("SECONDS", "Longest drain.")] = ServerOptions.shutdown_timeout,
+    flags: Flags,
+) -> None:
+    """Serve the OpenAI API, with /health, /metrics and a web page.
+
+    Sampling flags set the defaults for requests that leave those fields out.
+    """
+    engine_options = flags.engine_options(model, seed=flags.given.get("seed"))
+    options = ServerOptions(
+        names=tuple(served_model_name or [model]),
+        api_keys=tuple(api_key or ()),
+        chat_template=_read_template(chat_template),
+        trust_request_chat_template=trust_request_chat_template,
+        tool_call_parser=tool_call_parser,
+        reasoning_parser=reasoning_parser,
+        generation_config=generation_config,
+        sampling={name: flags.given[name] for name in DEFAULTED_FIELDS if name in flags.given},
+        allowed_media_domains=_listed("--allowed-media-domains", allowed_media_domains),
+        allowed_origins=_listed("--allowed-origins", allowed_origins),
+        allowed_hosts=_listed("--allowed-hosts", allowed_hosts),
+        max_body_bytes=max_body_bytes,
+        max_pending=max_pending,
+        shutdown_timeout=shutdown_timeout,
+    )
+    if missing := [name for name in _PACKAGES if find_spec(name) is None]:
+        raise ValueError(f"the server needs {', '.join(missing)}; install the extra: pip install 'outrider[serve]'")
+    with listen(host, port) as listener:
+        runner = open_runner(engine_options)
+        from outrider.server.process import Server
+
+        server = Server(runner, options, listener)
+        load_weights(runner)
+        if not options.api_keys and not is_loopback(listener):
+            terminal.note("outrider: warning: anyone who can reach this address can use the model; set --api-key")
+        server.run(lambda: terminal.note(f"Serving {options.names[0]} at {address_of(listener)}"))
+    if server.failed:
+        raise typer.Exit(1)
+
+
+def _listed(flag: str, values: list[str] | None) -> tuple[str, ...]:
+    """vLLM takes such lists as JSON."""
+    try:
+        lists = [json.loads(value) if value.startswith('["') else value.split(",") for value in values or ()]
+    except ValueError:
+        raise ValueError(f"{flag} is not a valid JSON list; give one value for each {flag}") from None
+    return tuple(str(item).strip().lower() for items in lists for item in items)
+
+
+def _read_template(value: str | None) -> str | None:
+    if value is None or "{" in value:
+        return value
+    try:
+        return Path(value).read_text(encoding="utf-8")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ValueError(f"--chat-template {value!r} cannot be read ({error}); give a Jinja file in UTF-8") from None

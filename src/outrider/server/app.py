@@ -1,0 +1,130 @@
+"""The routes, and their OpenAPI description."""
+
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.staticfiles import StaticFiles
+from starlette.types import Scope, Send
+
+from outrider import __version__
+from outrider.server.errors import ApiError, json_response
+from outrider.server.guard import HostCheck, KeyCheck
+from outrider.server.protocol import Body, ChatRequest, CompletionRequest, DetokenizeRequest, Object, TokenizeRequest
+from outrider.server.service import Exchange, Service
+
+STATIC = Path(__file__).parent / "static"
+
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+_BODIES = (ChatRequest, CompletionRequest, TokenizeRequest, DetokenizeRequest)
+_ERRORS: dict[int | str, Object] = {"4XX": {"description": "An error object, with message, type, param and code."}}
+
+
+class _Page(StaticFiles):
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
+        response.headers.update(_PAGE_HEADERS)
+        return response
+
+
+def create_app(service: Service, *, on_loopback: bool) -> FastAPI:
+    app = FastAPI(title="Outrider", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
+    _add_post(app, "/v1/chat/completions", ChatRequest, service.chat)
+    _add_post(app, "/v1/completions", CompletionRequest, service.completion)
+    _add_post(app, "/tokenize", TokenizeRequest, service.tokenize)
+    _add_post(app, "/detokenize", DetokenizeRequest, service.detokenize)
+    _add_models(app, service)
+    _add_status(app, service)
+    _add_page(app)
+    _, schemas = models_json_schema([(b, "validation") for b in _BODIES], ref_template="#/components/schemas/{model}")
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+    app.add_exception_handler(ApiError, _show_error)
+    app.add_exception_handler(HTTPException, _show_error)
+
+    options = service.options
+    if options.api_keys:
+        app.add_middleware(KeyCheck, keys=options.api_keys)
+    if options.allowed_origins:  # outside the key check, since a browser's preflight carries no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.allowed_origins,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),
+            expose_headers=("X-Request-Id", "X-Outrider-Ignored-Fields"),
+        )
+    if on_loopback or options.allowed_hosts:
+        app.add_middleware(HostCheck, allowed=options.allowed_hosts)
+    return app
+
+
+def _add_post(app: FastAPI, path: str, kind: type[Body], answer: Callable[[Request, Send], Awaitable[None]]) -> None:
+    """FastAPI would read a body whole and parse it on the event loop, so it only describes these."""
+
+    async def route() -> Response:
+        return Exchange(answer)
+
+    content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}
+    extra = {"requestBody": {"required": True, "content": content}}
+    app.post(path, name=answer.__name__, responses=_ERRORS, openapi_extra=extra)(route)
+
+
+def _add_models(app: FastAPI, service: Service) -> None:
+    shared: dict[str, Any] = {"object": "model", "created": int(time.time()), "owned_by": "outrider"}
+    shared |= {"root": service.options.names[0], "parent": None, "max_model_len": service.runner.max_model_len}
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [{"id": name} | shared for name in service.options.names]})
+
+    @app.get("/v1/models/{name:path}", responses=_ERRORS)
+    async def model(name: str) -> Response:
+        service.check_model(name or "/")
+        return json_response({"id": name} | shared)
+
+
+def _add_status(app: FastAPI, service: Service) -> None:
+    @app.head("/health", include_in_schema=False)
+    @app.get("/health", responses={503: {"description": "The engine has stopped."}})
+    async def health() -> Response:
+        service.driver.check_alive()
+        return json_response({"status": "ok"})
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": __version__})
+
+    @app.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        return Response(service.meters.render(), media_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+def _add_page(app: FastAPI) -> None:
+    page = _Page(directory=STATIC, check_dir=False)
+    if STATIC.is_dir():
+        app.mount("/static", page)
+
+    @app.get("/", include_in_schema=False)
+    async def index(request: Request) -> Response:
+        return await page.get_response("index.html", request.scope)
+
+
+async def _show_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, ApiError):
+        return error.response()
+    assert isinstance(error, HTTPException)
+    response = ApiError(f"{error.detail}; /openapi.json lists the routes", status=error.status_code).response()
+    response.headers.update(error.headers or {})
+    return response

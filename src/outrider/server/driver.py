@@ -1,0 +1,222 @@
+"""The one thread that steps the engine, and its traffic with the event loop."""
+
+import asyncio
+import logging
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from queue import SimpleQueue
+from time import perf_counter
+
+from outrider.engine.request import Request
+from outrider.llm.generation import Generation
+from outrider.llm.runner import Runner
+from outrider.llm.updates import Follower, Update
+from outrider.server.errors import ApiError, internal_error
+from outrider.server.metrics import Meters
+
+_log = logging.getLogger("outrider")
+_DEAD = "the engine has stopped; restart the server"
+
+
+class Job:
+    """The answers to one HTTP request. Its methods belong to the event loop."""
+
+    def __init__(self, generations: list[Generation], *, streams: bool, arrival: float) -> None:
+        self.generations, self.streams, self.arrival = generations, streams, arrival
+        self.num_open = sum(generation.params.n for generation in generations)  # answers whose end is yet to be taken
+        self.runs: Counter[int] = Counter()  # steps that checked drafts, by the number accepted
+        self.queue_seconds: float | None = None
+        self._updates: list[Update] = []
+        self._error: ApiError | None = None
+        self._ready = asyncio.Event()
+
+    async def take(self) -> list[Update]:
+        await self._ready.wait()
+        if self._error is not None:
+            raise self._error
+        self._ready.clear()
+        updates, self._updates = self._updates, []
+        self.num_open -= sum(update.finish_reason is not None for update in updates)
+        return updates
+
+    def put(self, news: Update | ApiError) -> None:
+        if isinstance(news, Update):
+            self._updates.append(news)
+        else:
+            self._error = self._error or news
+        self._ready.set()
+
+
+@dataclass(slots=True)
+class _Watch:
+    """An answer in the engine, and its counts at the last step."""
+
+    job: Job
+    follower: Follower
+    num_tokens: int = 0
+    num_drafted: int = 0
+    num_accepted: int = 0
+    seen: float | None = None
+
+
+class Driver:
+    """`run` is the engine's thread. The other public methods belong to the event loop."""
+
+    def __init__(self, runner: Runner, meters: Meters) -> None:
+        self.is_dead = False
+        self._runner, self._meters = runner, meters
+        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._jobs: set[Job] = set()  # the event loop's
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._watches: dict[Request, _Watch] = {}
+        self._keys = count()
+        self._generations: dict[int, Generation] = {}
+        self._ended: list[int] = []  # keys, since a callback that held its generation would make a reference cycle
+        self._outbox: list[tuple[Job, Update | ApiError]] = []
+        self._num_preemptions = 0
+
+    def check_alive(self) -> None:
+        if self.is_dead:
+            raise ApiError(_DEAD, status=503)
+
+    def submit(self, job: Job) -> None:
+        self.check_alive()
+        self._loop = asyncio.get_running_loop()
+        self._jobs.add(job)
+        self._inbox.put(partial(self._admit, job))
+
+    def release(self, job: Job) -> None:
+        """Forget a job, and abort what is left of it."""
+        self._jobs.discard(job)
+        if job.num_open:
+            self._inbox.put(partial(self._abort, job))
+
+    def fail_all(self, message: str) -> None:
+        for job in self._jobs:
+            job.put(ApiError(message, status=503))
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+
+    def run(self) -> None:
+        """Step the engine while it has work, until `stop` is called or it fails."""
+        try:
+            while self._read_inbox():
+                if self._watches:
+                    self._step()
+                self._send()
+        except Exception:
+            self.is_dead = True
+            _log.error("the engine has stopped:\n%s", traceback.format_exc().rstrip())
+            self._call_soon(partial(self.fail_all, _DEAD))
+
+    def _read_inbox(self) -> bool:
+        while not self._inbox.empty() or not (self._watches or self._outbox):
+            if (order := self._inbox.get()) is None:
+                return False
+            order()
+            del order  # it holds a job, which must not outlive its request while this thread sleeps
+        return True
+
+    def _admit(self, job: Job) -> None:
+        indexes = count()
+        for generation in job.generations:
+            key = next(self._keys)
+            try:
+                self._runner.submit(generation, partial(self._ended.append, key), job.arrival)
+            except Exception as error:
+                refused = isinstance(error, ValueError)
+                self._outbox.append((job, ApiError(str(error), "messages") if refused else internal_error(error)))
+                self._abort(job)
+                return
+            self._generations[key] = generation
+            for request, answer in zip(generation.requests, generation.answers, strict=True):
+                self._watches[request] = _Watch(job, Follower(next(indexes), request, answer))
+
+    def _abort(self, job: Job) -> None:
+        for generation in job.generations:
+            for request in generation.requests:
+                if self._watches.pop(request, None):
+                    self._runner.engine.abort(request)
+                    self._meters.count_end(request)
+        self._take_ended()
+
+    def _take_ended(self) -> list[Request]:
+        """The requests of each generation in which an answer has just ended."""
+        requests = []
+        for key in dict.fromkeys(self._ended):
+            if generation := self._generations.get(key):
+                requests += generation.requests
+                if generation.finished:
+                    del self._generations[key]
+        self._ended.clear()
+        return requests
+
+    def _step(self) -> None:
+        engine, started = self._runner.engine, perf_counter()
+        engine.step()
+        scheduler, now = engine.scheduler, perf_counter()
+        ended = [request for request in self._take_ended() if request.finish_reason] if self._ended else []
+        for request in (*scheduler.running, *ended):
+            if watch := self._watches.get(request):
+                self._report(request, watch, started, now)
+        if scheduler.num_preemptions > self._num_preemptions:
+            self._meters.preemptions.inc(scheduler.num_preemptions - self._num_preemptions)
+            self._num_preemptions = scheduler.num_preemptions
+
+    def _report(self, request: Request, watch: _Watch, started: float, now: float) -> None:
+        job, meters, metrics = watch.job, self._meters, request.metrics
+        if watch.seen is None:
+            watch.seen = started
+            meters.queue_time.observe(started - job.arrival)
+            job.queue_seconds = job.queue_seconds or started - job.arrival
+        if num_new := request.num_generated - watch.num_tokens:
+            if watch.num_tokens:
+                meters.token_gap.observe(now - watch.seen)
+            else:
+                meters.count_first_token(request)
+            meters.generation_tokens.inc(num_new)
+            watch.num_tokens, watch.seen = request.num_generated, now
+        if num_drafted := metrics.num_draft_tokens - watch.num_drafted:
+            num_accepted = metrics.num_accepted_tokens - watch.num_accepted
+            meters.count_drafts(num_drafted, num_accepted)
+            job.runs[num_accepted] += 1
+            watch.num_drafted, watch.num_accepted = metrics.num_draft_tokens, metrics.num_accepted_tokens
+        if request.finish_reason:
+            del self._watches[request]
+            meters.count_end(request)
+        if request.finish_reason == "error":
+            self._outbox.append((job, _no_token(request)))
+        elif request.finish_reason or (num_new and job.streams):
+            self._outbox.append((job, watch.follower.take()))
+
+    def _send(self) -> None:
+        if self._outbox:
+            news, self._outbox = self._outbox, []
+            self._call_soon(partial(_deliver, news))
+
+    def _call_soon(self, callback: Callable[[], None]) -> None:
+        try:
+            if self._loop is not None:
+                self._loop.call_soon_threadsafe(callback)
+        except RuntimeError:  # the loop has closed, so nobody is waiting
+            pass
+
+
+def _deliver(news: list[tuple[Job, Update | ApiError]]) -> None:
+    for job, item in news:
+        job.put(item)
+
+
+def _no_token(request: Request) -> ApiError:
+    place = f"token {request.num_generated + 1} of an answer"
+    for name in ("structured_outputs", "allowed_token_ids", "bad_words"):
+        if getattr(request.params, name, None):
+            return ApiError(f"{name} and the other constraints leave no choice for {place}; loosen them", name)
+    if request.params.repetition_penalty != 1:
+        return ApiError(f"no logit is finite for {place}; bring repetition_penalty nearer to 1", "repetition_penalty")
+    return ApiError(f"the model gave no finite logit for {place}; its weights may be damaged", status=500)

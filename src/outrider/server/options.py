@@ -1,0 +1,46 @@
+"""What the operator chooses."""
+
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from outrider.config import SamplingParams, checks
+
+DEFAULTED_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    """Each field is described with its flag in docs/server.md."""
+
+    names: tuple[str, ...]
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    chat_template: str | None = None
+    trust_request_chat_template: bool = False
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    generation_config: str = "auto"
+    sampling: dict[str, Any] = field(default_factory=dict)
+    allowed_media_domains: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
+    max_body_bytes: int = 32 << 20
+    max_pending: int = 1024
+    shutdown_timeout: float = 30.0
+
+    def __post_init__(self) -> None:
+        SamplingParams(**self.sampling)
+        checks.choice("--generation-config", self.generation_config, ("auto", "vllm"))
+        checks.integer("--max-body-bytes", self.max_body_bytes, 1)
+        checks.integer("--max-pending", self.max_pending, 1)
+        checks.number("--shutdown-timeout", self.shutdown_timeout, 0)
+        if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in self.api_keys):
+            raise ValueError("--api-key is empty or cannot be sent in a header; use printable ASCII")
+        if not all(self.names):
+            raise ValueError("--served-model-name is empty; give a name")
+        for host in self.allowed_media_domains:
+            if not host or "/" in host or "*" in host:
+                raise checks.invalid("--allowed-media-domains", "a host, as in example.com or example.com:8443", host)
+        for origin in self.allowed_origins:
+            if origin != "*" and not (urlsplit(origin).netloc and not urlsplit(origin).path):
+                raise checks.invalid("--allowed-origins", "* or an origin, as in https://example.com", origin)

@@ -1,0 +1,208 @@
+"""From a request's body to checked generations. All of this may be slow, so it runs off the event loop."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from outrider.config import SamplingParams
+from outrider.llm.generation import Generation
+from outrider.llm.prompts import check_text_length
+from outrider.llm.runner import Runner
+from outrider.server.conversation import Conversation, spell_out_tools, text_of
+from outrider.server.errors import ApiError, to_json
+from outrider.server.options import ServerOptions
+from outrider.server.protocol import ChatRequest, CompletionRequest, GenerationRequest, Object, TemplateFields
+from outrider.server.sampling import constraint_of, default_sampling, json_schema_of, sampling_fields
+from outrider.text.processor import Pictures
+from outrider.text.replies import TOOL_CALL_PARSERS, ReplyFormat, ReplyParser, check_tools
+
+
+@dataclass
+class Plan:
+    """What to run, and how to read the answers."""
+
+    generations: list[Generation]
+    echoes: list[str]  # the text to put before each generation's answers
+    prediction: list[int] | None
+    new_parser: Callable[[], ReplyParser] | None = None
+    ignored: list[str] = field(default_factory=list)
+
+
+def prompts_of(body: CompletionRequest) -> list[Any]:
+    prompt = body.prompt
+    return [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else list(prompt)
+
+
+class Preparer:
+    def __init__(self, runner: Runner, options: ServerOptions) -> None:
+        self._runner, self._options, self._tokenizer = runner, options, runner.tokenizer
+        self._defaults = default_sampling(runner.checkpoint.folder, options)
+        self._format = self._detect_format(options.chat_template)
+
+    def completion(self, body: CompletionRequest) -> Plan:
+        fields = {"max_tokens": 16} | sampling_fields(body, self._defaults) | {"logprobs": body.logprobs}
+        if body.max_tokens == 0:
+            fields |= {"max_tokens": 1, "speculate": False, "prediction": None}  # the token is dropped
+        if body.echo and body.prompt_logprobs is None:
+            fields["prompt_logprobs"] = body.logprobs
+        source, fields["structured_outputs"] = constraint_of(body) or (None, None)
+        plan = Plan([], [], self._prediction(fields))
+        for prompt in prompts_of(body):
+            is_text = isinstance(prompt, str)
+            whole = (self.encode(prompt, body.add_special_tokens) if prompt else []) if is_text else prompt
+            tokens = self._truncated(whole, body, fields["max_tokens"])
+            plan.generations.append(self._generation(tokens, fields, source))
+            if body.echo and not (is_text and tokens == whole):
+                prompt = self._tokenizer.decode(tokens, skip_special_tokens=False)
+            plan.echoes.append(prompt if body.echo else "")
+        return plan
+
+    def chat(self, body: ChatRequest, conversation: Conversation) -> Plan:
+        check_tools(body.tools, body.tool_choice)
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError("top_logprobs needs logprobs; set logprobs to true", "top_logprobs")
+        fields = {"max_tokens": None} | sampling_fields(body, self._defaults)
+        fields["max_tokens"] = body.max_completion_tokens or fields["max_tokens"]
+        fields["logprobs"] = body.top_logprobs if body.logprobs else None
+        whole, pictures, reply_format = self.encode_chat(body, conversation, body.add_special_tokens)
+        tokens = self._truncated(whole, body, fields["max_tokens"])
+        if pictures is not None and tokens != whole:
+            raise ApiError("truncate_prompt_tokens cannot cut a prompt with images", "truncate_prompt_tokens")
+        prompt = self._tokenizer.decode(tokens[-self._runner.max_model_len :], skip_special_tokens=False)
+        source, fields["structured_outputs"], new_parser = _reading(body, reply_format, prompt)
+        if new_parser is not None and reply_format.needs_special_tokens:
+            fields["skip_special_tokens"] = False
+        generation = self._generation(tokens, fields, source)
+        generation.pictures = pictures
+        last = conversation.messages[-1]
+        echo = text_of(last) if body.echo and last["role"] == "assistant" else ""
+        return Plan([generation], [echo], self._prediction(fields), new_parser, _ignored(body, reply_format, source))
+
+    def encode(self, text: str, add_special_tokens: bool, name: str = "the prompt") -> list[int]:
+        check_text_length(name, len(text), self._runner.max_model_len)
+        [tokens] = self._tokenizer.encode_batch([text])  # unlike `encode`, this lets the engine's thread run
+        return self._with_special_tokens(tokens) if add_special_tokens else tokens
+
+    def encode_chat(
+        self, body: TemplateFields, conversation: Conversation, add_special_tokens: bool
+    ) -> tuple[list[int], Pictures | None, ReplyFormat]:
+        check_tools(body.tools, None)
+        reply_format = self._format_for(body.chat_template)
+        extras = len(to_json([body.tools, body.documents]))
+        check_text_length("the conversation", conversation.num_characters + extras, self._runner.max_model_len)
+        messages, variables = conversation.messages, _variables(body, reply_format)
+        if "developer" not in reply_format.template:
+            messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
+        if not reply_format.template_takes_tools:
+            messages = spell_out_tools(messages, variables.pop("tools", None))
+            if body.tools and self._options.tool_call_parser != "none":
+                reply_format = replace(reply_format, style=TOOL_CALL_PARSERS["hermes"], response_template=None)
+        opens_turn = body.add_generation_prompt
+        tokens, pictures = self._runner.intake.encode_chat(
+            messages,
+            add_generation_prompt=not body.continue_final_message if opens_turn is None else opens_turn,
+            continue_final_message=body.continue_final_message,
+            chat_template=body.chat_template or self._options.chat_template,
+            chat_template_kwargs=variables,
+        )
+        if add_special_tokens and pictures is not None:
+            raise ApiError("add_special_tokens cannot be used with images; leave it out", "add_special_tokens")
+        return self._with_special_tokens(tokens) if add_special_tokens else tokens, pictures, reply_format
+
+    def _detect_format(self, template: str | None) -> ReplyFormat:
+        return ReplyFormat.detect(
+            self._runner.checkpoint.folder,
+            tool_call_parser=self._options.tool_call_parser,
+            reasoning_parser=self._options.reasoning_parser,
+            chat_template=template,
+        )
+
+    def _format_for(self, template: str | None) -> ReplyFormat:
+        if template is None:
+            return self._format
+        if not self._options.trust_request_chat_template:
+            message = "chat_template is refused unless the server runs with --trust-request-chat-template"
+            raise ApiError(message, "chat_template")
+        return self._detect_format(template)
+
+    def _with_special_tokens(self, tokens: list[int]) -> list[int]:
+        bare, framed = (self._tokenizer.encode("a", add_special_tokens=add) for add in (False, True))
+        start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
+        return framed[:start] + tokens + framed[start + len(bare) :]
+
+    def _truncated(self, tokens: list[int], body: GenerationRequest, max_tokens: int | None) -> list[int]:
+        if (size := body.truncate_prompt_tokens) is None:
+            return tokens
+        size = self._runner.max_model_len - (max_tokens or 1) if size == -1 else size
+        if size < 1:
+            message = "truncate_prompt_tokens leaves no prompt; raise it, or lower max_tokens"
+            raise ApiError(message, "truncate_prompt_tokens")
+        return tokens[-size:] if body.truncation_side == "left" else tokens[:size]
+
+    def _prediction(self, fields: dict[str, Any]) -> list[int] | None:
+        if fields.get("prediction") is None:
+            return None
+        tokens, limit = self.encode(fields["prediction"], False, "prediction"), self._runner.max_model_len
+        if len(tokens) > limit:
+            raise ApiError(f"prediction has {len(tokens)} tokens, and max_model_len is {limit}; cut it", "prediction")
+        return tokens
+
+    def _generation(self, tokens: list[int], fields: dict[str, Any], source: str | None) -> Generation:
+        """`source` is the request's field that the constraint came from."""
+        try:
+            return self._runner.prepare({"prompt_token_ids": tokens}, SamplingParams(**fields))
+        except ValueError as error:
+            if source and source != "structured_outputs" and str(error).startswith("structured_outputs"):
+                raise ApiError(f"{source} cannot be enforced: {error}", source) from None
+            raise
+
+
+def _variables(body: TemplateFields, reply_format: ReplyFormat) -> Object:
+    if body.documents and not reply_format.template_reads("documents"):
+        raise ApiError("documents are not read by this chat template; put their text in a message", "documents")
+    variables: Object = {}
+    if body.reasoning_effort is not None:
+        variables = {"reasoning_effort": body.reasoning_effort, "enable_thinking": body.reasoning_effort != "none"}
+    variables |= body.chat_template_kwargs or {}
+    check_tools(variables.get("tools"), None)
+    return variables | {name: value for name in ("tools", "documents") if (value := getattr(body, name))}
+
+
+def _reading(
+    body: ChatRequest, reply_format: ReplyFormat, prompt: str
+) -> tuple[str | None, Object | None, Callable[[], ReplyParser] | None]:
+    """The field that constrains the answer, the constraint, and the parser of the text. Each may be None."""
+    source, constraint = constraint_of(body) or (None, None)
+    schema = json_schema_of(constraint) if constraint else None
+    tools, parallel = None if body.tool_choice == "none" else body.tools, body.parallel_tool_calls
+    if tools and (source or body.tool_choice != "auto"):
+        if body.tool_choice != "auto":  # the answer is a call, so it has no content to constrain
+            grammar = reply_format.tool_grammar(tools, body.tool_choice, parallel=parallel, prompt_tail=prompt)
+            if source and source != "response_format":
+                raise ApiError(f"{source} and tool_choice each constrain the answer; keep one", source)
+            source = "tools"
+        elif schema is not None:
+            grammar = reply_format.call_or_json(tools, schema, parallel=parallel, prompt_tail=prompt)
+        else:
+            raise ApiError(f'{source} leaves no way to call tools; ask for JSON, or set tool_choice "none"', source)
+        return source, {"grammar": grammar}, partial(reply_format.parser, prompt, tools, constrained=True)
+    if source:
+        if schema is None or (after_reasoning := reply_format.after_reasoning(schema, prompt)) is None:
+            return source, constraint, None
+        return source, {"grammar": after_reasoning}, partial(reply_format.parser, prompt, None)
+    if tools and not reply_format.parses_tools:
+        message = 'tool_choice "auto" needs this model\'s format of calls; start the server with --tool-call-parser'
+        raise ApiError(message, "tool_choice")
+    needs_parser = tools or reply_format.thinking or reply_format.response_template
+    return None, None, partial(reply_format.parser, prompt, tools) if needs_parser else None
+
+
+def _ignored(body: ChatRequest, reply_format: ReplyFormat, source: str | None) -> list[str]:
+    """Hints that common clients send unasked, so that refusing them would lock those clients out."""
+    names = []
+    if source is None and body.tool_choice == "auto" and any(t["function"].get("strict") for t in body.tools or ()):
+        names.append("tools.function.strict")
+    if body.reasoning_effort and not any(map(reply_format.template_reads, ("reasoning_effort", "enable_thinking"))):
+        names.append("reasoning_effort")
+    return names

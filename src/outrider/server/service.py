@@ -1,0 +1,212 @@
+"""The course of one HTTP request, from its body to its last byte."""
+
+import asyncio
+import re
+import uuid
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any, TypeVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from outrider.llm.runner import Runner
+from outrider.llm.updates import Update
+from outrider.server.body import IgnoredFields, parse_body, read_body
+from outrider.server.conversation import Conversation
+from outrider.server.driver import Driver, Job
+from outrider.server.errors import ApiError, internal_error, json_response, refusal
+from outrider.server.logprobs import Spelling
+from outrider.server.media import Fetcher
+from outrider.server.metrics import Meters
+from outrider.server.options import ServerOptions
+from outrider.server.preparation import Plan, Preparer, prompts_of
+from outrider.server.protocol import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    Message,
+    ModelRequest,
+    TokenizeRequest,
+)
+from outrider.server.writer import DONE, Writer, event
+
+T = TypeVar("T")
+M = TypeVar("M", bound=ModelRequest)
+
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+
+
+class Exchange(Response):
+    """Hands the connection to a function that answers in its own time."""
+
+    def __init__(self, answer: Callable[[Request, Send], Awaitable[None]]) -> None:
+        super().__init__()
+        self._answer = answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._answer(Request(scope, receive), send)
+        except Exception as error:
+            await _as_api_error(error).response()(scope, receive, send)
+
+
+class Service:
+    def __init__(self, runner: Runner, options: ServerOptions) -> None:
+        self.runner, self.options = runner, options
+        self.meters = Meters(options.names[0], lambda: runner.engine.scheduler)
+        self.driver = Driver(runner, self.meters)
+        self._preparer, self._spelling = Preparer(runner, options), Spelling(runner.tokenizer)
+        self._ignored = IgnoredFields()
+        self._workers = ThreadPoolExecutor(4, "outrider-prepare")
+        self._fetchers = ThreadPoolExecutor(8, "outrider-fetch")  # apart, so that a slow host holds up only images
+        self._num_pending = 0
+        self.meters.gauge("outrider:num_pending", "Answers that count against the limit.", lambda: self._num_pending)
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.options.names:
+            raise ApiError(f"model {name[:200]!r} is not served here; use {self.options.names[0]!r}", "model", 404)
+
+    async def chat(self, request: Request, send: Send) -> None:
+        arrival, body = perf_counter(), await self._body(request, ChatRequest)
+        with self._places(body.n, "n"):
+            with _naming_fields(body, "messages"):
+                conversation = await self._conversation(body.messages)
+                plan = await self._work(self._preparer.chat, body, conversation)
+            await self._answer(request, send, body, plan, arrival)
+
+    async def completion(self, request: Request, send: Send) -> None:
+        arrival, body = perf_counter(), await self._body(request, CompletionRequest)
+        with self._places(body.n * len(prompts_of(body)), "prompt"):
+            with _naming_fields(body, "prompt"):
+                plan = await self._work(self._preparer.completion, body)
+            await self._answer(request, send, body, plan, arrival)
+
+    async def tokenize(self, request: Request, send: Send) -> None:
+        body = await self._body(request, TokenizeRequest)
+        if (body.prompt is None) == (body.messages is None):
+            raise ApiError("give either prompt or messages", "prompt")
+        with self._places(1, "prompt"), _naming_fields(body, "prompt" if body.messages is None else "messages"):
+            if body.messages is None:
+                tokens = await self._work(self._preparer.encode, body.prompt, body.add_special_tokens is not False)
+            else:
+                arguments = body, await self._conversation(body.messages), bool(body.add_special_tokens)
+                tokens, _, _ = await self._work(self._preparer.encode_chat, *arguments)
+            response = await self._work(self._tokenized, body, tokens)
+        await response(request.scope, request.receive, send)
+
+    async def detokenize(self, request: Request, send: Send) -> None:
+        body = await self._body(request, DetokenizeRequest)
+        with self._places(1, "tokens"):
+            text = await self._work(self._decode, body.tokens)
+        await json_response({"prompt": text}, headers=self._ignored.headers(body))(request.scope, request.receive, send)
+
+    def _tokenized(self, body: TokenizeRequest, tokens: list[int]) -> Response:
+        names = [self._spelling.name(token, as_id=False) for token in tokens] if body.return_token_strs else None
+        fields = {"count": len(tokens), "max_model_len": self.runner.max_model_len, "tokens": tokens}
+        return json_response(fields | {"token_strs": names}, headers=self._ignored.headers(body))
+
+    def _decode(self, tokens: list[int]) -> str:
+        size = max(self.runner.spec.vocab_size, self.runner.tokenizer.vocab_size)
+        if max(tokens, default=0) >= size:
+            raise ApiError(f"tokens holds id {max(tokens)}, which is out of range; use 0 to {size - 1}", "tokens")
+        return self.runner.tokenizer.decode(tokens, skip_special_tokens=False)
+
+    async def _work(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._workers, function, *arguments)
+
+    async def _body(self, request: Request, kind: type[M]) -> M:
+        with self._places(1, "n"):
+            body = await self._work(parse_body, await read_body(request, self.options.max_body_bytes), kind)
+        self.check_model(body.model)
+        return body
+
+    async def _conversation(self, messages: list[Message]) -> Conversation:
+        conversation = await self._work(Conversation.of, messages)
+        if conversation.num_images and not self.runner.blueprint.takes_images:
+            raise ApiError("messages hold an image, but this model takes only text; leave it out", "messages")
+        if conversation.remote:
+            fetcher = Fetcher(self.options.allowed_media_domains, self.options.max_body_bytes)
+            await asyncio.get_running_loop().run_in_executor(self._fetchers, conversation.fetch_images, fetcher)
+        return conversation
+
+    @contextmanager
+    def _places(self, count: int, name: str) -> Iterator[None]:
+        limit = self.options.max_pending
+        if count > limit:
+            raise ApiError(f"the request asks for {count} answers, and --max-pending is {limit}; split it", name)
+        if self._num_pending + count > limit:
+            raise ApiError(f"the queue of {limit} answers is full; try again shortly", status=429)
+        self._num_pending += count
+        try:
+            yield
+        finally:
+            self._num_pending -= count
+
+    async def _answer(
+        self, request: Request, send: Send, body: ChatRequest | CompletionRequest, plan: Plan, arrival: float
+    ) -> None:
+        given = request.headers.get("x-request-id", "")
+        name = body.request_id or (given if re.fullmatch(r"[!-~]{1,128}", given) else uuid.uuid4().hex)
+        headers = {"X-Request-Id": name} | self._ignored.headers(body, plan.ignored)
+        job = Job(plan.generations, streams=body.stream, arrival=arrival)
+        writer = await self._work(Writer, body, plan, job, self._spelling, body.model or self.options.names[0], name)
+        self.driver.submit(job)
+        watcher = asyncio.create_task(_watch_client(request.receive, job))
+        try:
+            # The status waits for the first token, since the engine may yet refuse the request.
+            updates = await job.take()
+            if body.stream:
+                return await self._stream(send, job, writer, updates, headers)
+            while job.num_open:
+                updates += await job.take()
+            response = Response(await self._work(writer.whole, updates), 200, headers, "application/json")
+            return await response(request.scope, request.receive, send)
+        finally:
+            watcher.cancel()
+            self.driver.release(job)
+
+    async def _stream(
+        self, send: Send, job: Job, writer: Writer, updates: list[Update], headers: dict[str, str]
+    ) -> None:
+        raw = [(name.lower().encode(), value.encode()) for name, value in (_STREAM_HEADERS | headers).items()]
+        await send({"type": "http.response.start", "status": 200, "headers": raw})
+        try:
+            # The first events may score a whole prompt, and the last may align a prediction.
+            data = await self._work(writer.events, updates)
+            while job.num_open:
+                if data:
+                    await send({"type": "http.response.body", "body": data, "more_body": True})
+                updates = await job.take()
+                data = writer.events(updates) if job.num_open else await self._work(writer.events, updates)
+        except Exception as error:
+            data = event(_as_api_error(error).body()) + DONE
+        await send({"type": "http.response.body", "body": data})
+
+
+async def _watch_client(receive: Receive, job: Job) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    job.put(ApiError("the client has left"))
+
+
+@contextmanager
+def _naming_fields(body: ModelRequest, prompt_field: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise refusal(error, type(body).model_fields, prompt_field) from None
+    except RecursionError:
+        raise ApiError(f"{prompt_field} hold JSON text that is nested too deeply; flatten it", prompt_field) from None
+
+
+def _as_api_error(error: Exception) -> ApiError:
+    """Its traceback would keep the request's memory in a reference cycle."""
+    return error.with_traceback(None) if isinstance(error, ApiError) else internal_error(error)
