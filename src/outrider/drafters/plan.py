@@ -59,7 +59,7 @@ class DrafterPlan:
         if (wants_mtp or options.drafts_automatically) and (mtp := open_mtp(target, required=wants_mtp)):
             self.source_of["mtp"] = mtp
             speculation = replace(speculation, drafters=tuple(dict.fromkeys((*speculation.drafters, "mtp"))))
-        self.speculation = speculation
+        self.speculation, self._needs_mtp = speculation, wants_mtp
         self._weight_type, self._kv_dtype = weight_type, kv_dtype
 
     def select(self, names: Sequence[str], chain: int | None = None) -> Self:
@@ -100,7 +100,14 @@ class DrafterPlan:
             return next(iter(matching), None)
         has_draft_model = any(isinstance(source, ModelSource) and not source.is_target for source in self.sources)
         guide = self._matching("lookup", ops, prior) if has_draft_model and not matching else None
-        learned = [self.load(source, ops, target, num_pages, prior) for source in self.sources]
+        learned = []
+        for name, source in self.source_of.items():
+            try:
+                learned.append(self.load(source, ops, target, num_pages, prior))
+            except ValueError as error:
+                if name != "mtp" or self._needs_mtp or len(names) == 1:
+                    raise
+                _log.warning("drafting without the model's MTP layers: %s", error)
         return Ensemble(matching, learned, guide=guide, target_bytes=target.streamed_bytes, shape=shape)
 
     def load(self, source: Source, ops: Ops, target: Model, num_pages: int, prior: _Prior) -> Learned:

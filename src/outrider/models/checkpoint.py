@@ -116,7 +116,7 @@ class Checkpoint:
         All but small tensors are private maps of the file, whose pages leave the process when the tensor is dropped.
         """
         if name not in self.tensors:
-            raise self._missing([name])
+            raise self.missing([name])
         return load_tensor(name, self.tensors[name])
 
     def require(self, expected: dict[str, tuple[int, ...]], *, ignore: Iterable[str] = ()) -> None:
@@ -125,7 +125,7 @@ class Checkpoint:
         Another tensor is allowed only if one of the `ignore` regexes is found somewhere in its name.
         """
         if missing := [name for name in expected if name not in self.tensors]:
-            raise self._missing(missing)
+            raise self.missing(missing)
         for name, shape in expected.items():
             info = self.tensors[name]
             if info.dtype not in _FLOAT_DTYPES:
@@ -146,7 +146,7 @@ class Checkpoint:
                 "use the config.json that was saved with these weights"
             )
 
-    def _missing(self, names: list[str]) -> ValueError:
+    def missing(self, names: list[str]) -> ValueError:
         return ValueError(
             f"model {self.name!r} lacks {_some(names)}; "
             "check that its weights are complete and belong with its config.json"

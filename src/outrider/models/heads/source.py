@@ -138,7 +138,8 @@ class HeadSource:
         """Whether the tensor is stored, and is more than the target's cast to the head's number type."""
         if name not in self.checkpoint.tensors:
             return False
-        if (stored := self.target.tensors.get(target_name)) is None or stored.shape != self.checkpoint.tensors[
+        stored = self.target.tensors.get(target_name)
+        if stored is None or stored.shape != self.checkpoint.tensors[
             name
         ].shape:
             return True

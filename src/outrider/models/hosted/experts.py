@@ -1,0 +1,66 @@
+"""A mixture of experts on our matmul. Only the experts that some row chose are run."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from outrider.models.hosted.behaviour import gives, sample
+from outrider.models.hosted.context import Context
+from outrider.ops import Weights
+
+
+def matrix_names(module: nn.Module) -> tuple[str, str] | None:
+    """The two stacks of a module that follows Transformers' interface for experts."""
+    if not all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", "down_proj")):
+        return None
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+class Experts:
+    def __init__(self, module: nn.Module, names: tuple[str, str], context: Context, weight_type: str) -> None:
+        self._context = context
+        self._activate = module._apply_gate if module.has_gate else module.act_fn
+        self._post_norm = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
+        stacks = [getattr(module, name).detach() for name in names]
+        ups, downs = (stack.transpose(1, 2) if module.is_transposed else stack for stack in stacks)
+        trial = sample(ups.shape[1])[0]
+        gate, up = trial.chunk(2, dim=-1)
+        self._fused = module.has_gate and gives(lambda: self._activate(trial), functional.silu(gate) * up)
+
+        def pack(name: str, index: int, matrix: Tensor, parts: int) -> Weights:
+            biases = getattr(module, f"{name}_bias")[index].detach().chunk(parts) if module.has_bias else ()
+            return context.ops.pack(matrix.chunk(parts), weight_type, biases, gated=parts == 2)
+
+        self._ups = [pack(names[0], index, matrix, 1 + self._fused) for index, matrix in enumerate(ups)]
+        self._downs = [pack(names[1], index, matrix, 1) for index, matrix in enumerate(downs)]
+        self.num_experts = len(self._ups)
+        self.num_bytes = sum(weights.data.nbytes for weights in (*self._ups, *self._downs))
+
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if (memo := self._context.memo) is None:
+            return self._run(hidden_states, top_k_index, top_k_weights)
+        return memo.through(self, hidden_states, lambda: self._run(hidden_states, top_k_index, top_k_weights))
+
+    def _run(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        linear, (num_rows, top_k) = self._context.ops.linear, chosen.shape
+        if not num_rows:
+            return x
+        ids, order = chosen.flatten().sort(stable=True)
+        used, counts = ids.unique_consecutive(return_counts=True)
+        experts, sizes = used.tolist(), counts.tolist()
+        parts = x.float().index_select(0, order // top_k).split_with_sizes(sizes)
+        inner = [linear(part, self._ups[expert]) for expert, part in zip(experts, parts, strict=True)]
+        if not self._fused:
+            inner = list(self._activate(torch.cat(inner)).contiguous().split_with_sizes(sizes))
+        y = torch.cat([linear(part, self._downs[expert]) for expert, part in zip(experts, inner, strict=True)])
+        if self._post_norm is not None:
+            y = self._post_norm(y, ids)
+        y = torch.empty_like(y).index_copy_(0, order, y).view(num_rows, top_k, -1)
+        return (y * shares[..., None]).sum(1)
+
+    def agrees_with(self, module: nn.Module) -> bool:
+        """Whether the module's own code gives the same, which a later Transformers need not."""
+        stack = module.down_proj
+        x = sample(stack.shape[2 if module.is_transposed else 1])[0, 1:2].to(stack.dtype)
+        chosen, shares = torch.tensor([[self.num_experts - 1, 0]]), torch.tensor([[0.75, 0.25]], dtype=stack.dtype)
+        return gives(lambda: module.forward(x, chosen, shares).float(), self._run(x, chosen, shares.float()), 0.1)

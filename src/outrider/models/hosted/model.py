@@ -1,0 +1,167 @@
+"""A packed Transformers model, as the engine's `Model`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicCache
+
+from outrider.batch import Batch, Images
+from outrider.cache import Cache
+from outrider.models.hosted import attention, images
+from outrider.models.hosted.context import Context
+from outrider.models.hosted.layout import Layout, first_tensor, some_tokens
+from outrider.models.hosted.packing import Matmuls
+from outrider.models.hosted.recurrence import CACHE_NAMES, Arguments, Recurrence, mixer_forward
+from outrider.ops import Weights
+from outrider.protocols import Taps
+
+
+class _Reached(BaseException):
+    """Leaves the model from inside its decoder's call, with whatever was wanted of that call."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class HostedModel:
+    """The model's own `forward` runs in two halves, up to the decoder's end and from there on.
+
+    So whatever it does before the decoder or around the LM head, such as scaling or capping logits, stays its own.
+    """
+
+    def __init__(self, module: Any, context: Context, layout: Layout, streamed_bytes: int = 1) -> None:
+        self.module, self.context, self.layout = module, context, layout
+        self.vocab_size, self.streamed_bytes = layout.vocab_size, streamed_bytes
+        self.hidden_size: int = module.config.get_text_config(decoder=True).hidden_size
+        self._decoder = module.get_submodule(layout.decoder)
+        self._decode = self._decoder.forward
+        self._layers = module.get_submodule(layout.layers) if layout.layers else []
+        self._table = self._decoder.get_input_embeddings().weight if layout.layers else None
+        self._taps: tuple[int, ...] = ()
+        self.configs = attention.configs_of(self._decoder)
+        self._features = images.FeatureCache(module)
+        with torch.inference_mode():
+            self._output_type = type(self.reach_decoder(self._decode, input_ids=some_tokens(2), use_cache=False))
+        self._run_decoder: Callable[..., Any] = self._run_paged
+        if layout.cache_name:
+            self._run_decoder = Recurrence(
+                context, self._run_with_own_cache, layout.decoder_inputs, None, layout.row_by_row
+            )
+        else:
+            attention.select(self.configs, attention.PAGED)
+            blank = DynamicCache(config=module.config) if layout.mixers else None
+            for name, mixer in layout.mixers.items():
+                inner = module.get_submodule(name)
+                forward = mixer_forward(inner.forward, mixer, blank)
+                inner.forward = Recurrence(context, forward, mixer.inputs, mixer.outputs, layout.row_by_row)
+
+    def detach(self) -> None:
+        """Give the modules back their own attention and state."""
+        attention.select(self.configs, "eager")
+        for name in self.layout.mixers:
+            del self.module.get_submodule(name).forward
+
+    @property
+    def head(self) -> Weights:
+        forward = self.module.get_output_embeddings().forward
+        if not isinstance(forward, Matmuls):
+            raise ValueError("the target's LM head is not a plain matrix, so a head cannot share it; use 'lookup'")
+        return forward.layers[0]
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        assert self._table is not None
+        return nn.functional.embedding(tokens, self._table)
+
+    def forward(self, batch: Batch, cache: Cache, taps: Taps | None = None) -> Tensor:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if (embeddings := kwargs.get("inputs_embeds")) is not None:
+                batch.embed_images(embeddings[0])
+            return self._run_decoder(*args, **kwargs)
+
+        inputs = {"input_ids": batch.tokens.long()[None], "use_cache": False}
+        if self.layout.takes_positions:
+            inputs["position_ids"] = images.position_ids(batch)
+        context, self._taps = self.context, taps.layers if taps else ()
+        context.batch, context.cache = batch, cache
+        context.calls = ((batch, kv, call.window) for kv, call in zip(cache.layers, self.layout.calls, strict=True))
+        try:
+            hidden, *tapped = self.reach_decoder(run, **inputs)
+            assert next(context.calls, None) is None
+        finally:
+            context.batch = context.cache = context.calls = None
+            self._taps = ()
+        if taps is not None:
+            for index, states in enumerate(tapped):
+                taps.states[: len(batch.tokens), index] = states[0]
+        return hidden[0]
+
+    def final_norm(self, states: Tensor) -> Tensor:
+        name = self.layout.final_norm
+        return (self.module.get_submodule(name)(states[None])[0] if name else states).contiguous()
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        if not len(hidden):
+            return hidden.new_empty(0, self.vocab_size)
+        zeros = torch.zeros(1, len(hidden), dtype=torch.int64)
+        with self._in_place_of_decoder(lambda *args, **kwargs: self._output_type(last_hidden_state=hidden[None])):
+            positions = {"position_ids": zeros} if self.layout.takes_positions else {}
+            return self.module(input_ids=zeros, use_cache=False, **positions).logits[0].float().contiguous()
+
+    def read_images(self, tokens: list[int], inputs: Mapping[str, Any], digest: bytes) -> Images:
+        def reach(**given: Any) -> dict[str, Any]:
+            with attention.selected(self.configs, attention.SURVEY):
+                return self.reach_decoder(lambda *args, **kwargs: kwargs, **given, use_cache=False)
+
+        with torch.inference_mode(), self._features.keyed(digest):
+            return images.read(reach, tokens, inputs, digest)
+
+    def reach_decoder(self, run: Callable[..., Any], **inputs: Any) -> Any:
+        """Run the model as far as its decoder, and return what `run` makes of the decoder's arguments."""
+
+        def stop(*args: Any, **kwargs: Any) -> None:
+            raise _Reached(run(*args, **kwargs))
+
+        try:
+            with self._in_place_of_decoder(stop):
+                self.module(**inputs)
+        except _Reached as reached:
+            return reached.value
+        raise AssertionError("the model did not call its decoder")
+
+    @contextmanager
+    def _in_place_of_decoder(self, forward: Callable[..., Any]) -> Iterator[None]:
+        self._decoder.__dict__["forward"] = forward
+        try:
+            yield
+        finally:
+            del self._decoder.__dict__["forward"]
+
+    def _run_paged(self, *args: Any, **kwargs: Any) -> list[Tensor]:
+        output, tapped = self._run_tapped(args, kwargs)
+        return [output[0], *tapped]
+
+    def _run_with_own_cache(self, arguments: Arguments, state: Any) -> tuple[list[Tensor], Any]:
+        args, kwargs = arguments
+        name = self.layout.cache_name or ""
+        # A mask that was made for the flat batch is of no use to one sequence.
+        kwargs = {key: value for key, value in kwargs.items() if key not in (*CACHE_NAMES, "attention_mask")}
+        output, tapped = self._run_tapped(args, kwargs | {name: state, "use_cache": True})
+        return [output[0], *tapped], output[name]
+
+    def _run_tapped(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Tensor]]:
+        tapped: list[Tensor] = []
+        with ExitStack() as hooks:
+            for tap in self._taps:
+                if tap < len(self._layers):
+                    hook = self._layers[tap].register_forward_pre_hook(
+                        lambda _, args, kwargs: tapped.append(first_tensor((args, kwargs)).clone()), with_kwargs=True
+                    )
+                else:
+                    hook = self._layers[-1].register_forward_hook(
+                        lambda _, args, result: tapped.append(first_tensor(result).clone())
+                    )
+                hooks.callback(hook.remove)
+            return self._decode(*args, **kwargs), tapped

@@ -1,0 +1,156 @@
+"""Moves a model's weights onto our kernels. Its modules stay, and all that they compute is in float32."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from outrider.models.hosted import behaviour, experts
+from outrider.models.hosted.context import ATTRIBUTE, Context
+from outrider.models.hosted.stand_in import StandIn
+from outrider.ops import Norm, Ops, Weights
+from outrider.ops.interface import WEIGHT_TYPES
+
+_SCAN_ROWS = 32  # state-space layers pad every pass to whole chunks, and only rounding depends on their size
+_TYPE_NAMES = {dtype: name for name, dtype in WEIGHT_TYPES.items()}
+
+
+class Matmuls:
+    """The `forward` of a linear layer, or of a SwiGLU block as two."""
+
+    def __init__(self, context: Context, *layers: Weights) -> None:
+        self.layers, self._context = layers, context
+
+    def __call__(self, x: Tensor) -> Tensor:
+        *lead, width = x.shape
+        rows = x.view(-1, width) if x.dtype is torch.float32 and x.is_contiguous() else _plain(x).view(-1, width)
+        memo = self._context.memo
+        y = self._run(rows) if memo is None else memo.through(self, rows, lambda: self._run(rows))
+        return y.view(*lead, self.layers[-1].num_outputs)
+
+    def _run(self, x: Tensor) -> Tensor:
+        for weights in self.layers:
+            x = self._context.ops.linear(x, weights)
+        return x
+
+
+class Packer:
+    """Attributes:
+    streamed_bytes: For each packed module, what a pass of one row reads of it.
+    """
+
+    def __init__(self, context: Context, weight_type: str, config: Any) -> None:
+        self._context, self._weight_type = context, weight_type
+        self._experts_per_row = getattr(config, "num_experts_per_tok", None) or 2
+        self._tables: dict[int, tuple[Tensor, StandIn]] = {}  # by the original's id, since tables are often shared
+        self._checked: dict[type, bool] = {}
+        self.streamed_bytes: dict[nn.Module, int] = {}
+
+    def pack(self, root: nn.Module, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
+        """One module at a time, each dropping its original weights."""
+        modules = list(root.modules())
+        routed = {count for module in modules if isinstance(count := getattr(module, "num_experts", None), int)}
+        for done, module in enumerate(modules, 1):
+            module.__dict__[ATTRIBUTE] = self._context
+            if not isinstance(module._parameters.get("weight"), StandIn):
+                self._pack_matrices(module, routed)
+            _to_float32(module)
+            if (norm := behaviour.as_rms_norm(module)) is not None:
+                _replace_forward(module, _norm_forward(self._context.ops, norm, module.forward))
+            if hasattr(module, "A_log") and getattr(module, "chunk_size", 0) > _SCAN_ROWS:
+                module.chunk_size = _SCAN_ROWS
+            progress(done, len(modules))
+        self._tables.clear()
+
+    def _pack_matrices(self, module: nn.Module, routed: set[int]) -> None:
+        ops = self._context.ops
+        if isinstance(module, nn.Embedding) and "weight" in module._parameters:
+            self._pack_table(module)
+        elif (matrix := behaviour.matrix_of(module)) is not None:
+            # A router's near ties decide which experts run, so it is never quantised.
+            stored = _TYPE_NAMES.get(matrix.dtype, "float32")
+            weight_type = stored if len(matrix) in routed else self._weight_type
+            weights = ops.pack([matrix.detach()], weight_type, _biases(module))
+            self._install(module, weights)
+            _stand_in(module, ops, weights, transposed=not isinstance(module, nn.Linear))
+        elif (layers := behaviour.as_swiglu(module)) is not None:
+            gate, up, down = layers
+            first = ops.pack([gate.weight.detach(), up.weight.detach()], self._weight_type, _biases(gate, up), True)
+            self._install(module, first, ops.pack([down.weight.detach()], self._weight_type, _biases(down)))
+            for layer in layers:
+                layer._parameters["weight"] = StandIn.of(layer.weight.shape, _gone)  # type: ignore[assignment]
+        elif (names := experts.matrix_names(module)) is not None:
+            self._pack_experts(module, names)
+
+    def _install(self, module: nn.Module, *layers: Weights) -> None:
+        _replace_forward(module, Matmuls(self._context, *layers))
+        self.streamed_bytes[module] = sum(weights.data.nbytes for weights in layers)
+
+    def _pack_table(self, module: nn.Embedding) -> None:
+        original = module.weight
+        if id(original) not in self._tables:
+            # A copy, because a mapped file that is overwritten later would change the model or crash the process.
+            narrows = self._weight_type in ("bfloat16", "float16")
+            table = original.detach()
+            if table.is_contiguous():  # a sketch's is a view of a few numbers
+                table = table.to(WEIGHT_TYPES[self._weight_type] if narrows else table.dtype, copy=True)
+            self._tables[id(original)] = original, StandIn.of(table.shape, table.float, lambda ids: table[ids].float())
+        module._parameters["weight"] = self._tables[id(original)][1]  # type: ignore[assignment]
+
+    def _pack_experts(self, module: nn.Module, names: tuple[str, str]) -> None:
+        packed = experts.Experts(module, names, self._context, self._weight_type)
+        if type(module) not in self._checked:
+            self._checked[type(module)] = self._context.ops.name == "sketch" or packed.agrees_with(module)
+        if self._checked[type(module)]:
+            _replace_forward(module, packed)
+            self.streamed_bytes[module] = packed.num_bytes * self._experts_per_row // packed.num_experts
+            for name in names:
+                module._parameters[name] = StandIn.of(getattr(module, name).shape, _gone)  # type: ignore[assignment]
+
+
+def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    module.__dict__["forward"] = forward
+
+
+def _norm_forward(ops: Ops, norm: Norm, original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    width = len(norm.gain)
+
+    def forward(*args: Tensor, **kwargs: Any) -> Tensor:
+        if kwargs or len(args) != 1 or (x := args[0]).shape[-1] != width:  # such as a gate, which was not tried
+            return original(*args, **kwargs)
+        return ops.norm(x if x.dtype is torch.float32 and x.is_contiguous() else _plain(x), norm)
+
+    return forward
+
+
+def _plain(x: Tensor) -> Tensor:
+    return x.float().contiguous()
+
+
+def _biases(*layers: nn.Module) -> list[Tensor]:
+    return [layer.bias.detach() for layer in layers if isinstance(layer.bias, Tensor)]
+
+
+def _stand_in(module: nn.Module, ops: Ops, weights: Weights, *, transposed: bool) -> None:
+    def rebuild() -> Tensor:
+        columns = ops.linear(torch.eye(weights.num_inputs, dtype=torch.float32), replace(weights, bias=None))
+        return columns if transposed else columns.T.contiguous()
+
+    module._parameters["weight"] = StandIn.of(torch.Size(module.weight.shape), rebuild)  # type: ignore[assignment]
+
+
+def _gone() -> Tensor:
+    raise RuntimeError("it reads the weights of a block from outside that block")
+
+
+def _to_float32(module: nn.Module) -> None:
+    for name, parameter in module._parameters.items():
+        if parameter is not None and not isinstance(parameter, StandIn):
+            dtype = torch.float32 if parameter.is_floating_point() else parameter.dtype
+            owned = parameter.detach().to(dtype, copy=parameter.is_contiguous())
+            module._parameters[name] = nn.Parameter(owned, requires_grad=False)
+    for name, buffer in module._buffers.items():
+        if buffer is not None:
+            module._buffers[name] = buffer.to(torch.float32 if buffer.is_floating_point() else buffer.dtype, copy=True)

@@ -1,0 +1,128 @@
+"""Runs a module that remembers, one sequence at a time, each with a cache of Transformers' own."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from outrider.models.hosted.arguments import Path, RowAxes, tensors_in, with_items
+from outrider.models.hosted.context import Context
+from outrider.models.hosted.timeline import Rows, Step, Timeline
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# Given the arguments and a state that it may change, or None at the start: the result and the state.
+Forward = Callable[[Arguments, Any], tuple[Any, Any]]
+
+
+@dataclass(frozen=True)
+class Mixer:
+    """A recurrent or convolution module inside a layer."""
+
+    cache_path: Path
+    layers: tuple[int, ...]  # of the cache, that it writes
+    inputs: RowAxes
+    outputs: RowAxes
+
+
+class Recurrence:
+    def __init__(
+        self, context: Context, forward: Forward, inputs: RowAxes, outputs: RowAxes | None, row_by_row: bool
+    ) -> None:
+        """Without `outputs`, the result is a list of [1, rows, width] tensors."""
+        self._context, self._forward, self._inputs, self._outputs = context, forward, inputs, outputs
+        self._row_by_row = row_by_row
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        batch, cache = self._context.batch, self._context.cache
+        assert batch is not None and cache is not None
+        given = {path: tensor for path, tensor in tensors_in((args, kwargs)) if path in self._inputs}
+        sizes = [len(segment.tree) - segment.num_earlier for segment in batch.segments]
+        split = [tensor.movedim(self._inputs[path], 0).split_with_sizes(sizes) for path, tensor in given.items()]
+        forms: list[tuple[Any, RowAxes]] = []
+        step, outputs = self._step(with_items((args, kwargs), dict.fromkeys(given)), list(given), forms), []
+        for segment, *inputs in zip(batch.segments, *split, strict=True):
+            states = cache.states.setdefault(segment.owner, {})
+            if not isinstance(timeline := states.get(self), Timeline):
+                timeline = states[self] = Timeline(self._context, _rewind)
+            outputs.append(timeline.run(segment, inputs, step))
+        form, axes = forms[-1]
+        joined = [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*outputs, strict=True)]
+        return with_items(form, {path: rows.movedim(0, axes[path]) for path, rows in zip(axes, joined, strict=True)})
+
+    def _step(self, others: Arguments, paths: list[Path], forms: list[tuple[Any, RowAxes]]) -> Step:
+        def step(state: Any, inputs: Rows) -> tuple[Rows, Any]:
+            own = {path: rows.movedim(0, self._inputs[path]) for path, rows in zip(paths, inputs, strict=True)}
+            result, state = self._forward(with_items(others, own), fork(state))
+            found = dict(tensors_in(result))
+            axes = self._outputs or dict.fromkeys(found, -2)
+            forms[:] = [(with_items(result, dict.fromkeys(axes)), axes)]
+            return [found[path].movedim(axis, 0) for path, axis in axes.items()], state
+
+        def row_by_row(state: Any, inputs: Rows) -> tuple[Rows, Any]:
+            if state is None:
+                return step(state, inputs)
+            outputs = []
+            for row in zip(*(rows.split(1) for rows in inputs), strict=True):
+                output, state = step(state, list(row))
+                outputs.append(output)
+            return [torch.cat(parts) for parts in zip(*outputs, strict=True)], state
+
+        return row_by_row if self._row_by_row else step
+
+
+def mixer_forward(forward: Callable[..., Any], mixer: Mixer, blank: Any) -> Forward:
+    """Its state is its own layers of a cache, whose other layers are `blank`'s."""
+
+    def run(arguments: Arguments, state: Any) -> tuple[Any, Any]:
+        cache = copy.copy(blank)
+        cache.layers = list(blank.layers)
+        state = state or {index: fork(blank.layers[index]) for index in mixer.layers}
+        for index, layer in state.items():
+            cache.layers[index] = layer
+        args, kwargs = with_items(arguments, {mixer.cache_path: cache})
+        return forward(*args, **kwargs), state
+
+    return run
+
+
+def fork(state: Any) -> Any:
+    """A copy that shares nothing that a pass changes in place."""
+    if isinstance(state, Tensor):
+        return state.clone()
+    if isinstance(state, dict):
+        return {key: fork(value) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(map(fork, state))
+    if not _holds_state(state):
+        return state
+    twin = copy.copy(state)
+    if type(state) is not DynamicLayer:  # which only ever replaces its tensors
+        twin.__dict__ = fork(state.__dict__)
+    return twin
+
+
+def state_bytes(state: Any) -> int:
+    if isinstance(state, Tensor):
+        return state.nbytes
+    if isinstance(state, dict | list | tuple):
+        return sum(map(state_bytes, state.values() if isinstance(state, dict) else state))
+    return state_bytes(state.__dict__) if _holds_state(state) else 0
+
+
+def _holds_state(value: object) -> bool:
+    return hasattr(value, "__dict__") and not isinstance(value, PreTrainedConfig) and not callable(value)
+
+
+def _rewind(state: Any, excess: int) -> Any:
+    if type(state) is not DynamicCache or any(type(layer) is not DynamicLayer for layer in state.layers):
+        return None
+    for layer in state.layers:
+        layer.crop(-excess)
+    return state
