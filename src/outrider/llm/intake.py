@@ -34,7 +34,7 @@ class Intake:
         self._vocab_size, self._max_model_len = vocab_size, max_model_len
         self._end_tokens = frozenset(token for token in end_tokens if token is not None and token < vocab_size)
         self._rule_maker = RuleMaker(tokenizer, vocab_size)
-        # Kept until a generation starts, so that no grammar is compiled while the engine waits.
+        # Kept for as long as each generation, so that no grammar is compiled while the engine waits.
         self._rules: WeakKeyDictionary[Generation, Rules] = WeakKeyDictionary()
 
     def prepare(self, prompt: Prompt, params: SamplingParams, drafters: Collection[str]) -> Generation:
@@ -76,7 +76,7 @@ class Intake:
         salt = sha256(ascii(params.cache_salt).encode()).digest()
         images = self._read_images(generation, model, salt)
         stop_tokens = self._stop_tokens(params)
-        grammar, bans = self._rules.pop(generation, None) or self._rule_maker.make(params, stop_tokens)
+        grammar, bans = self._rules.get(generation) or self._rule_maker.make(params, stop_tokens)
         for choice in range(params.n):
             answer = Answer(self._tokenizer, prompt, params, ended)
             request = Request(

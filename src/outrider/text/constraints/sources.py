@@ -2,9 +2,10 @@
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from outrider.config import StructuredOutputsParams
@@ -14,15 +15,16 @@ _SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf")
 _TAG_FORM = 'it needs "structures", a list of {"begin", "schema", "end"}, and "triggers", a list of strings'
 
 
-def grammar_source(params: StructuredOutputsParams, vocabulary: LLTokenizer) -> str:
+def grammar_source(params: StructuredOutputsParams, markers: Mapping[str, int]) -> str:
     if params.regex is not None:
         return LLMatcher.grammar_from_regex(params.regex)
     if params.choice is not None:
-        lark = "start: " + " | ".join(map(_literal, dict.fromkeys(params.choice)))
+        # One terminal, since a rule may have only 2,000 alternatives.
+        lark = "start: CHOICE\nCHOICE: " + " | ".join(map(_literal, dict.fromkeys(params.choice)))
     elif params.grammar is not None:
         lark = _as_lark(params.grammar)
     elif isinstance(params.structural_tag, str):
-        lark = _tags(json.loads(params.structural_tag), params, vocabulary)
+        lark = _tags(json.loads(params.structural_tag), params, markers)
     else:
         return LLMatcher.grammar_from_json_schema(_schema(params.json or '{"type": "object"}', params))
     return LLMatcher.grammar_from_lark(lark)
@@ -71,7 +73,7 @@ def _close(schema: object) -> None:
             schema.setdefault("additionalProperties", False)
 
 
-def _tags(document: dict[str, Any], params: StructuredOutputsParams, vocabulary: LLTokenizer) -> str:
+def _tags(document: dict[str, Any], params: StructuredOutputsParams, markers: Mapping[str, int]) -> str:
     structures, triggers = document.get("structures"), document.get("triggers")
     if not (isinstance(structures, list) and isinstance(triggers, list) and structures):
         raise ValueError(_TAG_FORM)
@@ -86,26 +88,23 @@ def _tags(document: dict[str, Any], params: StructuredOutputsParams, vocabulary:
                 raise ValueError(_TAG_FORM)
         if trigger is None:
             raise ValueError(f"no trigger starts {begin!r}")
-        first, *_ = pieces = _pieces(begin, vocabulary)
+        first, *_ = pieces = _pieces(begin, markers)
         if isinstance(first, int):
             opening = f"TEXT {_spell(pieces)}"
         else:
             trigger, name = first[: len(trigger)], f"trigger_{triggers.index(trigger)}"
             rules.append(f"{name}[lazy]: TEXT {_literal(trigger)}")
             opening = f"{name} {_spell([first[len(trigger) :], *pieces[1:]])}"
-        tags.append(f"{opening} body_{index} {_spell(_pieces(end, vocabulary))}")
+        tags.append(f"{opening} body_{index} {_spell(_pieces(end, markers))}")
         rules.append(f"body_{index}: %json {_schema(json.dumps(schema), params)}")
     return "\n".join(["start: tag* TEXT", "tag: " + " | ".join(tags), "TEXT: /(?s:.*)/", *dict.fromkeys(rules)])
 
 
-def _pieces(text: str, vocabulary: LLTokenizer) -> list[str | int]:
+def _pieces(text: str, markers: Mapping[str, int]) -> list[str | int]:
     """Runs of text, and the ids of the marker tokens between them, which llguidance matches only by id."""
-    pieces: list[str | int] = []
-    for token in vocabulary.tokenize_str(text, parse_special=True):
-        if vocabulary.is_special_token(token) and (marker := vocabulary.decode_str([token])) and marker in text:
-            before, _, text = text.partition(marker)
-            pieces += [before, token] if before else [token]
-    return [*pieces, text]
+    found = sorted((marker for marker in markers if marker in text), key=len, reverse=True)
+    parts = re.split(f"({'|'.join(map(re.escape, found))})", text) if found else [text]
+    return [markers.get(part, part) for part in parts if part]
 
 
 def _spell(pieces: list[str | int]) -> str:

@@ -1,5 +1,6 @@
 """A tokenizer, as llguidance needs it."""
 
+import json
 from contextlib import suppress
 
 from llguidance import LLTokenizer, TokenizerWrapper
@@ -12,8 +13,27 @@ def vocabulary_of(tokenizer: Tokenizer, vocab_size: int) -> LLTokenizer:
     end = max(vocab_size, tokenizer.vocab_size)
     if (pipeline := tokenizer.pipeline_json()) is not None:
         with suppress(ValueError):  # llguidance reads only byte-level and byte-fallback pipelines
-            return LLTokenizer(pipeline, n_vocab=end + 1, eos_token=end)
+            vocabulary = LLTokenizer(_padded(pipeline, range(tokenizer.vocab_size, end + 1)), eos_token=end)
+            if vocabulary.decode_str([end]) == _filler(end):
+                return vocabulary
     return LLTokenizer(TokenizerWrapper(_Spelled(tokenizer, end)))
+
+
+def markers_of(tokenizer: Tokenizer, vocabulary: LLTokenizer) -> dict[str, int]:
+    """The tokens that text in a grammar never matches."""
+    ids = filter(vocabulary.is_special_token, tokenizer.special_ids | tokenizer.marker_ids())
+    return {text: token for token in ids if (text := tokenizer.decode([token], skip_special_tokens=False))}
+
+
+def _padded(pipeline: str, ids: range) -> str:
+    document = json.loads(pipeline)
+    flags = {"special": True} | dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    document["added_tokens"] += [{"id": token, "content": _filler(token)} | flags for token in ids]
+    return json.dumps(document | {"truncation": None, "padding": None})
+
+
+def _filler(token: int) -> str:
+    return f"<|outrider {token}|>"
 
 
 class _Spelled:
@@ -25,7 +45,7 @@ class _Spelled:
         self._tokenizer = tokenizer
         self.eos_token_id = end
         special = {token for token in tokenizer.special_ids if token < end} | tokenizer.marker_ids()
-        self.special_token_ids = [*sorted(special), end]
+        self._special, self.special_token_ids = special, [*sorted(special), end]
         # Decoders treat a text's first token apart, so each is spelled after another.
         anchor = tokenizer.encode("a", add_special_tokens=False)[-1:]
         skipped = len(tokenizer.decode(anchor, skip_special_tokens=False))
@@ -38,13 +58,17 @@ class _Spelled:
             self.tokens.append(spelling)
         self._ids = {spelling: token for token, spelling in enumerate(self.tokens) if token not in special}
         self._longest = max(map(len, self._ids))
-        self.tokens.append(b"<end of grammar>")
+        self.tokens.append(_filler(end).encode())
+        # llguidance must be able to spell any text, even part of a word. No model ever emits these.
+        for byte in (bytes([value]) for value in range(255)):
+            if byte not in self._ids:
+                self._ids[byte] = len(self.tokens)
+                self.tokens.append(byte)
 
     def __call__(self, text: bytes) -> list[int]:
         """Tokens that spell exactly this text, or as much of its start as can be spelled."""
         tokens = self._tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False)
-        spellings = [self.tokens[token] for token in tokens]
-        if b"".join(spellings) == text and all(spelling in self._ids for spelling in spellings):
+        if b"".join(self.tokens[token] for token in tokens) == text and self._special.isdisjoint(tokens):
             return tokens
         tokens, start = [], 0
         while start < len(text):
