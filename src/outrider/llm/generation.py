@@ -108,10 +108,7 @@ class Generation:
     def _output(self, index: int) -> CompletionOutput:
         request = self.requests[index]
         if request.finish_reason == "error":
-            raise ValueError(
-                f"the model gave no finite logit for token {request.num_generated + 1} of an answer; "
-                "check that its weights are not damaged, or try dtype 'float32'"
-            )
+            raise ValueError(request.error)
         assert request.finish_reason is not None
         tokens = request.tokens[request.num_prompt_tokens :]
         scored = self.params.logprobs is not None

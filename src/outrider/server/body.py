@@ -1,5 +1,6 @@
 """From bytes on the wire to a checked request body."""
 
+import asyncio
 import json
 import logging
 import re
@@ -12,6 +13,7 @@ from outrider.server.errors import ApiError
 from outrider.server.protocol import HARMLESS, UNSUPPORTED, Body
 
 MAX_DEPTH = 64
+BODY_SECONDS = 60  # a request holds a place in the queue while its body arrives
 
 _log = logging.getLogger("outrider")
 _MOST_NAMED, _MOST_LOGGED = 16, 64
@@ -29,10 +31,13 @@ async def read_body(request: Request, limit: int) -> bytearray:
         raise ApiError(too_large, status=413)
     data = bytearray()
     try:
-        async for chunk in request.stream():
-            data += chunk
-            if len(data) > limit:
-                raise ApiError(too_large, status=413)
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > limit:
+                    raise ApiError(too_large, status=413)
+    except TimeoutError:
+        raise ApiError(f"the body took more than {BODY_SECONDS} seconds to arrive", status=408) from None
     except ClientDisconnect:
         raise ApiError("the body was cut off") from None
     return data

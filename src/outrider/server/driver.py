@@ -213,10 +213,10 @@ def _deliver(news: list[tuple[Job, Update | ApiError]]) -> None:
 
 
 def _no_token(request: Request) -> ApiError:
-    place = f"token {request.num_generated + 1} of an answer"
-    for name in ("structured_outputs", "allowed_token_ids", "bad_words"):
-        if getattr(request.params, name, None):
-            return ApiError(f"{name} and the other constraints leave no choice for {place}; loosen them", name)
+    """The request is at fault if the engine names one of its fields, or if its penalty can overflow the logits."""
+    message = str(request.error)
+    if hasattr(request.params, name := message.partition(" ")[0]):
+        return ApiError(message, name)
     if request.params.repetition_penalty != 1:
-        return ApiError(f"no logit is finite for {place}; bring repetition_penalty nearer to 1", "repetition_penalty")
-    return ApiError(f"the model gave no finite logit for {place}; its weights may be damaged", status=500)
+        return ApiError("repetition_penalty leaves no finite logit; bring it nearer to 1", "repetition_penalty")
+    return ApiError(message, status=500)

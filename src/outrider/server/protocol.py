@@ -19,6 +19,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "function_call": ("none",),
     "functions": ([],),
     "guided_decoding_backend": ("auto", "guidance"),
+    "hidden_state_layers": (),
     "kv_transfer_params": ({},),
     "length_penalty": (1,),
     "logits_processors": ([],),

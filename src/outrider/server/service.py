@@ -66,7 +66,9 @@ class Service:
         self._preparer, self._spelling = Preparer(runner, options), Spelling(runner.tokenizer)
         self._ignored = IgnoredFields()
         self._workers = ThreadPoolExecutor(4, "outrider-prepare")
-        self._fetchers = ThreadPoolExecutor(8, "outrider-fetch")  # apart, so that a slow host holds up only images
+        # Apart, so that a slow host holds up only images, and a slow prompt no finished answer.
+        self._fetchers = ThreadPoolExecutor(8, "outrider-fetch")
+        self._writers = ThreadPoolExecutor(2, "outrider-write")
         self._num_pending = 0
         self.meters.gauge("outrider:num_pending", "Answers that count against the limit.", lambda: self._num_pending)
 
@@ -122,6 +124,9 @@ class Service:
     async def _work(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._workers, function, *arguments)
 
+    async def _write(self, write: Callable[[list[Update]], bytes], updates: list[Update]) -> bytes:
+        return await asyncio.get_running_loop().run_in_executor(self._writers, write, updates)
+
     async def _body(self, request: Request, kind: type[M]) -> M:
         with self._places(1, "n"):
             body = await self._work(parse_body, await read_body(request, self.options.max_body_bytes), kind)
@@ -167,7 +172,7 @@ class Service:
                 return await self._stream(send, job, writer, updates, headers)
             while job.num_open:
                 updates += await job.take()
-            response = Response(await self._work(writer.whole, updates), 200, headers, "application/json")
+            response = Response(await self._write(writer.whole, updates), 200, headers, "application/json")
             return await response(request.scope, request.receive, send)
         finally:
             watcher.cancel()
@@ -180,12 +185,12 @@ class Service:
         await send({"type": "http.response.start", "status": 200, "headers": raw})
         try:
             # The first events may score a whole prompt, and the last may align a prediction.
-            data = await self._work(writer.events, updates)
+            data = await self._write(writer.events, updates)
             while job.num_open:
                 if data:
                     await send({"type": "http.response.body", "body": data, "more_body": True})
                 updates = await job.take()
-                data = writer.events(updates) if job.num_open else await self._work(writer.events, updates)
+                data = writer.events(updates) if job.num_open else await self._write(writer.events, updates)
         except Exception as error:
             data = event(_as_api_error(error).body()) + DONE
         await send({"type": "http.response.body", "body": data})

@@ -116,7 +116,7 @@ class ReplyFormat:
     def call_or_json(self, tools: list[Tool], json_schema: Schema, *, parallel: bool, prompt_tail: str) -> str:
         """A Lark grammar for calls or else JSON of this schema. Its text is parsed as `tool_grammar`'s is."""
         key = "parameters" if self.style is CallStyle.LLAMA else "arguments"
-        calls, *rules = call_rules(parameter_schemas(tools), key, several=parallel)
+        calls, *rules = call_rules(parameter_schemas(tools), key, several=parallel, beside_json=True)
         rules = [f"{calls} | document", json_rule("document", json_schema), *rules]
         return grammar(rules, self._thinking_after(prompt_tail), self.token_ids)
 

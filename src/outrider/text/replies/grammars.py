@@ -12,15 +12,23 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separato
 _COMPOSING_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
 
 
-def call_rules(schemas: dict[str, Schema], arguments_key: str, *, several: bool) -> list[str]:
-    """Rules for an `answer` of calls. They hold no markers, so that any tokenizer can spell them."""
+def call_rules(
+    schemas: dict[str, Schema], arguments_key: str, *, several: bool, beside_json: bool = False
+) -> list[str]:
+    """Rules for an `answer` of calls. They hold no markers, so that any tokenizer can spell them.
+
+    The lexer is greedy, so calls that stand `beside_json` must be cut into the lexemes that JSON has.
+    """
     rules = [
         'answer: "[" call ("," " "? call)* "]"' if several else "answer: call",
         "call: " + " | ".join(f"call_{index}" for index in range(len(schemas))),
     ]
     for index, (name, schema) in enumerate(schemas.items()):
-        head = json.dumps(f'{{"name": {json.dumps(name)}, "{arguments_key}":')
-        rules.append(f'call_{index}: {head} " "? arguments_{index} "}}"')
+        head = json.dumps(f'{{"name": {json.dumps(name)}, "{arguments_key}":') + ' " "?'
+        if beside_json:
+            key, value, second = (json.dumps(json.dumps(word)) for word in ("name", name, arguments_key))
+            head = f'"{{" {key} /: ?/ {value} /, ?/ {second} /: ?/'
+        rules.append(f'call_{index}: {head} arguments_{index} "}}"')
         # Each schema is a document of its own, so its references keep their root.
         rules.append(json_rule(f"arguments_{index}", _closed(schema)))
     return rules
