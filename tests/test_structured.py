@@ -23,6 +23,7 @@ from scripted import (
     total,
 )
 from tiny import SPECIAL_TOKENS, make_model
+from tiny_heads import make_head
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from outrider import LLM, SamplingParams, StructuredOutputsParams
@@ -155,6 +156,17 @@ def test_illegal_drafts_change_nothing_and_are_never_run(folder, batch, wrong_at
                 paths.append([*paths[parent], token])
                 assert matcher._start.validate_tokens(paths[-1]) == len(paths[-1])
             known += 1 + len(step.accepted)
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dflash"])
+@pytest.mark.parametrize("num_drafts", [None, 3])
+def test_heads_give_the_plain_text(tmp_path, kind, num_drafts):
+    target = make_model(tmp_path / "target", num_hidden_layers=3)
+    llm = LLM(target, drafter=str(make_head(tmp_path / "head", kind, target)), num_speculative_tokens=num_drafts)
+    params = shaped({"json": SCHEMA}, temperature=1, bad_words=["zz"])
+    output = answer(llm, "go", params)
+    assert output.token_ids == answer(llm, "go", replace(params, speculate=False)).token_ids
+    assert fits_schema(output.text) and (num_drafts is None or output.metrics.num_accepted_tokens > 5)
 
 
 def test_drafts_past_the_end_are_dropped(folder, llm):

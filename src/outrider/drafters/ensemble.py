@@ -18,6 +18,7 @@ from outrider.drafters.passes import SPARE_SLOTS, consult_while_it_pays, fill_sh
 from outrider.drafters.watch import Watch
 from outrider.protocols import Budget, Committed, Drafter, RequestView, Tapped
 
+_CANDIDATES = 6  # from each drafter at each node, unless a fixed shape names a lower rank
 _PAUSED_STEPS = 8  # without a call to `propose`, after which the planner counts as having paused drafting
 _MOST_RERUN_PAGES = 32  # of a prefix hit, for the sake of a head that was paused when they were filled
 
@@ -45,7 +46,7 @@ class Ensemble(Drafter):
         self._rest_those_that_do_not_pay()
 
     def propose(self, requests: Sequence[RequestView], budget: Budget, cache: Cache) -> list[Tree]:
-        count = num_candidates(budget.shape)
+        count = num_candidates(_CANDIDATES, budget.shape)
         self._guesses = {request.id: Guesses(self._panel, request, count, budget.chains) for request in requests}
         everyone, self._steps_unasked = list(self._guesses.values()), 0
         if budget.shape is not None:

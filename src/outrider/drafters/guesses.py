@@ -13,8 +13,6 @@ from outrider.drafters.pool import Pool
 from outrider.drafters.search import Draft, best_first, fill_shape
 from outrider.protocols import RequestView
 
-NUM_CANDIDATES = 6  # from each drafter at each node, unless a fixed shape names a lower rank
-
 
 class Matching(Protocol):
     def opinion(self, request: RequestView, path: list[int], count: int) -> Opinion: ...
@@ -31,8 +29,8 @@ class Panel:
     constrained_pool: Pool = field(default_factory=Pool)  # a grammar changes what an opinion is worth
 
 
-def num_candidates(shape: Shape | None) -> int:
-    return max([NUM_CANDIDATES, *(path[-1] + 1 for path in shape or ())])
+def num_candidates(usual: int, shape: Shape | None) -> int:
+    return max([usual, *(path[-1] + 1 for path in shape or ())])
 
 
 class Guesses:

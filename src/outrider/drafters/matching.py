@@ -13,6 +13,7 @@ from outrider.drafters.pool import Pool
 from outrider.ops.native import core
 from outrider.protocols import Budget, Committed, Drafter, RequestView
 
+_CANDIDATES = 6  # at each node of a constrained request
 _LEAST_OPINION = 0.005
 _LARGEST = 2**30  # any length or rank above this acts like it, and it fits the native code's integers
 
@@ -63,7 +64,8 @@ class MatchingDrafter(Drafter):
     def _draft_within_grammar(self, request: RequestView, budget: Budget) -> Tree:
         """The native grower cannot ask a grammar, so this tree grows from opinions."""
         panel = Panel([], [self], guided=False, constrained_pool=self._constrained_pool)
-        guesses = self._guesses[request.id] = Guesses(panel, request, num_candidates(budget.shape), budget.chains)
+        count = num_candidates(_CANDIDATES, budget.shape)
+        guesses = self._guesses[request.id] = Guesses(panel, request, count, budget.chains)
         return (guesses.grow(budget.min_probs) if budget.shape is None else guesses.fill(budget.shape)[0]).tree
 
     def _draft(self, sequence: Any, limits: Any) -> tuple[list[int], list[int], list[float]]:
