@@ -136,7 +136,7 @@ def soak(client: Client, bodies: list[Object], arguments: argparse.Namespace) ->
         except (OSError, HTTPException):
             return False
 
-    num_lost, num_held, memory = 0, 0.0, []
+    num_lost, num_held, memory, cache = 0, 0.0, [], []
     with ThreadPoolExecutor(arguments.soak_clients) as pool:
         for part in range(SOAK_PARTS):
             indexes = range(part * arguments.soak // SOAK_PARTS, (part + 1) * arguments.soak // SOAK_PARTS)
@@ -144,13 +144,16 @@ def soak(client: Client, bodies: list[Object], arguments: argparse.Namespace) ->
             gauges = client.settled_gauges()
             num_held = max(num_held, gauges["outrider:kv_cache_pages_held"])
             memory.append(round(gauges["outrider:resident_memory_bytes"] / 2**20, 1))
-    growth = round(memory[-1] - memory[SOAK_PARTS // 2 - 1], 1)  # the first half fills the caches
+            cache.append(round(gauges["outrider:kv_cache_resident_bytes"] / 2**20, 1))
+    half = SOAK_PARTS // 2 - 1  # the first half warms up; the prefix cache may take longer to reach its bound
+    growth = round((memory[-1] - cache[-1]) - (memory[half] - cache[half]), 1)
     return {
         "requests": arguments.soak,
         "lost": num_lost,
         "pages_held": int(num_held),
         "resident_mib": memory,
-        "growth_mib": growth,
+        "of_which_kv_cache_mib": cache,
+        "other_growth_mib": growth,
         "passed": not num_lost and not num_held and growth <= arguments.max_growth,
     }
 
@@ -176,7 +179,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--max-tokens", type=int, default=128, help="longest answer")
     parser.add_argument("--soak", type=int, default=0, help="requests to soak with, a fifth dropped or malformed")
     parser.add_argument("--soak-clients", type=int, default=16, help="clients in the soak")
-    parser.add_argument("--max-growth", type=float, default=32, help="MiB that the soak's second half may add")
+    parser.add_argument("--max-growth", type=float, default=16, help="MiB that the soak's second half may add")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser.parse_args()
 

@@ -71,6 +71,12 @@ class Service:
         self._writers = ThreadPoolExecutor(2, "outrider-write")
         self._num_pending = 0
         self.meters.gauge("outrider:num_pending", "Answers that count against the limit.", lambda: self._num_pending)
+        page_bytes = runner.cache_shape.page_bytes + runner.drafters.page_bytes
+        self.meters.gauge(
+            "outrider:kv_cache_resident_bytes",
+            "Memory of the pages that have been used.",
+            lambda: runner.engine.scheduler.pool.num_touched * page_bytes,
+        )
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.options.names:
