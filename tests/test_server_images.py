@@ -9,6 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from PIL import Image
+from serving import serving, user
+from tiny_vision import make_vision_model
 
 from outrider.server import media
 from outrider.server.conversation import Conversation
@@ -97,3 +99,23 @@ def test_fetching_is_limited(hosts, monkeypatch, path, cause):
         monkeypatch.setattr(media, "FETCH_SECONDS", 0.3)
     with pytest.raises(ApiError, match=cause):
         load(linked(f"http://{hosts[0].name}/{path}"), (hosts[0].name,))
+
+
+def test_a_vision_model_sees_what_is_sent(hosts, tmp_path):
+    def answer(url, **extra):
+        messages = user([linked(url), {"type": "text", "text": "the cat"}])
+        options = {"temperature": 0, "max_tokens": 8, "logprobs": True, "extra_body": extra}
+        return server.client.chat.completions.create(model="m", messages=messages, **options).choices
+
+    (path := tmp_path / "private.png").write_bytes(png("red"))
+    (folder := tmp_path / "model").mkdir()
+    make_vision_model(folder)
+    with serving(folder, tmp_path, "--allowed-media-domains", hosts[0].name, scripted=False) as server:
+        red = answer(data_url("red"), cache_salt="a", speculate=False)
+        assert red == answer(f"http://{hosts[0].name}/a.png", cache_salt="b", speculate=False)
+        assert answer(data_url("red"))[0].message == red[0].message
+        assert answer(data_url("blue"))[0].logprobs != red[0].logprobs
+        for url in (str(path), path.as_uri(), "data:image/png;base64,AAAA", f"http://{hosts[1].name}/a.png"):
+            reply = server.call("/v1/chat/completions", {"messages": user([linked(url)])})
+            assert (reply.status, reply.json["error"]["param"]) == (400, "messages[0].content[0]")
+        server.wait_until_idle()

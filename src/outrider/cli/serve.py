@@ -29,7 +29,9 @@ def serve(
     api_key: Annotated[list[str] | None, _flag("KEY", "Require a key. May repeat.", envvar="OUTRIDER_API_KEY")] = None,
     served_model_name: Annotated[list[str] | None, _flag("NAME", "The model's name in the API. May repeat.")] = None,
     chat_template: Annotated[str | None, _flag("FILE", "A Jinja file, or its text, to replace the model's.")] = None,
-    trust_request_chat_template: Annotated[bool, _flag(None, "Let a request bring its own template.")] = False,
+    trust_request_chat_template: Annotated[
+        bool, _flag(None, "Let a request bring its own template.", "--trust-request-chat-template")
+    ] = False,
     tool_call_parser: Annotated[str | None, _flag("NAME", "The format of tool calls, if not the detected one.")] = None,
     reasoning_parser: Annotated[str | None, _flag("NAME", "The format of reasoning, likewise.")] = None,
     enable_auto_tool_choice: Annotated[bool, _flag(None, "Always on.", "--enable-auto-tool-choice")] = False,
@@ -44,7 +46,8 @@ def serve(
 ) -> None:
     """Serve the OpenAI API, with /health, /metrics and a web page.
 
-    Sampling flags set the defaults for requests that leave those fields out.
+    Sampling flags set the defaults for requests that leave those fields out. Without them, the model's
+    generation_config.json decides, and failing that the temperature is 1, as in the OpenAI API.
     """
     engine_options = flags.engine_options(model, seed=flags.given.get("seed"))
     options = ServerOptions(
