@@ -62,9 +62,9 @@ def speculate(llm, prompts):
     return results
 
 
-def errors(folder, results, auto_class=AutoModelForCausalLM):
+def errors(folder, results):
     """For every position, the largest gap to Transformers' log-probabilities in one float32 pass over the text."""
-    model = auto_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     gaps = []
     for result in results:
         [output] = result.outputs
@@ -73,3 +73,8 @@ def errors(folder, results, auto_class=AutoModelForCausalLM):
         for row, entry in zip(expected, [*result.prompt_logprobs[1:], *output.logprobs], strict=True):
             gaps.append(max(abs(float(row[token]) - found.logprob) for token, found in entry.items()))
     return torch.tensor(gaps)
+
+
+def way_of(llm):
+    layout = llm._runner.blueprint.layout
+    return "own cache" if layout.cache_name else "chains" if layout.mixers else "trees"

@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,14 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OUTRIDER_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def no_prior(monkeypatch, request):
+    """The shipped prior is of no use to a random model, and takes seconds to index."""
+    if "own_prior" not in request.fixturenames:
+        (absent := Future()).set_result(None)
+        monkeypatch.setattr("outrider.drafters.plan.start_indexing", lambda encoder: absent)
 
 
 def unavailable(reason):

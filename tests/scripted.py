@@ -8,7 +8,11 @@ import pytest
 
 from outrider import LLM, SamplingParams
 from outrider.batch import PAGE_SIZE, Tree
+from outrider.drafters.opinions import OpinionReader
 from outrider.protocols import Drafter
+
+BUSH = [(0,), (1,), (0, 0), (0, 1), (1, 0), (1, 1), (0, 0, 0), (1, 0, 1)]
+FEW = {"allowed_token_ids": [5, 6, 7]}  # so that even a random drafter is often right, on any branch
 
 
 class Draw(NamedTuple):
@@ -30,6 +34,22 @@ def recording(llm):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ops, "sample", sample)
         yield draws
+
+
+@contextmanager
+def draft_logits():
+    """Yields every row of draft logits, by the request's text and the path of drafts after it."""
+    rows, real = {}, OpinionReader.read
+
+    def read(self, logits, columns, request, paths, count):
+        rows.update(
+            {(tuple(request.tokens), tuple(path)): row.clone() for path, row in zip(paths, logits, strict=True)}
+        )
+        return real(self, logits, columns, request, paths, count)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(OpinionReader, "read", read)
+        yield rows
 
 
 def plain(folder, **options):

@@ -230,8 +230,8 @@ def test_a_bad_variable_is_refused_before_the_weights(model, no_weights, monkeyp
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "architecture 'mamba' is not supported; use .* llama"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "RoPE type 'longrope' is not supported; use"),
+        ({"model_type": "unheard_of"}, "architecture 'unheard_of' is not known .*; upgrade Transformers"),
+        ({"rope_scaling": {"rope_type": "odd"}}, "RoPE type 'odd' is not supported; use"),
         ({"quantization_config": {"quant_method": "gptq"}}, r"\(gptq\).*; use the original model"),
     ],
 )

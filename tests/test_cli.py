@@ -91,7 +91,7 @@ def test_every_option_has_a_flag():
     engine = {field.name for field in dataclasses.fields(EngineOptions) if field.init}
     sampling = {field.name for field in dataclasses.fields(SamplingParams)}
     assert engine - {"model", "seed"} == set(ENGINE_FLAGS)
-    assert sampling - {"structured_outputs", "hidden_state_layers"} == set(SAMPLING_FLAGS)
+    assert sampling - {"hidden_state_layers"} == set(SAMPLING_FLAGS)
 
 
 def test_help_imports_nothing_heavy():

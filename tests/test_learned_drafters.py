@@ -2,14 +2,26 @@
 
 import logging
 import shutil
-from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from scripted import answer, greedy, ids, is_idle, plain, random_tokens, recording, scheduler_of, token_ids, total
+from scripted import (
+    BUSH,
+    FEW,
+    answer,
+    draft_logits,
+    greedy,
+    ids,
+    is_idle,
+    plain,
+    random_tokens,
+    recording,
+    scheduler_of,
+    token_ids,
+    total,
+)
 from tiny import make_model
 from tiny_heads import KINDS, make_head
 
@@ -27,8 +39,7 @@ EAGLES = [
     "eagle3-specforge",
     *(f"eagle3-speculators{end}" for end in ("", "-converted", "-normed")),
 ]
-BUSH = [(0,), (1,), (0, 0), (0, 1), (1, 0), (1, 1), (0, 0, 0), (1, 0, 1)]
-FEW = {"allowed_token_ids": [5, 6, 7]}  # so that even a random drafter is often right, on any branch
+pytestmark = pytest.mark.usefixtures("no_prior")
 
 
 @pytest.fixture(scope="module")
@@ -46,30 +57,6 @@ def drafters(tmp_path_factory, target):
 @pytest.fixture(params=[*KINDS, "model"])
 def drafter(request, drafters):
     return drafters[request.param]
-
-
-@pytest.fixture(autouse=True)
-def no_prior(monkeypatch, request):
-    """The shipped prior is of no use to a random model, and takes seconds to index."""
-    if "own_prior" not in request.fixturenames:
-        (absent := Future()).set_result(None)
-        monkeypatch.setattr(plan, "start_indexing", lambda encoder: absent)
-
-
-@contextmanager
-def draft_logits():
-    """Yields every row of draft logits, by the request's text and the path of drafts after it."""
-    rows, real = {}, OpinionReader.read
-
-    def read(self, logits, columns, request, paths, count):
-        rows.update(
-            {(tuple(request.tokens), tuple(path)): row.clone() for path, row in zip(paths, logits, strict=True)}
-        )
-        return real(self, logits, columns, request, paths, count)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(OpinionReader, "read", read)
-        yield rows
 
 
 def assert_as_if_cold(rows, target, drafter, at_least=8):

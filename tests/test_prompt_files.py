@@ -124,7 +124,7 @@ def test_batch_sampling_fields_get_one_warning(read, caplog):
         ("a.jsonl", '{"prompt": "a", "Prompt": "b"}', "line 1: 'prompt' appears twice"),
         ("a.jsonl", '{"question": "a", "text": "b"}', "line 1: both 'question' and 'text'"),
         ("a.jsonl", json.dumps({"messages": [SYSTEM, ANSWER]}), "line 1: 'messages' has no user message"),
-        ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "line 1: .*'image'"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "line 1: .*holds no image"),
         ("a.jsonl", '{"url": "/v1/embeddings", "body": {"input": "a"}}', "line 1: .*/v1/embeddings"),
         ("a.csv", "id,prompt\n1,a\n2,b, c\n", "line 3: has 3 cell"),
         ("a.csv", "prompt,category\na,x\nb, c,\n", "line 3: has 3 cell"),

@@ -88,7 +88,7 @@ def test_dtype_in_both_spellings(key):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported.*llama, mistral, qwen2, qwen3"),
+        ({"model_type": "gpt2"}, "'gpt2' has no native decoder.*llama, mistral, qwen2, qwen3"),
         ({"model_type": None}, "model_type is missing"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),

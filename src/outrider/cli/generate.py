@@ -4,7 +4,7 @@ import json
 import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -21,6 +21,9 @@ from outrider.jobs.prompts import Template
 from outrider.jobs.records import needs_record, to_record
 from outrider.text.prompt_files import read_prompts
 
+if TYPE_CHECKING:
+    from outrider.llm.runner import Runner
+
 
 @with_shared_flags()
 def generate(
@@ -35,6 +38,9 @@ def generate(
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace another run's results in --output.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Write a JSON line, not streaming text.")] = False,
+    images: Annotated[
+        list[str] | None, typer.Option("--image", metavar="FILE", help="An image to show with the prompt. May repeat.")
+    ] = None,
     raw: Raw = False,
     system: System = None,
     flags: Flags,
@@ -51,9 +57,12 @@ def generate(
         output = None
     if overwrite and output is None:
         raise ValueError("--overwrite applies to the file of --output; give one, or leave --overwrite out")
+    if images and (prompts is not None or raw):
+        other = "--raw" if raw else "--prompts, whose rows may hold images in their messages"
+        raise ValueError(f"--image goes with one prompt in the chat template, and not with {other}; leave one out")
     if prompt is not None and prompts is None:
         text = _read_stdin(keep_ending=raw) if prompt == "-" else prompt
-        _answer_one(options, params, template, text, as_json or needs_record(params), limit_is_default)
+        _answer_one(options, params, template, text, images or [], as_json or needs_record(params), limit_is_default)
     elif prompts is not None and prompt is None:
         _answer_file(options, params, template, prompts, output, overwrite, limit_is_default)
     else:
@@ -68,13 +77,37 @@ def _read_stdin(*, keep_ending: bool) -> str:
     return text if keep_ending else text.rstrip("\r\n")
 
 
+def _image_parts(sources: list[str]) -> list[dict[str, Any]]:
+    if not sources:
+        return []
+    from outrider.text.images import open_image
+
+    return [{"type": "image", "image": open_image(source, f"--image {source[:80]}")} for source in sources]
+
+
+def _note_missing_template(runner: "Runner", template: Template) -> None:
+    if not template.raw and not template.applies_to(runner):
+        terminal.note("This model has no chat template, so it continues the text.", terminal.DIM)
+
+
 def _answer_one(
-    options: EngineOptions, params: SamplingParams, template: Template, text: str, as_json: bool, limit_is_default: bool
+    options: EngineOptions,
+    params: SamplingParams,
+    template: Template,
+    text: str,
+    images: list[str],
+    as_json: bool,
+    limit_is_default: bool,
 ) -> None:
     if not (text if template.raw else text.strip()):
         raise ValueError("the prompt is empty; give some text")
+    parts = _image_parts(images)
     runner = open_runner(options)
-    generation = template.prepare(runner, text, params)
+    if parts and not runner.blueprint.takes_images:
+        raise ValueError(f"--image needs a vision-language model, and {options.model!r} takes only text; leave it out")
+    message = {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
+    generation = template.prepare(runner, [message] if parts else text, params)
+    _note_missing_template(runner, template)
     load_weights(runner)
     if as_json:
         for _ in runner.run([generation]):
@@ -105,12 +138,13 @@ def _answer_file(
         check_output(output, prompts)
     runner = open_runner(options)
     job = BatchJob(runner, prompts, rows, template, params)
+    _note_missing_template(runner, template)
     with ExitStack() as stack:
         if output is None:
             sink: Sink = stack.enter_context(closing(OrderedLines(terminal.write)))
             advice = "With --output, a run can be resumed."
         else:
-            run = describe_run(runner, rows, template, params)
+            run = describe_run(runner, rows, template, params, job.image_digests)
             sink = journal = stack.enter_context(closing(Journal(output, run, len(rows), overwrite=overwrite)))
             advice = f"They are kept in {journal.path}, and the same command resumes."
             if journal.is_complete:

@@ -77,6 +77,7 @@ class BatchJob:
         self.totals = Totals()
         self._runner, self._source, self._rows = runner, source, rows
         generations = template.prepare_rows(runner, source, rows, params)
+        self.image_digests = b"".join(one.pictures.digest for one in generations if one.pictures)
         self._pending = {generation: index for index, generation in enumerate(generations)}
 
     def run(self, sink: Sink) -> Generator[None, None, None]:

@@ -28,13 +28,13 @@ _NUM_SAMPLES, _SAMPLE_BYTES = 512, 4096
 
 
 def describe_run(
-    runner: "Runner", rows: Sequence[PromptRow], template: Template, params: SamplingParams
+    runner: "Runner", rows: Sequence[PromptRow], template: Template, params: SamplingParams, images: bytes
 ) -> dict[str, Any]:
     """Everything that shapes the answers or their metrics, under the names that the user knows.
 
     Limits on memory and batch size are left out: a run that was killed for its memory must resume with lower ones.
     """
-    prompts = sha256()
+    prompts = sha256(images)
     for row in rows:  # not their tokens, because some chat templates hold today's date
         prompts.update(json.dumps([row.text, row.messages], sort_keys=True).encode())
     options = runner.options

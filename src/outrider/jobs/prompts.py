@@ -24,8 +24,12 @@ class Template:
         if self.raw and self.system is not None:
             raise ValueError("--system needs the chat template, which --raw turns off; leave one of them out")
 
+    def applies_to(self, runner: "Runner") -> bool:
+        return not self.raw and (runner.tokenizer.has_chat_template or runner.blueprint.takes_images)
+
     def prepare(self, runner: "Runner", prompt: str | list[dict[str, Any]], params: SamplingParams) -> "Generation":
-        if self.raw:
+        # A base model has no template, and continues text.
+        if self.raw or (isinstance(prompt, str) and self.system is None and not self.applies_to(runner)):
             if not isinstance(prompt, str):
                 raise ValueError("a conversation needs the chat template; leave --raw out")
             return runner.prepare(prompt, params)

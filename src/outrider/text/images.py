@@ -62,10 +62,14 @@ def _read(source: object, name: str) -> bytes:
             data = file.read(MAX_FILE_BYTES + 1)
     except (OSError, ValueError, RuntimeError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise ValueError(f"{name}: {location[:200]!r} cannot be read ({cause}); check the path") from None
+        raise ValueError(f"{_with_path(name, location)} cannot be read ({cause}); check the path") from None
     if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"{name}: {location!r} is larger than {MAX_FILE_BYTES >> 20} MiB; resize it")
+        raise ValueError(f"{_with_path(name, location)} is larger than {MAX_FILE_BYTES >> 20} MiB; resize it")
     return data
+
+
+def _with_path(name: str, location: str) -> str:
+    return name if location[:80] in name else f"{name} ({location[:200]!r})"
 
 
 def _decode_data_url(url: str, name: str) -> bytes:

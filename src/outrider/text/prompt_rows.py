@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from outrider.text.messages import check_messages, check_text
+from outrider.text.messages import Found, check_messages, check_text
 
 # In order of preference.
 PROMPT_FIELDS = ("messages", "conversations", "conversation", "turns", "instruction", "prompt", "question", "text")
@@ -118,10 +118,15 @@ def _prompt(fields: dict[str, Any], keys: list[str]) -> str | Messages:
 
 def _restates(name: str, other: str | Messages, prompt: str | Messages) -> bool:
     """Data sets often repeat the prompt: beside its conversation, or inside a ready-made training `text`."""
-    asked = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt if turn["role"] == "user"]
+    asked = [prompt] if isinstance(prompt, str) else [_text_of(turn) for turn in prompt if turn["role"] == "user"]
     if isinstance(other, list):
         return other == prompt
     return any(text.strip() in other if name == "text" else text.strip() == other.strip() for text in asked)
+
+
+def _text_of(turn: dict[str, Any]) -> str:
+    [message] = check_messages([turn], images=[])
+    return "\n".join(part["text"] for part in message["content"] if "text" in part)
 
 
 def _as_text(value: object, name: str) -> str:
@@ -151,6 +156,12 @@ def _conversation(name: str, value: object) -> Messages:
     turns = [_message(turn) if isinstance(turn, dict) else turn for turn in value]
     while turns and isinstance(turns[-1], dict) and turns[-1].get("role") == "assistant":
         turns.pop()
+    images: Found = []
+    if turns and check_messages(turns, images=images) and images:
+        for place, source in images:
+            if not isinstance(source, str):
+                raise ValueError(f"{place} holds no image; give a file's path or a data URL")
+        return turns
     messages = check_messages(turns) if turns else []
     if not any(message["role"] == "user" and message["content"].strip() for message in messages):
         raise ValueError(f"{name!r} has no user message to answer; add one, or remove the row")

@@ -13,6 +13,7 @@ from outrider.jobs.bench.machine import Machine
 from outrider.jobs.bench.prompts import WARM_UP, task_of
 from outrider.jobs.prompts import Template
 from outrider.llm.runner import Runner
+from outrider.text.processor import Pictures
 from outrider.text.prompt_files import PromptRow
 
 _WARM_UP_TOKENS = 48
@@ -24,6 +25,7 @@ class _Prompt:
     task: str
     token_ids: list[int]
     params: SamplingParams
+    pictures: Pictures | None = None
 
 
 class Comparison:
@@ -47,12 +49,13 @@ class Comparison:
     ) -> None:
         self._runner, self._concurrency, self._share_prefill = runner, concurrency, share_prefill
         self._template, self._params = template, replace(params, seed=params.seed or 0)
-        distinct: dict[tuple[int, ...], _Prompt] = {}
+        distinct: dict[tuple[object, ...], _Prompt] = {}
         for row, generation in zip(rows, template.prepare_rows(runner, source, rows, params), strict=True):
             # Noise is keyed by seed and position, so one seed for all would make different answers resemble each other.
             seeded = replace(params, seed=(params.seed or 0) + len(distinct))
-            tokens = generation.prompt_token_ids
-            distinct.setdefault(tuple(tokens), _Prompt(row.line, task_of(row), tokens, seeded))
+            tokens, pictures = generation.prompt_token_ids, generation.pictures
+            key = (pictures and pictures.digest, *tokens)
+            distinct.setdefault(key, _Prompt(row.line, task_of(row), tokens, seeded, pictures))
         self.num_duplicates, self.num_left_over = len(rows) - len(distinct), len(distinct) % concurrency
         if len(distinct) < concurrency:
             raise ValueError(
@@ -103,6 +106,7 @@ class Comparison:
             prediction = prompt.params.prediction if speculate else None
             params = replace(prompt.params, speculate=speculate, prediction=prediction, cache_salt=salt)
             generations.append(self._runner.prepare({"prompt_token_ids": prompt.token_ids}, params))
+            generations[-1].pictures = prompt.pictures
         started = perf_counter()
         for _ in self._runner.run(generations):
             pass

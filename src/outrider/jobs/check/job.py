@@ -50,8 +50,10 @@ class Check:
         brief = replace(params, seed=-1, max_tokens=_WARM_UP_TOKENS, min_tokens=0, ignore_eos=True)
         self._warm_up = Prompt(template.prepare(runner, WARM_UP, brief).prompt_token_ids, brief)
         try:
-            self._other_prompts = prepare(runner, source, rows, Template(raw=not template.raw), params)
-        except ValueError:  # the model has no template, or the rows are conversations
+            other = Template(raw=not template.raw)
+            differs = other.applies_to(runner) != template.applies_to(runner)
+            self._other_prompts = prepare(runner, source, rows, other, params) if differs else []
+        except ValueError:  # the rows are conversations
             self._other_prompts = []
 
     def run(self, stage: Stage, *, diagnose: bool, speed: bool) -> dict[str, Any]:

@@ -21,7 +21,10 @@ def prepare(
     runner: Runner, source: Path | str, rows: Sequence[PromptRow], template: Template, params: SamplingParams
 ) -> list[Prompt]:
     """Without repeats, whose answers a drafter would know by heart, and each with a seed of its own."""
-    distinct = dict.fromkeys(tuple(one.prompt_token_ids) for one in template.prepare_rows(runner, source, rows, params))
+    generations = template.prepare_rows(runner, source, rows, params)
+    if any(one.pictures for one in generations):
+        raise ValueError(f"{source} holds images, which check does not take; use text prompts, or outrider bench")
+    distinct = dict.fromkeys(tuple(one.prompt_token_ids) for one in generations)
     return [Prompt(list(tokens), replace(params, seed=seed)) for seed, tokens in enumerate(distinct, params.seed or 0)]
 
 

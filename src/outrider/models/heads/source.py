@@ -139,9 +139,7 @@ class HeadSource:
         if name not in self.checkpoint.tensors:
             return False
         stored = self.target.tensors.get(target_name)
-        if stored is None or stored.shape != self.checkpoint.tensors[
-            name
-        ].shape:
+        if stored is None or stored.shape != self.checkpoint.tensors[name].shape:
             return True
         own, theirs = self.checkpoint.load(name), self.target.load(target_name)
         pairs = zip(own.split(_COMPARED_ROWS), theirs.split(_COMPARED_ROWS), strict=True)

@@ -41,6 +41,7 @@ class Mask:
     """Stands for a mask while surveying. A model that computes with its mask fails on this."""
 
     allows: Callable[..., Tensor]
+    stated_window: int | None  # None if it states a span that is no sliding window
 
     def __getitem__(self, index: tuple[object, ...]) -> "Mask":
         if any(part not in (slice(None), slice(0, None)) for part in index):
@@ -56,7 +57,11 @@ class Mask:
             raise UnfitError("attends to later tokens")
         counts = []
         for row in (_FAR, _FAR + 1):
-            seen = self.sees(torch.tensor(row), torch.arange(row + 1))
+            try:
+                seen = self.sees(torch.tensor(row), torch.arange(row + 1))
+            except IndexError:  # it also marks the images of this very pass, so it cannot be asked of other rows
+                counts.append(-1 if self.stated_window is None else self.stated_window)
+                continue
             count = int(seen.sum())
             counts.append(0 if count > row else count if count and seen[-count:].all() else -1)
         if counts[0] < 0 or counts[0] != counts[1]:
@@ -144,6 +149,11 @@ def _rows(heads: Tensor, num_rows: int, width: int) -> Tensor:
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
+def _mask(mask_function: Callable[..., Tensor], config: Any, local_size: int | None = None, **kwargs: Any) -> Mask:
+    slides = local_size in (None, getattr(config, "sliding_window", None))
+    return Mask(mask_function, local_size or 0 if slides else None)
+
+
 AttentionInterface.register(PAGED, _paged)
 AttentionInterface.register(SURVEY, _survey)
-AttentionMaskInterface.register(SURVEY, lambda mask_function, **kwargs: Mask(mask_function))
+AttentionMaskInterface.register(SURVEY, _mask)

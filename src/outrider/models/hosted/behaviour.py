@@ -14,7 +14,7 @@ from outrider.ops import Norm
 
 
 def sample(width: int, seed: int = 0) -> Tensor:
-    """[1, 4, width] rows of very different sizes, off centre and uneven, which clamps and groupings cannot hide from."""
+    """[1, 4, width] rows of very different sizes, off centre and uneven, so that clamps and groupings show."""
     noise = torch.randn(1, 4, width, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
     return (noise + 0.5) * torch.linspace(0.5, 2, width) * torch.tensor([1e-3, 1, 30, 1e3])[:, None]
 

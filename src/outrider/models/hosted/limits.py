@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-
 _LENGTH_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "max_sequence_length", "seq_length")
 _UNSTATED_LENGTH = 1 << 17  # for models that have no positions
 
