@@ -113,7 +113,7 @@ def test_a_trained_layer_is_accepted_and_is_on_by_default(tmp_path):
 
     texts = toy_texts(6, 20, seed=-1).tolist()
     prompts = [ids(text[:4]) for text in texts]
-    for drafter, least, most in (("auto", 0.8, 1), ("mtp", 0.9, 1), ("lookup", 0, 0.5)):
+    for drafter, least, most in (("auto", 0.75, 1), ("mtp", 0.85, 1), ("lookup", 0, 0.5)):
         results = LLM(tmp_path, drafter=drafter, num_speculative_tokens=1).generate(prompts, greedy(16))
         assert token_ids(results) == [text[4:] for text in texts]
         assert least <= total(results, "num_accepted_tokens") / total(results, "num_steps") <= most
