@@ -30,16 +30,16 @@ class Intake:
         max_model_len: int,
         end_tokens: Iterable[int | None],
     ) -> None:
-        self._tokenizer, self._processor = tokenizer, processor
+        self.tokenizer, self._processor = tokenizer, processor
         self._vocab_size, self._max_model_len = vocab_size, max_model_len
-        self._end_tokens = frozenset(token for token in end_tokens if token is not None and token < vocab_size)
+        self.end_tokens = frozenset(token for token in end_tokens if token is not None and token < vocab_size)
         self._rule_maker = RuleMaker(tokenizer, vocab_size)
         # Kept for as long as each generation, so that no grammar is compiled while the engine waits.
         self._rules: WeakKeyDictionary[Generation, Rules] = WeakKeyDictionary()
 
     def prepare(self, prompt: Prompt, params: SamplingParams, drafters: Collection[str]) -> Generation:
         prompt, images = split_images(prompt)
-        text, tokens = encode_prompt(self._tokenizer, prompt, self._max_model_len)
+        text, tokens = encode_prompt(self.tokenizer, prompt, self._max_model_len)
         if not images:
             return self._checked(text, tokens, None, params, drafters)
         if self._processor is None:
@@ -63,7 +63,7 @@ class Intake:
             check_text_length("the conversation", length, self._max_model_len)
         if self._processor is not None:
             return self._processor.encode_chat(messages, **template_options)
-        return self._tokenizer.encode_chat(messages, **template_options), None
+        return self.tokenizer.encode_chat(messages, **template_options), None
 
     def requests(
         self, generation: Generation, model: Model, seeds: random.Random, ended: Callable[[], None], arrival: float
@@ -72,13 +72,13 @@ class Intake:
         assert not generation.requests, "a generation runs once"
         params, prompt = generation.params, generation.prompt_token_ids
         seed = seeds.getrandbits(128) if params.seed is None else params.seed
-        prediction = self._tokenizer.encode(params.prediction, add_special_tokens=False) if params.prediction else []
+        prediction = self.tokenizer.encode(params.prediction, add_special_tokens=False) if params.prediction else []
         salt = sha256(ascii(params.cache_salt).encode()).digest()
         images = self._read_images(generation, model, salt)
         stop_tokens = self._stop_tokens(params)
         grammar, bans = self._rules.get(generation) or self._rule_maker.make(params, stop_tokens)
         for choice in range(params.n):
-            answer = Answer(self._tokenizer, prompt, params, ended)
+            answer = Answer(self.tokenizer, prompt, params, ended)
             request = Request(
                 tokens=prompt.copy(),
                 params=params,
@@ -117,9 +117,9 @@ class Intake:
             check_text(params.prediction, "prediction")
             if "lookup" not in drafters:
                 raise ValueError("prediction needs the 'lookup' drafter; add it to drafter, or leave prediction out")
-        generation = Generation(self._tokenizer, text, tokens, params, pictures)
+        generation = Generation(self.tokenizer, text, tokens, params, pictures)
         self._rules[generation] = self._rule_maker.make(params, self._stop_tokens(params))
         return generation
 
     def _stop_tokens(self, params: SamplingParams) -> frozenset[int]:
-        return frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._end_tokens)
+        return frozenset(params.stop_token_ids).union(() if params.ignore_eos else self.end_tokens)

@@ -22,15 +22,18 @@ _CODE_FENCE = re.compile(r"(\s*)```(?:jsonl?|ndjson|csv|tsv|text|txt)?(\n.*\n)``
 _JSON_ROW = re.compile(r'^\s*\{\s*"[^"\n]*"\s*:.*\}\s*$')
 
 
-def read_prompts(path: Path) -> list[PromptRow]:
-    """Every prompt in the file, in order. A row that cannot be read for certain raises `ValueError` with its line."""
+def read_prompts(path: Path, *, keep_answers: bool = False) -> list[PromptRow]:
+    """Every prompt in the file, in order. A row that cannot be read for certain raises `ValueError` with its line.
+
+    A conversation's final assistant turns are dropped, unless `keep_answers` is set.
+    """
     path = Path(path)
     rows = []
     unused: set[str] = set()
     try:
         for line, value in _split(read_text(path), path.suffix.lower()):
             try:
-                row, options = parse_row(line, value)
+                row, options = parse_row(line, value, keep_answers=keep_answers)
             except ValueError as error:
                 raise LineError(line, str(error)) from None
             rows.append(row)

@@ -31,7 +31,7 @@ Messages = list[dict[str, Any]]
 
 @dataclass(frozen=True)
 class PromptRow:
-    """One prompt: either bare `text`, or `messages` that end with the turn to answer."""
+    """One prompt: either bare `text`, or `messages` that end with the turn to answer, unless answers are kept."""
 
     line: int  # where the row starts, counted from 1
     messages: list[dict[str, Any]] | None
@@ -52,7 +52,7 @@ def is_conversation(value: object) -> bool:
     return names >= {"from", "value"} or ("role" in names and names.isdisjoint(PROMPT_FIELDS))
 
 
-def parse_row(line: int, value: object) -> tuple[PromptRow, set[str]]:
+def parse_row(line: int, value: object, *, keep_answers: bool = False) -> tuple[PromptRow, set[str]]:
     """The row's prompt, and the names of the request options in it that a `PromptRow` cannot carry."""
     if isinstance(value, str) or is_conversation(value):
         value = {"prompt": value}
@@ -72,7 +72,7 @@ def parse_row(line: int, value: object) -> tuple[PromptRow, set[str]]:
     if "history" in fields:
         raise ValueError("earlier turns in 'history' are not read; put the whole conversation in 'messages'")
 
-    prompt = _prompt(fields, list(value))
+    prompt = _prompt(fields, list(value), keep_answers)
     if system := next((fields[name] for name in _SYSTEM_FIELDS if name in fields), None):
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         opening = check_messages([{"role": "system", "content": system}])
@@ -99,7 +99,7 @@ def _fields(row: dict[str, Any], unique: frozenset[str]) -> dict[str, Any]:
     return fields
 
 
-def _prompt(fields: dict[str, Any], keys: list[str]) -> str | Messages:
+def _prompt(fields: dict[str, Any], keys: list[str], keep_answers: bool) -> str | Messages:
     names = [name for name in PROMPT_FIELDS if name in fields]
     if not names:
         if empty := [key for key in keys if field_name(key) in PROMPT_FIELDS]:
@@ -111,7 +111,7 @@ def _prompt(fields: dict[str, Any], keys: list[str]) -> str | Messages:
         if not _restates(other, _read_field(other, fields[other]), prompt):
             raise ValueError(f"both {name!r} and {other!r} could be the prompt; remove or rename one")
     if isinstance(prompt, list):
-        return prompt
+        return _read_field(name, fields[name], keep_answers=True) if keep_answers else prompt
     context = [_as_text(fields[extra], extra) for extra in _CONTEXT_FIELDS if extra in fields]
     return "\n\n".join([prompt, *context])
 
@@ -137,7 +137,7 @@ def _as_text(value: object, name: str) -> str:
     return check_text(value, repr(name))
 
 
-def _read_field(name: str, value: object) -> str | Messages:
+def _read_field(name: str, value: object, *, keep_answers: bool = False) -> str | Messages:
     if name in LIST_FIELDS and isinstance(value, str):  # a table's cell holds a list as JSON
         try:
             value = json.loads(value)
@@ -146,15 +146,15 @@ def _read_field(name: str, value: object) -> str | Messages:
     if name == "turns" and isinstance(value, list) and value and not isinstance(value[0], dict):
         return _as_text(value[0], "turns[0]")
     if name in LIST_FIELDS or is_conversation(value):
-        return _conversation(name, value)
+        return _conversation(name, value, keep_answers)
     return _as_text(value, name)
 
 
-def _conversation(name: str, value: object) -> Messages:
+def _conversation(name: str, value: object, keep_answers: bool) -> Messages:
     if not isinstance(value, list):
         raise ValueError(f"{name!r} is {_excerpt(value)}; write it as a list")
     turns = [_message(turn) if isinstance(turn, dict) else turn for turn in value]
-    while turns and isinstance(turns[-1], dict) and turns[-1].get("role") == "assistant":
+    while not keep_answers and turns and isinstance(turns[-1], dict) and turns[-1].get("role") == "assistant":
         turns.pop()
     images: Found = []
     if turns and check_messages(turns, images=images) and images:
