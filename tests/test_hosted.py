@@ -22,6 +22,7 @@ from outrider import LLM
 from outrider.batch import Batch, Tree
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.decoder import Decoder
+from outrider.models.hosted import model as hosted_model
 from outrider.protocols import Taps
 
 pytestmark = pytest.mark.usefixtures("no_prior")
@@ -125,6 +126,7 @@ def matmuls_of(llm, monkeypatch):
 
 def test_only_the_chosen_experts_run(tiny, monkeypatch):
     llm = plain(tiny("mixtral"))
+    answer(llm, ids([8]), greedy(1))  # the first pass is also recorded and tried
     calls, config = matmuls_of(llm, monkeypatch), llm._runner.checkpoint.config
     answer(llm, ids([7]), greedy(1))
     assert config["num_local_experts"] > config["num_experts_per_tok"] == 2
@@ -223,6 +225,40 @@ def test_a_block_that_only_resembles_a_known_one_keeps_its_own_code(tiny, monkey
     for folder in (tiny("llama"), tiny("mixtral")):
         results = comparison.speculate(comparison.open_llm(folder), comparison.some_prompts())
         assert comparison.errors(folder, results).max() < comparison.TOLERANCE
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "gemma2", "deepseek_v3"])
+def test_a_small_pass_runs_from_its_recording_and_gives_the_modules_logits(tiny, model_type):
+    llm, layers_run = plain(tiny(model_type)), []
+    engine = llm._runner.engine
+    answer(llm, ids(random_tokens(20)), greedy(2))
+    engine.model._layers[0].register_forward_hook(lambda *_: layers_run.append(1))
+    for size in (1, 2, 9, 32):
+        tree = Tree(random_tokens(size, size), [(node - 1) // 2 for node in range(size)], [])
+        batch = Batch.build([(tree, 16, [0, 1, 2]), (tree, 0, [3, 4])][: 1 + (size > 1)])
+        with torch.inference_mode():
+            recorded = engine.model.forward(batch, engine.cache)
+            assert not layers_run
+            [expected] = engine.model._run_modules(engine.cache, (), batch, hosted_model._inputs(batch))
+        torch.testing.assert_close(recorded, expected[0], atol=1e-5, rtol=1e-5)
+        assert layers_run.pop()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, kwargs: (
+            x * torch.where(kwargs["position_ids"][..., None] > 20, 2, 1) if (kwargs["position_ids"] > 20).any() else x
+        ),
+        lambda x, kwargs: x.index_put((kwargs["position_ids"] > 20).nonzero(as_tuple=True), torch.tensor(0.5)),
+        lambda x, kwargs: x * torch.tensor([1.0 + (at > 20) for at in kwargs["position_ids"][0].tolist()])[:, None],
+    ],
+    ids=["a branch", "a shape", "a list"],
+)
+def test_python_that_depends_on_values_is_not_frozen_into_a_recording(tiny, monkeypatch, change):
+    sabotaged(monkeypatch, change)
+    results = comparison.speculate(llm := comparison.open_llm(tiny("llama")), comparison.some_prompts())
+    assert comparison.way_of(llm) == "trees" and comparison.errors(tiny("llama"), results).max() < comparison.TOLERANCE
 
 
 def test_long_rope_ends_at_its_switch_unless_more_is_asked_for(tmp_path, caplog):

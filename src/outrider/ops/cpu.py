@@ -3,7 +3,9 @@
 Arguments follow the fields in csrc/kernels.h. The kernels trust them, so shapes are asserted here.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, float32, get_num_threads
@@ -145,6 +147,16 @@ class CpuOps:
             del tapes[next(iter(tapes))]
         tapes[key] = recorder.tape
         return result
+
+    @contextmanager
+    def noting(self, note: Callable[..., None]) -> Iterator[None]:
+        """Hand each kernel and its arguments to `note`, in place of running it."""
+        kernels = self._kernels
+        try:
+            self._kernels = {name: partial(note, kernel) for name, kernel in kernels.items()}
+            yield
+        finally:
+            self._kernels = kernels
 
     def move_slots(self, moves: Sequence[tuple[int, int]], kv: KvHeads) -> None:
         if moves:

@@ -92,7 +92,7 @@ def selected(configs: list[Any], implementation: str) -> Iterator[None]:
 
 def survey(context: Context, configs: list[Any], run: Callable[[], object]) -> tuple[Call, ...]:
     """The calls that `run` makes, on one sequence with no earlier tokens."""
-    context.seen_calls = seen = []
+    seen = context.seen_calls = []
     with selected(configs, SURVEY):
         run()
     windows = {id(mask): mask.window() for mask in {id(mask): mask for _, _, mask in seen if mask}.values()}

@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable
 from itertools import permutations
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -84,7 +85,7 @@ def _is_swiglu(module: nn.Module, names: tuple[str, ...], inner: int, width: int
     return gives(lambda: trial.forward(x), down(functional.silu(gate(x)) * up(x)))
 
 
-def _detached(module: nn.Module) -> nn.Module:
+def _detached(module: nn.Module) -> Any:
     trial = copy.copy(module)
     trial._parameters = dict(module._parameters)
     return trial

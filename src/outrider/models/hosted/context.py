@@ -42,4 +42,5 @@ class Context:
     cache: Cache | None = None
     calls: Iterator[Any] | None = None  # of attention, that the pass has yet to make
     memo: Memo | None = None
+    recorder: Any = None
     seen_calls: list[Any] = field(default_factory=list)  # while surveying

@@ -1,5 +1,7 @@
 """A mixture of experts on our matmul. Only the experts that some row chose are run."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -17,7 +19,7 @@ def matrix_names(module: nn.Module) -> tuple[str, str] | None:
 
 
 class Experts:
-    def __init__(self, module: nn.Module, names: tuple[str, str], context: Context, weight_type: str) -> None:
+    def __init__(self, module: Any, names: tuple[str, str], context: Context, weight_type: str) -> None:
         self._context = context
         self._activate = module._apply_gate if module.has_gate else module.act_fn
         self._post_norm = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
@@ -37,6 +39,8 @@ class Experts:
         self.num_bytes = sum(weights.data.nbytes for weights in (*self._ups, *self._downs))
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if (recorder := self._context.recorder) is not None:  # which experts run depends on the values
+            return recorder.opaque(self._run, hidden_states, top_k_index, top_k_weights)
         if (memo := self._context.memo) is None:
             return self._run(hidden_states, top_k_index, top_k_weights)
         return memo.through(self, hidden_states, lambda: self._run(hidden_states, top_k_index, top_k_weights))
@@ -58,7 +62,7 @@ class Experts:
         y = torch.empty_like(y).index_copy_(0, order, y).view(num_rows, top_k, -1)
         return (y * shares[..., None]).sum(1)
 
-    def agrees_with(self, module: nn.Module) -> bool:
+    def agrees_with(self, module: Any) -> bool:
         """Whether the module's own code gives the same, which a later Transformers need not."""
         stack = module.down_proj
         x = sample(stack.shape[2 if module.is_transposed else 1])[0, 1:2].to(stack.dtype)

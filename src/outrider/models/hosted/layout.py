@@ -120,7 +120,7 @@ def _find_stream(
     return None, None
 
 
-class _WatchedCache(DynamicCache):  # type: ignore[misc]
+class _WatchedCache(DynamicCache):
     """Notes which modules write recurrent state, and can claim to hold tokens that it does not."""
 
     def __init__(self, config: Any, trace: _Trace, claimed: int = 0) -> None:

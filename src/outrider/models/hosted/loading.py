@@ -66,7 +66,7 @@ def _auto_class(config: Any, family: str, remote: Any) -> Any:
         if "AutoModelForImageTextToText" in remote or (seeing and (saved == seeing or not causal)):
             return transformers.AutoModelForImageTextToText
         return transformers.AutoModelForCausalLM
-    raise ValueError(f"the architecture {saved or family} is not a causal language model; use one that is")
+    raise ValueError(f"the architecture {saved or family} is not a causal language model of text; use one that is")
 
 
 def load_module(checkpoint: Checkpoint, config: Any, auto_class: Any, weight_type: str, trust_remote_code: bool) -> Any:

@@ -1,22 +1,31 @@
 """A packed Transformers model, as the engine's `Model`."""
 
-from collections.abc import Callable, Iterator, Mapping
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache
 
-from outrider.batch import Batch, Images
+from outrider.batch import Batch, Images, Tree
 from outrider.cache import Cache
 from outrider.models.hosted import attention, images
 from outrider.models.hosted.context import Context
 from outrider.models.hosted.layout import Layout, first_tensor, some_tokens
 from outrider.models.hosted.packing import Matmuls
 from outrider.models.hosted.recurrence import CACHE_NAMES, Arguments, Recurrence, mixer_forward
+from outrider.models.hosted.script import Pass, Script
 from outrider.ops import Weights
+from outrider.ops.cpu import CpuOps
+from outrider.ops.tape import MAX_ROWS
 from outrider.protocols import Taps
+
+_log = logging.getLogger("outrider")
+
+_TRIED_ROWS = 3
 
 
 class _Reached(BaseException):
@@ -64,7 +73,7 @@ class HostedModel:
         for name in self.layout.mixers:
             del self.module.get_submodule(name).forward
 
-    @property
+    @cached_property
     def head(self) -> Weights:
         forward = self.module.get_output_embeddings().forward
         if not isinstance(forward, Matmuls):
@@ -76,27 +85,53 @@ class HostedModel:
         return nn.functional.embedding(tokens, self._table)
 
     def forward(self, batch: Batch, cache: Cache, taps: Taps | None = None) -> Tensor:
+        run, inputs = partial(self._run_modules, cache, taps.layers if taps else ()), _inputs(batch)
+        outputs = None
+        if isinstance(self.context.ops, CpuOps) and not self.layout.stateful:
+            key = self, taps and taps.layers, inputs[1].shape[:-1], torch.get_num_threads()
+            if key not in cache.tapes:
+                cache.tapes[key] = self._checked_script(run, batch)
+            if (script := cache.tapes[key]) and len(batch.tokens) <= MAX_ROWS and not _shows_images(batch):
+                outputs = script.run(batch, inputs)
+        hidden, *tapped = outputs or run(batch, inputs)
+        if taps is not None:
+            for index, states in enumerate(tapped):
+                taps.states[: len(batch.tokens), index] = states[0]
+        return hidden[0]
+
+    def _checked_script(self, run: Pass, batch: Batch) -> Script | None:
+        """Tried on a few of this batch's rows, whose slots the pass itself then writes again."""
+        first = batch.segments[0]
+        tokens = first.tree.tokens[:_TRIED_ROWS]
+        if first.num_earlier:
+            return None
+        trial = Batch.build([first._replace(tree=Tree.chain(tokens), images=None)])
+        inputs = [tensor[..., : len(tokens)] for tensor in _inputs(batch)]
+        try:
+            script = Script(self.context, run, inputs)
+            pairs = zip(script.run(trial, inputs) or [], run(trial, inputs), strict=True)
+            return script if all(torch.dist(one, other) <= 1e-4 * other.norm() for one, other in pairs) else None
+        except Exception as error:  # the modules themselves still run
+            _log.debug("passes cannot be recorded: %r", error)
+            return None
+
+    def _run_modules(self, cache: Cache, taps: tuple[int, ...], batch: Batch, inputs: Sequence[Tensor]) -> list[Tensor]:
         def run(*args: Any, **kwargs: Any) -> Any:
             if (embeddings := kwargs.get("inputs_embeds")) is not None:
                 batch.embed_images(embeddings[0])
             return self._run_decoder(*args, **kwargs)
 
-        inputs = {"input_ids": batch.tokens.long()[None], "use_cache": False}
-        if self.layout.takes_positions:
-            inputs["position_ids"] = images.position_ids(batch)
-        context, self._taps = self.context, taps.layers if taps else ()
+        context, self._taps = self.context, taps
         context.batch, context.cache = batch, cache
         context.calls = ((batch, kv, call.window) for kv, call in zip(cache.layers, self.layout.calls, strict=True))
+        positions = {"position_ids": inputs[1]} if self.layout.takes_positions else {}
         try:
-            hidden, *tapped = self.reach_decoder(run, **inputs)
+            outputs = self.reach_decoder(run, input_ids=inputs[0], use_cache=False, **positions)
             assert next(context.calls, None) is None
         finally:
             context.batch = context.cache = context.calls = None
             self._taps = ()
-        if taps is not None:
-            for index, states in enumerate(tapped):
-                taps.states[: len(batch.tokens), index] = states[0]
-        return hidden[0]
+        return list(outputs)
 
     def final_norm(self, states: Tensor) -> Tensor:
         name = self.layout.final_norm
@@ -165,3 +200,11 @@ class HostedModel:
                     )
                 hooks.callback(hook.remove)
             return self._decode(*args, **kwargs), tapped
+
+
+def _inputs(batch: Batch) -> list[Tensor]:
+    return [batch.tokens.long()[None], images.position_ids(batch)]
+
+
+def _shows_images(batch: Batch) -> bool:
+    return any(one.images is not None and one.num_committed <= one.images.positions[-1] for one in batch.segments)

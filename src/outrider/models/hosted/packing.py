@@ -60,7 +60,7 @@ class Packer:
             if (norm := behaviour.as_rms_norm(module)) is not None:
                 _replace_forward(module, _norm_forward(self._context.ops, norm, module.forward))
             if hasattr(module, "A_log") and getattr(module, "chunk_size", 0) > _SCAN_ROWS:
-                module.chunk_size = _SCAN_ROWS
+                module.__dict__["chunk_size"] = _SCAN_ROWS
             progress(done, len(modules))
         self._tables.clear()
 
@@ -133,12 +133,12 @@ def _biases(*layers: nn.Module) -> list[Tensor]:
     return [layer.bias.detach() for layer in layers if isinstance(layer.bias, Tensor)]
 
 
-def _stand_in(module: nn.Module, ops: Ops, weights: Weights, *, transposed: bool) -> None:
+def _stand_in(module: Any, ops: Ops, weights: Weights, *, transposed: bool) -> None:
     def rebuild() -> Tensor:
         columns = ops.linear(torch.eye(weights.num_inputs, dtype=torch.float32), replace(weights, bias=None))
         return columns if transposed else columns.T.contiguous()
 
-    module._parameters["weight"] = StandIn.of(torch.Size(module.weight.shape), rebuild)  # type: ignore[assignment]
+    module._parameters["weight"] = StandIn.of(module.weight.shape, rebuild)
 
 
 def _gone() -> Tensor:
