@@ -55,7 +55,7 @@ def test_sampling_values_are_normalised_and_survive_copying():
         ("prediction", ["text"], [[1, 2]]),
         ("cache_salt", ["a"], [1]),
         ("structured_outputs", [None], [{}]),
-        ("hidden_state_layers", [None], [[0]]),
+        ("hidden_state_layers", [None], [[], [-1], [1, 1], [1.5], [True], "2", 2]),
     ],
 )
 def test_sampling_ranges(name, good, bad):

@@ -1,5 +1,6 @@
 """Where Outrider keeps its cache, and how it writes any file."""
 
+import json
 import os
 import uuid
 from collections.abc import Iterator
@@ -25,3 +26,14 @@ def atomic_path(path: Path) -> Iterator[Path]:
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def remove_leftovers(path: Path) -> None:
+    """Remove what a killed `atomic_path` left of this file, whose name may be a pattern."""
+    for leftover in path.parent.glob(f".{path.stem}.{'[0-9a-f]' * 8}{path.suffix}"):
+        leftover.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    with atomic_path(path) as temporary:
+        temporary.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

@@ -1,6 +1,10 @@
 """What a request returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(slots=True)
@@ -45,6 +49,8 @@ class CompletionOutput:
     cumulative_logprob: float | None
     metrics: Metrics
     steps: list[Step] | None  # with `trace`
+    # With `hidden_state_layers`: float32 [tokens, layers, hidden], for the prompt and the answer but its last token.
+    hidden_states: "Tensor | None" = field(default=None, repr=False, compare=False)
 
 
 @dataclass(kw_only=True)

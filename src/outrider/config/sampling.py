@@ -45,7 +45,8 @@ class SamplingParams(checks.KnownKeywords):
         cache_salt: Only requests of the same salt share prefix pages and lookup memory.
         trace: Record every verification step.
         structured_outputs: The form that the answer must take. A dict is stored as a `StructuredOutputsParams`.
-        hidden_state_layers: Not supported yet.
+        hidden_state_layers: Return these layers' states, in this order. Id k is the stream entering layer k, and the
+            number of layers is the last one's output before the final norm.
     """
 
     n: int = 1
@@ -77,8 +78,6 @@ class SamplingParams(checks.KnownKeywords):
     hidden_state_layers: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        if self.hidden_state_layers is not None:
-            raise ValueError("hidden_state_layers is not supported yet; leave it out")
         for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "speculate", "trace"):
             checks.flag(name, getattr(self, name))
         for name, value in self._normalised().items():
@@ -114,6 +113,7 @@ class SamplingParams(checks.KnownKeywords):
             "prediction": checks.optional_text("prediction", self.prediction),
             "cache_salt": checks.optional_text("cache_salt", self.cache_salt),
             "structured_outputs": structured_outputs(self.structured_outputs),
+            "hidden_state_layers": _layer_ids(self.hidden_state_layers),
         }
 
 
@@ -148,6 +148,18 @@ def _allowed_token_ids(value: object) -> tuple[int, ...] | None:
     if value is not None and not tokens:
         raise ValueError("allowed_token_ids is empty, so nothing could be generated; list some ids or leave it out")
     return tokens or None
+
+
+def _layer_ids(value: object) -> tuple[int, ...] | None:
+    if value is None:
+        return None
+    given = checks.items("hidden_state_layers", value, "a list of layer ids")
+    layers = tuple(checks.integer("each id in hidden_state_layers", layer, 0) for layer in given)
+    if not layers:
+        raise ValueError("hidden_state_layers is empty; list some layer ids or leave it out")
+    if len(set(layers)) < len(layers):
+        raise ValueError("hidden_state_layers names a layer twice; list each id once")
+    return layers
 
 
 def _logit_bias(value: object) -> dict[int, float] | None:

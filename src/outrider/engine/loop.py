@@ -15,6 +15,7 @@ from outrider.engine.cost import Load
 from outrider.engine.planner import Planner
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler
+from outrider.engine.states import select
 from outrider.ops import Ops
 from outrider.protocols import Committed, Drafter, Model, Tapped, Taps
 from outrider.results import Step
@@ -89,11 +90,13 @@ class Engine:
         load = _load(work)
 
         batch = Batch.build([item.segment for item in work])
-        logits = self._logits(work, self.model.forward(batch, self.cache, self._taps))
+        taps = self._taps_for(work, load.num_rows)
+        logits = self._logits(work, self.model.forward(batch, self.cache, taps))
         committed_rows = self._accept_and_commit(work, logits)
 
         step_seconds = perf_counter() - started - draft_seconds
-        self._absorb(work, committed_rows)
+        if taps is not None:
+            self._share_states(work, committed_rows, taps)
         draft_seconds += self._observe(drafted, logits)
         for item in work:
             if item.request.finish_reason:
@@ -124,6 +127,14 @@ class Engine:
             num_rows = self.scheduler.reserve(item.request, len(tree))
             item.proposal, item.rows = proposal, tree if num_rows == len(tree) else tree.keep(range(num_rows))
         return items, perf_counter() - started
+
+    def _taps_for(self, work: list[_Work], num_rows: int) -> Taps | None:
+        """The drafter's taps, widened by the layers that this pass's requests ask for."""
+        asked = {layer for item in work for layer in item.request.params.hidden_state_layers or ()}
+        if not asked:
+            return self._taps
+        layers = tuple(sorted(asked.union(self._taps.layers if self._taps else ())))
+        return Taps(layers, torch.empty(num_rows, len(layers), self.model.hidden_size, dtype=torch.float32))
 
     def _logits(self, work: list[_Work], hidden: Tensor) -> Tensor:
         """The logits of each request's last known token and its drafts. A prompt's other rows need none."""
@@ -166,18 +177,20 @@ class Engine:
                 self.cache.settle(item.request.id, item.request.num_committed)
         return [rows for _, _, rows in paths]
 
-    def _absorb(self, work: list[_Work], committed_rows: list[list[int]]) -> None:
-        if self.drafter is None or self._taps is None:
-            return
+    def _share_states(self, work: list[_Work], committed_rows: list[list[int]], taps: Taps) -> None:
+        """Give the committed rows' states to the requests that asked, and then to the drafter."""
         tapped, first = [], 0
         for item, rows in zip(work, committed_rows, strict=True):
             request = item.request
-            if request.params.speculate:
-                states = self._taps.states[[first + row for row in rows]]
+            start, rows = request.num_committed - len(rows), [first + row for row in rows]
+            if request.hidden_states is not None:
+                request.hidden_states.record(start, taps, rows)
+            if self._taps is not None and request.params.speculate:
                 will_draft = item.num_known == 1 and request.is_decoding and not request.finish_reason
-                tapped.append(Tapped(request, request.num_committed - len(rows), states, will_draft))
+                tapped.append(Tapped(request, start, select(taps, rows, self._taps.layers), will_draft))
             first += len(item.rows)
-        self.drafter.absorb(tapped)
+        if self.drafter is not None and self._taps is not None:
+            self.drafter.absorb(tapped)
 
     def _observe(self, drafted: list[_Work], logits: Tensor) -> float:
         if self.drafter is None or not drafted:

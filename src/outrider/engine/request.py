@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Protocol
 
-from outrider.batch import Images
+from outrider.batch import PAGE_SIZE, Images
 from outrider.config import SamplingParams
+from outrider.engine.states import HiddenStates
 from outrider.penalties import Bans
 from outrider.protocols import Constraint
 from outrider.results import Logprob, Metrics, Step
@@ -40,6 +41,7 @@ class Request:
     images: Images | None = None
     bans: Bans = field(default_factory=Bans)
     constraint: Constraint | None = None
+    hidden_states: HiddenStates | None = None
 
     id: int = field(default_factory=lambda: next(_ids))
     num_prompt_tokens: int = field(init=False)
@@ -76,6 +78,15 @@ class Request:
     def lacks_prompt_logprobs(self) -> bool:
         return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.num_prompt_tokens
 
+    @property
+    def num_skippable(self) -> int:
+        """The most tokens that a prefix hit may cover. Rows that still owe a result must run, as must the last."""
+        if self.lacks_prompt_logprobs:
+            return 0
+        return (
+            len(self.tokens) - 1 if self.hidden_states is None else min(len(self.hidden_states), len(self.tokens) - 1)
+        )
+
     def append(self, token: int, drafted: bool) -> None:
         """Add a token to the answer, and end the answer if that token does."""
         may_stop = self.num_generated >= self.params.min_tokens
@@ -94,6 +105,10 @@ class Request:
 
     def replay(self) -> None:
         """Bring the text, the log-probabilities and the reason for ending back in line with the tokens."""
+        if self.hidden_states is not None:
+            # Tokens whose pass left no states are drawn again. Otherwise they could end the answer short of rows.
+            del self.tokens[max(len(self.hidden_states) + 1, self.num_prompt_tokens) :]
+            del self.page_hashes[len(self.tokens) // PAGE_SIZE :]
         answer = self.tokens[self.num_prompt_tokens :]
         del self.tokens[self.num_prompt_tokens :], self.logprobs[len(answer) :]
         if self.finish_reason != "error":

@@ -97,8 +97,8 @@ class Scheduler:
             return None
         request = self.waiting[0]
         shared: list[int] = []
-        if self._prefix_caching and not request.lacks_prompt_logprobs:
-            hashes = self._hashes(request)[: (len(request.tokens) - 1) // PAGE_SIZE]  # the last token must run
+        if self._prefix_caching:
+            hashes = self._hashes(request)[: request.num_skippable // PAGE_SIZE]
             shared = self.pool.find(hashes)
             if len(shared) < len(hashes) and self._is_being_computed(len(shared), hashes[len(shared)]):
                 return None

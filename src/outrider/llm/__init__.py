@@ -88,6 +88,7 @@ class LLM:
             ("logprobs", params.logprobs is not None),
             ("prompt_logprobs", params.prompt_logprobs is not None),
             ("trace", params.trace),
+            ("hidden_state_layers", params.hidden_state_layers is not None),
         ):
             if given:
                 raise ValueError(f"stream yields the text of one answer, so {name} would be lost; use generate or chat")

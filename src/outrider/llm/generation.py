@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple
 
+from torch import Tensor
+
 from outrider.config import SamplingParams
 from outrider.engine.request import Request
 from outrider.results import CompletionOutput, RequestOutput
@@ -77,6 +79,7 @@ class Generation:
         self.prompt = prompt
         self.prompt_token_ids = prompt_token_ids
         self.params = params
+        self.known_states: Tensor | None = None  # of the prompt's first tokens, which a prefix hit may then skip
         self.requests: list[Request] = []
         self.answers: list[Answer] = []
         self._tokenizer = tokenizer
@@ -111,6 +114,7 @@ class Generation:
             raise ValueError(request.error)
         assert request.finish_reason is not None
         tokens = request.tokens[request.num_prompt_tokens :]
+        states = request.hidden_states
         scored = self.params.logprobs is not None
         total = sum(entry[token].logprob for entry, token in zip(request.logprobs, tokens, strict=False))
         return CompletionOutput(
@@ -123,4 +127,5 @@ class Generation:
             cumulative_logprob=total if scored else None,
             metrics=request.metrics,
             steps=request.steps if self.params.trace else None,
+            hidden_states=None if states is None else states.joined(len(request.tokens) - 1),
         )

@@ -9,8 +9,17 @@ from weakref import WeakKeyDictionary
 from outrider.batch import Images
 from outrider.config import SamplingParams, checks
 from outrider.engine.request import Request
+from outrider.engine.states import HiddenStates
 from outrider.llm.generation import Answer, Generation
-from outrider.llm.prompts import Messages, Prompt, check_request, check_text_length, encode_prompt, split_images
+from outrider.llm.prompts import (
+    Messages,
+    Prompt,
+    check_layers,
+    check_request,
+    check_text_length,
+    encode_prompt,
+    split_images,
+)
 from outrider.llm.rules import RuleMaker, Rules
 from outrider.protocols import Model, SeeingModel
 from outrider.text.messages import check_text
@@ -29,7 +38,9 @@ class Intake:
         vocab_size: int,
         max_model_len: int,
         end_tokens: Iterable[int | None],
+        num_tapped_layers: int | None = None,
     ) -> None:
+        self.num_tapped_layers = num_tapped_layers
         self.tokenizer, self._processor = tokenizer, processor
         self._vocab_size, self._max_model_len = vocab_size, max_model_len
         self.end_tokens = frozenset(token for token in end_tokens if token is not None and token < vocab_size)
@@ -77,6 +88,7 @@ class Intake:
         images = self._read_images(generation, model, salt)
         stop_tokens = self._stop_tokens(params)
         grammar, bans = self._rules.get(generation) or self._rule_maker.make(params, stop_tokens)
+        layers = params.hidden_state_layers
         for choice in range(params.n):
             answer = Answer(self.tokenizer, prompt, params, ended)
             request = Request(
@@ -93,6 +105,7 @@ class Intake:
                 images=images,
                 bans=bans,
                 constraint=None if grammar is None else grammar.matcher(stop_tokens),
+                hidden_states=None if layers is None else HiddenStates(layers, generation.known_states),
             )
             generation.requests.append(request)
             generation.answers.append(answer)
@@ -113,6 +126,8 @@ class Intake:
         drafters: Collection[str],
     ) -> Generation:
         check_request(tokens, params, self._stop_tokens(params), self._vocab_size, self._max_model_len)
+        if params.hidden_state_layers is not None:
+            check_layers("hidden_state_layers", params.hidden_state_layers, self.num_tapped_layers)
         if params.prediction is not None:
             check_text(params.prediction, "prediction")
             if "lookup" not in drafters:

@@ -21,9 +21,7 @@ def split_images(prompt: Prompt) -> tuple[Prompt, Found]:
     rest = dict(prompt)
     data = rest.pop("multi_modal_data") or {}
     if not isinstance(data, Mapping) or set(data) - {"image"}:
-        raise ValueError(
-            "multi_modal_data must be {'image': an image or a list of them}; leave other media out"
-        )
+        raise ValueError("multi_modal_data must be {'image': an image or a list of them}; leave other media out")
     images = data.get("image", [])
     if not isinstance(images, list | tuple):
         return rest, [("multi_modal_data.image", images)]
@@ -56,6 +54,21 @@ def check_text_length(name: str, num_characters: int, max_model_len: int) -> Non
             f"{name} has {num_characters} characters, far more than max_model_len ({max_model_len} tokens) "
             "can hold; shorten it"
         )
+
+
+def check_layers(name: str, layers: Sequence[int], num_layers: int | None) -> None:
+    """`num_layers` is None for a model whose layers cannot be tapped."""
+    if num_layers is None:
+        raise ValueError(
+            f"{name} cannot be honoured: this model has no single stack of layers to take hidden states from; "
+            "use another model"
+        )
+    for layer in layers:
+        if not 0 <= layer <= num_layers:
+            raise ValueError(
+                f"{name} holds layer id {layer}, which is out of range; use 0 (the embedding) to {num_layers} "
+                "(the last layer's output)"
+            )
 
 
 def check_request(

@@ -4,6 +4,7 @@ import gc
 import logging
 import random
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from copy import copy
@@ -70,6 +71,7 @@ class Runner:
             vocab_size=spec.vocab_size,
             max_model_len=self.max_model_len,
             end_tokens=(*self.checkpoint.stop_token_ids, self.tokenizer.eos_token_id),
+            num_tapped_layers=spec.num_layers if spec.has_taps else None,
         )
         self._reset()
 
@@ -140,7 +142,8 @@ class Runner:
         each one enters. Closing the generator aborts the rest. Several runs may share the engine, from any threads.
         """
         queue, active = deque(generations), set[Generation]()
-        ended: list[Generation] = []
+        # Weak, since a cycle through its answers would keep a generation's hidden states until the next collection.
+        ended: list[weakref.ref[Generation]] = []
         try:
             while queue or active:
                 if self._blocked:  # locks are not fair: without a pause, this thread may keep it for many steps
@@ -151,10 +154,11 @@ class Runner:
                     self._abort_abandoned()
                     while queue and len(active) < (concurrency or 2 * self.options.max_num_seqs):
                         active.add(generation := queue.popleft())
-                        self.submit(generation, partial(ended.append, generation), arrival or perf_counter())
+                        on_end = partial(ended.append, weakref.ref(generation))
+                        self.submit(generation, on_end, arrival or perf_counter())
                     if not ended:  # another run's steps may have done the work
                         self.engine.step()
-                    finished = [g for g in dict.fromkeys(ended) if g.finished and g in active]
+                    finished = [g for g in dict.fromkeys(ref() for ref in ended) if g and g.finished and g in active]
                     ended.clear()
                     active.difference_update(finished)
                 yield finished

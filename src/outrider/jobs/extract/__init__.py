@@ -1,0 +1,1 @@
+"""Hidden states on disk, in the layout that speculators trains from."""
