@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 
 import pytest
@@ -60,23 +61,29 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def server(browser, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("chat")
-    model = make_model(folder / "model", max_position_embeddings=1024)
-    tree = "[(0,), (1,), (2,), (0, 0), (0, 1), (1, 0), (0, 0, 0)]"
-    with serving(model, folder, "--speculative-token-tree", tree, "--reasoning-parser", "qwen3") as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def locked_base_server(browser, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("base")
-    model = make_model(folder / "model")
-    settings = json.loads((model / "tokenizer_config.json").read_text())
+def servers(browser, tmp_path_factory):
+    """Both start at once, since starting is the slowest part."""
+    chat, base = (make_model(tmp_path_factory.mktemp(name), max_position_embeddings=1024) for name in ("chat", "base"))
+    settings = json.loads((base / "tokenizer_config.json").read_text())
     del settings["chat_template"]
-    (model / "tokenizer_config.json").write_text(json.dumps(settings))
-    with serving(model, folder, "--drafter", "none", key=KEY) as server:
-        yield server
+    (base / "tokenizer_config.json").write_text(json.dumps(settings))
+    tree = "[(0,), (1,), (2,), (0, 0), (0, 1), (1, 0), (0, 0, 0)]"
+    starts = [
+        serving(chat, chat, "--drafter", "suffix", "--speculative-token-tree", tree, "--reasoning-parser", "qwen3"),
+        serving(base, base, "--drafter", "none", key=KEY),
+    ]
+    with ExitStack() as stack, ThreadPoolExecutor() as pool:
+        yield list(pool.map(stack.enter_context, starts))
+
+
+@pytest.fixture
+def server(servers):
+    return servers[0]
+
+
+@pytest.fixture
+def locked_base_server(servers):
+    return servers[1]
 
 
 @contextmanager
