@@ -7,8 +7,10 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 import schemathesis
 import torch
@@ -18,6 +20,7 @@ from tiny import CHAT_TEMPLATE, make_model
 from transformers import AutoModelForCausalLM
 
 from outrider.server.usage import common_length
+from outrider.text.replies.tools import MAX_TOOLS
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 STORY = "the cat and the dog and the cat and the dog and the"
@@ -31,6 +34,7 @@ FORMAT = {"type": "json_schema", "json_schema": {"name": "forecast", "schema": S
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("weather", "tides")]
 CALL = '<tool_call>\n{"name": "%s", "arguments": {"unit": "C", "days": 2}}\n</tool_call>'
 THINKING = {"chat_template": CHAT_TEMPLATE + "<think>\n"}
+CLOSED = {"chat_template": CHAT_TEMPLATE + "<think></think>"}
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 
@@ -230,19 +234,66 @@ def test_a_template_may_open_the_reasoning(server):
 
 @pytest.mark.parametrize("tool_choice", ["required", {"type": "function", "function": {"name": "tides"}}])
 def test_a_demanded_call_is_enforced(server, tool_choice):
-    closed = {"chat_template": CHAT_TEMPLATE + "<think></think>"}
-    [choice] = chat(server, extra=closed, tools=TOOLS, tool_choice=tool_choice, parallel_tool_calls=False)
+    [choice] = chat(server, extra=CLOSED, tools=TOOLS, tool_choice=tool_choice, parallel_tool_calls=False)
     [[name, arguments]] = choice["calls"]
     assert (name == "tides" or tool_choice == "required") and json.loads(arguments).keys() == {"unit", "days"}
 
 
 def test_tools_and_a_schema_allow_either(server):
-    closed = {"chat_template": CHAT_TEMPLATE + "<think></think>"}
     choices = chat(
-        server, extra=closed, tools=TOOLS, response_format=FORMAT, parallel_tool_calls=False, n=24, temperature=50
+        server, extra=CLOSED, tools=TOOLS, response_format=FORMAT, parallel_tool_calls=False, n=24, temperature=50
     )
     assert {bool(choice["calls"]) for choice in choices} == {True, False}
     assert all(json.loads(c["content"] or c["calls"][0][1]).keys() == {"unit", "days"} for c in choices)
+
+
+class Forecast(pydantic.BaseModel):
+    unit: Literal["C", "F"]
+    rain: bool | None
+
+
+def test_the_clients_helpers_parse_and_make_a_round_trip(server):
+    api = server.client.chat.completions
+    options = {"model": "m", "seed": 1, "extra_body": {"chat_template": "{{ tools is none }}<think></think>"}}
+    assert isinstance(
+        api.parse(messages=user("a"), response_format=Forecast, **options).choices[0].message.parsed, Forecast
+    )
+    tools = [openai.pydantic_function_tool(Forecast)]
+    with api.stream(
+        messages=user("a"), tools=tools, tool_choice="required", parallel_tool_calls=False, **options
+    ) as stream:
+        message = stream.get_final_completion().choices[0].message
+    [call] = message.tool_calls
+    assert isinstance(call.function.parsed_arguments, Forecast)
+    messages = [*user("a"), message, {"role": "tool", "tool_call_id": call.id, "content": "dry"}]
+    messages += [{"role": "assistant", "content": None, "refusal": "No."}, *user("b")]
+    assert chat(server, messages, saying("Dry."))[0]["content"] == "Dry."
+
+
+def test_a_call_that_a_stop_string_cuts_is_not_reported_as_made(server):
+    for stop, finish in (("days", "stop"), ("</tool_call>", "tool_calls")):
+        assert chat(server, extra=saying(CALL % "tides"), tools=TOOLS, stop=stop)[0]["finish"] == finish
+
+
+@pytest.mark.parametrize("fields", [{"tool_choice": "required"}, {"response_format": FORMAT}])
+def test_as_many_tools_as_the_limit_compile(server, fields):
+    tools = [{"type": "function", "function": {"name": f"f{n}"}} for n in range(MAX_TOOLS + 1)]
+    body = {"messages": user("a"), "max_tokens": 30, "chat_template": "{{ tools | length }}<think></think>"} | fields
+    assert (reply := server.call(CHAT, body | {"tools": tools[1:]})).status == 200, reply.text
+    error = server.call(CHAT, body | {"tools": tools}).json["error"]
+    assert error["param"] == "tools" and f"{MAX_TOOLS} at most" in error["message"]
+
+
+def test_a_bad_tool_schema_is_not_blamed_on_a_grammar(server):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"$ref": 5}}}]
+    error = server.call(CHAT, {"messages": user("a"), "tools": tools, "tool_choice": "required"}).json["error"]
+    assert error["param"] == "tools" and "$ref" in error["message"] and "Lark" not in error["message"]
+
+
+def test_whitespace_stays_disabled_beside_tools(server):
+    extra = CLOSED | {"structured_outputs": {"json": SCHEMA, "disable_any_whitespace": True}}
+    choices = chat(server, extra=extra, tools=TOOLS, parallel_tool_calls=False, n=24, temperature=50)
+    assert (text := "".join(choice["content"] for choice in choices)) and " " not in text
 
 
 def test_tools_reach_any_template(server):
@@ -272,6 +323,9 @@ def test_predictions_are_drafted_and_counted(server):
     assert accepted == figures["num_accepted_draft_tokens"] > 0
     assert server.metric("vllm:spec_decode_num_accepted_tokens_total") == before + accepted
     assert server.metric("vllm:spec_decode_num_accepted_tokens_per_pos_total") == before + accepted
+    checked = "vllm:spec_decode_num_verified_tokens"
+    assert server.metric(f"{checked}_per_pos_total") == server.metric(f"{checked}_total")
+    assert server.metric(f"{checked}_per_pos_total", 'position="3"') > 0
 
 
 def test_alignment_finds_the_longest_common_subsequence():
@@ -341,6 +395,7 @@ def test_company_changes_no_answer(server):
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, "response_format"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
         ({"structured_outputs": {"regex": "a"}, "allowed_token_ids": [5], "stream": True}, "structured_outputs"),
+        ({"metadata": [""] * 2**19}, "metadata"),
         ({"metadata": json.loads("[" * 70 + "]" * 70)}, "metadata"),
     ],
 )
@@ -362,6 +417,8 @@ def test_unknown_fields_are_named(server):
     for _ in range(2):
         assert server.call(TEXT, body).headers["X-Outrider-Ignored-Fields"] == "colour??"
     assert server.log.count("colour??") == 1
+    nested = {"prompt": "a", "max_tokens": 1, "response_format": {"type": "json_object", "schema": SCHEMA}}
+    assert server.call(TEXT, nested).headers["X-Outrider-Ignored-Fields"] == "response_format.schema"
 
 
 def test_no_generated_request_gets_a_5xx(server):

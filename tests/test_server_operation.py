@@ -5,13 +5,21 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
+from contextlib import suppress
+from itertools import pairwise
 
 import openai
 import pytest
+from pydantic import ValidationError
 from serving import PATIENCE, read, serving, user, wait_until
 from tiny import make_model
 
 from outrider.cli import main
+from outrider.server.protocol import CompletionRequest
+from outrider.text.constraints.trial import TRIAL_SECONDS
+from outrider.text.tokenizer import Tokenizer
 
 TEXT = "/v1/completions"
 SHORT = {"prompt": "the cat", "max_tokens": 8, "temperature": 0}
@@ -42,7 +50,7 @@ def test_the_key_guards_all_but_the_page_and_health(server):
     assert server.call("/health", headers=wrong).status == 200
     for path in ("/", "/static/index.html"):
         page = server.call(path, headers=wrong)
-        assert page.status == 404 or "default-src 'none'" in page.headers["Content-Security-Policy"]
+        assert page.status == 200 and "default-src 'none'" in page.headers["Content-Security-Policy"]
     assert server.call("/static/../app.py", headers=wrong).status == 404
     assert server.call("/docs").json["error"]["code"] == 404
     with pytest.raises(openai.AuthenticationError):
@@ -173,3 +181,51 @@ def test_a_missing_extra_is_named_without_heavy_imports():
     code = "import sys; sys.modules['fastapi'] = sys.modules['torch'] = None; from outrider.cli import main; main()"
     done = subprocess.run([sys.executable, "-c", code, "serve", "m"], capture_output=True, text=True, check=False)
     assert done.returncode == 2 and "outrider[serve]" in done.stderr
+
+
+def test_slow_grammars_hold_up_nobody_else(model, tmp_path):
+    with serving(model, tmp_path) as server:
+        slow = [server.open(TEXT, SHORT | {"guided_regex": f"{n}?" + "a?" * 100_000}) for n in range(8)]
+        server.wait_for("outrider:num_pending", 8)
+        assert server.call(TEXT, SHORT).status == 200
+        assert server.metric("outrider:num_pending") > 4
+        refused = read(slow.pop(0))
+        assert (refused.status, refused.json["error"]["param"]) == (400, "guided_regex") and "seconds" in refused.text
+        for connection in slow:
+            connection.close()
+        left = time.monotonic()
+        server.wait_until_idle()
+        assert time.monotonic() - left < TRIAL_SECONDS  # the queued ones were never tried
+        assert server.call(TEXT, SHORT | {"guided_regex": "ok"}).json["choices"][0]["text"] == "ok"
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("direction", ["encode_chat", "decode"])
+def test_a_long_text_lets_other_threads_run(model, direction):
+    tokenizer, ticks, done = Tokenizer.load(model), [], threading.Event()
+    given = user("the cat " * 200_000) if direction == "encode_chat" else [70] * 2_000_000
+    tokenizer.encode_chat(user("loads the template"))
+
+    def tick():
+        while not done.wait(0.001):
+            ticks.append(time.process_time())
+
+    (thread := threading.Thread(target=tick)).start()
+    start = time.process_time()
+    getattr(tokenizer, direction)(given)
+    end = time.process_time()
+    done.set()
+    thread.join()
+    assert max(later - earlier for earlier, later in pairwise(sorted([start, *ticks, end]))) < (end - start) / 2
+
+
+def test_a_long_bad_list_gives_one_error():
+    with pytest.raises(ValidationError) as caught:
+        CompletionRequest.model_validate({"prompt": [-1] * 1000, "stop_token_ids": [""] * 1000})
+    assert caught.value.error_count() < 10
+
+
+def test_help_gives_the_servers_own_defaults(capsys):
+    with suppress(SystemExit):
+        main(["serve", "--help"])
+    assert "--temperature" in (text := capsys.readouterr().out) and "default, 0," not in text

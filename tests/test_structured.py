@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
@@ -30,7 +32,10 @@ from outrider import LLM, SamplingParams, StructuredOutputsParams
 from outrider.batch import Tree
 from outrider.cli.flags import Flags
 from outrider.engine.planner import FixedPlanner
+from outrider.text.constraints.building import build
 from outrider.text.constraints.matcher import Matcher
+from outrider.text.constraints.trial import _walk
+from outrider.text.constraints.vocabulary import vocabulary_of
 from outrider.text.replies.grammars import grammar
 from outrider.text.replies.thinking import Thinking
 
@@ -401,3 +406,40 @@ def test_a_banned_phrase_takes_effect_on_the_same_token_as_in_plain_decoding(fol
         output = answer(speculating(folder, Chain(draws), 6), "go", banning)
         assert phrase not in output.text and output.text.startswith(text[: text.index(phrase) + 1])
         assert output.token_ids == answer(llm, "go", banning).token_ids
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"regex": "a?" * 100_000},
+        {"regex": "[xy][ab]" + "a?b?" * 60_000},
+        {"json": {"type": "string", "allOf": [{"pattern": f"a.{{{gap}}}b"} for gap in range(10, 40)]}},
+    ],
+    ids=["compiling", "optional", "patterns"],
+)
+def test_a_constraint_that_takes_too_long_is_refused(llm, monkeypatch, form):
+    monkeypatch.setattr("outrider.text.constraints.trial.TRIAL_SECONDS", 0.5)
+    with pytest.raises(ValueError, match=r"more than 0\.5 seconds.*simplify it"):
+        answer(llm, "go", shaped(form))
+    monkeypatch.undo()
+    assert answer(llm, "go", shaped({"choice": [text := str(len(str(form)))]})).text == text
+
+
+def test_a_constraint_is_tried_past_its_first_token(llm):
+    vocabulary = vocabulary_of(llm._runner.tokenizer, llm._runner.spec.vocab_size)
+    matcher = build("start: /[a-z]{5}/", vocabulary)
+    _walk(matcher, lambda count: 0)
+    assert matcher.is_stopped() and not matcher.is_error()
+
+
+def test_a_dead_helper_is_replaced(llm):
+    assert answer(llm, "go", shaped({"regex": "before"})).text == "before"
+    for helper in llm._runner.intake._rule_maker._compiler._trials._idle:
+        helper.process.kill()
+        helper.process.wait()
+    assert answer(llm, "go", shaped({"regex": "after"})).text == "after"
+
+
+def test_the_helper_starts_without_torch():
+    code = "import sys; sys.modules['torch'] = None; import outrider.text.constraints.trial"
+    subprocess.run([sys.executable, "-c", code], check=True)

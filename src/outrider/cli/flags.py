@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -100,12 +100,17 @@ class Flags:
         return {name: value for name, value in self.given.items() if name in names}
 
 
-def with_shared_flags(*, without: Collection[str] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Show Typer the shared flags in place of a command's `flags` parameter, which then receives those given."""
+def with_shared_flags(
+    *, without: Collection[str] = (), helps: Mapping[str, str] | None = None
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Show Typer the shared flags in place of a command's `flags` parameter, which then receives those given.
+
+    `helps` replaces the help of flags that mean something else to this command.
+    """
     shared = [
-        _parameter(name, heading, *declaration)
+        _parameter(name, heading, kind, metavar, (helps or {}).get(name, text))
         for heading, table in (("Sampling", SAMPLING_FLAGS), ("Engine", ENGINE_FLAGS))
-        for name, declaration in table.items()
+        for name, (kind, metavar, text) in table.items()
         if name not in without
     ]
 

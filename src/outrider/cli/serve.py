@@ -14,13 +14,18 @@ from outrider.server.listener import address_of, is_loopback, listen
 from outrider.server.options import DEFAULTED_FIELDS, ServerOptions
 
 _PACKAGES = ("fastapi", "prometheus_client", "uvicorn")
+_HELPS = {
+    "max_tokens": "Longest answer, unless the request sets its own.",
+    "temperature": "Sample at this temperature; 0 is greedy. The default is the model's, or else 1.",
+    "seed": "Makes the requests that give no seed repeatable, as a sequence.",
+}
 
 
 def _flag(metavar: str | None, text: str, *spellings: str, **settings: Any) -> Any:
     return typer.Option(*spellings, metavar=metavar, help=text, rich_help_panel="Server", **settings)
 
 
-@with_shared_flags(without=SAMPLING_FLAGS.keys() - {*DEFAULTED_FIELDS, "seed"})
+@with_shared_flags(without=SAMPLING_FLAGS.keys() - {*DEFAULTED_FIELDS, "seed"}, helps=_HELPS)
 def serve(
     model: Model,
     *,

@@ -12,7 +12,7 @@ from outrider.text.messages import check_text
 from outrider.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from outrider.text.constraints import Compiler, Grammar
+    from outrider.text.constraints.compiler import Compiler, Grammar
 
 
 class Rules(NamedTuple):
@@ -42,7 +42,7 @@ class RuleMaker:
         return rules
 
     def _compile(self, form: StructuredOutputsParams) -> "Grammar":
-        from outrider.text.constraints import Compiler
+        from outrider.text.constraints.compiler import Compiler
 
         with self._lock:
             if self._compiler is None:

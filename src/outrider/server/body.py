@@ -13,6 +13,7 @@ from outrider.server.errors import ApiError
 from outrider.server.protocol import HARMLESS, UNSUPPORTED, Body
 
 MAX_DEPTH = 64
+MAX_VALUES = 2**19  # other than integers. Validation holds the interpreter's lock, and with it the engine
 BODY_SECONDS = 60  # a request holds a place in the queue while its body arrives
 
 _log = logging.getLogger("outrider")
@@ -52,8 +53,9 @@ def parse_body(data: bytearray, kind: type[B]) -> B:
         raise ApiError(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise ApiError("the body must be a JSON object")
+    room = MAX_VALUES
     for name, value in fields.items():
-        _check_value([name, value], name[:64], 0)
+        room = _check_value([name, value], name[:64], 0, room)
         if value is not None and name in UNSUPPORTED and value not in UNSUPPORTED[name]:
             remedy = "use tools and tool_choice" if name.startswith("function") else "leave it out"
             raise ApiError(f"{name} is not supported; {remedy}", name)
@@ -72,8 +74,8 @@ class IgnoredFields:
 
     def headers(self, body: Body, also: list[str] | None = None) -> dict[str, str]:
         unknown = [name for name in body.model_extra or () if name not in UNSUPPORTED and name not in HARMLESS]
-        names = [re.sub(r"[^\w.-]", "?", name[:40], flags=re.ASCII) or "?" for name in unknown[:_MOST_NAMED]]
-        names += also or ()
+        unknown += also or ()
+        names = [re.sub(r"[^\w.-]", "?", name[:64], flags=re.ASCII) or "?" for name in unknown[:_MOST_NAMED]]
         for name in names:
             if name not in self._logged and len(self._logged) < _MOST_LOGGED:
                 self._logged.add(name)
@@ -89,7 +91,11 @@ def _too_deep(name: str | None) -> ApiError:
     return ApiError(f"{name or 'the body'} is nested more than {MAX_DEPTH} levels deep; flatten it", name)
 
 
-def _check_value(value: Any, name: str, depth: int) -> None:
+def _check_value(value: Any, name: str, depth: int, room: int) -> int:
+    """The number of values that there is room for after this one."""
+    if room == 0:
+        raise ApiError(f"{name} takes the body past {MAX_VALUES:,} JSON values; send fewer", name)
+    room -= 1
     if isinstance(value, str):
         if not value.isascii() and re.search("[\ud800-\udfff]", value):
             raise ApiError(f"{name} holds a lone surrogate, which is not valid Unicode; remove it", name)
@@ -98,7 +104,8 @@ def _check_value(value: Any, name: str, depth: int) -> None:
             raise _too_deep(name)
         for item in value if isinstance(value, list) else (*value, *value.values()):
             if not isinstance(item, int):
-                _check_value(item, name, depth + 1)
+                room = _check_value(item, name, depth + 1, room)
+    return room
 
 
 def _invalid(error: ValidationError) -> ApiError:

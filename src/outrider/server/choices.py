@@ -1,5 +1,6 @@
 """One answer's updates as entries of `choices`. An unstreamed answer is a single update."""
 
+import json
 import secrets
 import string
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ class ChatChoice:
         self.num_tokens = 0
         self._body, self._spelling, self._echo, self._parser = body, spelling, echo, parser
         self._is_first, self._has_calls = True, False
+        self._arguments: list[str] = []  # of the last call
 
     def write(self, update: Update) -> Object:
         body = self._body
@@ -29,7 +31,7 @@ class ChatChoice:
         self._is_first = False
         self.num_tokens += len(update.token_ids)
         choice = _ending(update) | {"delta" if body.stream else "message": message}
-        if self._has_calls and update.finish_reason == "stop":
+        if self._has_calls and update.finish_reason == "stop" and not self._is_cut_off(update):
             choice["finish_reason"] = "tool_calls"
         if body.logprobs:
             choice["logprobs"] = chat_logprobs(
@@ -38,6 +40,16 @@ class ChatChoice:
         if body.return_token_ids:
             choice["token_ids"] = update.token_ids
         return choice
+
+    def _is_cut_off(self, update: Update) -> bool:
+        """Whether a stop string fell within a call, which a client must then not run."""
+        if not isinstance(update.stop_reason, str):
+            return False
+        try:
+            json.loads("".join(self._arguments))
+        except (ValueError, RecursionError):
+            return True
+        return False
 
     def _events(self, update: Update) -> list[Event]:
         text = update.text
@@ -59,8 +71,10 @@ class ChatChoice:
             elif isinstance(event, CallStart):
                 function = {"name": event.name, "arguments": ""}
                 calls[event.index] = {"id": _call_id(), "type": "function", "function": function}
+                self._arguments = []
             else:
                 calls.setdefault(event.index, {"function": {"arguments": ""}})["function"]["arguments"] += event.text
+                self._arguments.append(event.text)
         if calls:
             self._has_calls = True
             message["tool_calls"] = [{"index": i, **call} if self._body.stream else call for i, call in calls.items()]

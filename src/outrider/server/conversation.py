@@ -48,6 +48,8 @@ class Conversation:
         for key in ("function_call", "audio"):
             if built.get(key) is not None:
                 raise ApiError(f"{name}.{key} is not supported; use text, images and tool_calls", f"{name}.{key}")
+        if message.content is None and isinstance(built.get("refusal"), str):
+            built["content"] = built["refusal"]
         if isinstance(message.content, list):
             built["content"] = [self._part(part, f"{name}.content[{i}]") for i, part in enumerate(message.content)]
         if message.tool_calls:

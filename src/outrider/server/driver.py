@@ -25,8 +25,8 @@ _DEAD = "the engine has stopped; restart the server"
 class Job:
     """The answers to one HTTP request. Its methods belong to the event loop."""
 
-    def __init__(self, generations: list[Generation], *, streams: bool, arrival: float) -> None:
-        self.generations, self.streams, self.arrival = generations, streams, arrival
+    def __init__(self, generations: list[Generation], *, streams: bool, traces: bool, arrival: float) -> None:
+        self.generations, self.streams, self.traces, self.arrival = generations, streams, traces, arrival
         self.num_open = sum(generation.params.n for generation in generations)  # answers whose end is yet to be taken
         self.runs: Counter[int] = Counter()  # steps that checked drafts, by the number accepted
         self.queue_seconds: float | None = None
@@ -59,7 +59,6 @@ class _Watch:
     follower: Follower
     num_tokens: int = 0
     num_drafted: int = 0
-    num_accepted: int = 0
     seen: float | None = None
 
 
@@ -181,11 +180,12 @@ class Driver:
                 meters.count_first_token(request)
             meters.generation_tokens.inc(num_new)
             watch.num_tokens, watch.seen = request.num_generated, now
-        if num_drafted := metrics.num_draft_tokens - watch.num_drafted:
-            num_accepted = metrics.num_accepted_tokens - watch.num_accepted
-            meters.count_drafts(num_drafted, num_accepted)
-            job.runs[num_accepted] += 1
-            watch.num_drafted, watch.num_accepted = metrics.num_draft_tokens, metrics.num_accepted_tokens
+        if metrics.num_draft_tokens > watch.num_drafted:
+            meters.count_drafts(request.steps[-1])
+            job.runs[len(request.steps[-1].accepted)] += 1
+            watch.num_drafted = metrics.num_draft_tokens
+        if not job.traces:
+            request.steps.clear()
         if request.finish_reason:
             del self._watches[request]
             meters.count_end(request)

@@ -16,6 +16,7 @@ from prometheus_client import (
 
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler
+from outrider.results import Step
 
 _LABELS = ("model_name", "engine")
 _SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6)]
@@ -42,6 +43,7 @@ class Meters:
         self._verified = counter("spec_decode_num_verified_tokens", "Drafts that the model checked.")
         self._accepted = counter("spec_decode_num_accepted_tokens", "Drafts that were accepted.")
         self._accepted_at = family("spec_decode_num_accepted_tokens_per_pos", "Accepted drafts by depth.", "position")
+        self._verified_at = family("spec_decode_num_verified_tokens_per_pos", "Checked drafts by depth.", "position")
         self._ended = family("request_success", "Answers that ended.", "finished_reason")
         self._first_token = histogram("time_to_first_token_seconds", "Time from arrival to the first token.", _SECONDS)
         self._token_time = histogram("request_time_per_output_token_seconds", "Mean time of a later token.", _SECONDS)
@@ -49,6 +51,7 @@ class Meters:
         self._prompt_size = histogram("request_prompt_tokens", "Tokens in a prompt.", _TOKENS)
         self._answer_size = histogram("request_generation_tokens", "Tokens in an answer.", _TOKENS)
         self._accepted_at("0")
+        self._verified_at("0")
         for reason in ("stop", "length", "abort", "error"):
             self._ended(reason)
 
@@ -64,13 +67,19 @@ class Meters:
         self._queries.inc(request.num_prompt_tokens)
         self._hits.inc(request.num_cached_tokens or 0)
 
-    def count_drafts(self, num_drafted: int, num_accepted: int) -> None:
+    def count_drafts(self, step: Step) -> None:
+        num_drafted, num_accepted = len(step.parents) - 1, len(step.accepted)
         self._drafts.inc()
         self._drafted.inc(num_drafted)
         self._verified.inc(num_drafted)
         self._accepted.inc(num_accepted)
         for position in range(num_accepted):
             self._accepted_at(str(position)).inc()
+        positions = [-1]
+        for parent in step.parents[1:]:
+            positions.append(positions[parent] + 1)
+        for position in range(max(positions) + 1):
+            self._verified_at(str(position)).inc(positions.count(position))
 
     def count_end(self, request: Request) -> None:
         self._ended(str(request.finish_reason)).inc()

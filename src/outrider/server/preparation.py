@@ -13,9 +13,11 @@ from outrider.server.conversation import Conversation, spell_out_tools, text_of
 from outrider.server.errors import ApiError, to_json
 from outrider.server.options import ServerOptions
 from outrider.server.protocol import ChatRequest, CompletionRequest, GenerationRequest, Object, TemplateFields
-from outrider.server.sampling import constraint_of, default_sampling, json_schema_of, sampling_fields
+from outrider.server.sampling import constraint_of, default_sampling, json_schema_of, sampling_fields, unread_options
 from outrider.text.processor import Pictures
 from outrider.text.replies import TOOL_CALL_PARSERS, ReplyFormat, ReplyParser, check_tools
+
+_OWN_GRAMMAR = "structured_outputs.grammar does not compile ("  # advice on Lark is no use to one who sent a schema
 
 
 @dataclass
@@ -34,6 +36,12 @@ def prompts_of(body: CompletionRequest) -> list[Any]:
     return [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else list(prompt)
 
 
+def may_compile(body: GenerationRequest) -> bool:
+    return constraint_of(body) is not None or (
+        isinstance(body, ChatRequest) and body.tool_choice not in ("auto", "none")
+    )
+
+
 class Preparer:
     def __init__(self, runner: Runner, options: ServerOptions) -> None:
         self._runner, self._options, self._tokenizer = runner, options, runner.tokenizer
@@ -47,7 +55,7 @@ class Preparer:
         if body.echo and body.prompt_logprobs is None:
             fields["prompt_logprobs"] = body.logprobs
         source, fields["structured_outputs"] = constraint_of(body) or (None, None)
-        plan = Plan([], [], self._prediction(fields))
+        plan = Plan([], [], self._prediction(fields), ignored=unread_options(body))
         for prompt in prompts_of(body):
             is_text = isinstance(prompt, str)
             whole = (self.encode(prompt, body.add_special_tokens) if prompt else []) if is_text else prompt
@@ -81,8 +89,7 @@ class Preparer:
 
     def encode(self, text: str, add_special_tokens: bool, name: str = "the prompt") -> list[int]:
         check_text_length(name, len(text), self._runner.max_model_len)
-        [tokens] = self._tokenizer.encode_batch([text])  # unlike `encode`, this lets the engine's thread run
-        return self._with_special_tokens(tokens) if add_special_tokens else tokens
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def encode_chat(
         self, body: TemplateFields, conversation: Conversation, add_special_tokens: bool
@@ -154,7 +161,10 @@ class Preparer:
             return self._runner.prepare({"prompt_token_ids": tokens}, SamplingParams(**fields))
         except ValueError as error:
             if source and source != "structured_outputs" and str(error).startswith("structured_outputs"):
-                raise ApiError(f"{source} cannot be enforced: {error}", source) from None
+                reason = str(error)
+                if source in ("tools", "response_format") and reason.startswith(_OWN_GRAMMAR):
+                    reason = reason.removeprefix(_OWN_GRAMMAR).rpartition("); ")[0] + "; correct or simplify the schema"
+                raise ApiError(f"{source} cannot be enforced: {reason}", source) from None
             raise
 
 
@@ -200,7 +210,7 @@ def _reading(
 
 def _ignored(body: ChatRequest, reply_format: ReplyFormat, source: str | None) -> list[str]:
     """Hints that common clients send unasked, so that refusing them would lock those clients out."""
-    names = []
+    names = unread_options(body)
     if source is None and body.tool_choice == "auto" and any(t["function"].get("strict") for t in body.tools or ()):
         names.append("tools.function.strict")
     if body.reasoning_effort and not any(map(reply_format.template_reads, ("reasoning_effort", "enable_thinking"))):

@@ -1,11 +1,14 @@
 """The request bodies. A null stands for a field's default. `SamplingParams` checks the ranges that are not here."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
 MAX_CHOICES = 128
 
+T = TypeVar("T")
+
+Items = Annotated[list[T], Field(fail_fast=True)]  # an error for each item of a long list would take gigabytes
 Object = dict[str, Any]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -48,8 +51,8 @@ class Body(BaseModel):
 
 class Message(Body):
     role: str = Field(examples=["user"])
-    content: str | list[Object | str] | None = None
-    tool_calls: list[Object] | None = None
+    content: str | Items[Object | str] | None = None
+    tool_calls: Items[Object] | None = None
 
 
 class StreamOptions(Body):
@@ -73,7 +76,7 @@ class TextPart(Body):
 
 class Prediction(Body):
     type: Literal["content"]
-    content: str | list[TextPart]
+    content: str | Items[TextPart]
 
 
 class ModelRequest(Body):
@@ -94,10 +97,10 @@ class GenerationRequest(ModelRequest):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, gt=0)
     logit_bias: dict[str, float] | None = None
-    allowed_token_ids: list[TokenId] | None = None
-    bad_words: Annotated[list[Phrase], Field(max_length=1024)] | None = None
-    stop: Phrase | Annotated[list[Phrase], Field(max_length=64)] | None = None
-    stop_token_ids: list[TokenId] | None = None
+    allowed_token_ids: Items[TokenId] | None = None
+    bad_words: Annotated[Items[Phrase], Field(max_length=1024)] | None = None
+    stop: Phrase | Annotated[Items[Phrase], Field(max_length=64)] | None = None
+    stop_token_ids: Items[TokenId] | None = None
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -111,7 +114,7 @@ class GenerationRequest(ModelRequest):
     structured_outputs: Object | None = None
     guided_json: Object | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Items[str] | None = None
     guided_grammar: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -123,14 +126,14 @@ class GenerationRequest(ModelRequest):
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | list[TokenId] | list[str] | list[list[TokenId]] = Field(examples=["Once upon a time"])
+    prompt: str | Items[TokenId] | Items[str] | Items[Items[TokenId]] = Field(examples=["Once upon a time"])
     logprobs: NumLogprobs | None = None
     add_special_tokens: bool = True
 
 
 class TemplateFields(Body):
-    tools: list[Object] | None = None
-    documents: list[Object] | None = None
+    tools: Items[Object] | None = None
+    documents: Items[Object] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template: str | None = None
@@ -139,7 +142,7 @@ class TemplateFields(Body):
 
 
 class ChatRequest(GenerationRequest, TemplateFields):
-    messages: list[Message] = Field(min_length=1, examples=[[{"role": "user", "content": "Why is the sky blue?"}]])
+    messages: Items[Message] = Field(min_length=1, examples=[[{"role": "user", "content": "Why is the sky blue?"}]])
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
@@ -151,10 +154,10 @@ class ChatRequest(GenerationRequest, TemplateFields):
 
 class TokenizeRequest(ModelRequest, TemplateFields):
     prompt: str | None = None
-    messages: list[Message] | None = None
+    messages: Items[Message] | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
 
 class DetokenizeRequest(ModelRequest):
-    tokens: list[TokenId]
+    tokens: Items[TokenId]

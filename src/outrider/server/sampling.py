@@ -9,12 +9,13 @@ from outrider.models.weights import read_json
 from outrider.server.errors import ApiError
 from outrider.server.options import DEFAULTED_FIELDS, ServerOptions
 from outrider.server.protocol import GenerationRequest, Object, ResponseFormat
+from outrider.text.constraints.spelling import UNSPACED
 
 _SAME_NAME = (
     *DEFAULTED_FIELDS,
     *("n", "seed", "min_tokens", "presence_penalty", "frequency_penalty", "logit_bias", "allowed_token_ids"),
     *("bad_words", "stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens"),
-    *("prompt_logprobs", "speculate", "cache_salt", "trace"),
+    *("prompt_logprobs", "speculate", "cache_salt"),
 )
 
 
@@ -38,6 +39,7 @@ def sampling_fields(body: GenerationRequest, defaults: dict[str, Any]) -> dict[s
     if body.stream_options is not None and not body.stream:
         raise ApiError("stream_options needs stream; set stream to true, or leave it out", "stream_options")
     fields = defaults | {name: value for name in _SAME_NAME if (value := getattr(body, name)) is not None}
+    fields["trace"] = True  # the metrics need the shape of each tree
     if body.max_tokens is None and "max_tokens" in body.model_fields_set:
         fields["max_tokens"] = None
     if body.prediction is not None:
@@ -62,16 +64,28 @@ def constraint_of(body: GenerationRequest) -> tuple[str, Object] | None:
 
 
 def json_schema_of(constraint: Object) -> Object | None:
-    """The schema of a constraint that asks for JSON and sets no other option."""
-    given = {key: value for key, value in constraint.items() if value is not False and key != "disable_any_whitespace"}
+    """The schema of a constraint that asks for JSON, and sets no option that a schema cannot carry."""
+    given = {key: value for key, value in constraint.items() if value is not False}
+    spacing = {"x-guidance": UNSPACED} if given.pop("disable_any_whitespace", False) else {}
     if given == {"json_object": True}:
-        return {"type": "object"}
+        return {"type": "object"} | spacing
     schema = given.get("json") if len(given) == 1 else None
     try:
         schema = json.loads(schema) if isinstance(schema, str) else schema
     except (ValueError, RecursionError):
         return None
-    return schema if isinstance(schema, dict) else None
+    return schema | spacing if isinstance(schema, dict) else None
+
+
+def unread_options(body: GenerationRequest) -> list[str]:
+    """Unknown keys within known fields."""
+    parts = {"stream_options": body.stream_options, "response_format": body.response_format}
+    if body.response_format is not None and body.response_format.type == "structural_tag":
+        del parts["response_format"]
+    names = [f"{name}.{key}" for name, part in parts.items() if part for key in part.model_extra or ()]
+    if (form := body.response_format) and form.json_schema and form.type != "json_schema":
+        names.append("response_format.json_schema")
+    return names
 
 
 def _translated(response_format: ResponseFormat) -> Object:

@@ -3,9 +3,9 @@
 import asyncio
 import re
 import uuid
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -23,11 +23,12 @@ from outrider.server.logprobs import Spelling
 from outrider.server.media import Fetcher
 from outrider.server.metrics import Meters
 from outrider.server.options import ServerOptions
-from outrider.server.preparation import Plan, Preparer, prompts_of
+from outrider.server.preparation import Plan, Preparer, may_compile, prompts_of
 from outrider.server.protocol import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
+    GenerationRequest,
     Message,
     ModelRequest,
     TokenizeRequest,
@@ -66,7 +67,8 @@ class Service:
         self._preparer, self._spelling = Preparer(runner, options), Spelling(runner.tokenizer)
         self._ignored = IgnoredFields()
         self._workers = ThreadPoolExecutor(4, "outrider-prepare")
-        # Apart, so that a slow host holds up only images, and a slow prompt no finished answer.
+        # Apart, so that a slow host holds up only images, a slow grammar only grammars, and neither an answer.
+        self._compilers = ThreadPoolExecutor(2, "outrider-compile")
         self._fetchers = ThreadPoolExecutor(8, "outrider-fetch")
         self._writers = ThreadPoolExecutor(2, "outrider-write")
         self._num_pending = 0
@@ -84,18 +86,19 @@ class Service:
 
     async def chat(self, request: Request, send: Send) -> None:
         arrival, body = perf_counter(), await self._body(request, ChatRequest)
-        with self._places(body.n, "n"):
-            with _naming_fields(body, "messages"):
-                conversation = await self._conversation(body.messages)
-                plan = await self._work(self._preparer.chat, body, conversation)
-            await self._answer(request, send, body, plan, arrival)
+        async with _while_connected(request.receive):
+            with self._places(body.n, "n"):
+                with _naming_fields(body, "messages"):
+                    plan = await self._plan(self._preparer.chat, body, await self._conversation(body.messages))
+                await self._answer(request, send, body, plan, arrival)
 
     async def completion(self, request: Request, send: Send) -> None:
         arrival, body = perf_counter(), await self._body(request, CompletionRequest)
-        with self._places(body.n * len(prompts_of(body)), "prompt"):
-            with _naming_fields(body, "prompt"):
-                plan = await self._work(self._preparer.completion, body)
-            await self._answer(request, send, body, plan, arrival)
+        async with _while_connected(request.receive):
+            with self._places(body.n * len(prompts_of(body)), "prompt"):
+                with _naming_fields(body, "prompt"):
+                    plan = await self._plan(self._preparer.completion, body)
+                await self._answer(request, send, body, plan, arrival)
 
     async def tokenize(self, request: Request, send: Send) -> None:
         body = await self._body(request, TokenizeRequest)
@@ -129,6 +132,10 @@ class Service:
 
     async def _work(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._workers, function, *arguments)
+
+    async def _plan(self, prepare: Callable[..., Plan], body: GenerationRequest, *arguments: Any) -> Plan:
+        pool = self._compilers if may_compile(body) else self._workers
+        return await asyncio.get_running_loop().run_in_executor(pool, prepare, body, *arguments)
 
     async def _write(self, write: Callable[[list[Update]], bytes], updates: list[Update]) -> bytes:
         return await asyncio.get_running_loop().run_in_executor(self._writers, write, updates)
@@ -167,10 +174,9 @@ class Service:
         given = request.headers.get("x-request-id", "")
         name = body.request_id or (given if re.fullmatch(r"[!-~]{1,128}", given) else uuid.uuid4().hex)
         headers = {"X-Request-Id": name} | self._ignored.headers(body, plan.ignored)
-        job = Job(plan.generations, streams=body.stream, arrival=arrival)
+        job = Job(plan.generations, streams=body.stream, traces=body.trace, arrival=arrival)
         writer = await self._work(Writer, body, plan, job, self._spelling, body.model or self.options.names[0], name)
         self.driver.submit(job)
-        watcher = asyncio.create_task(_watch_client(request.receive, job))
         try:
             # The status waits for the first token, since the engine may yet refuse the request.
             updates = await job.take()
@@ -181,7 +187,6 @@ class Service:
             response = Response(await self._write(writer.whole, updates), 200, headers, "application/json")
             return await response(request.scope, request.receive, send)
         finally:
-            watcher.cancel()
             self.driver.release(job)
 
     async def _stream(
@@ -202,10 +207,24 @@ class Service:
         await send({"type": "http.response.body", "body": data})
 
 
-async def _watch_client(receive: Receive, job: Job) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    job.put(ApiError("the client has left"))
+@asynccontextmanager
+async def _while_connected(receive: Receive) -> AsyncIterator[None]:
+    """Cancel the block when the client leaves, and with it any work that still waits for a thread."""
+
+    async def watch(scope: asyncio.Timeout) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        scope.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as scope:
+            watcher = asyncio.create_task(watch(scope))
+            try:
+                yield
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        raise ApiError("the client has left") from None
 
 
 @contextmanager

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from outrider.text.tokenizer_files import Settings
 
 _TEXTS_PER_CALL = 1024  # an Encoding takes far more memory than its ids, so few are kept at once
+_LONG = 4096  # characters or ids. From here on, use the batch calls, which alone let other threads run
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _RESERVED_VARIABLES = ("messages", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize")
 
@@ -50,7 +51,9 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`, with the model's BOS or the like unless `add_special_tokens` is false."""
-        encoded = self._backend.encode(check_text(text, "the prompt"), add_special_tokens=add_special_tokens)
+        if len(check_text(text, "the prompt")) >= _LONG and not self._on_transformers:
+            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        encoded = self._backend.encode(text, add_special_tokens=add_special_tokens)
         return encoded if self._on_transformers else encoded.ids
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
@@ -101,6 +104,8 @@ class Tokenizer:
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         """The text of `ids`. Ids outside the vocabulary give nothing, and spaces before punctuation are kept."""
         known = [token for token in ids if 0 <= token < self.vocab_size]
+        if len(known) >= _LONG and not self._on_transformers:
+            return self._backend.decode_batch([known], skip_special_tokens=skip_special_tokens)[0]
         options = {"clean_up_tokenization_spaces": False} if self._on_transformers else {}
         return self._backend.decode(known, skip_special_tokens=skip_special_tokens, **options)
 

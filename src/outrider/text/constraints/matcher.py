@@ -5,8 +5,9 @@ from collections.abc import Collection
 from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
+from outrider.text.constraints.building import failure
 from outrider.text.constraints.lookahead import Lookahead
-from outrider.text.constraints.state import State, failure
+from outrider.text.constraints.state import State
 
 
 class Matcher:

@@ -9,6 +9,7 @@ from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from outrider.config import StructuredOutputsParams
+from outrider.text.constraints.spelling import SPACED, UNSPACED, literal, pieces_of, spell
 
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf")
@@ -20,7 +21,7 @@ def grammar_source(params: StructuredOutputsParams, markers: Mapping[str, int]) 
         return LLMatcher.grammar_from_regex(params.regex)
     if params.choice is not None:
         # One terminal, since a rule may have only 2,000 alternatives.
-        lark = "start: CHOICE\nCHOICE: " + " | ".join(map(_literal, dict.fromkeys(params.choice)))
+        lark = "start: CHOICE\nCHOICE: " + " | ".join(map(literal, dict.fromkeys(params.choice)))
     elif params.grammar is not None:
         lark = _as_lark(params.grammar)
     elif isinstance(params.structural_tag, str):
@@ -46,15 +47,14 @@ def _schema(text: str, params: StructuredOutputsParams) -> str:
     own = schema.get("x-guidance", {})
     if not isinstance(own, dict):
         raise ValueError("x-guidance must be an object")
-    spacing: dict[str, Any] = {"whitespace_flexible": False}
     if params.whitespace_pattern:
         spacing = own | {"whitespace_pattern": params.whitespace_pattern}
     elif params.disable_any_whitespace:
-        spacing = own | spacing | {"whitespace_pattern": None, "item_separator": ",", "key_separator": ":"}
+        spacing = own | UNSPACED
     elif own.get("whitespace_flexible") or own.get("whitespace_pattern"):
         spacing = own
-    else:  # a small model would repeat whitespace for ever
-        spacing |= {"item_separator": ", ?", "key_separator": ": ?"} | own
+    else:
+        spacing = SPACED | own
     return json.dumps(schema | {"x-guidance": spacing})
 
 
@@ -88,28 +88,13 @@ def _tags(document: dict[str, Any], params: StructuredOutputsParams, markers: Ma
                 raise ValueError(_TAG_FORM)
         if trigger is None:
             raise ValueError(f"no trigger starts {begin!r}")
-        first, *_ = pieces = _pieces(begin, markers)
+        first, *_ = pieces = pieces_of(begin, markers)
         if isinstance(first, int):
-            opening = f"TEXT {_spell(pieces)}"
+            opening = f"TEXT {spell(pieces)}"
         else:
             trigger, name = first[: len(trigger)], f"trigger_{triggers.index(trigger)}"
-            rules.append(f"{name}[lazy]: TEXT {_literal(trigger)}")
-            opening = f"{name} {_spell([first[len(trigger) :], *pieces[1:]])}"
-        tags.append(f"{opening} body_{index} {_spell(_pieces(end, markers))}")
+            rules.append(f"{name}[lazy]: TEXT {literal(trigger)}")
+            opening = f"{name} {spell([first[len(trigger) :], *pieces[1:]])}"
+        tags.append(f"{opening} body_{index} {spell(pieces_of(end, markers))}")
         rules.append(f"body_{index}: %json {_schema(json.dumps(schema), params)}")
     return "\n".join(["start: tag* TEXT", "tag: " + " | ".join(tags), "TEXT: /(?s:.*)/", *dict.fromkeys(rules)])
-
-
-def _pieces(text: str, markers: Mapping[str, int]) -> list[str | int]:
-    """Runs of text, and the ids of the marker tokens between them, which llguidance matches only by id."""
-    found = sorted((marker for marker in markers if marker in text), key=len, reverse=True)
-    parts = re.split(f"({'|'.join(map(re.escape, found))})", text) if found else [text]
-    return [markers.get(part, part) for part in parts if part]
-
-
-def _spell(pieces: list[str | int]) -> str:
-    return " ".join(f"<[{piece}]>" if isinstance(piece, int) else _literal(piece) for piece in pieces if piece != "")
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -8,15 +8,7 @@ import torch
 from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
-LONGEST_FAILURE = 300  # characters
-
 _LONGEST_RUN = 64  # of forced tokens, read at once
-
-
-def failure(matcher: LLMatcher) -> str:
-    if matcher.get_error().startswith("NoExtension"):
-        return "no token can come next"
-    return " ".join(matcher.get_error().replace("<non-verbose/>", "").split())[:LONGEST_FAILURE]
 
 
 class State:

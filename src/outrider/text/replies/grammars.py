@@ -1,14 +1,12 @@
 """Write grammars in llguidance's Lark dialect."""
 
 import json
-import re
 from collections.abc import Mapping
 
+from outrider.text.constraints.spelling import SPACED, pieces_of, spell
 from outrider.text.replies.thinking import Thinking
 from outrider.text.replies.tools import Schema
 
-# At most one space after a separator and none elsewhere, since a small model will repeat whitespace for ever.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _COMPOSING_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
 
 
@@ -35,33 +33,28 @@ def call_rules(
 
 
 def json_rule(name: str, schema: Schema) -> str:
-    return f"{name}: %json {json.dumps(schema | {'x-guidance': _SPACING})}"
+    own = schema.get("x-guidance", {})
+    spacing = SPACED | own if isinstance(own, dict) else own
+    return f"{name}: %json {json.dumps(schema | {'x-guidance': spacing})}"
 
 
 def grammar(answer_rules: list[str], thinking: Thinking | None, token_ids: Mapping[str, int]) -> str:
     """A whole grammar: reasoning, if any, and then the rule `answer`."""
     if thinking is None:
         return "\n".join(["start: answer", *answer_rules])
-    opening = "" if thinking.is_open else _spell(thinking.start, token_ids)
+    opening = "" if thinking.is_open else spell(pieces_of(thinking.start, token_ids))
     rules = [
         "start: reasoning answer" if thinking.is_open else "start: reasoning? answer",
         rf"reasoning: {opening} thought /\n{{1,2}}/?",
     ]
     end = "".join(f"\\x{{{ord(character):x}}}" for character in thinking.end)
-    spelling = _spell(thinking.end, token_ids)
+    spelling = spell(pieces_of(thinking.end, token_ids))
     if spelling.startswith("<["):
         # The parser sees only text, so it would take the marker spelled in ordinary tokens for the real one.
         rules += [f"thought: THOUGHT? {spelling}", f"THOUGHT: /(?s:.+)/ & ~/(?s:.*){end}(?s:.*)/"]
     else:
         rules.append(f"thought[lazy]: /(?s:.*){end}/")
     return "\n".join(rules + answer_rules)
-
-
-def _spell(marker: str, token_ids: Mapping[str, int]) -> str:
-    """llguidance matches a marker token only by its id, never by its text."""
-    tokens = sorted((token for token in token_ids if token in marker), key=len, reverse=True)
-    pieces = re.split(f"({'|'.join(map(re.escape, tokens))})", marker) if tokens else [marker]
-    return " ".join(f"<[{token_ids[piece]}]>" if piece in token_ids else json.dumps(piece) for piece in pieces if piece)
 
 
 def _closed(schema: Schema) -> Schema:

@@ -6,6 +6,7 @@ from typing import Any
 Tool = dict[str, Any]
 Schema = dict[str, Any]
 
+MAX_TOOLS = 512  # a grammar has an alternative for each, and llguidance fails near 2,000
 NAME_CHARACTERS = r"[A-Za-z0-9_.:-]"
 
 _NAME = re.compile(NAME_CHARACTERS + "{1,128}")
@@ -16,6 +17,8 @@ def check_tools(tools: Any, tool_choice: Any) -> None:
     """Raise a ValueError that starts with the name of the field at fault. Either field may be None."""
     if tools is not None and not isinstance(tools, list):
         raise ValueError(f"tools is not a list; pass a list of {_SHAPE}")
+    if tools and len(tools) > MAX_TOOLS:
+        raise ValueError(f"tools has {len(tools)} entries; pass {MAX_TOOLS} at most")
     names: dict[str, None] = {}
     for index, tool in enumerate(tools or []):
         name = _check_tool(tool, f"tools[{index}]")
