@@ -14,32 +14,21 @@ import random
 from pathlib import Path
 
 from outrider import LLM, SamplingParams
+from outrider.drafters.prior import SEPARATOR
 from outrider.files import atomic_path
+from outrider.jobs.train.phrases import phrase_texts
+from outrider.jobs.train.questions import OPENINGS, inventing_params
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OUTPUT = Path(__file__).parents[1] / "src/outrider/drafters/data/prior.txt.xz"
 PROMPTS_PER_ROUND = {"oasst": 44, "gpteacher": 24, "gsm8k-train": 24, "hh-helpful": 20, "self-instruct": 8}
 INVENTED_PER_ROUND = 136
 LONGEST_PROMPT = 260  # characters
-# The model completes these into prompts of its own.
-OPENINGS = (
-    "Who was", "Who is", "Who wrote", "Who won the", "What is the", "What are", "What happened", "When did", "When was",
-    "Where is", "Where did", "Why do", "Why did", "How does", "How do I", "How many", "Which", "Is it true that",
-    "Explain", "Describe", "Compare", "Tell me about the history of", "Give me advice on", "List", "Suggest",
-    "Write a story about", "Write a letter to", "Write an email", "Write a poem about", "Write an essay on",
-    "Write a news report about", "Write a news article on a", "Write a sports report about", "Write a review of",
-    "Write a short biography of", "Summarize the plot of", "Summarize the latest news about", "Summarize a study on",
-    "Write a Python function that", "Write a JavaScript function", "Write a SQL query", "Solve", "Calculate",
-    "Imagine you are", "What did the government", "What did the police say about", "What are the effects of",
-)  # fmt: skip
 
 
 def invent_prompts(llm: LLM, chance: random.Random) -> list[str]:
     openings = chance.choices(OPENINGS, k=INVENTED_PER_ROUND)
-    params = [
-        SamplingParams(min_p=0.003, max_tokens=16, stop=["\n", ". ", "?"], seed=chance.getrandbits(63), speculate=False)
-        for _ in openings
-    ]
+    params = [inventing_params(chance.getrandbits(63), max_tokens=16) for _ in openings]
     results = llm.generate([f"<|im_start|>user\n{opening}" for opening in openings], params)
     return [opening + result.outputs[0].text for opening, result in zip(openings, results, strict=True)]
 
@@ -74,21 +63,10 @@ def read_answers(work: Path) -> list[dict]:
     return [answer for path in sorted(work.glob("round-*.json")) for answer in json.loads(path.read_text())]
 
 
-def before_loop(text: str, length: int = 14) -> str:
-    """The text up to where it first repeats a run of this many words."""
-    words, seen = text.split(" "), set()
-    for start in range(len(words) - length + 1):
-        run = tuple(words[start : start + length])
-        if run in seen:
-            return " ".join(words[:start])
-        seen.add(run)
-    return text
-
-
 def pack(work: Path) -> None:
-    texts = dict.fromkeys(before_loop(answer["text"]).replace("\f", "").strip() for answer in read_answers(work))
+    texts = phrase_texts(answer["text"] for answer in read_answers(work))
     with atomic_path(OUTPUT) as temporary:
-        temporary.write_bytes(lzma.compress("\f".join(filter(None, texts)).encode(), preset=9))
+        temporary.write_bytes(lzma.compress(SEPARATOR.join(texts).encode(), preset=9))
     print(f"{len(texts)} answers, {OUTPUT.stat().st_size} bytes")
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from outrider.cache import Cache, CacheShape
-from outrider.config import EngineOptions
+from outrider.config import EngineOptions, Speculation
 from outrider.config.shape import fixed_shape
 from outrider.drafters.cut_head import NUM_FREQUENT, CutHead
 from outrider.drafters.ensemble import Ensemble
@@ -23,7 +23,7 @@ from outrider.drafters.learned import Learned
 from outrider.drafters.lookup import LookupDrafter
 from outrider.drafters.matching import MatchingDrafter, NgramDrafter, SuffixDrafter
 from outrider.drafters.opinions import OpinionReader
-from outrider.drafters.prior import Encoder, start_indexing
+from outrider.drafters.prior import Encoder, OwnPrior, read_prior, start_indexing
 from outrider.drafters.small_model import SmallModel
 from outrider.models.blueprint import Blueprint
 from outrider.models.decoder import Decoder
@@ -44,7 +44,7 @@ class DrafterPlan:
     """Fetches and checks every learned drafter when it is made, before the target's weights are touched."""
 
     def __init__(self, options: EngineOptions, target: Blueprint, weight_type: str, kv_dtype: torch.dtype) -> None:
-        speculation = options.speculation
+        speculation, self._own_prior = _take_prior(options.speculation)
         learned = [name for name in speculation.drafters if name not in (*_MATCHING, "mtp")]
         for name in learned:
             close = get_close_matches(name.lower(), [*_MATCHING, "auto", "none", "mtp"], 1, cutoff=0.75)
@@ -93,7 +93,8 @@ class DrafterPlan:
         return sum(self._cache_shape(source).request_bytes for source in self.sources)
 
     def build(self, ops: Ops, target: Model, encoder: Encoder, num_pages: int) -> Drafter | None:
-        prior = cache(lambda: start_indexing(encoder))
+        own = self._own_prior
+        prior = cache(lambda: start_indexing(encoder, own) if own else start_indexing(encoder))
         names, shape = self.speculation.drafters, self.speculation.shape
         matching = [self._matching(name, ops, prior) for name in names if name in _MATCHING]
         if not self.sources and len(matching) < 2:
@@ -144,6 +145,20 @@ class DrafterPlan:
             return source.cache_shape(self._kv_dtype)
         exact = source.is_target and self._kv_dtype == torch.float32
         return source.blueprint.cache_shape("float32" if exact else _DRAFT_MODEL_TYPE)
+
+
+def _take_prior(speculation: Speculation) -> tuple[Speculation, OwnPrior | None]:
+    """A folder with a phrase prior stands for the lookup drafter."""
+    folders = [name for name in speculation.drafters if name not in (*_MATCHING, "mtp")]
+    priors = {name: prior for name in folders if (prior := read_prior(name))}
+    if not priors:
+        return speculation, None
+    if len(priors) > 1:
+        raise ValueError(f"drafters {' and '.join(map(repr, priors))} are each a phrase prior; give only one")
+    if speculation.method is not None:
+        raise ValueError(f"drafter {next(iter(priors))!r} is a phrase prior; leave method out of speculative_config")
+    names = dict.fromkeys("lookup" if name in priors else name for name in speculation.drafters)
+    return replace(speculation, drafters=tuple(names)), next(iter(priors.values()))
 
 
 def _cut_head(ops: Ops, source: ModelSource, model: Decoder, size: int, prior: Future[Any]) -> CutHead | None:

@@ -1,13 +1,16 @@
 """The phrase prior's index for one tokenizer: built in the background on first sight, then read from the cache."""
 
+import json
 import logging
 import lzma
+import os
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from hashlib import sha256
 from itertools import chain
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from safetensors import SafetensorError
@@ -19,6 +22,9 @@ from outrider.ops.native import core
 TEXT_PATH = Path(__file__).parent / "data" / "prior.txt.xz"
 SEPARATOR = "\f"
 
+PRIOR_FILE = "prior.json.xz"  # what makes a folder a user's own prior
+
+_FORMAT_VERSION = 1
 _INDEX_VERSION = 1
 _MOST_TOKENS = 2_000_000  # a small vocabulary spells the text in many more
 _TEXTS_PER_CALL = 256
@@ -33,30 +39,58 @@ class Encoder(Protocol):
     def encode_batch(self, texts: list[str]) -> list[list[int]]: ...
 
 
-def start_indexing(encoder: Encoder) -> Future[Any]:
+class OwnPrior(NamedTuple):
+    folder: Path
+    texts: list[str]
+
+
+def write_prior(folder: Path, texts: Iterable[str]) -> None:
+    with atomic_path(folder / PRIOR_FILE) as temporary:
+        content = {"format_version": _FORMAT_VERSION, "texts": list(texts)}
+        temporary.write_bytes(lzma.compress(json.dumps(content).encode()))
+
+
+def read_prior(name: str) -> OwnPrior | None:
+    """The prior in the folder of this name, or None if it is anything else."""
+    path = Path(os.path.expanduser(name)) / PRIOR_FILE
+    if not os.path.isfile(path):
+        return None
+    try:
+        content = json.loads(lzma.decompress(path.read_bytes()))
+        if (version := content["format_version"]) == _FORMAT_VERSION:
+            return OwnPrior(path.parent, [str(text) for text in content["texts"]])
+    except (OSError, lzma.LZMAError, ValueError, KeyError, TypeError):
+        raise ValueError(
+            f"drafter {name!r}: {path} is damaged or unreadable; write it again with outrider train --method lookup"
+        ) from None
+    raise ValueError(f"drafter {name!r}: {path} has format version {version}, not {_FORMAT_VERSION}; upgrade Outrider")
+
+
+def start_indexing(encoder: Encoder, own: OwnPrior | None = None) -> Future[Any]:
     """The index, or None if it cannot be built. The process waits for it at exit, so a short run fills the cache."""
     pool = ThreadPoolExecutor(1, thread_name_prefix="outrider-prior")
-    future = pool.submit(_index_or_warn, encoder)
+    future = pool.submit(_index_or_warn, encoder, own)
     pool.shutdown(wait=False)
     return future
 
 
-def _index_or_warn(encoder: Encoder) -> Any:
+def _index_or_warn(encoder: Encoder, own: OwnPrior | None) -> Any:
     try:
-        return _index(encoder)
+        return _index(encoder, own)
     except Exception as error:  # only speed depends on the prior
         _log.warning("drafting goes on without the phrase prior, which could not be indexed: %s", error)
         return None
 
 
-def _index(encoder: Encoder) -> Any:
-    packed = TEXT_PATH.read_bytes()
-    name = sha256(packed + encoder.fingerprint.encode()).hexdigest()[:32]
-    path = cache_folder() / "priors" / f"{name}.v{_INDEX_VERSION}.safetensors"
+def _index(encoder: Encoder, own: OwnPrior | None) -> Any:
+    packed, texts = TEXT_PATH.read_bytes(), own.texts if own else []
+    name = sha256(packed + encoder.fingerprint.encode() + SEPARATOR.join(texts).encode()).hexdigest()[:32]
+    # The shared cache holds nothing from a user's own text.
+    path = (own.folder / "index" if own else cache_folder() / "priors") / f"{name}.v{_INDEX_VERSION}.safetensors"
     with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError):  # absent or damaged: build it again
         saved = load_file(path)
         return core.Prior(saved["tokens"], saved["places"], encoder.vocab_size)
-    tokens = _tokenize(lzma.decompress(packed).decode().split(SEPARATOR), encoder)
+    tokens = _tokenize([*texts, *lzma.decompress(packed).decode().split(SEPARATOR)], encoder)
     places = np.frombuffer(core.Prior.sort_places(tokens), dtype=np.int32)
     with suppress(OSError, SafetensorError):  # a cache that cannot be written costs only time
         path.parent.mkdir(parents=True, exist_ok=True)

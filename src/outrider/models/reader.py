@@ -1,19 +1,30 @@
 """Turning a checkpoint's tensors into a back end's layers."""
 
+from collections.abc import Collection
+from typing import Protocol
+
 import torch
 from torch import Tensor
 
-from outrider.models.checkpoint import Checkpoint
 from outrider.models.layer import DecoderLayer
 from outrider.models.spec import DecoderSpec
 from outrider.ops import Norm, Ops, Weights
 from outrider.ops.interface import WEIGHT_TYPES
 
 
+class NamedTensors(Protocol):
+    """A checkpoint, or weights that are being trained."""
+
+    @property
+    def tensors(self) -> Collection[str]: ...
+
+    def load(self, name: str) -> Tensor: ...
+
+
 class WeightReader:
     """Names are those of modules, without ".weight" or ".bias"."""
 
-    def __init__(self, checkpoint: Checkpoint, spec: DecoderSpec, ops: Ops, weight_type: str) -> None:
+    def __init__(self, checkpoint: NamedTensors, spec: DecoderSpec, ops: Ops, weight_type: str) -> None:
         self._checkpoint, self._spec, self._ops, self._weight_type = checkpoint, spec, ops, weight_type
         self.num_packed_bytes = 0
 

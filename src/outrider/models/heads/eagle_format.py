@@ -42,7 +42,11 @@ def read_eagle(checkpoint: Checkpoint, target: ModelSpec) -> EagleDesign:
 
 
 def read_eagle3(checkpoint: Checkpoint, target: ModelSpec) -> Eagle3Design:
-    config, tensors = settings.flatten(checkpoint.config), checkpoint.tensors
+    return eagle3_design(checkpoint.config, checkpoint.tensors, target)
+
+
+def eagle3_design(config: Config, tensors: Collection[str], target: ModelSpec) -> Eagle3Design:
+    config = settings.flatten(config)
     nested = settings.section(config, "eagle_config")
     decoder, prefixes = _read_layers(config, tensors, target)
     layout = _layout(config, prefixes[0])
@@ -55,8 +59,8 @@ def read_eagle3(checkpoint: Checkpoint, target: ModelSpec) -> Eagle3Design:
     norm_before_fc = fuses and switch("norm_before_fc", config, nested)
     # SpecForge's norm_output decides whether the LM head sees the norm; everyone else's, whether the next step does.
     norm_before_head = layout != "SpecForge" or switch("norm_output", config, default=True)
-    norm_feedback = layout != "SpecForge" and (
-        switch("norm_output", config) or switch("return_hidden_post_norm", nested)
+    norm_feedback = switch("return_hidden_post_norm", nested) or (
+        layout != "SpecForge" and switch("norm_output", config)
     )
     input_norms = tuple(
         "hidden_norm" if f"{prefix}.hidden_norm.weight" in tensors else "input_layernorm" for prefix in prefixes[1:]

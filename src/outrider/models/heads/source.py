@@ -114,17 +114,15 @@ class HeadSource:
     def load(self, ops: Ops, target: Model, weight_type: str) -> StepHead | BlockHead:
         design = self.design
         reader = WeightReader(self.checkpoint, design.decoder, ops, weight_type)
-        if not self.target.tensors:
-            self.target.fetch_weights()
-        target_head = _LM_HEAD if _LM_HEAD in self.target.tensors else _TARGET_EMBEDDING
-        table = reader.embedding("embed_tokens") if self._has_own(_EMBEDDING, _TARGET_EMBEDDING) else None
+        own = self.own_tables()
+        table = reader.embedding("embed_tokens") if _EMBEDDING in own else None
         wiring = Wiring(
             ops=ops,
             taps=self.taps,
             rope=self.rope,
             token_ids=self.token_ids,
             embed=target.embed if table is None else lambda tokens: table.index_select(0, tokens).float(),
-            lm_head=reader.linear("lm_head") if self._has_own(_LM_HEAD, target_head) else target.head,
+            lm_head=reader.linear("lm_head") if _LM_HEAD in own else target.head,
             logit_scale=design.logit_scale,
             target_norm=target.final_norm,
         )
@@ -133,6 +131,14 @@ class HeadSource:
         if isinstance(design, Eagle3Design):
             return Eagle3Head(design, reader, wiring)
         return EagleHead(design, reader, wiring)
+
+    def own_tables(self) -> list[str]:
+        """The names of its embedding and LM head, but for those that it shares with the target."""
+        if not self.target.tensors:
+            self.target.fetch_weights()
+        target_head = _LM_HEAD if _LM_HEAD in self.target.tensors else _TARGET_EMBEDDING
+        pairs = ((_EMBEDDING, _TARGET_EMBEDDING), (_LM_HEAD, target_head))
+        return [name for name, theirs in pairs if self._has_own(name, theirs)]
 
     def _has_own(self, name: str, target_name: str) -> bool:
         """Whether the tensor is stored, and is more than the target's cast to the head's number type."""

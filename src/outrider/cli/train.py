@@ -1,0 +1,138 @@
+"""`outrider train`"""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from time import perf_counter
+from typing import Annotated, Any
+
+import typer
+
+from outrider.cli import terminal
+from outrider.cli.flags import SAMPLING_FLAGS, Flags, Model, Raw, System, with_shared_flags
+from outrider.cli.interrupts import deferred_interrupt
+from outrider.cli.startup import load_weights, open_runner
+from outrider.config import EngineOptions
+from outrider.jobs.prompts import Template
+from outrider.jobs.train.recipe import Order, Recipe
+from outrider.text.prompt_files import read_prompts
+
+_DRAFTING = ("drafter", "num_speculative_tokens", "speculative_token_tree", "speculative_config")
+_PARALLEL = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+_REDRAW_SECONDS = 0.2
+
+
+def _option(metavar: str | None, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
+
+
+@with_shared_flags(without=(*SAMPLING_FLAGS, *_DRAFTING, *_PARALLEL, "device"))
+def train(
+    model: Model,
+    *,
+    output: Annotated[Path, _option("DIR", "Where the drafter goes. The same command resumes a run there.")],
+    prompts: Annotated[Path | None, _option("FILE", "Prompts or conversations. Else the model invents them.")] = None,
+    keep_answers: Annotated[bool, _option(None, "Learn from the file's own answers.", "--keep-answers")] = False,
+    minutes: Annotated[float | None, _option("N", "Time for writing answers and training (10).")] = None,
+    steps: Annotated[int | None, _option("N", "Train this many steps instead, repeatably.")] = None,
+    start_from: Annotated[str | None, _option("DRAFTER", "Fine-tune this EAGLE-3 head.", "--from")] = None,
+    method: Annotated[str, _option("NAME", "eagle3 (the default), or lookup for a phrase prior.")] = "eagle3",
+    answers: Annotated[Path | None, _option("DIR", "Use, and add to, the answers of the run in this folder.")] = None,
+    disk_budget: Annotated[float, _option("GB", "Most disk for the target's features (20).")] = Order.disk_budget,
+    recipe: Annotated[str, _option("JSON", """Sizes and training settings, as in '{"depth": 2}'.""")] = "{}",
+    seed: Annotated[int, _option("N", "Seeds the first weights and the order of training (0).")] = 0,
+    device: Annotated[str, _option("NAME", "Where the head trains: auto, cpu or cuda.")] = "auto",
+    restart: Annotated[bool, _option(None, "Discard the run in DIR, but for its answers.", "--restart")] = False,
+    no_speed: Annotated[bool, _option(None, "Skip the final timing.", "--no-speed")] = False,
+    raw: Raw = False,
+    system: System = None,
+    flags: Flags,
+) -> None:
+    """Train a drafter for a model.
+
+    The model writes answers, and an EAGLE-3 head learns to foretell them. DIR is then a valid --drafter.
+    """
+    order = Order(
+        output=output,
+        method=method,
+        prompts=prompts,
+        keep_answers=keep_answers,
+        template=Template(raw=raw, system=system),
+        minutes=minutes,
+        steps=steps,
+        start_from=start_from,
+        answers=answers,
+        disk_budget=disk_budget,
+        recipe=Recipe.from_json(recipe),
+        seed=seed,
+        device=device,
+        restart=restart,
+        speed=not no_speed,
+    )
+    _run(flags.engine_options(model, drafter="none"), order)
+
+
+def _run(options: EngineOptions, order: Order) -> None:
+    rows = [] if order.prompts is None else read_prompts(order.prompts, keep_answers=order.keep_answers)
+    runner = open_runner(options)
+    from outrider.jobs.train.card import write_card
+    from outrider.jobs.train.job import Job
+    from outrider.jobs.train.ranks import join_ranks
+    from outrider.jobs.train.trial import try_drafter
+    from outrider.llm.progress import progress_bar
+
+    with ExitStack() as stack:
+        with join_ranks(order.device) as ranks:
+            job = Job(runner, order, rows, ranks)
+            ranks.agree(None)  # every rank reads the folder before the leader changes it
+            if ranks.leads:
+                stack.enter_context(job.workspace.held())
+            load_weights(runner)
+            with deferred_interrupt() as pressed, closing(_Display(pressed.is_set, ranks.leads)) as display:
+                report, held_out = job.run(display)
+        if not ranks.leads:
+            return
+        if order.speed:
+            with progress_bar("Timing") as progress:
+                report["trial"] = try_drafter(runner, order.output, held_out, progress)
+        terminal.write(write_card(order.output, runner, report))
+    terminal.note(f"Use it with --drafter {order.output}")
+
+
+class _Display:
+    """A bar on a terminal, and elsewhere a line for each tenth of a stage."""
+
+    def __init__(self, interrupted: Callable[[], bool], visible: bool) -> None:
+        self.interrupted, self._visible = interrupted, visible
+        self._bar: Any = None
+        self._logged, self._drawn = ("", 0), 0.0
+
+    def show(self, stage: str, fraction: float, detail: str) -> None:
+        if not self._visible:
+            return
+        if not sys.stderr.isatty():
+            if self._logged != (mark := (stage, int(fraction * 10))):
+                self._logged = mark
+                terminal.note(f"{stage}, {fraction:.0%}: {detail}")
+        elif perf_counter() - self._drawn > _REDRAW_SECONDS:
+            self._bar = self._bar or _open_bar()
+            self._bar.update(0, description=stage, completed=fraction, detail=detail, refresh=True)
+            self._drawn = perf_counter()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+
+def _open_bar() -> Any:
+    from rich import progress
+    from rich.console import Console
+
+    columns = (progress.BarColumn(20), progress.TaskProgressColumn(), "{task.fields[detail]}")
+    bar = progress.Progress(
+        "{task.description}", *columns, console=Console(stderr=True), transient=True, auto_refresh=False
+    )
+    bar.add_task("", total=1, detail="")
+    bar.start()
+    return bar

@@ -1,0 +1,98 @@
+"""What a run leaves for people to read: a model card, a plot and the report that they are made from."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from outrider.files import atomic_path
+from outrider.jobs.train.store import FORMAT_VERSION
+from outrider.jobs.train.trainer import CHAIN
+from outrider.jobs.train.workspace import write_text
+from outrider.llm.runner import Runner
+
+PLOT = "acceptance.png"
+
+_log = logging.getLogger("outrider")
+
+
+def write_card(folder: Path, runner: Runner, report: dict[str, Any]) -> str:
+    """Returns its figures, as lines for the terminal."""
+    path = Path(runner.options.model).expanduser()
+    model = path.resolve().name if path.is_dir() else runner.options.model
+    machine = {"weight_type": runner.weight_type, "kernels": runner.engine.ops.name, "threads": torch.get_num_threads()}
+    report = {"format_version": FORMAT_VERSION, "kind": "train", "model": model, **machine, **report}
+    is_head, facts = "head" in report, _facts(report)
+    lines = ["---", *([] if path.is_dir() else [f"base_model: {model}"]), "tags:", "- speculative-decoding"]
+    lines += [*(["- eagle3"] if is_head else []), "---", ""]
+    lines += [f"# {'EAGLE-3 head' if is_head else 'Phrase prior'} for {model}", ""]
+    lines += ["Made by `outrider train`. It changes the model's speed, never its text. With DIR as this folder:", ""]
+    flags = "--drafter lookup --drafter DIR" if is_head else "--drafter DIR"
+    lines += ["```sh", f'outrider generate {model} "Why is the sky blue?" {flags}', "```", ""]
+    lines += ["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in facts.items()), ""]
+    if not is_head:
+        lines += ["The prior holds the answers' text. Share it only where you would share them."]
+    else:
+        lines += ["For vLLM or SGLang, run `outrider export`. The recipe is in `report.json`."]
+        if _write_plot(folder / PLOT, model, report["training"]["curve"]):
+            lines += ["", f"![Held-out acceptance against training tokens]({PLOT})"]
+    write_text(folder / "report.json", json.dumps(report, indent=1) + "\n")
+    write_text(folder / "README.md", "\n".join(lines) + "\n")
+    return "".join(f"{name}: {value}\n" for name, value in facts.items())
+
+
+def _facts(report: dict[str, Any]) -> dict[str, str]:
+    answers, endings = report["answers"], report["answers"]["endings"]
+    facts = {
+        "Text": f"{answers['tokens']:,} tokens in {answers['samples']:,} answers"
+        + (" to prompts that the model invented" if answers["invented"] else "")
+        + f"; {answers['held_out_tokens']:,} more held out",
+        "Answers": f"{endings.get('given', 0):,} given, {endings.get('length', 0):,} cut at the length limit, "
+        f"{endings.get('failed', 0):,} failed, {answers['skipped']:,} left out",
+    }
+    if head := report.get("head"):
+        training = report["training"]
+        facts["Head"] = (
+            f"{head['num_parameters'] / 1e6:.1f}M parameters, layers {', '.join(map(str, head['taps']))}, "
+            f"{head['vocab_size']:,} tokens"
+        )
+        facts["Training"] = (
+            f"{training['tokens']:,} tokens in {training['steps']:,} steps ({training['skipped_steps']} skipped) and "
+            f"{training['seconds'] / 60:.1f} minutes, after {answers['seconds'] / 60:.1f} of writing answers"
+        )
+        text = "first draft {first_draft:.0%} right, {tokens_per_step:.2f} tokens a step as a chain of {}"
+        facts["Held out"] = text.format(CHAIN, **training["curve"][-1])
+    if trial := report.get("trial"):
+        facts["Timed on"] = (
+            f"{trial['num_prompts']} held-out prompts, greedy; {report['weight_type']}, {report['kernels']} kernels, "
+            f"threads: {report['threads']}"
+        )
+        if trial["chain_tokens_per_step"]:
+            facts["In the engine"] = f"{trial['chain_tokens_per_step']:.2f} tokens a step as a chain of {CHAIN}"
+        for side in trial["sides"]:
+            speed = f"{side['speedup']:.2f}x plain decoding" if side["speedup"] else "too few answers could be timed"
+            facts[f"Speed with {' and '.join(side['drafters'])}"] = speed
+    return facts
+
+
+def _write_plot(path: Path, model: str, curve: list[dict[str, Any]]) -> bool:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        _log.warning("no plot is drawn without Matplotlib; install the extra 'plot' and run the command again")
+        return False
+    figure = Figure(figsize=(8, 3.2), dpi=110, layout="constrained")
+    figure.suptitle(f"{model}, held-out answers", fontsize=10, parse_math=False)
+    labels = {
+        "first_draft": "share of first drafts that are right",
+        "tokens_per_step": f"tokens a step, chain of {CHAIN}",
+    }
+    for axes, (key, label) in zip(figure.subplots(1, 2), labels.items(), strict=True):
+        axes.plot([point["tokens"] / 1e6 for point in curve], [point[key] for point in curve], "o-", color="#1a7f5a")
+        axes.set(xlabel="millions of training tokens", ylabel=label)
+        axes.spines[["top", "right"]].set_visible(False)
+    with atomic_path(path) as temporary:
+        figure.savefig(temporary, format="png")
+    return True

@@ -1,0 +1,231 @@
+"""One training run from start to end."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, replace
+from itertools import islice
+from math import inf
+from time import perf_counter
+from typing import Any, Protocol
+
+import torch
+
+from outrider.config import SamplingParams
+from outrider.drafters.prior import write_prior
+from outrider.jobs.export import describe_target, open_eagle3
+from outrider.jobs.train import initial
+from outrider.jobs.train.corpus import Corpus
+from outrider.jobs.train.features import FeatureCache
+from outrider.jobs.train.phrases import phrase_texts
+from outrider.jobs.train.questions import Question, invented_questions, read_rows
+from outrider.jobs.train.ranks import Ranks
+from outrider.jobs.train.recipe import Order, Recipe
+from outrider.jobs.train.store import Sample
+from outrider.jobs.train.student import Student
+from outrider.jobs.train.trainer import Trainer
+from outrider.jobs.train.workspace import Workspace
+from outrider.jobs.train.writer import Writer
+from outrider.llm.runner import Runner
+from outrider.models.heads.eagle_writer import HeadFiles
+from outrider.models.heads.tables import LM_HEAD
+from outrider.text.prompt_files import PromptRow
+
+_SHARD_SAMPLES, _SHARD_SECONDS, _SAVE_SECONDS = 256, 10, 120
+_NUM_EVALUATIONS = 10
+_EPOCHS = 3  # sets the number of answers for a run that counts steps
+_LEAST_ANSWERS = 4  # written however short the time
+_CALIBRATION_SAMPLES = 8
+_LEARNING_RATES = {"muon": 2e-3, "adamw": 1e-3}
+_FINE_TUNING = 0.2  # of those rates
+
+
+class Watcher(Protocol):
+    def show(self, stage: str, fraction: float, detail: str) -> None: ...
+
+    def interrupted(self) -> bool:
+        """If so, the job saves its work and raises `KeyboardInterrupt`."""
+
+
+class Job:
+    """Checks everything that needs no weights when it is made."""
+
+    def __init__(self, runner: Runner, order: Order, rows: Sequence[PromptRow], ranks: Ranks) -> None:
+        self._runner, self._order, self._ranks = runner, order, ranks
+        self.workspace = Workspace(runner, order, rows)
+        self._start = None if order.start_from is None else open_eagle3(order.start_from, runner.blueprint)
+        self._taps: tuple[int, ...] = ()
+        if self._start is not None:
+            self._taps = self._start[1].taps
+        elif order.method == "eagle3":
+            self._taps = initial.new_design(self._sized(0), runner.spec).taps
+        self._questions, self._given = read_rows(runner, order, rows)
+        if not rows:
+            order.template.prepare(runner, "Hello", SamplingParams())
+            next(invented_questions(runner, order))
+
+    def run(self, watcher: Watcher) -> tuple[dict[str, Any], list[Sample]]:
+        """On a loaded runner. Writes the drafter, and returns its report and the samples that it has not seen."""
+        order, ranks, work, features = self._order, self._ranks, self.workspace, None
+        if self._taps:
+            budget = order.disk_budget * 1e9
+            features = FeatureCache(
+                work.features_root, self._runner, self._taps, order.recipe.top_k, budget, ranks.size
+            )
+        if work.shards is None:
+            self._write_answers(features, watcher)
+        corpus = self._corpus()
+        report = {
+            "method": order.method,
+            "answers": {"tokens": corpus.num_tokens, "held_out_tokens": corpus.num_held_out_tokens}
+            | {"samples": len(corpus.training), "skipped": corpus.num_skipped, "endings": dict(corpus.endings)}
+            | {"invented": order.prompts is None and order.answers is None, "seconds": work.writing_seconds},
+        }
+        if features is not None:
+            report |= self._train(corpus, features, watcher)
+        elif ranks.leads:
+            decode = self._runner.tokenizer.decode
+            answers = (decode(one.tokens[start:end].tolist()) for one in corpus.training for start, end in one.spans)
+            write_prior(order.output, phrase_texts(answers))
+        return report, corpus.held_out
+
+    def _sized(self, num_tokens: int) -> Recipe:
+        recipe = self._order.recipe.sized(self._runner.spec.hidden_size, num_tokens)
+        rate = _LEARNING_RATES[recipe.optimizer] * (_FINE_TUNING if self._order.start_from else 1)
+        return replace(recipe, learning_rate=recipe.learning_rate or rate)
+
+    def _unanswered(self, known: set[str]) -> tuple[Iterator[Question], float]:
+        """This rank's questions, and how many they are."""
+        order, ranks, limit = self._order, self._ranks, self._order.recipe.num_answers
+        if not order.recipe.generate_share:
+            return iter(()), 0
+        if limit is None and order.steps is not None:
+            tokens = order.steps * (self._sized(0).batch_tokens or 1) / _EPOCHS
+            limit = max(round(tokens / order.recipe.max_tokens), _LEAST_ANSWERS)
+        if order.prompts is None and limit is None:
+            own = islice(invented_questions(self._runner, order), ranks.rank, None, ranks.size)
+            return (question for question in own if question.key not in known), inf
+        source = self._questions if order.prompts else invented_questions(self._runner, order)
+        left = [question for question in islice(source, limit) if question.key not in known][ranks.rank :: ranks.size]
+        return iter(left), len(left)
+
+    def _write_answers(self, features: FeatureCache | None, watcher: Watcher) -> None:
+        order, ranks, work = self._order, self._ranks, self.workspace
+        known = set(work.store.read(ranks.agree(work.store.shards() if ranks.leads else [])))
+        questions, total = self._unanswered(known)
+        budget = (order.seconds or inf) * (order.recipe.generate_share if features else 1)
+        origin = saved = perf_counter()
+        origin -= work.writing_seconds
+        waiting: list[Sample] = []
+        count = tokens = 0
+
+        def flush() -> None:
+            if waiting:
+                work.store.add(waiting)
+                waiting.clear()
+            work.writing_seconds = perf_counter() - origin
+            if ranks.leads:
+                work.save()
+
+        writer = Writer(self._runner, order, features)
+        with closing(writer.run(questions, origin + budget, _LEAST_ANSWERS - len(known))) as steps:
+            for finished in steps:
+                waiting += finished
+                count, tokens = count + len(finished), tokens + sum(sample.num_labels for sample in finished)
+                fraction = max((perf_counter() - origin) / budget, count / max(total, 1))
+                watcher.show("Writing answers", min(fraction, 1), f"{tokens:,} tokens")
+                if watcher.interrupted():
+                    flush()
+                    raise KeyboardInterrupt
+                if len(waiting) >= _SHARD_SAMPLES or perf_counter() - saved > _SHARD_SECONDS:
+                    flush()
+                    saved = perf_counter()
+        flush()
+        ranks.agree(None)
+        work.shards, work.writing_seconds = ranks.agree(
+            (work.store.shards() if ranks.leads else [], work.writing_seconds)
+        )
+        self._corpus()  # a run that has nothing to learn from is not recorded as having its answers
+        if ranks.leads:
+            work.save()
+
+    def _corpus(self) -> Corpus:
+        stored = self.workspace.store.read(self.workspace.shards or ())
+        if self._order.prompts is not None:
+            stored = {question.key: stored[question.key] for question in self._questions if question.key in stored}
+        return Corpus([*stored.values(), *self._given], self._order.seed)
+
+    def _student(self, corpus: Corpus, features: FeatureCache, recipe: Recipe) -> Student:
+        runner, some = self._runner, corpus.training[:_CALIBRATION_SAMPLES]
+        states = torch.cat([features.get(one).states[torch.from_numpy(one.mask[1:])] for one in some]).float()
+        if self._start is not None:
+            source, design = self._start
+            token_ids, weights = source.token_ids, initial.stored_weights(source, design, runner, states)
+        else:
+            design = initial.new_design(recipe, runner.spec)
+            token_ids = initial.choose_vocabulary(corpus.training, recipe.vocab_size or 1, runner.spec.vocab_size)
+            weights = initial.new_weights(design, recipe, runner, token_ids, states, self._order.seed)
+        return initial.make_student(design, weights, token_ids, recipe, runner, self._ranks.device)
+
+    def _train(self, corpus: Corpus, features: FeatureCache, watcher: Watcher) -> dict[str, Any]:
+        recipe, path = self._sized(corpus.num_tokens), self.workspace.state_path
+        trainer = Trainer(
+            self._student(corpus, features, recipe), corpus, features, recipe, self._ranks, self._order.seed
+        )
+        if self._ranks.agree(path.exists()):
+            trainer.restore(path)
+        progress, spent, saved = trainer.progress, self._budget(trainer), perf_counter()
+        while (before := spent()) < 1:
+            started = perf_counter()
+            trainer.step(before)
+            progress.seconds += self._ranks.agree(perf_counter() - started)
+            if evaluates := min(int(spent() * _NUM_EVALUATIONS), _NUM_EVALUATIONS) > int(before * _NUM_EVALUATIONS):
+                started = perf_counter()
+                progress.curve.append({"tokens": progress.tokens, **trainer.evaluate(corpus.held_out)})
+                # Charged only while the run goes on after it, so that the last point is of the final weights.
+                extra = self._ranks.agree(perf_counter() - started)
+                progress.seconds += extra if spent(extra) < 1 else 0
+            stops = self._ranks.anyone(watcher.interrupted())
+            if self._ranks.leads and (evaluates or stops or perf_counter() - saved > _SAVE_SECONDS):
+                trainer.save(path)
+                self._write_head(trainer.student)
+                saved = perf_counter()
+            watcher.show("Training", min(spent(), 1), _describe(progress.tokens, progress.curve))
+            if stops:
+                raise KeyboardInterrupt
+        if self._ranks.leads:
+            self._write_head(trainer.student)
+        return {"head": _measure(trainer.student), "recipe": asdict(recipe), "training": asdict(progress)}
+
+    def _budget(self, trainer: Trainer) -> Callable[..., float]:
+        """The share that is spent, perhaps after some more seconds. It depends only on what the state records."""
+        steps, whole = self._order.steps, self._order.seconds
+        if whole is None:
+            return lambda extra=0: trainer.progress.steps / (steps or 1)
+        # Answers that ran over take at most half of training's time.
+        seconds = max(whole - self.workspace.writing_seconds, whole * (1 - self._order.recipe.generate_share) / 2)
+        return lambda extra=0: (trainer.progress.seconds + extra) / seconds
+
+    @torch.no_grad()
+    def _write_head(self, student: Student) -> None:
+        tensors = {name: student.load(name).bfloat16() for name in student.tensors}
+        files = HeadFiles(student.design, tensors, student.token_ids, *describe_target(self._runner.blueprint))
+        files.write(self._order.output, "speculators")
+
+
+def _describe(tokens: int, curve: list[dict[str, Any]]) -> str:
+    if not curve:
+        return f"{tokens:,} tokens"
+    return "{:,} tokens; held out: first draft {first_draft:.0%}, {tokens_per_step:.2f} a step".format(
+        tokens, **curve[-1]
+    )
+
+
+def _measure(student: Student) -> dict[str, Any]:
+    decoder = student.design.decoder
+    return {
+        "num_parameters": sum(student.weights[name].numel() for name in student.tensors),
+        "taps": list(student.design.taps),
+        "vocab_size": len(student.weights[LM_HEAD]),
+        "mlp_width": decoder.intermediate_size,
+        "num_heads": decoder.num_heads,
+    }
