@@ -173,7 +173,7 @@ class Job:
         )
         if self._ranks.agree(path.exists()):
             trainer.restore(path)
-        progress, spent, saved = trainer.progress, self._budget(trainer), perf_counter()
+        progress, spent, saved = trainer.progress, self._budget(trainer, corpus), perf_counter()
         while (before := spent()) < 1:
             started = perf_counter()
             trainer.step(before)
@@ -196,14 +196,15 @@ class Job:
             self._write_head(trainer.student)
         return {"head": _measure(trainer.student), "recipe": asdict(recipe), "training": asdict(progress)}
 
-    def _budget(self, trainer: Trainer) -> Callable[..., float]:
+    def _budget(self, trainer: Trainer, corpus: Corpus) -> Callable[..., float]:
         """The share that is spent, perhaps after some more seconds. It depends only on what the state records."""
         steps, whole = self._order.steps, self._order.seconds
         if whole is None:
             return lambda extra=0: trainer.progress.steps / (steps or 1)
         # Answers that ran over take at most half of training's time.
         seconds = max(whole - self.workspace.writing_seconds, whole * (1 - self._order.recipe.generate_share) / 2)
-        return lambda extra=0: (trainer.progress.seconds + extra) / seconds
+        most_tokens = self._order.recipe.max_epochs * corpus.num_tokens  # beyond which the head only memorises
+        return lambda extra=0: max((trainer.progress.seconds + extra) / seconds, trainer.progress.tokens / most_tokens)
 
     @torch.no_grad()
     def _write_head(self, student: Student) -> None:

@@ -15,9 +15,10 @@ _CHOICES = {
     "fc_init": ("identity", "random"),
     "attention_init": ("self", "random"),
 }
-_COUNTS = ("max_tokens", "top_k", "depth", "head_dim", "muon_rows")
+_COUNTS = ("max_tokens", "top_k", "depth", "head_dim", "muon_rows", "max_epochs")
 _OPTIONAL_COUNTS = ("num_answers", "vocab_size", "mlp_width", "num_heads", "num_kv_heads", "batch_tokens", "window")
 _SHARES = ("generate_share", "unroll_hits", "unroll_misses", "depth_decay", "weight_decay")
+_WRITING = ("generate_share", "num_answers", "temperature", "max_tokens", "max_length")
 _SHAPE = ("taps", "vocab_size", "mlp_width", "num_heads", "num_kv_heads", "head_dim", "window", "normed")
 
 
@@ -55,6 +56,7 @@ class Recipe:
     learning_rate: float | None = None
     weight_decay: float = 0.05
     batch_tokens: int | None = None
+    max_epochs: int = 12
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -140,14 +142,19 @@ class Order:
                 raise ValueError("--minutes and --steps both set the budget; give only one of them")
         if self.keep_answers and self.prompts is None:
             raise ValueError("--keep-answers needs conversations; give them with --prompts")
-        for flag, value in (("--from", self.start_from), ("--steps", self.steps)):
+        self._check_combinations()
+
+    def _check_combinations(self) -> None:
+        changed = [one.name for one in fields(Recipe) if getattr(self.recipe, one.name) != one.default]
+        for_heads = {"--from": self.start_from, "--steps": self.steps}
+        for flag, value in (for_heads | {f"{name} in --recipe": 1 for name in changed if name not in _WRITING}).items():
             if self.method == "lookup" and value is not None:
                 raise ValueError(f"{flag} is for heads, and --method lookup trains none; leave one of them out")
         if self.method == "eagle3" and self.recipe.generate_share > 0.9:
             raise ValueError("--recipe: generate_share above 0.9 leaves too little time to train; lower it")
         if self.start_from is not None:
             for name in (*_SHAPE, "fc_init", "attention_init"):
-                if getattr(self.recipe, name) != getattr(Recipe, name):
+                if name in changed:
                     raise ValueError(f"--from keeps the head's shape and weights; leave {name} out of --recipe")
             if self.recipe.lm_head == "random":
                 raise ValueError("--from keeps the head's weights; set lm_head to 'frozen' or 'trained'")

@@ -69,7 +69,8 @@ class Workspace:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise ValueError(f"another run is writing {self._order.output}; wait, or choose another") from None
-            stale = list(self._work.glob(".state.*"))  # from a kill in the middle of a save
+            # From a kill in the middle of a save.
+            stale = [*self._work.glob(".state.*"), *self._order.output.glob(".model.*.safetensors")]
             if self._order.restart or not self._record_path.exists():
                 stale += [self.state_path, *(self._order.output / name for name in _PRODUCTS)]
             for path in stale:
