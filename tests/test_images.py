@@ -58,18 +58,21 @@ def model_inputs(llm, messages, tokens):
     _, pictures = llm._runner.intake.encode_chat(messages)
     inputs = llm._runner.intake._processor.inputs(pictures) if pictures else {}
     inputs = {name: value for name, value in inputs.items() if name not in ("input_ids", "attention_mask")}
-    if "mm_token_type_ids" in inputs:
-        inputs["mm_token_type_ids"] = (torch.tensor([tokens]) == IMAGE_TOKEN).long()
+    for name in inputs.keys() & {"mm_token_type_ids", "token_type_ids"}:
+        inputs[name] = (torch.tensor([tokens]) == IMAGE_TOKEN).long()
     return inputs
 
 
 TEXT_ONLY = {"logit_bias": dict.fromkeys(range(IMAGE_TOKEN, IMAGE_TOKEN + 4), -100.0)}
 
 
-@pytest.mark.parametrize("model_type", ["llava", "qwen2_5_vl", "qwen3_5"])
+@pytest.mark.parametrize("model_type", ["llava", "qwen2_5_vl", "qwen3_5", "qwen3_vl", "gemma3"])
 def test_images_across_chunks_and_beside_text_give_transformers_logits(tmp_path, monkeypatch, model_type):
     folder = make_vision_model(tmp_path) if model_type == "llava" else other_model(tmp_path, model_type, monkeypatch)
-    llm, model = LLM(folder, drafter="ngram", max_num_batched_tokens=13), load_target(folder)
+    llm, model = (
+        LLM(folder, drafter="ngram", max_num_batched_tokens=29 if "gemma" in model_type else 13),
+        load_target(folder),
+    )
     chats = [about(make_image()), about(), about(make_image(1), make_image(2, (16, 32)))]
     for messages, result in zip(chats, llm.chat(chats, greedy(10, logprobs=3, **TEXT_ONLY)), strict=True):
         tokens = result.prompt_token_ids + result.outputs[0].token_ids[:-1]
@@ -130,10 +133,29 @@ def test_images_reach_eagle_heads(tmp_path, llava, monkeypatch, kind):
     assert total(results, "num_accepted_tokens") > 0
 
 
-@pytest.mark.parametrize(("model_type", "reason"), [("gemma3", "both directions"), ("qwen3_vl", "hands its decoder")])
-def test_images_that_would_be_computed_wrongly_are_refused_and_text_works(tmp_path, monkeypatch, model_type, reason):
-    llm = LLM(other_model(tmp_path, model_type, monkeypatch), drafter="none")
-    with pytest.raises(ValueError, match=f"images are not supported for this model, which .*{reason}"):
+def test_an_image_that_attends_both_ways_needs_one_pass_and_survives_a_prefix_hit(tmp_path, monkeypatch):
+    folder, params = other_model(tmp_path, "gemma3", monkeypatch), greedy(8, **TEXT_ONLY)
+    with pytest.raises(ValueError, match=r"an image's 25 tokens must run in one pass.*max_num_batched_tokens"):
+        LLM(folder, drafter="none", max_num_batched_tokens=24).chat(about(make_image()), params)
+    llm = LLM(folder, drafter="ngram", num_speculative_tokens=4, max_num_batched_tokens=25)
+    messages = [{"role": "user", "content": [{"type": "image", "image": make_image(seed)} for seed in (0, 1)]}]
+    [_, cold] = llm.chat([about(text="Hi"), messages], params)
+    pool = llm._runner.engine.scheduler.pool
+    monkeypatch.setattr(pool, "find", lambda hashes, real=pool.find: real(hashes[:1]))  # as if the rest were evicted
+    [warm] = llm.chat(messages, params)
+    assert warm.num_cached_tokens == 16 and warm.prompt_token_ids[15:17] == [IMAGE_TOKEN] * 2
+    assert token_ids([warm]) == token_ids([cold])
+
+
+def test_images_that_would_be_computed_wrongly_are_refused_and_text_works(llm, monkeypatch):
+    inner = llm._runner.engine.model.module.model
+
+    def forward(real=inner.forward, **inputs):
+        pixels = inputs.get("pixel_values")
+        return real(**inputs, **({} if pixels is None else {"brightness": pixels.mean()}))
+
+    monkeypatch.setattr(inner, "forward", forward)
+    with pytest.raises(ValueError, match="images are not supported for this model, which hands its decoder brightness"):
         llm.chat(about(make_image()), greedy(4))
     assert len(llm.chat(about(), greedy(4))[0].outputs[0].token_ids) == 4
 

@@ -167,6 +167,11 @@ class TestLinear:
         out = layer.on(ops, weight_type)()
         assert not out[0].any() and not out[:, 0].any()
 
+    @pytest.mark.parametrize("shape", [(1, 5), (1, 3, 2, 64), (70, 1000)], ids=str)
+    def test_a_norm_by_itself_matches_the_twin(self, ops, shape):
+        x, norm = torch.randn(shape), Norm(torch.randn(shape[-1]), 0.1)
+        assert_close(ops.norm(x, norm), ops.twin().norm(x, norm))
+
     def test_swiglu_holds_for_large_gates(self, ops):
         layer = Layer(41, 1, [1, 1], "gated")
         layer.x, layer.parts = torch.linspace(-200, 200, 41)[:, None], [torch.ones(1, 1)] * 2
@@ -285,6 +290,16 @@ class TestCache:
             case.kv.data[expected.data.isnan() & (case.kv.data == 0)] = NAN
         assert_close(case.kv.data, expected.data, equal_nan=True)
 
+    @each_kv_type
+    @pytest.mark.parametrize(("num_heads", "head_dim"), [(2, 7), (5, 48), (1, 512)])
+    def test_store_takes_rows_that_lie_apart(self, ops, kv_type, num_heads, head_dim):
+        batch = Batch.build([(random_tree(9, 0), 11, [2, 0]), (chain(3), 0, [3])])
+        keys, _, values = torch.randn(12, 3 * num_heads * head_dim).chunk(3, dim=1)
+        kv = KvHeads(poisoned_cache(num_heads, 4, head_dim, kv_type).data.zero_(), head_dim)
+        ops.twin().store(keys, values, batch, expected := copy_of(kv))
+        ops.store(keys, values.contiguous(), batch, kv)
+        assert_same_bits(kv.data, expected.data)
+
     def test_a_16_bit_cache_saturates(self, ops):
         case = Sequences(ops, Heads(1, 1, 16), torch.float16, [(chain(16), 0)])
         case.store(ops, case.qkv.sign() * 1e9, case.batch, case.kv)
@@ -333,9 +348,25 @@ class TestAttention:
         later, rows = Batch.build([(*case.sequences[0], 8), (*case.sequences[1], 1)]), [*range(8, 13), *range(14, 19)]
         assert_same_bits(case.run(case.qkv[rows], later, case.kv, 0), whole[rows])
 
+    @pytest.mark.parametrize(("cap", "has_sinks"), [(2.0, False), (0.0, True), (50.0, True)])
+    def test_caps_and_sinks_match_the_twin(self, ops, cap, has_sinks):
+        case = Sequences(ops, Heads(6, 2, 24), torch.float16, [(random_tree(13, 1), 26), (chain(2), 0)])
+        sinks = torch.tensor([-90.0, -1, 0, 2, 9, 90]) if has_sinks else None
+        arguments = case.store(ops, case.qkv, case.batch, case.kv), case.batch, case.kv, 0.7, 9
+        changed = ops.attend(*arguments, False, cap, sinks)
+        assert_close(changed, ops.twin().attend(*arguments, False, cap, sinks), rtol=0, atol=5e-5)
+        assert relative_error(changed, ops.attend(*arguments)) > 0.1
+
+    def test_a_row_before_the_floor_sees_itself(self, ops):
+        case = Sequences(ops, Heads(2, 1, 16), torch.float32, [(chain(5), 1)])
+        queries, batch = case.store(ops, case.qkv, case.batch, case.kv), Batch.build([(*case.sequences[0], 0, 4)])
+        attended = ops.attend(queries, batch, case.kv, 0.2, 0)
+        assert_close(attended, ops.twin().attend(queries, batch, case.kv, 0.2, 0))
+        assert_close(attended[:3, :16], case.qkv[:3, -16:])
+
     def test_the_widest_head_with_scores_far_apart(self, ops):
-        case = Sequences(ops, Heads(6, 1, 256), torch.float16, [(random_tree(5, 0), 30)])
-        arguments = case.store(ops, case.qkv, case.batch, case.kv), case.batch, case.kv, 3.0, 0
+        case = Sequences(ops, Heads(6, 1, 512), torch.float16, [(random_tree(5, 0), 30)])
+        arguments = case.store(ops, case.qkv, case.batch, case.kv), case.batch, case.kv, 2.0, 0
         assert_close(ops.attend(*arguments), ops.twin().attend(*arguments), rtol=0, atol=2e-4)
 
     @each_kv_type

@@ -38,9 +38,10 @@ def reference_logprobs(reference, result):
     return reference(tokens, logits_to_keep=len(answer)).logits[0].log_softmax(1)
 
 
-def test_float32_matches_transformers(reference):
+@pytest.mark.parametrize("model_impl", ["native", "transformers"])
+def test_float32_matches_transformers(reference, model_impl):
     chats = [*CHATS[:2], [{"role": "user", "content": "What is the capital of France?"}]]
-    with plain(MODEL, dtype="float32") as llm:
+    with plain(MODEL, dtype="float32", model_impl=model_impl) as llm:
         results = llm.chat(chats, SamplingParams(temperature=0, max_tokens=32, logprobs=5))
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     for chat, result in zip(chats, results, strict=True):

@@ -4,10 +4,10 @@ A *row* is a token in a batch, a *position* its place in the text, and a *slot* 
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -75,6 +75,9 @@ class Images(NamedTuple):
     embeddings: Tensor  # [image rows, hidden]
     digest: bytes
     rope_positions: Tensor | None  # [axes, prompt tokens], for a model that places image rows on a grid
+    blocks: tuple[range, ...] = ()  # positions that see each other both ways, and so must run in one pass
+    block_windows: frozenset[int] = frozenset()  # of the layers in which they do
+    extras: tuple[tuple[str, Any], ...] = ()  # more arguments of the model's decoder
 
 
 class Segment(NamedTuple):
@@ -110,16 +113,26 @@ class Batch(NamedTuple):
 
     def embed_images(self, embeddings: Tensor) -> Tensor:
         """Overwrite the rows of [rows, hidden] token embeddings that are part of an image."""
+        for images, rows, index in self.image_rows():
+            if images.embeddings.shape[1] == embeddings.shape[1]:
+                embeddings[rows] = images.embeddings[index]
+        return embeddings
+
+    def image_rows(self) -> Iterator[tuple[Images, Tensor, Tensor]]:
+        """For each sequence that shows images in this pass: those rows, and their indices among its image rows."""
+        for segment, own in self.spans():
+            if (images := segment.images) is not None and segment.num_committed <= images.positions[-1]:
+                positions = self.positions[own].long()
+                index = torch.searchsorted(images.positions, positions).clamp_(max=len(images.positions) - 1)
+                [found] = (images.positions[index] == positions).nonzero(as_tuple=True)
+                if len(found):
+                    yield images, found + own.start, index[found]
+
+    def spans(self) -> Iterator[tuple[Segment, slice]]:
+        """Each segment, with its rows."""
         end = 0
         for segment in self.segments:
-            start, end = end, end + len(segment.tree) - segment.num_earlier
-            images = segment.images
-            if images is not None and images.embeddings.shape[1] == embeddings.shape[1]:
-                positions = self.positions[start:end].long()
-                index = torch.searchsorted(images.positions, positions).clamp_(max=len(images.positions) - 1)
-                found = images.positions[index] == positions
-                embeddings[start:end][found] = images.embeddings[index[found]]
-        return embeddings
+            yield segment, slice(end, end := end + len(segment.tree) - segment.num_earlier)
 
     @classmethod
     def build(cls, segments: Sequence[Segment | tuple[Tree, int, Sequence[int]]]) -> Self:

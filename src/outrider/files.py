@@ -1,4 +1,4 @@
-"""Where Outrider keeps its cache, and how it writes any file."""
+"""Where Outrider keeps its cache, and how it reads small files and writes any."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 
 def cache_folder() -> Path:
@@ -32,6 +33,19 @@ def remove_leftovers(path: Path) -> None:
     """Remove what a killed `atomic_path` left of this file, whose name may be a pattern."""
     for leftover in path.parent.glob(f".{path.stem}.{'[0-9a-f]' * 8}{path.suffix}"):
         leftover.unlink(missing_ok=True)
+
+
+def read_optional_json(path: Path, remedy: str = "download the model again") -> dict[str, Any]:
+    """Empty if there is no such file."""
+    if not path.is_file():
+        return {}
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, OSError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged ({error}); {remedy}") from error
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} is damaged (it is not a JSON object); {remedy}")
+    return value
 
 
 def write_json(path: Path, value: object) -> None:

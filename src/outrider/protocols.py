@@ -24,7 +24,9 @@ class Model(Protocol):
     vocab_size: int
     hidden_size: int
     streamed_bytes: int  # the weights that a pass of one row reads
-    head: Weights
+
+    @property
+    def head(self) -> Weights: ...
 
     def embed(self, tokens: Tensor) -> Tensor:
         """[rows, hidden]"""

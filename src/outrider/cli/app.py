@@ -15,8 +15,11 @@ from outrider.cli import terminal
 from outrider.cli.bench import bench
 from outrider.cli.chat import chat
 from outrider.cli.check import check
+from outrider.cli.export import export
+from outrider.cli.extract import extract
 from outrider.cli.generate import generate
 from outrider.cli.serve import serve
+from outrider.cli.train import train
 
 _FAILED, _MISTAKE, _PIPE_CLOSED = 1, 2, 141
 
@@ -86,6 +89,6 @@ def run(arguments: Sequence[str] | None) -> None:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
-    for command in (generate, chat, serve, bench, check):
+    for command in (generate, chat, serve, bench, check, extract, train, export):
         app.command(cls=_Command)(command)
     app(args=arguments, prog_name="outrider")

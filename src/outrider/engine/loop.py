@@ -51,6 +51,9 @@ class Engine:
             self._taps = Taps(drafter.taps, torch.empty(shape, dtype=torch.float32))
 
     def add(self, request: Request) -> None:
+        longest = max(map(len, request.images.blocks), default=0) if request.images else 0
+        if longest > self.scheduler.max_rows:
+            raise ValueError(f"an image's {longest} tokens must run in one pass; raise max_num_batched_tokens to that")
         self.scheduler.waiting.append(request)
 
     def abort(self, request: Request) -> None:

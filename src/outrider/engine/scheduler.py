@@ -14,6 +14,15 @@ def pages_for(num_tokens: int) -> int:
     return -(-num_tokens // PAGE_SIZE)
 
 
+def _chunk_size(request: Request, most: int) -> int:
+    """Short of any image that would be cut, if its tokens see each other both ways."""
+    end = request.num_committed + min(most, request.num_pending)
+    for block in request.images.blocks if request.images else ():
+        if block.start < end < block.stop:
+            end = max(block.start, request.num_committed)
+    return end - request.num_committed
+
+
 class Scheduler:
     def __init__(self, pool: PagePool, max_num_seqs: int, max_rows: int, prefix_caching: bool) -> None:
         self.pool = pool
@@ -35,10 +44,11 @@ class Scheduler:
         prefilling = deque(request for request in self.running if not request.is_decoding)
         while rows > 0:
             request = prefilling.popleft() if prefilling else None if preempted else self._admit(drafter)
-            if request is None:
+            # With no room for an image, nothing more is admitted, so the rows come free as answers end.
+            if request is None or not (count := _chunk_size(request, rows)):
                 break
-            work.append((request, min(rows, request.num_pending)))
-            rows -= work[-1][1]
+            work.append((request, count))
+            rows -= count
         return work
 
     def reserve(self, request: Request, num_rows: int) -> int:

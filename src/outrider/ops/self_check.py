@@ -33,11 +33,15 @@ def _exercise(ops: Ops, weight_type: str) -> dict[str, Tensor]:
     queries = ops.rope_and_store(random(4, 4 * 64), angles, None, batch, kv)
     logits, filters = random(1, 100), SamplingParams(top_p=0.9)
     attended, top = ops.attend(queries, batch, kv, 0.125, 0), ops.top_tokens(logits, 4)
+    ops.store(random(4, 64), random(4, 64), batch, kv)
+    capped = ops.attend(queries, batch, kv, 0.125, 0, False, 2.0, random(2))
     ops.move_slots([(0, 31), (1, 0)], kv)
     return {
         "linear": ops.linear(x, weights, norm),
         "linear of one row": ops.linear(x[-1:], weights, norm),
         "attention": attended,
+        "attention with a cap and sinks": capped,
+        "norm": ops.norm(x, norm),
         "moving slots": kv.data,
         "sampling": torch.tensor([ops.sample(logits[0], filters, 1, position) for position in range(3)]),
         "top tokens": top.tokens,

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider.config import SamplingParams
-from outrider.models.weights import read_json
+from outrider.files import read_optional_json
 from outrider.server.errors import ApiError
 from outrider.server.options import DEFAULTED_FIELDS, ServerOptions
 from outrider.server.protocol import GenerationRequest, Object, ResponseFormat
@@ -22,7 +22,7 @@ _SAME_NAME = (
 def default_sampling(folder: Path, options: ServerOptions) -> dict[str, Any]:
     """The flags' values, and then the model's own."""
     path = folder / "generation_config.json"
-    config = read_json(path) if options.generation_config == "auto" and path.is_file() else {}
+    config = read_optional_json(path) if options.generation_config == "auto" else {}
     config = {**config, "max_tokens": config.get("max_new_tokens")}
     defaults = {name: config[name] for name in DEFAULTED_FIELDS if config.get(name) is not None} | options.sampling
     try:

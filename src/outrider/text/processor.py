@@ -7,6 +7,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from outrider.files import read_optional_json
 from outrider.text.messages import Found
 from outrider.text.tokenizer import Tokenizer
 
@@ -100,8 +101,5 @@ class Processor:
 
 def _read_template(folder: Path) -> str | None:
     """Older processors keep a template apart from the tokenizer's, which then may not know of images."""
-    from outrider.models.weights import read_json
-
-    path = folder / "chat_template.json"
-    template = read_json(path).get("chat_template") if path.is_file() else None
+    template = read_optional_json(folder / "chat_template.json").get("chat_template")
     return template if isinstance(template, str) and not (folder / "chat_template.jinja").is_file() else None

@@ -16,7 +16,7 @@ from typing import Any
 
 import tokenizers
 
-from outrider.files import atomic_path, cache_folder
+from outrider.files import atomic_path, cache_folder, read_optional_json
 
 _CACHE_FORMAT = 1
 _VOCABULARY_FILES = (
@@ -144,15 +144,7 @@ def _write_cache(path: Path, pipeline: str, settings: Settings) -> None:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    try:
-        value = json.loads(path.read_bytes())
-    except (ValueError, OSError) as error:
-        raise ValueError(f"{path} is damaged ({error}); {_REMEDY}") from error
-    if not isinstance(value, dict):
-        raise ValueError(f"{path} is damaged (it is not a JSON object); {_REMEDY}")
-    return value
+    return read_optional_json(path, _REMEDY)
 
 
 def _load_with_transformers(folder: Path, trust_remote_code: bool) -> Any:

@@ -7,6 +7,7 @@ layer's keys need nothing special.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -41,7 +42,7 @@ class Mask:
     """Stands for a mask while surveying. A model that computes with its mask fails on this."""
 
     allows: Callable[..., Tensor]
-    stated_window: int | None  # None if it states a span that is no sliding window
+    span: int | None  # of a window or a chunk, if it is stated
 
     def __getitem__(self, index: tuple[object, ...]) -> "Mask":
         if any(part not in (slice(None), slice(0, None)) for part in index):
@@ -51,8 +52,8 @@ class Mask:
     def sees(self, rows: Tensor, columns: Tensor) -> Tensor:
         return self.allows(torch.tensor(0), torch.tensor(0), rows, columns)
 
-    def window(self) -> int:
-        """0 for causal attention over everything."""
+    def window(self, claimed: int | None) -> int:
+        """0 for causal attention over everything. `claimed` is what the layer tells its attention function."""
         if self.sees(torch.arange(4), torch.arange(4) + 1).any():
             raise UnfitError("attends to later tokens")
         counts = []
@@ -60,7 +61,7 @@ class Mask:
             try:
                 seen = self.sees(torch.tensor(row), torch.arange(row + 1))
             except IndexError:  # it also marks the images of this very pass, so it cannot be asked of other rows
-                counts.append(-1 if self.stated_window is None else self.stated_window)
+                counts.append(claimed or 0 if self.span in (None, claimed) else -1)
                 continue
             count = int(seen.sum())
             counts.append(0 if count > row else count if count and seen[-count:].all() else -1)
@@ -95,8 +96,8 @@ def survey(context: Context, configs: list[Any], run: Callable[[], object]) -> t
     seen = context.seen_calls = []
     with selected(configs, SURVEY):
         run()
-    windows = {id(mask): mask.window() for mask in {id(mask): mask for _, _, mask in seen if mask}.values()}
-    return tuple(Call(num_kv_heads, width, windows.get(id(mask), 0)) for num_kv_heads, width, mask in seen)
+    window_of = cache(lambda mask, claimed: mask.window(claimed) if mask else 0)
+    return tuple(Call(num_kv_heads, width, window_of(*masking)) for num_kv_heads, width, *masking in seen)
 
 
 def _survey(
@@ -111,7 +112,7 @@ def _survey(
         raise UnfitError("attends to other things than one key and value for each token")
     if (width := max(key.shape[3], value.shape[3])) > MAX_HEAD_WIDTH:
         raise UnfitError(f"has attention heads wider than {MAX_HEAD_WIDTH}")
-    getattr(module, ATTRIBUTE).seen_calls.append((key.shape[1], width, attention_mask))
+    getattr(module, ATTRIBUTE).seen_calls.append((key.shape[1], width, attention_mask, kwargs.get("sliding_window")))
     scale = kwargs.get("scaling")
     out = functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
     return out.transpose(1, 2).contiguous(), None
@@ -136,7 +137,13 @@ def _paged(
     if (sinks := s_aux if sinks is None else sinks) is not None:
         sinks = sinks.reshape(num_heads).float().contiguous()
     scale = key_width**-0.5 if scaling is None else scaling
-    out = ops.attend(_rows(query, num_rows, width), batch, kv, scale, window, False, softcap or 0.0, sinks)
+    queries = _rows(query, num_rows, width)
+    out = ops.attend(queries, batch, kv, scale, window, False, softcap or 0.0, sinks)
+    for block in context.blocks:
+        if window in block.windows:
+            out[block.rows] = ops.attend(
+                queries[block.rows], block.batch, kv, scale, window, True, softcap or 0.0, sinks
+            )
     out = out.view(1, num_rows, num_heads, width)
     return out if value_width == width else out[..., :value_width].contiguous(), None
 
@@ -149,11 +156,8 @@ def _rows(heads: Tensor, num_rows: int, width: int) -> Tensor:
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
-def _mask(mask_function: Callable[..., Tensor], config: Any, local_size: int | None = None, **kwargs: Any) -> Mask:
-    slides = local_size in (None, getattr(config, "sliding_window", None))
-    return Mask(mask_function, local_size or 0 if slides else None)
-
-
 AttentionInterface.register(PAGED, _paged)
 AttentionInterface.register(SURVEY, _survey)
-AttentionMaskInterface.register(SURVEY, _mask)
+AttentionMaskInterface.register(
+    SURVEY, lambda mask_function, local_size=None, **kwargs: Mask(mask_function, local_size)
+)

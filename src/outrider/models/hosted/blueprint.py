@@ -81,6 +81,8 @@ class HostedBlueprint:
         self._sketch_ops = sketch.SketchOps(self._ops)
         context = Context(cast(Ops, self._sketch_ops))
         self._adapt(model, context, "float32")
+        if not isinstance(getattr(text, "hidden_size", None), int):
+            raise attention.UnfitError("has no single hidden size")
         with torch.inference_mode():
             parts = find_parts(model, getattr(text, "num_hidden_layers", 0), text.hidden_size)
             verdict = probe.choose_layout(model, context, parts, length)

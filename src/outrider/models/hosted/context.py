@@ -1,8 +1,8 @@
 """What a hosted model's modules can reach during a pass. Transformers' signatures have no room to pass it down."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,12 +35,21 @@ class Memo:
         return compute()
 
 
+class Block(NamedTuple):
+    """Rows of an image that see each other both ways, in the layers with these windows."""
+
+    rows: slice
+    batch: Batch
+    windows: frozenset[int]
+
+
 @dataclass
 class Context:
     ops: Ops
     batch: Batch | None = None
     cache: Cache | None = None
     calls: Iterator[Any] | None = None  # of attention, that the pass has yet to make
+    blocks: Sequence[Block] = ()
     memo: Memo | None = None
     recorder: Any = None
     seen_calls: list[Any] = field(default_factory=list)  # while surveying

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,7 +73,7 @@ class HostedModel:
         for name in self.layout.mixers:
             del self.module.get_submodule(name).forward
 
-    @cached_property
+    @property
     def head(self) -> Weights:
         forward = self.module.get_output_embeddings().forward
         if not isinstance(forward, Matmuls):
@@ -117,12 +117,10 @@ class HostedModel:
 
     def _run_modules(self, cache: Cache, taps: tuple[int, ...], batch: Batch, inputs: Sequence[Tensor]) -> list[Tensor]:
         def run(*args: Any, **kwargs: Any) -> Any:
-            if (embeddings := kwargs.get("inputs_embeds")) is not None:
-                batch.embed_images(embeddings[0])
-            return self._run_decoder(*args, **kwargs)
+            return self._run_decoder(*args, **images.show(batch, kwargs))
 
         context, self._taps = self.context, taps
-        context.batch, context.cache = batch, cache
+        context.batch, context.cache, context.blocks = batch, cache, images.blocks_in(batch)
         context.calls = ((batch, kv, call.window) for kv, call in zip(cache.layers, self.layout.calls, strict=True))
         positions = {"position_ids": inputs[1]} if self.layout.takes_positions else {}
         try:
@@ -130,7 +128,7 @@ class HostedModel:
             assert next(context.calls, None) is None
         finally:
             context.batch = context.cache = context.calls = None
-            self._taps = ()
+            self._taps = context.blocks = ()
         return list(outputs)
 
     def final_norm(self, states: Tensor) -> Tensor:
@@ -151,7 +149,10 @@ class HostedModel:
                 return self.reach_decoder(lambda *args, **kwargs: kwargs, **given, use_cache=False)
 
         with torch.inference_mode(), self._features.keyed(digest):
-            return images.read(reach, tokens, inputs, digest)
+            found = images.read(reach, tokens, inputs, digest, {call.window for call in self.layout.calls} or {0})
+        if self.layout.cache_name and (found.blocks or found.extras):
+            raise images.refusal("needs more than their embeddings, and runs on its own attention")
+        return found
 
     def reach_decoder(self, run: Callable[..., Any], **inputs: Any) -> Any:
         """Run the model as far as its decoder, and return what `run` makes of the decoder's arguments."""
@@ -207,4 +208,4 @@ def _inputs(batch: Batch) -> list[Tensor]:
 
 
 def _shows_images(batch: Batch) -> bool:
-    return any(one.images is not None and one.num_committed <= one.images.positions[-1] for one in batch.segments)
+    return any(batch.image_rows()) or bool(images.blocks_in(batch))

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from outrider.files import read_optional_json
 from outrider.text.replies.events import ReplyParser
 from outrider.text.replies.grammars import call_rules, grammar, json_rule
-from outrider.text.replies.model_files import added_tokens, read_json, template_text
+from outrider.text.replies.model_files import added_tokens, template_text
 from outrider.text.replies.parser import CallStyle, MarkerParser
 from outrider.text.replies.template_parser import CALLS_FIELD, REASONING_FIELDS, TemplateParser
 from outrider.text.replies.thinking import Thinking
@@ -61,7 +62,7 @@ class ReplyFormat:
         """Read the format from a model's folder. `chat_template` is the text of one that replaces the model's."""
         _check_choice("tool_call_parser", tool_call_parser, TOOL_CALL_PARSERS)
         _check_choice("reasoning_parser", reasoning_parser, REASONING_PARSERS)
-        config = read_json(folder / "tokenizer_config.json")
+        config = read_optional_json(folder / "tokenizer_config.json")
         text = chat_template or template_text(folder, config)
         style = TOOL_CALL_PARSERS[tool_call_parser] if tool_call_parser else _style_of(text)
         thinking = REASONING_PARSERS[reasoning_parser] if reasoning_parser else _thinking_of(text)

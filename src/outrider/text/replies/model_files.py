@@ -1,20 +1,9 @@
 """Read what a model's folder says about its replies."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-
-def read_json(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    try:
-        value = json.loads(path.read_bytes())
-    except (ValueError, OSError) as error:
-        raise ValueError(f"{path} is damaged ({error}); download the model again") from error
-    if not isinstance(value, dict):
-        raise ValueError(f"{path} is damaged (it is not a JSON object); download the model again")
-    return value
+from outrider.files import read_optional_json
 
 
 def template_text(folder: Path, config: dict[str, Any]) -> str:
@@ -33,6 +22,6 @@ def template_text(folder: Path, config: dict[str, Any]) -> str:
 def added_tokens(folder: Path, config: dict[str, Any]) -> list[dict[str, Any]]:
     """Entries with `id`, `content` and `special`. Either file can make a token special."""
     tokens = {int(key): entry | {"id": int(key)} for key, entry in config.get("added_tokens_decoder", {}).items()}
-    for entry in read_json(folder / "tokenizer.json").get("added_tokens", []):
+    for entry in read_optional_json(folder / "tokenizer.json").get("added_tokens", []):
         tokens[entry["id"]] = entry | {"special": entry.get("special") or tokens.get(entry["id"], {}).get("special")}
     return list(tokens.values())
