@@ -250,7 +250,7 @@ def test_minutes_count_recorded_work_and_not_the_pause(runner, tmp_path, monkeyp
     ticks = count()
     for module in ("job", "writer"):
         monkeypatch.setattr(f"outrider.jobs.train.{module}.perf_counter", lambda: next(ticks) / 4)
-    flags = {"steps": None, "minutes": 1.5, "recipe": {"num_answers": None, "generate_share": 0.9, "max_tokens": 9}}
+    flags = {"steps": None, "minutes": 1.5, "recipe": {"num_answers": None, "generate_share": 0.9, "max_epochs": 999}}
     expected, _ = train(runner, tmp_path / "whole", **flags)
     assert 81 <= expected["answers"]["seconds"] < 85
     assert expected["answers"]["seconds"] + expected["training"]["seconds"] == pytest.approx(90, abs=0.5)
