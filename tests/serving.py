@@ -1,9 +1,11 @@
 """Real server processes for tests.
 
 Run as a program, this is `outrider` with a model that obeys a request's cache_salt: "say:TEXT" makes it write TEXT,
-"slow" stretches each step that the request is in, and "die" breaks the engine.
+"slow" stretches each step that the request is in, and "die" breaks the engine. A file of hidden states whose name
+starts with "full" meets a full disk, and one of 77 tokens takes half a second to write.
 """
 
+import errno
 import json
 import os
 import re
@@ -132,8 +134,24 @@ def _obey_salts(folder):
     accept._sample, loop.Engine.step = scripted_sample, scripted_step
 
 
+def _script_disk():
+    write = Path.write_bytes
+
+    def scripted_write(path, data):
+        if path.suffix == ".safetensors" and b'"shape":[77]' in data[:400]:
+            write(path, b"")
+            time.sleep(0.5)
+        if path.name.startswith(".full"):
+            write(path, data[:10])
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return write(path, data)
+
+    Path.write_bytes = scripted_write
+
+
 if __name__ == "__main__":
     from outrider.cli import main
 
     _obey_salts(Path(sys.argv[2]))
+    _script_disk()
     main()

@@ -454,3 +454,10 @@ def test_the_load_test_runs(server, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(done.stdout)
     assert [row["identical"] for row in report["load"]] == [True, True] and report["soak"]["lost"] == 0
+
+
+def test_kv_transfer_params_need_the_extraction_method(server):
+    body = {"prompt": "a", "max_tokens": 1}
+    assert "kv_transfer_params" not in server.call(TEXT, body | {"kv_transfer_params": {}}).json
+    refused = server.call(TEXT, body | {"kv_transfer_params": {"include_output_tokens": True}})
+    assert (refused.status, refused.json["error"]["param"]) == (400, "kv_transfer_params")

@@ -132,7 +132,8 @@ def _parameter(name: str, heading: str, kind: Any, metavar: str | None, text: st
     spelling = flag_name(name)
     if kind is bool and getattr(EngineOptions if heading == "Engine" else SamplingParams, name):
         spelling += "/" + flag_name(f"no_{name}")
-    option = typer.Option(spelling, metavar=metavar, help=text, rich_help_panel=heading, show_default=False)
+    aliases = [f"--{name}"] if name == "speculative_config" else []  # as speculators' launcher spells it
+    option = typer.Option(spelling, *aliases, metavar=metavar, help=text, rich_help_panel=heading, show_default=False)
     annotation = Annotated[kind | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 

@@ -10,6 +10,7 @@ import typer
 from outrider.cli import terminal
 from outrider.cli.flags import SAMPLING_FLAGS, Flags, Model, with_shared_flags
 from outrider.cli.startup import load_weights, open_runner
+from outrider.config.extraction import from_configs
 from outrider.server.listener import address_of, is_loopback, listen
 from outrider.server.options import DEFAULTED_FIELDS, ServerOptions
 
@@ -47,6 +48,10 @@ def serve(
     max_body_bytes: Annotated[int, _flag("N", "Largest request body.")] = ServerOptions.max_body_bytes,
     max_pending: Annotated[int, _flag("N", "Most answers running or queued.")] = ServerOptions.max_pending,
     shutdown_timeout: Annotated[float, _flag("SECONDS", "Longest drain.")] = ServerOptions.shutdown_timeout,
+    kv_transfer_config: Annotated[
+        str | None,
+        _flag("JSON", "Where method extract_hidden_states saves.", "--kv-transfer-config", "--kv_transfer_config"),
+    ] = None,
     flags: Flags,
 ) -> None:
     """Serve the OpenAI API, with /health, /metrics and a web page.
@@ -54,6 +59,9 @@ def serve(
     Sampling flags set the defaults for requests that leave those fields out. Without them, the model's
     generation_config.json decides, and failing that the temperature is 1, as in the OpenAI API.
     """
+    extraction = from_configs(flags.given.get("speculative_config"), kv_transfer_config)
+    if extraction is not None:  # the method drafts nothing, so the engine never hears of it
+        flags = Flags({"drafter": "none", **flags.given, "speculative_config": None})
     engine_options = flags.engine_options(model, seed=flags.given.get("seed"))
     options = ServerOptions(
         names=tuple(served_model_name or [model]),
@@ -70,6 +78,7 @@ def serve(
         max_body_bytes=max_body_bytes,
         max_pending=max_pending,
         shutdown_timeout=shutdown_timeout,
+        extraction=extraction,
     )
     if missing := [name for name in _PACKAGES if find_spec(name) is None]:
         raise ValueError(f"the server needs {', '.join(missing)}; install the extra: pip install 'outrider[serve]'")

@@ -12,6 +12,9 @@ from outrider.config.speculation import Speculation
 
 logger = logging.getLogger("outrider")
 
+EXTRACTION_METHOD = "extract_hidden_states"
+
+_EXAMPLE = '{"method": "suffix"}'
 _BUILT_IN_METHODS = {"lookup": "lookup", "ngram": "ngram", "ngram_gpu": "ngram", "suffix": "suffix"}
 _MODEL_METHODS = ("draft_model", "eagle", "eagle3", "dflash")
 _UNSUPPORTED_METHODS = ("dspark", "dfly", "medusa", "mlp_speculator")
@@ -38,7 +41,7 @@ _READ_BY = {
     "suffix_decoding_corpus_tokens": ("suffix", "lookup"),
 }
 # These tune vLLM's own machinery, and cannot change the distribution of the text.
-_IDLE_KEYS = (
+IDLE_KEYS = (
     "attention_backend",
     "code_revision",
     "disable_padded_drafter_batch",
@@ -77,7 +80,7 @@ _LOSSY_KEYS = (
 
 def from_speculative_config(value: object) -> Speculation:
     config = _read(value)
-    _refuse_unhonoured(config)
+    refuse_unhonoured(config)
     subfolder = _subfolder(config)
     drafter = _drafter(config) if subfolder is None else f"./{subfolder}"
     shortest, longest = _lookup_range(config)
@@ -95,34 +98,50 @@ def from_speculative_config(value: object) -> Speculation:
         revision=_revision(config, drafter),
         subfolder=subfolder,
     )
-    idle = [key for key in config if key in _IDLE_KEYS or drafter not in _READ_BY.get(key, (drafter,))]
+    idle = [key for key in config if key in IDLE_KEYS or drafter not in _READ_BY.get(key, (drafter,))]
     count = "suffix_decoding_max_cached_requests"
     if config.get(count) and count not in idle:  # The corpus is bounded in tokens, so only 0 has a meaning.
         idle.append(count)
-    if idle:
-        logger.warning("speculative_config: these vLLM settings have no effect here: %s", ", ".join(idle))
+    warn_of_idle(idle)
     return speculation
 
 
-def _read(value: object) -> dict[str, Any]:
+def read_settings(name: str, value: object, example: str = _EXAMPLE) -> dict[str, Any]:
     """The settings that are not null, with underscores in their keys."""
+    return {key: setting for key, setting in _parsed(name, value, example).items() if setting is not None}
+
+
+def warn_of_idle(keys: list[str]) -> None:
+    if keys:
+        logger.warning("speculative_config: these vLLM settings have no effect here: %s", ", ".join(keys))
+
+
+def _parsed(name: str, value: object, example: str) -> dict[str, Any]:
     if isinstance(value, str):
         try:
             value = json.loads(value)
         except (ValueError, RecursionError) as error:
-            raise ValueError(
-                f'speculative_config is not valid JSON ({error}); write it like {{"method": "suffix"}}'
-            ) from None
+            raise ValueError(f"{name} is not valid JSON ({error}); write it like {example}") from None
     if not isinstance(value, Mapping):
-        raise checks.invalid("speculative_config", "a dict or a JSON object", value)
+        raise checks.invalid(name, "a dict or a JSON object", value)
     config = {str(key).replace("-", "_"): setting for key, setting in value.items()}
     if len(config) < len(value):
-        raise ValueError("speculative_config spells a key both with hyphens and with underscores; keep one")
-    checks.refuse_unknown("speculative_config", config, _TRANSLATED_KEYS + _IDLE_KEYS + _LOSSY_KEYS)
-    return {key: setting for key, setting in config.items() if setting is not None}
+        raise ValueError(f"{name} spells a key both with hyphens and with underscores; keep one")
+    return config
 
 
-def _refuse_unhonoured(config: dict[str, Any]) -> None:
+def _read(value: object) -> dict[str, Any]:
+    config = _parsed("speculative_config", value, _EXAMPLE)
+    if config.get("method") == EXTRACTION_METHOD:
+        raise ValueError(
+            f"speculative_config: method {EXTRACTION_METHOD!r} is for `outrider serve` only; "
+            "use SamplingParams(hidden_state_layers=...) in Python, or `outrider extract` to write files"
+        )
+    checks.refuse_unknown("speculative_config", config, _TRANSLATED_KEYS + IDLE_KEYS + _LOSSY_KEYS)
+    return read_settings("speculative_config", config)
+
+
+def refuse_unhonoured(config: dict[str, Any]) -> None:
     for key, value in config.items():
         if key in _LOSSY_KEYS or (key == "rejection_sample_method" and value in ("synthetic", "fly")):
             raise ValueError(

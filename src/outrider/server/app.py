@@ -43,6 +43,7 @@ class _Page(StaticFiles):
 def create_app(service: Service, *, on_loopback: bool) -> FastAPI:
     app = FastAPI(title="Outrider", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
     _add_post(app, "/v1/chat/completions", ChatRequest, service.chat)
+    _add_post(app, "/v1/chat/completions/render", ChatRequest, service.render)
     _add_post(app, "/v1/completions", CompletionRequest, service.completion)
     _add_post(app, "/tokenize", TokenizeRequest, service.tokenize)
     _add_post(app, "/detokenize", DetokenizeRequest, service.detokenize)

@@ -5,6 +5,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from outrider.config import SamplingParams, checks
+from outrider.config.extraction import Extraction
 
 DEFAULTED_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens")
 
@@ -27,6 +28,7 @@ class ServerOptions:
     max_body_bytes: int = 32 << 20
     max_pending: int = 1024
     shutdown_timeout: float = 30.0
+    extraction: Extraction | None = None
 
     def __post_init__(self) -> None:
         SamplingParams(**self.sampling)

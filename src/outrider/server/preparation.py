@@ -46,6 +46,8 @@ class Preparer:
     def __init__(self, runner: Runner, options: ServerOptions) -> None:
         self._runner, self._options, self._tokenizer = runner, options, runner.tokenizer
         self._defaults = default_sampling(runner.checkpoint.folder, options)
+        if options.extraction is not None:
+            self._defaults["hidden_state_layers"] = options.extraction.layers
         self._format = self._detect_format(options.chat_template)
 
     def completion(self, body: CompletionRequest) -> Plan:
@@ -70,13 +72,9 @@ class Preparer:
         check_tools(body.tools, body.tool_choice)
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs; set logprobs to true", "top_logprobs")
-        fields = {"max_tokens": None} | sampling_fields(body, self._defaults)
-        fields["max_tokens"] = body.max_completion_tokens or fields["max_tokens"]
+        fields = sampling_fields(body, self._defaults) | {"max_tokens": self._longest_reply(body)}
         fields["logprobs"] = body.top_logprobs if body.logprobs else None
-        whole, pictures, reply_format = self.encode_chat(body, conversation, body.add_special_tokens)
-        tokens = self._truncated(whole, body, fields["max_tokens"])
-        if pictures is not None and tokens != whole:
-            raise ApiError("truncate_prompt_tokens cannot cut a prompt with images", "truncate_prompt_tokens")
+        tokens, pictures, reply_format = self.chat_prompt(body, conversation)
         prompt = self._tokenizer.decode(tokens[-self._runner.max_model_len :], skip_special_tokens=False)
         source, fields["structured_outputs"], new_parser = _reading(body, reply_format, prompt)
         if new_parser is not None and reply_format.needs_special_tokens:
@@ -86,6 +84,15 @@ class Preparer:
         last = conversation.messages[-1]
         echo = text_of(last) if body.echo and last["role"] == "assistant" else ""
         return Plan([generation], [echo], self._prediction(fields), new_parser, _ignored(body, reply_format, source))
+
+    def chat_prompt(
+        self, body: ChatRequest, conversation: Conversation
+    ) -> tuple[list[int], Pictures | None, ReplyFormat]:
+        whole, pictures, reply_format = self.encode_chat(body, conversation, body.add_special_tokens)
+        tokens = self._truncated(whole, body, self._longest_reply(body))
+        if pictures is not None and tokens != whole:
+            raise ApiError("truncate_prompt_tokens cannot cut a prompt with images", "truncate_prompt_tokens")
+        return tokens, pictures, reply_format
 
     def encode(self, text: str, add_special_tokens: bool, name: str = "the prompt") -> list[int]:
         check_text_length(name, len(text), self._runner.max_model_len)
@@ -116,6 +123,10 @@ class Preparer:
         if add_special_tokens and pictures is not None:
             raise ApiError("add_special_tokens cannot be used with images; leave it out", "add_special_tokens")
         return self._with_special_tokens(tokens) if add_special_tokens else tokens, pictures, reply_format
+
+    def _longest_reply(self, body: ChatRequest) -> int | None:
+        given = body.max_tokens if "max_tokens" in body.model_fields_set else self._defaults.get("max_tokens")
+        return body.max_completion_tokens or given
 
     def _detect_format(self, template: str | None) -> ReplyFormat:
         return ReplyFormat.detect(

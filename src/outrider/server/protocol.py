@@ -23,7 +23,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "functions": ([],),
     "guided_decoding_backend": ("auto", "guidance"),
     "hidden_state_layers": (),
-    "kv_transfer_params": ({},),
     "length_penalty": (1,),
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
@@ -79,6 +78,11 @@ class Prediction(Body):
     content: str | Items[TextPart]
 
 
+class KvTransferParams(Body):
+    hidden_states_path: str | None = Field(default=None, max_length=4096)
+    include_output_tokens: bool | None = None
+
+
 class ModelRequest(Body):
     model: str | None = None
 
@@ -123,6 +127,7 @@ class GenerationRequest(ModelRequest):
     speculate: bool = True
     cache_salt: Phrase | None = None
     trace: bool = False
+    kv_transfer_params: KvTransferParams | None = None
 
 
 class CompletionRequest(GenerationRequest):

@@ -33,6 +33,7 @@ from outrider.server.protocol import (
     ModelRequest,
     TokenizeRequest,
 )
+from outrider.server.states import Order, StateStore
 from outrider.server.writer import DONE, Writer, event
 
 T = TypeVar("T")
@@ -66,6 +67,7 @@ class Service:
         self.driver = Driver(runner, self.meters)
         self._preparer, self._spelling = Preparer(runner, options), Spelling(runner.tokenizer)
         self._ignored = IgnoredFields()
+        self._states = None if options.extraction is None else StateStore(runner, options.extraction)
         self._workers = ThreadPoolExecutor(4, "outrider-prepare")
         # Apart, so that a slow host holds up only images, a slow grammar only grammars, and neither an answer.
         self._compilers = ThreadPoolExecutor(2, "outrider-compile")
@@ -99,6 +101,14 @@ class Service:
                 with _naming_fields(body, "prompt"):
                     plan = await self._plan(self._preparer.completion, body)
                 await self._answer(request, send, body, plan, arrival)
+
+    async def render(self, request: Request, send: Send) -> None:
+        body = await self._body(request, ChatRequest)
+        with self._places(1, "messages"), _naming_fields(body, "messages"):
+            tokens, _, _ = await self._work(self._preparer.chat_prompt, body, await self._conversation(body.messages))
+            fields = {"model": body.model or self.options.names[0], "token_ids": tokens}
+            response = await self._work(json_response, fields, 200, self._ignored.headers(body))
+        await response(request.scope, request.receive, send)
 
     async def tokenize(self, request: Request, send: Send) -> None:
         body = await self._body(request, TokenizeRequest)
@@ -173,24 +183,42 @@ class Service:
     ) -> None:
         given = request.headers.get("x-request-id", "")
         name = body.request_id or (given if re.fullmatch(r"[!-~]{1,128}", given) else uuid.uuid4().hex)
-        headers = {"X-Request-Id": name} | self._ignored.headers(body, plan.ignored)
+        order = self._order(body, plan)
+        headers = {"X-Request-Id": name} | self._ignored.headers(body, plan.ignored + (order.ignored if order else []))
         job = Job(plan.generations, streams=body.stream, traces=body.trace, arrival=arrival)
         writer = await self._work(Writer, body, plan, job, self._spelling, body.model or self.options.names[0], name)
         self.driver.submit(job)
         try:
             # The status waits for the first token, since the engine may yet refuse the request.
-            updates = await job.take()
+            updates = await self._take(job, writer, order)
             if body.stream:
-                return await self._stream(send, job, writer, updates, headers)
+                return await self._stream(send, job, writer, order, updates, headers)
             while job.num_open:
-                updates += await job.take()
+                updates += await self._take(job, writer, order)
             response = Response(await self._write(writer.whole, updates), 200, headers, "application/json")
             return await response(request.scope, request.receive, send)
         finally:
             self.driver.release(job)
 
+    def _order(self, body: GenerationRequest, plan: Plan) -> Order | None:
+        if self._states is not None:
+            return self._states.order(body, len(plan.generations))
+        if body.kv_transfer_params is not None and body.kv_transfer_params.model_dump(exclude_none=True):
+            message = "kv_transfer_params needs a server with the method extract_hidden_states; leave it out"
+            raise ApiError(message, "kv_transfer_params")
+        return None
+
+    async def _take(self, job: Job, writer: Writer, order: Order | None) -> list[Update]:
+        """The last updates wait for the file, so that a client hears of a failure to write it."""
+        updates = await job.take()
+        if order is not None and not job.num_open:
+            assert self._states is not None
+            await self._states.save(order, job.generations[0])
+            writer.name_states(order.path)
+        return updates
+
     async def _stream(
-        self, send: Send, job: Job, writer: Writer, updates: list[Update], headers: dict[str, str]
+        self, send: Send, job: Job, writer: Writer, order: Order | None, updates: list[Update], headers: dict[str, str]
     ) -> None:
         raw = [(name.lower().encode(), value.encode()) for name, value in (_STREAM_HEADERS | headers).items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw})
@@ -200,7 +228,7 @@ class Service:
             while job.num_open:
                 if data:
                     await send({"type": "http.response.body", "body": data, "more_body": True})
-                updates = await job.take()
+                updates = await self._take(job, writer, order)
                 data = writer.events(updates) if job.num_open else await self._write(writer.events, updates)
         except Exception as error:
             data = event(_as_api_error(error).body()) + DONE

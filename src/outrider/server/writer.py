@@ -1,6 +1,7 @@
 """A job's updates as a response's JSON, whole or in server-sent events."""
 
 import time
+from pathlib import Path
 
 from outrider.llm.updates import Update
 from outrider.server.choices import ChatChoice, TextChoice, prompt_scores
@@ -39,6 +40,10 @@ class Writer:
             prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {"id": f"{prefix}-{name}", "object": kind, "created": int(time.time()), "model": model}
         self._is_first = True
+        self._handle: Object = {}
+
+    def name_states(self, path: Path) -> None:
+        self._handle = {"kv_transfer_params": {"hidden_states_path": str(path)}}
 
     def whole(self, updates: list[Update]) -> bytes:
         updates.sort(key=lambda update: update.index)
@@ -84,7 +89,7 @@ class Writer:
 
     def _closing(self, *, with_usage: bool) -> Object:
         fields = {"usage": self._usage() | usage_details(self._job, self._plan.prediction)} if with_usage else {}
-        return fields | {"metrics": response_metrics(self._job)}
+        return fields | {"metrics": response_metrics(self._job)} | self._handle
 
     def _usage(self) -> Object:
         return usage(self._job, sum(choice.num_tokens for choice in self._choices))
