@@ -14,12 +14,14 @@ from scripted import BUSH, FEW, answer, draft_logits, greedy, ids, plain, random
 from test_cli import outrider
 from tiny import make_model
 from tiny_heads import make_head
-from transformers import AutoModelForCausalLM
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 from transformers.models.mixtral import modeling_mixtral
 
 from outrider import LLM
 from outrider.batch import Batch, Tree
+from outrider.models.blueprint import open_model
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.decoder import Decoder
 from outrider.models.hosted import model as hosted_model
@@ -58,6 +60,25 @@ def test_logits_are_transformers_through_drafts_chunks_and_mixed_batches(tiny, w
         results = comparison.speculate(llm, comparison.some_prompts())
         assert not llm._runner.engine.cache.states
     assert comparison.errors(folder, results).max() < comparison.TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [("gemma2", {"sliding_window": 24}), ("llama4_text", {"attention_chunk_size": 24, "floor_scale": 32})],
+)
+def test_a_span_longer_than_the_probes_texts_holds(tmp_path, model_type, settings):
+    folder = make_architecture(tmp_path, model_type, **settings)
+    results = comparison.speculate(comparison.open_llm(folder), [random_tokens(20), random_tokens(100, 1)])
+    assert comparison.errors(folder, results).max() < comparison.TOLERANCE
+
+
+def test_the_probe_does_not_multiply_by_full_size_experts(tmp_path):
+    AutoConfig.for_model("llama4_text", num_hidden_layers=1, vocab_size=256).save_pretrained(tmp_path)
+    save_file({}, tmp_path / "model.safetensors")
+    with FlopCounterMode(display=False) as counter:
+        blueprint = open_model(Checkpoint.open(tmp_path))
+    assert counter.get_total_flops() < 2 * blueprint.spec.num_parameters  # those of one dense row
+    assert blueprint.weight_bytes("int8") > 3 * blueprint.spec.num_parameters
 
 
 def typical_error(folder, **options):

@@ -81,6 +81,7 @@ class HostedBlueprint:
         self._sketch_ops = sketch.SketchOps(self._ops)
         context = Context(cast(Ops, self._sketch_ops))
         self._adapt(model, context, "float32")
+        sketch.thin_out(model)
         if not isinstance(getattr(text, "hidden_size", None), int):
             raise attention.UnfitError("has no single hidden size")
         with torch.inference_mode():

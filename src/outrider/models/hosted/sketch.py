@@ -76,6 +76,27 @@ def fill(model: Any) -> None:
                     parameter.add_(0.1 * torch.randn(parameter.shape))  # a gate that starts shut would hide its layer
 
 
+class _Stack(Tensor):
+    """Matrices that the model multiplies by itself. At full size, a dense product would take minutes for each pass."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if func is not torch.bmm or kwargs or isinstance(args[0], cls):
+                return func(*args, **(kwargs or {}))
+            x, stack = args
+            picks = torch.randint(stack.shape[1], stack.shape[2:], generator=torch.Generator().manual_seed(0))
+            return x[..., picks] * stack[:, :1] * math.sqrt(stack.shape[2])
+
+
+def thin_out(model: nn.Module) -> None:
+    """Make the large stacks that packing left behind as sparse as the linear layers."""
+    for module in model.modules():
+        for name, parameter in module._parameters.items():
+            if type(parameter) is nn.Parameter and parameter.ndim == 3 and _is_matrix(parameter):
+                module._parameters[name] = Tensor._make_subclass(_Stack, parameter)  # type: ignore[assignment]
+
+
 def _is_matrix(parameter: Tensor) -> bool:
     return parameter.is_floating_point() and parameter.ndim > 1 and parameter.numel() > _LARGEST_FILLED
 
