@@ -77,6 +77,17 @@ def test_every_draft_logit_is_transformers_in_batches_chunks_and_prefix_hits(tmp
         torch.testing.assert_close(row, mtp_logits(model, mtp, [*text, *path], len(text)), atol=2e-4, rtol=0)
 
 
+def test_experts_stored_apart_load_beside_a_target_that_stacks_them(tmp_path):
+    folder, model, mtp = with_mtp(tmp_path, "qwen3_5_moe")
+    save_file(model.state_dict(), folder / "model.safetensors", {"format": "pt"})
+    save_mtp(folder, mtp, layout="qwen", count_key="mtp_num_hidden_layers")
+    with draft_logits() as rows:
+        answer(LLM(folder, drafter="mtp", num_speculative_tokens=2), ids([5, 9, 8]), greedy(5, **FEW))
+    assert rows
+    for (text, path), row in rows.items():
+        torch.testing.assert_close(row, mtp_logits(model, mtp, [*text, *path], len(text)), atol=2e-4, rtol=0)
+
+
 def test_more_layers_than_prompt_tokens(tmp_path):
     folder, _, _ = with_mtp(tmp_path, "three")
     with draft_logits() as rows:

@@ -42,6 +42,12 @@ _LINEAR = {f"linear_{name}": 16 for name in ("key_head_dim", "value_head_dim")} 
     "linear_num_value_heads": 2,
     "layer_types": ["linear_attention", "linear_attention", "full_attention"],
 }
+_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
 _SETTINGS = {
     "llava": {
         "vision_config": {"model_type": "clip_vision_model", "image_size": 20, "patch_size": 4} | _TOWER,
@@ -51,6 +57,8 @@ _SETTINGS = {
     },
     "qwen2_5_vl": {"vision_config": _GRID, "text_config": _TEXT | {"rope_parameters": _ROPE}} | _MARKS,
     "qwen3_5": {"vision_config": _GRID, "text_config": _TEXT | _LINEAR | {"rope_parameters": _ROPE}} | _MARKS,
+    "qwen3_5_moe": {"vision_config": _GRID, "text_config": _TEXT | _LINEAR | _EXPERTS | {"rope_parameters": _ROPE}}
+    | _MARKS,
     "qwen3_vl": {
         "vision_config": _GRID | {"deepstack_visual_indexes": [0]},
         "text_config": _TEXT | {"rope_parameters": _ROPE},

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 import transformers
 from transformers import modeling_layers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
 
 from outrider.cache import CacheShape
 from outrider.models.blueprint import MTP_COUNT_KEYS, Blueprint
@@ -97,6 +99,7 @@ class HostedMtp:
         with loading.quiet():
             self._opt_in(target.module)
             try:
+                _offer_converters(target)
                 module = loading.prepare(modeling_layers.MtpModel.from_pretrained(target.module))
             except Exception as error:
                 raise ValueError(
@@ -128,6 +131,17 @@ class HostedMtp:
         if not calls:
             raise UnfitError("has no attention")
         return calls
+
+
+def _offer_converters(target: HostedModel) -> None:
+    """Transformers would pass on only those that the target's tensors needed, and only for names in its decoder.
+
+    But an MTP layer lies outside a vision model's decoder, and may store apart the experts that the target stacks.
+    """
+    model = target.module
+    every = get_model_conversion_mapping(model.get_submodule(target.layout.decoder), add_legacy=False)
+    converters = [conversion for conversion in every if isinstance(conversion, WeightConverter)]
+    model._weight_conversions = [*model._weight_conversions, *converters]
 
 
 def _pack(module: Any, context: Context, weight_type: str) -> int:
