@@ -101,7 +101,7 @@ def test_two_images_under_one_text_share_no_page_but_one_image_does(llava, llm, 
     assert len(passes) == 3
 
 
-@pytest.mark.parametrize("model_type", ["llava", "qwen3_5"])
+@pytest.mark.parametrize("model_type", ["llava", "qwen3_5", "qwen3_5_moe"])
 def test_images_reach_mtp_layers(tmp_path, monkeypatch, model_type):
     folder = make_vision_model(tmp_path) if model_type == "llava" else other_model(tmp_path, model_type, monkeypatch)
     model = load_target(folder)
@@ -187,6 +187,20 @@ def test_orientation_transparency_and_depth_are_as_a_viewer_shows_them():
     assert open_image(turned.getvalue(), "it").size == (24, 40)
     assert open_image(Image.new("RGBA", (2, 2), (0, 0, 0, 0)), "it").getpixel((0, 0)) == (255, 255, 255)
     assert open_image(png(Image.new("I;16", (2, 2), 0x8000)), "it").getpixel((0, 0)) == (128, 128, 128)
+    Image.new("I;16B", (2, 2), 0x8080).save(big_endian := io.BytesIO(), "TIFF")
+    assert open_image(big_endian.getvalue(), "it").getpixel((0, 0)) == (128, 128, 128)
+
+
+def test_broken_metadata_does_not_hide_the_pixels():
+    Image.new("RGB", (2, 2), "red").save(file := io.BytesIO(), "PNG", exif=b"Exif\0\0not a tag table")
+    assert open_image(file.getvalue(), "it").getpixel((0, 0)) == (255, 0, 0)
+
+
+def test_url_safe_base64_loses_no_character():
+    Image.new("RGB", (1, 1), "yellow").save(file := io.BytesIO(), "BMP")
+    text = base64.urlsafe_b64encode(file.getvalue()).decode()
+    assert "_" in text and "-" not in text
+    assert open_image(f"data:image/bmp;base64,{text}", "it").getpixel((0, 0)) == (255, 255, 0)
 
 
 @pytest.mark.parametrize(
@@ -199,6 +213,9 @@ def test_orientation_transparency_and_depth_are_as_a_viewer_shows_them():
         ("missing.png", r"'missing.png'\) cannot be read"),
         ("https://example.invalid/a.png", "is a URL, and nothing is downloaded"),
         ("data:image/png,abc", "not a valid data URL"),
+        ("data:image/png;base64,ab*cd", "not a valid data URL"),
+        (Image.new("F", (2, 2), 0.5), "whose scale is not known"),
+        (Image.new("I", (2, 2), 0x8000), "whose scale is not known"),
         (None, "holds no image"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",

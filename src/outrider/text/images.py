@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import numpy as np
 from PIL import Image, ImageOps
 
 MAX_PIXELS = 64_000_000
@@ -22,24 +23,36 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 def open_image(source: object, name: str) -> Image.Image:
     """An upright RGB image, with anything transparent on white. Its size is checked before it is decoded."""
     data = None if isinstance(source, Image.Image) else _read(source, name)
+    limit = f"and the limit is 1 to {MAX_PIXELS:,} in all; resize it"
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = source if isinstance(source, Image.Image) else Image.open(io.BytesIO(data or b""), formats=_FORMATS)
-        if 0 < image.width * image.height <= MAX_PIXELS:
-            return _to_rgb(ImageOps.exif_transpose(image))
-        size = f"{image.width:,} by {image.height:,} pixels"
+        if not 0 < image.width * image.height <= MAX_PIXELS:
+            fault = f"{image.width:,} by {image.height:,} pixels, {limit}"
+        elif image.mode in ("I", "F"):
+            fault = "32-bit or signed pixels, whose scale is not known; save it with 8 or 16 unsigned bits"
+        else:
+            return _to_rgb(_upright(image))
     except Image.DecompressionBombError:
-        size = "far too many pixels"
+        fault = f"far too many pixels, {limit}"
     except Image.UnidentifiedImageError:
         raise ValueError(f"{name} is not an image in a known format; use one of {', '.join(_FORMATS)}") from None
     except Exception as error:  # each decoder has errors of its own
         raise ValueError(f"{name} is damaged or cut off ({error}); save the image again") from None
-    raise ValueError(f"{name} has {size}, and the limit is 1 to {MAX_PIXELS:,} in all; resize it")
+    raise ValueError(f"{name} has {fault}")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()
+    try:
+        return ImageOps.exif_transpose(image)
+    except Exception:  # broken metadata does not keep a viewer from showing the pixels
+        return image
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16"):  # a plain conversion would clip all but the darkest values to white
-        image = image.point(lambda value: value * (1 / 256)).convert("L")
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
@@ -76,7 +89,8 @@ def _decode_data_url(url: str, name: str) -> bytes:
     header, _, body = url.partition(",")
     try:
         if header.lower().endswith(";base64"):
-            return base64.b64decode("".join(unquote(body).split()) + "==", altchars=b"-_" if "-" in body else None)
+            text = "".join(unquote(body).split()).replace("-", "+").replace("_", "/").rstrip("=")
+            return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
     except (binascii.Error, ValueError):
         pass
     raise ValueError(f"{name} is not a valid data URL; write it as data:image/png;base64,...")
