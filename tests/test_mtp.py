@@ -88,6 +88,13 @@ def test_experts_stored_apart_load_beside_a_target_that_stacks_them(tmp_path):
         torch.testing.assert_close(row, mtp_logits(model, mtp, [*text, *path], len(text)), atol=2e-4, rtol=0)
 
 
+def test_the_shared_embedding_and_head_are_never_unpacked(tmp_path, monkeypatch):
+    folder, _, _ = with_mtp(tmp_path, "one")
+    unpack = "outrider.models.hosted.stand_in.StandIn.values_in_full"
+    monkeypatch.setattr(unpack, lambda weight: pytest.fail(f"a weight of {weight.shape} was unpacked"))
+    answer(LLM(folder, drafter="mtp", num_speculative_tokens=2), ids([5]), greedy(4))
+
+
 def test_more_layers_than_prompt_tokens(tmp_path):
     folder, _, _ = with_mtp(tmp_path, "three")
     with draft_logits() as rows:

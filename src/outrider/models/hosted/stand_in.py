@@ -39,7 +39,7 @@ class StandIn(Tensor):
         if func is functional.embedding and args[1].look_up is not None and kwargs.get("max_norm") is None:
             return args[1].look_up(args[0])
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if name == "detach":
+        if name in ("detach", "requires_grad_"):
             return args[0]
         if name not in _FACTS:
             args, kwargs = tree_map_only(cls, cls.values_in_full, (args, kwargs))
