@@ -70,7 +70,7 @@ def their_side(llm: LLM, settings: list[str], cache_length: int) -> Side:
     )
     dtype = next((name for name in settings if "float" in name), runner.options.dtype)
     model = auto.from_pretrained(runner.checkpoint.folder, dtype=dtype)
-    options: dict[str, Any] = {"do_sample": False, "eos_token_id": sorted(runner.intake._end_tokens)}
+    options: dict[str, Any] = {"do_sample": False, "eos_token_id": sorted(runner.intake.end_tokens)}
     if "lookup" in settings:
         options["prompt_lookup_num_tokens"] = LOOKUP_TOKENS
     if {"static", "compile"} & set(settings):
@@ -127,6 +127,7 @@ def main() -> None:
     parser.add_argument("--quantization")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
 
     @cache
     def engine(impl: str) -> LLM:
@@ -139,6 +140,7 @@ def main() -> None:
         runner, arguments.prompts, read_prompts(arguments.prompts)[: arguments.limit], params
     )
     longest = max(len(prompt.prompt_token_ids) for prompt in prompts) + arguments.max_tokens
+    longest += -longest % 256
     sides: dict[str, Side] = {}
     for name in arguments.side:
         kind, *settings = name.split(":")
