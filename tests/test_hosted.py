@@ -154,6 +154,26 @@ def test_only_the_chosen_experts_run(tiny, monkeypatch):
     assert sum(weights.gated for weights in calls) == 2 * config["num_hidden_layers"]
 
 
+def test_a_short_draft_is_taken_back_without_running_its_layers_again(tiny):
+    engine, runs = plain(tiny("qwen3_next"))._runner.engine, []
+    with torch.inference_mode():
+        for start in (0, 4):
+            engine.model.forward(Batch.build([(Tree.chain([5, 6, 7, 8]), start, [0])]), engine.cache)
+        for name in engine.model.layout.mixers:
+            engine.model.module.get_submodule(name).out_proj.register_forward_hook(lambda *_: runs.append(1))
+        engine.cache.settle(0, 6)
+        assert not runs
+        engine.model.forward(Batch.build([(Tree.chain([9]), 6, [0])]), engine.cache)
+    assert runs
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_next", "nemotron_h"])
+def test_drafts_too_long_to_keep_a_state_for_each_row_are_replayed(tiny, monkeypatch, model_type):
+    monkeypatch.setattr("outrider.models.hosted.recurrence.MOST_SCANNED_ROWS", 1)
+    results = comparison.speculate(comparison.open_llm(tiny(model_type)), comparison.some_prompts())
+    assert comparison.errors(tiny(model_type), results).max() < comparison.TOLERANCE
+
+
 def test_replaying_accepted_rows_reads_no_weights(tiny, monkeypatch):
     llm = plain(tiny("qwen3_next"))
     engine, calls = llm._runner.engine, matmuls_of(llm, monkeypatch)

@@ -1,14 +1,14 @@
 """An image's bytes, from a data URL or a host that the operator lists. Nothing here opens a file."""
 
-import base64
 import socket
 import threading
 from contextlib import suppress
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from time import monotonic
-from urllib.parse import quote, unquote, urljoin, urlsplit
+from urllib.parse import quote, urljoin, urlsplit
 
 from outrider.server.errors import ApiError
+from outrider.text import images
 
 FETCH_SECONDS = 10.0
 MAX_REDIRECTS = 3
@@ -22,11 +22,10 @@ def is_data_url(url: str) -> bool:
 
 
 def decode_data_url(url: str, name: str) -> bytes:
-    header, _, text = url.partition(",")
-    if header.lower().endswith(";base64"):
-        with suppress(ValueError):
-            return base64.urlsafe_b64decode("".join(unquote(text).split()) + "==")
-    raise ApiError(f"{name} is not a valid data URL; write it as data:image/png;base64,...", name)
+    try:
+        return images.decode_data_url(url, name)
+    except ValueError as error:
+        raise ApiError(str(error), name) from None
 
 
 class Fetcher:

@@ -65,7 +65,7 @@ def _read(source: object, name: str) -> bytes:
         raise ValueError(f"{name} holds no image; give a PIL image, a file's path or a data URL")
     location = os.fsdecode(source)
     if location[:5].lower() == "data:":
-        return _decode_data_url(location, name)
+        return decode_data_url(location, name)
     if location[:7].lower() == "file://":
         location = unquote(urlsplit(location).path)
     elif re.match(r"[a-z][a-z0-9+.-]*://", location, re.IGNORECASE):
@@ -85,7 +85,7 @@ def _with_path(name: str, location: str) -> str:
     return name if location[:80] in name else f"{name} ({location[:200]!r})"
 
 
-def _decode_data_url(url: str, name: str) -> bytes:
+def decode_data_url(url: str, name: str) -> bytes:
     header, _, body = url.partition(",")
     try:
         if header.lower().endswith(";base64"):

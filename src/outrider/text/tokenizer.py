@@ -170,7 +170,7 @@ class Tokenizer:
         if not self.has_chat_template:
             raise ValueError(
                 "this model has no chat template; use its instruction-tuned version, pass a chat_template, "
-                "or send plain text (--raw on the command line, generate() in Python)"
+                "or send plain text (outrider generate --raw, generate() in Python, or /v1/completions)"
             )
         name = "tool_use" if has_tools and "tool_use" in templates else "default"
         if name not in templates and not self._formats_chat:

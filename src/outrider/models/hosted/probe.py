@@ -14,6 +14,7 @@ from outrider.models.hosted.attention import UnfitError
 from outrider.models.hosted.context import Context
 from outrider.models.hosted.layout import Layout, survey_own_cache, survey_paged
 from outrider.models.hosted.model import HostedModel
+from outrider.models.hosted.recurrence import MOST_SCANNED_ROWS
 
 _TOLERANCE = 3e-4  # of a row's logits; rounding gives about 1e-6
 _TRIES = 2  # rounding can tip a near tie between two experts, but hardly twice
@@ -84,11 +85,11 @@ def _exercise(model: HostedModel, draws: random.Random) -> Iterator[tuple[tuple[
     """Each row's text and logits: prompts in chunks, drafts in mixed batches, and steps after a partial acceptance."""
     cache = Cache(model.context.ops, cache_shape(model.layout, torch.float32), 4)
     texts: list[list[int]] = [[], []]
-    chain = [-1, 0, 1, 2, 3, 4]
+    chain = list(range(-1, MOST_SCANNED_ROWS))
     drafts, accepted = (chain[:5], [0, 1]) if model.layout.stateful else ([-1, 0, 0, 1, 2], [0, 2, 4])
     for steps in (
-        [(chain, range(6)), (chain[:2], range(2))],
-        [(drafts, accepted), (chain[:4], range(4))],
+        [(chain[:6], range(6)), (chain[:2], range(2))],
+        [(drafts, accepted), (chain, range(len(chain)))],
         [(chain[:1], range(1)), (chain[:1], range(1))],
     ):
         segments = []

@@ -1,24 +1,28 @@
 """Runs a module that remembers, one sequence at a time, each with a cache of Transformers' own."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttentionLayer
 
 from outrider.models.hosted.arguments import Path, RowAxes, tensors_in, with_items
 from outrider.models.hosted.context import Context
 from outrider.models.hosted.timeline import Rows, Step, Timeline
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+# Up to so many rows, a scan token by token beats one that is padded to a whole chunk, and leaves a state for each row.
+MOST_SCANNED_ROWS = 12
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-# Given the arguments and a state that it may change, or None at the start: the result and the state.
-Forward = Callable[[Arguments, Any], tuple[Any, Any]]
+# Given the arguments, their number of rows, and a state that it may change or None: the result and the state.
+Forward = Callable[[Arguments, int, Any], tuple[Any, Any]]
 
 
 @dataclass(frozen=True)
@@ -40,15 +44,15 @@ class Recurrence:
         self._row_by_row = row_by_row
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        batch, cache = self._context.batch, self._context.cache
-        assert batch is not None and cache is not None
+        batch, pages = self._context.batch, self._context.cache
+        assert batch is not None and pages is not None
         given = {path: tensor for path, tensor in tensors_in((args, kwargs)) if path in self._inputs}
         sizes = [len(segment.tree) - segment.num_earlier for segment in batch.segments]
         split = [tensor.movedim(self._inputs[path], 0).split_with_sizes(sizes) for path, tensor in given.items()]
         forms: list[tuple[Any, RowAxes]] = []
         step, outputs = self._step(with_items((args, kwargs), dict.fromkeys(given)), list(given), forms), []
         for segment, *inputs in zip(batch.segments, *split, strict=True):
-            states = cache.states.setdefault(segment.owner, {})
+            states = pages.states.setdefault(segment.owner, {})
             if not isinstance(timeline := states.get(self), Timeline):
                 timeline = states[self] = Timeline(self._context, _rewind)
             outputs.append(timeline.run(segment, inputs, step))
@@ -59,7 +63,7 @@ class Recurrence:
     def _step(self, others: Arguments, paths: list[Path], forms: list[tuple[Any, RowAxes]]) -> Step:
         def step(state: Any, inputs: Rows) -> tuple[Rows, Any]:
             own = {path: rows.movedim(0, self._inputs[path]) for path, rows in zip(paths, inputs, strict=True)}
-            result, state = self._forward(with_items(others, own), fork(state))
+            result, state = self._forward(with_items(others, own), len(inputs[0]), fork(state))
             found = dict(tensors_in(result))
             axes = self._outputs or dict.fromkeys(found, -2)
             forms[:] = [(with_items(result, dict.fromkeys(axes)), axes)]
@@ -80,13 +84,16 @@ class Recurrence:
 def mixer_forward(forward: Callable[..., Any], mixer: Mixer, blank: Any) -> Forward:
     """Its state is its own layers of a cache, whose other layers are `blank`'s."""
 
-    def run(arguments: Arguments, state: Any) -> tuple[Any, Any]:
-        cache = copy.copy(blank)
-        cache.layers = list(blank.layers)
+    def run(arguments: Arguments, num_rows: int, state: Any) -> tuple[Any, Any]:
+        for layer in (state or {}).values():
+            if 1 < num_rows <= MOST_SCANNED_ROWS and _keeps_history(type(layer)):
+                layer.activate_past_recording(recurrent_states_to_keep=num_rows)
+        own = copy.copy(blank)
+        own.layers = list(blank.layers)
         state = state or {index: fork(blank.layers[index]) for index in mixer.layers}
         for index, layer in state.items():
-            cache.layers[index] = layer
-        args, kwargs = with_items(arguments, {mixer.cache_path: cache})
+            own.layers[index] = layer
+        args, kwargs = with_items(arguments, {mixer.cache_path: own})
         return forward(*args, **kwargs), state
 
     return run
@@ -120,9 +127,31 @@ def _holds_state(value: object) -> bool:
     return hasattr(value, "__dict__") and not isinstance(value, PreTrainedConfig) and not callable(value)
 
 
+@cache
+def _keeps_history(kind: Any) -> bool:
+    method = getattr(kind, "activate_past_recording", None)
+    return method is not None and "recurrent_states_to_keep" in inspect.signature(method).parameters
+
+
 def _rewind(state: Any, excess: int) -> Any:
+    if isinstance(state, dict) and all(getattr(layer, "record_past", False) for layer in state.values()):
+        return _rewind_history(state, excess)
+    if not excess:
+        return state
     if type(state) is not DynamicCache or any(type(layer) is not DynamicLayer for layer in state.layers):
         return None
     for layer in state.layers:
         layer.crop(-excess)
+    return state
+
+
+def _rewind_history(state: dict[int, Any], excess: int) -> Any:
+    """None for a mixer that did not leave a state for each row."""
+    for layer in state.values():
+        if excess and any(
+            0 < len(kept) < layer.recurrent_states_to_keep for kept in layer.recurrent_states_history.values()
+        ):
+            return None
+        LinearAttentionLayer.crop(layer, -excess)  # a hybrid layer's keys are in our pages, not here
+        layer.record_past = False
     return state

@@ -15,7 +15,7 @@ from outrider.models.hosted.context import Context, Memo
 
 Rows = list[Tensor]  # each with its rows on the first axis
 Step = Callable[[Any, Rows], tuple[Rows, Any]]  # from a state, or None at the start, which it leaves as it is
-Rewind = Callable[[Any, int], Any]  # the state without its last rows, or None if only a replay can tell
+Rewind = Callable[[Any, int], Any]  # the state without so many last rows, or None if only a replay can tell
 
 _MOST_MEMO_ROWS = 64  # a longer chain is a prompt's, which is not taken back
 
@@ -55,11 +55,11 @@ class Timeline:
         memo = None
         if self._ahead is not None:
             (state, memo), excess = self._ahead, len(self._log[0]) - count
-            if not excess or (state := self._rewind(state, excess)) is not None:
+            if (state := self._rewind(state, excess)) is not None:
                 return state
         if memo is not None:
             memo.replaying = True
-        return self._with_memo(memo, step, [rows[:count] for rows in self._log])[1]
+        return self._rewind(self._with_memo(memo, step, [rows[:count] for rows in self._log])[1], 0)
 
     def _with_memo(self, memo: Memo | None, step: Step, inputs: Rows) -> tuple[Rows, Any]:
         self._context.memo = memo
