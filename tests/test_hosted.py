@@ -120,6 +120,23 @@ def test_preemption_changes_no_token(tiny, model_type):
     assert tight._runner.engine.scheduler.num_preemptions > 0
 
 
+@pytest.mark.parametrize("model_type", ["gemma2", "qwen3_next", "bloom"])
+def test_ctrl_c_in_mid_pass_leaves_another_request_whole(tiny, model_type):
+    llm, prompt = LLM(tiny(model_type), drafter="ngram", num_speculative_tokens=3), ids([5, 6, 7] * 5)
+    expected, engine = answer(llm, prompt, greedy(20, **FEW)).text, llm._runner.engine
+    other = llm.stream(prompt, greedy(20, **FEW))
+    text = next(other) + next(other)
+
+    def interrupt(*_):
+        hook.remove()
+        raise KeyboardInterrupt
+
+    hook = engine.model._layers[-1].register_forward_pre_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate(ids(random_tokens(80)), greedy(5))
+    assert text + "".join(other) == expected and not engine.cache.states
+
+
 def test_drafts_stop_at_the_end_of_learned_positions(tmp_path):
     folder = make_architecture(tmp_path, "gpt2", n_positions=64)
     results = comparison.speculate(comparison.open_llm(folder), [random_tokens(54), random_tokens(3, 1)])
