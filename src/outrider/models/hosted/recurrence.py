@@ -86,7 +86,7 @@ def mixer_forward(forward: Callable[..., Any], mixer: Mixer, blank: Any) -> Forw
 
     def run(arguments: Arguments, num_rows: int, state: Any) -> tuple[Any, Any]:
         for layer in (state or {}).values():
-            if 1 < num_rows <= MOST_SCANNED_ROWS and _keeps_history(type(layer)):
+            if 1 < num_rows <= MOST_SCANNED_ROWS and _keeps_history(layer.__class__):
                 layer.activate_past_recording(recurrent_states_to_keep=num_rows)
         own = copy.copy(blank)
         own.layers = list(blank.layers)
