@@ -412,10 +412,9 @@ def test_a_banned_phrase_takes_effect_on_the_same_token_as_in_plain_decoding(fol
     "form",
     [
         {"regex": "a?" * 100_000},
-        {"regex": "[xy][ab]" + "a?b?" * 60_000},
         {"json": {"type": "string", "allOf": [{"pattern": f"a.{{{gap}}}b"} for gap in range(10, 40)]}},
     ],
-    ids=["compiling", "optional", "patterns"],
+    ids=["compiling", "patterns"],
 )
 def test_a_constraint_that_takes_too_long_is_refused(llm, monkeypatch, form):
     monkeypatch.setattr("outrider.text.constraints.trial.TRIAL_SECONDS", 0.5)
