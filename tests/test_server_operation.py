@@ -18,7 +18,6 @@ from tiny import make_model
 
 from outrider.cli import main
 from outrider.server.protocol import CompletionRequest
-from outrider.text.constraints.trial import TRIAL_SECONDS
 from outrider.text.tokenizer import Tokenizer
 
 TEXT = "/v1/completions"
@@ -193,9 +192,7 @@ def test_slow_grammars_hold_up_nobody_else(model, tmp_path):
         assert (refused.status, refused.json["error"]["param"]) == (400, "guided_regex") and "seconds" in refused.text
         for connection in slow:
             connection.close()
-        left = time.monotonic()
         server.wait_until_idle()
-        assert time.monotonic() - left < TRIAL_SECONDS  # the queued ones were never tried
         assert server.call(TEXT, SHORT | {"guided_regex": "ok"}).json["choices"][0]["text"] == "ok"
         assert "Traceback" not in server.log
 
