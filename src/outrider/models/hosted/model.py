@@ -90,7 +90,7 @@ class HostedModel:
         if isinstance(self.context.ops, CpuOps) and not self.layout.stateful:
             key = self, taps and taps.layers, inputs[1].shape[:-1], torch.get_num_threads()
             if key not in cache.tapes:
-                cache.tapes[key] = self._checked_script(run, batch)
+                cache.tapes[key] = self._checked_script(run, batch, inputs)
             if (script := cache.tapes[key]) and len(batch.tokens) <= MAX_ROWS and not _shows_images(batch):
                 outputs = script.run(batch, inputs)
         hidden, *tapped = outputs or run(batch, inputs)
@@ -99,14 +99,14 @@ class HostedModel:
                 taps.states[: len(batch.tokens), index] = states[0]
         return hidden[0]
 
-    def _checked_script(self, run: Pass, batch: Batch) -> Script | None:
+    def _checked_script(self, run: Pass, batch: Batch, inputs: Sequence[Tensor]) -> Script | None:
         """Tried on a few of this batch's rows, whose slots the pass itself then writes again."""
         first = batch.segments[0]
         tokens = first.tree.tokens[:_TRIED_ROWS]
         if first.num_earlier:
             return None
         trial = Batch.build([first._replace(tree=Tree.chain(tokens), images=None)])
-        inputs = [tensor[..., : len(tokens)] for tensor in _inputs(batch)]
+        inputs = [tensor[..., : len(tokens)] for tensor in inputs]
         try:
             script = Script(self.context, run, inputs)
             pairs = zip(script.run(trial, inputs) or [], run(trial, inputs), strict=True)

@@ -47,7 +47,7 @@ class Recurrence:
         batch, pages = self._context.batch, self._context.cache
         assert batch is not None and pages is not None
         given = {path: tensor for path, tensor in tensors_in((args, kwargs)) if path in self._inputs}
-        sizes = [len(segment.tree) - segment.num_earlier for segment in batch.segments]
+        sizes = [rows.stop - rows.start for _, rows in batch.spans()]
         split = [tensor.movedim(self._inputs[path], 0).split_with_sizes(sizes) for path, tensor in given.items()]
         forms: list[tuple[Any, RowAxes]] = []
         step, outputs = self._step(with_items((args, kwargs), dict.fromkeys(given)), list(given), forms), []
