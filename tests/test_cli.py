@@ -164,7 +164,7 @@ def test_limits_that_the_user_did_not_set_are_announced(model):
         (["Hi", "--stop-token-ids", "x"], "--stop-token-ids"),
         (["Hi", "--stop-token-ids", 9999], "out of range"),
         (["Hi", "--logit-bias", "{"], "--logit-bias"),
-        (["Hi", "--tensor-parallel-size", 2], "tensor_parallel_size"),
+        (["Hi", "--tensor-parallel-size", 0], "tensor_parallel_size"),
         (["Hi", "--drafter", "none", "--drafter", "ngram"], "none"),
         (["--prompts", "absent.txt"], "absent.txt"),
     ],

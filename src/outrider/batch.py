@@ -135,7 +135,9 @@ class Batch(NamedTuple):
             yield segment, slice(end, end := end + len(segment.tree) - segment.num_earlier)
 
     @classmethod
-    def build(cls, segments: Sequence[Segment | tuple[Tree, int, Sequence[int]]]) -> Self:
+    def build(
+        cls, segments: Sequence[Segment | tuple[Tree, int, Sequence[int]]], device: torch.device | None = None
+    ) -> Self:
         columns: list[list[int]] = [[], [], [], [], [], [], [0], [0], [0], []]
         tokens, positions, slots, node_positions, parents, floors, row_starts, node_starts, page_starts, table = columns
         whole = [Segment(*segment) for segment in segments]
@@ -150,5 +152,5 @@ class Batch(NamedTuple):
             row_starts.append(len(tokens))
             node_starts.append(len(parents))
             page_starts.append(len(table))
-        flat = torch.frombuffer(array("i", chain.from_iterable(columns)), dtype=torch.int32)
+        flat = torch.frombuffer(array("i", chain.from_iterable(columns)), dtype=torch.int32).to(device)
         return cls._make([*flat.split_with_sizes([len(column) for column in columns]), whole])

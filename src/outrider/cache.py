@@ -39,7 +39,7 @@ class State(Protocol):
 
 class Cache:
     def __init__(self, ops: Ops, shape: CacheShape, num_pages: int) -> None:
-        self.shape, self.num_pages = shape, num_pages
+        self.shape, self.num_pages, self.device = shape, num_pages, ops.device
         self.tapes: Tapes = {}  # recorded passes point into this cache, so they live and die with it
         self.states: dict[int, dict[Hashable, State]] = {}  # by request, then by module
         self._ops = ops

@@ -61,11 +61,15 @@ ENGINE_FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "enable_prefix_caching": (bool, None, "Reuse the KV of prompts that start alike (the default)."),
     "revision": (str, "REF", "A branch, tag or commit on the Hub."),
     "trust_remote_code": (bool, None, "Run the code that comes with the model."),
-    "device": (str, "NAME", "auto or cpu."),
+    "device": (str, "NAME", "auto, cpu, cuda or cuda:N."),
+    "gpu_memory_utilization": (float, "X", "Share of the GPU's memory to use (0.9)."),
+    "enforce_eager": (bool, None, "Use no CUDA graphs."),
+    "batch_invariant": (bool, None, "On CUDA, give bit-identical text with and without drafts, as the CPU does."),
     "model_impl": (str, "NAME", "native, transformers, or auto: native where there is a decoder."),
-    "tensor_parallel_size": (int, "N", "Only 1 is supported."),
-    "pipeline_parallel_size": (int, "N", "Only 1 is supported."),
-    "data_parallel_size": (int, "N", "Only 1 is supported."),
+    "tensor_parallel_size": (int, "N", "Processes that share each layer's weights."),
+    "pipeline_parallel_size": (int, "N", "Stages that share the layers."),
+    "data_parallel_size": (int, "N", "Independent engines that share the requests."),
+    "draft_tensor_parallel_size": (int, "N", "1 keeps learned drafters whole on one rank."),
 }
 
 

@@ -18,13 +18,13 @@ def open_runner(options: EngineOptions) -> "Runner":
         gc.disable()
         try:
             with exit_on_interrupt():
-                import outrider.llm.runner  # noqa: F401
+                import outrider.llm.layouts  # noqa: F401
         finally:
             gc.freeze()
             gc.enable()
-    from outrider.llm.runner import Runner
+    from outrider.llm import layouts
 
-    return Runner(options)
+    return layouts.open_runner(options)
 
 
 def load_weights(runner: "Runner") -> None:

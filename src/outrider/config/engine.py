@@ -1,5 +1,6 @@
 """The options of one engine."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from outrider.config import checks
 from outrider.config.speculation import Speculation, from_options
 from outrider.config.vllm import from_speculative_config
+
+PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 
 _DTYPES = {
     "auto": "auto",
@@ -30,14 +33,20 @@ class EngineOptions(checks.KnownKeywords):
         speculative_config: vLLM's dict or JSON, in place of the three options above.
         dtype: The weights' type: "auto" (the checkpoint's), "float32", "bfloat16" or "float16".
         quantization: "int8" quantises the weights as they load.
-        device: "auto" or "cpu".
+        device: "cpu", "cuda" or "cuda:N". "auto" is CUDA where torch sees a GPU.
+        gpu_memory_utilization: The share of a GPU's memory for the weights, the working buffers and the KV cache.
+        enforce_eager: Use no CUDA graphs.
+        batch_invariant: On CUDA, use only kernels in which a row's bits do not depend on the other rows.
         model_impl: "native", "transformers", or "auto" for the native decoder where there is one.
         max_model_len: Longest prompt plus answer; None is the model's limit.
         max_num_seqs: Most requests in one pass.
         max_num_batched_tokens: Most rows in one pass.
         kv_cache_memory_bytes: Limit on the KV cache; None budgets it from the free memory.
         enable_prefix_caching: Reuse the KV of prompts that start alike.
-        tensor_parallel_size: Only 1 is supported, as for the pipeline and data parallel sizes.
+        tensor_parallel_size: Processes that share each layer's weights.
+        pipeline_parallel_size: Stages that share the layers.
+        data_parallel_size: Independent engines that share the requests.
+        draft_tensor_parallel_size: 1 keeps learned drafters whole on one rank; None shards them like the target.
         revision: A branch, tag or commit on the Hub.
         trust_remote_code: As in Transformers.
         seed: Seeds the stream of seeds for requests that give none.
@@ -53,6 +62,9 @@ class EngineOptions(checks.KnownKeywords):
     dtype: str = "auto"
     quantization: str | None = None
     device: str = "auto"
+    gpu_memory_utilization: float | None = None
+    enforce_eager: bool = False
+    batch_invariant: bool = False
     model_impl: str = "auto"
     max_model_len: int | None = None
     max_num_seqs: int = 64
@@ -62,13 +74,13 @@ class EngineOptions(checks.KnownKeywords):
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     data_parallel_size: int = 1
+    draft_tensor_parallel_size: int | None = None
     revision: str | None = None
     trust_remote_code: bool = False
     seed: int | None = None
     speculation: Speculation = field(init=False)
 
     def __post_init__(self) -> None:
-        self._refuse_unsupported()
         for name, value in self._normalised().items():
             object.__setattr__(self, name, value)
         shape = self.speculation.shape
@@ -85,13 +97,6 @@ class EngineOptions(checks.KnownKeywords):
         given = self.drafter if isinstance(self.drafter, list | tuple) else [self.drafter]
         return self.speculative_config is None and "auto" in given
 
-    def _refuse_unsupported(self) -> None:
-        if str(self.device).startswith("cuda"):
-            raise ValueError(f"device {str(self.device)!r} is not supported yet; use 'cpu'")
-        for name in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
-            if checks.integer(name, getattr(self, name), 1) > 1:
-                raise ValueError(f"{name} above 1 is not supported yet; leave it at 1")
-
     def _normalised(self) -> dict[str, object]:
         # torch's dtypes and devices are read through str(), which needs no import of torch.
         dtype = "auto" if self.dtype is None else str(self.dtype).removeprefix("torch.")
@@ -99,10 +104,21 @@ class EngineOptions(checks.KnownKeywords):
             raise checks.invalid("quantization", "'int8' or left out", self.quantization)
         if checks.optional_text("revision", self.revision) == "":
             raise checks.invalid("revision", "a branch, tag or commit", self.revision)
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", str(self.device)):
+            raise checks.invalid("device", "'auto', 'cpu', 'cuda' or 'cuda:N'", self.device)
+        share = self.gpu_memory_utilization
+        if share is not None:
+            checks.positive("gpu_memory_utilization", share, 1)
         return {
+            **{name: checks.integer(name, getattr(self, name), 1) for name in PARALLEL_SIZES},
+            "draft_tensor_parallel_size": checks.optional_integer(
+                "draft_tensor_parallel_size", self.draft_tensor_parallel_size, 1
+            ),
             "model": checks.location("model", self.model),
             "dtype": _DTYPES[checks.choice("dtype", dtype, _DTYPES)],
-            "device": checks.choice("device", str(self.device), ("auto", "cpu")),
+            "device": str(self.device),
+            "enforce_eager": checks.flag("enforce_eager", self.enforce_eager),
+            "batch_invariant": checks.flag("batch_invariant", self.batch_invariant),
             "model_impl": checks.choice("model_impl", self.model_impl, ("auto", "native", "transformers")),
             "max_model_len": checks.optional_integer("max_model_len", self.max_model_len, 1),
             "max_num_seqs": checks.integer("max_num_seqs", self.max_num_seqs, 1),

@@ -100,7 +100,7 @@ class _Fed(Learned):
                 segments.append(segment_of(request, Tree.chain(request.tokens[start:end]), start, 0, progress.floor))
                 states.append(self._take_states(request, end))
         if segments:
-            self._store(torch.cat(states), Batch.build(segments))
+            self._store(torch.cat(states), Batch.build(segments, self._cache.device))
         for request in requests:
             self._stamps.stamp(request, self._progress[request.id], with_states=self.shift > 0)
 
@@ -138,7 +138,7 @@ class Stepwise(_Fed):
             end += len(inputs[-1])
             rows += range(end - len(nodes), end)
         features = self.head.features(torch.cat(inputs)) if from_target else torch.cat(inputs)
-        output = self.head.forward(Batch.build(segments), features, self._cache)[rows]
+        output = self.head.forward(Batch.build(segments, self._cache.device), features, self._cache)[rows]
         sizes, opinions = [len(nodes) for _, nodes in questions], []
         depths = [len(node.path) for _, nodes in questions for node in nodes]
         all_logits = self.head.logits(self.head.at_depths(output, depths)).split(sizes)
@@ -179,8 +179,8 @@ class Blockwise(_Fed):
             self._stamps.erase(request, progress)
             block = Tree.chain(self.head.block(request.tokens[-1]))
             segments.append(segment_of(request, block, progress.written, 0, progress.floor))
-        opinions = []
-        for request, logits in zip(requests, self.head.draft(Batch.build(segments), self._cache), strict=True):
+        opinions, batch = [], Batch.build(segments, self._cache.device)
+        for request, logits in zip(requests, self.head.draft(batch, self._cache), strict=True):
             # The paths are unknown. Only their lengths matter to the noise, and a penalty sees the last token again.
             paths = [request.tokens[-1:] * depth for depth in range(len(logits))]
             opinions.append(self._reader.read(logits, self.head.token_ids, request, paths, count))

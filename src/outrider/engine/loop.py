@@ -39,6 +39,19 @@ class _Work:
         return Segment(self.rows, request.num_committed, request.pages, images=request.images, owner=request.id)
 
 
+@dataclass(slots=True)
+class Pass:
+    """A step from when its rows are chosen until they are committed."""
+
+    work: list[_Work]
+    drafted: list[_Work]
+    batch: Batch
+    taps: Taps | None
+    load: Load | None  # None if a prompt chunk rides along
+    started: float
+    draft_seconds: float
+
+
 class Engine:
     def __init__(
         self, model: Model, ops: Ops, cache: Cache, scheduler: Scheduler, drafter: Drafter | None, planner: Planner
@@ -79,32 +92,39 @@ class Engine:
                 self._retire(request)
 
     def _step(self) -> None:
+        if (one := self._begin()) is not None:
+            self._finish(one, self.model.forward(one.batch, self.cache, one.taps))
+
+    def _begin(self) -> Pass | None:
         started = perf_counter()
         work = [
             _Work(request, Tree.chain(request.tokens[request.num_committed : request.num_committed + count]), count)
             for request, count in self.scheduler.schedule(self.planner.reserved_rows, self.drafter)
         ]
         if not work:
-            return
+            return None
         # Requests that speculate go first, so that their logits lie together for the drafter.
         work.sort(key=lambda item: not (item.request.is_decoding and item.request.params.speculate))
         only_decoding = all(item.request.is_decoding for item in work)
         drafted, draft_seconds = self._draft(work)
         load = _load(work)
-
-        batch = Batch.build([item.segment for item in work])
+        batch = Batch.build([item.segment for item in work], self.cache.device)
         taps = self._taps_for(work, load.num_rows)
-        logits = self._logits(work, self.model.forward(batch, self.cache, taps))
+        return Pass(work, drafted, batch, taps, load if only_decoding else None, started, draft_seconds)
+
+    def _finish(self, one: Pass, hidden: Tensor) -> None:
+        work, taps, draft_seconds = one.work, one.taps, one.draft_seconds
+        logits = self._logits(work, hidden)
         committed_rows = self._accept_and_commit(work, logits)
 
-        step_seconds = perf_counter() - started - draft_seconds
+        step_seconds = perf_counter() - one.started - draft_seconds
         if taps is not None:
             self._share_states(work, committed_rows, taps)
-        draft_seconds += self._observe(drafted, logits)
+        draft_seconds += self._observe(one.drafted, logits)
         for item in work:
             if item.request.finish_reason:
                 self._retire(item.request)
-        self.planner.charge(load if only_decoding else None, step_seconds, draft_seconds)
+        self.planner.charge(one.load, step_seconds, draft_seconds)
 
     def _draft(self, work: list[_Work]) -> tuple[list[_Work], float]:
         started = perf_counter()

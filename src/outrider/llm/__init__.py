@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from outrider.config import EngineOptions, SamplingParams
 from outrider.llm.generation import Generation
+from outrider.llm.layouts import open_runner
 from outrider.llm.progress import progress_bar
 from outrider.llm.prompts import Messages, Prompt
-from outrider.llm.runner import Runner
 from outrider.results import RequestOutput
 
 __all__ = ["LLM"]
@@ -29,7 +29,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._runner = Runner(EngineOptions(model, **options))  # type: ignore[arg-type]
+        self._runner = open_runner(EngineOptions(model, **options))  # type: ignore[arg-type]
         with progress_bar("Loading") as progress:
             self._runner.load(progress)
 

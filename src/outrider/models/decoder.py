@@ -30,7 +30,7 @@ class Decoder:
         reader = WeightReader(checkpoint, spec, ops, weight_type)
         self.vocab_size, self.hidden_size = spec.vocab_size, spec.hidden_size
         self._ops = ops
-        self._frequencies = spec.rope.inverse_frequencies()
+        self._frequencies = spec.rope.inverse_frequencies().to(ops.device)
         self._rope_factor = spec.rope.attention_factor
         self._layers = []
         for index in range(spec.num_layers):

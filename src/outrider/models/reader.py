@@ -46,7 +46,7 @@ class WeightReader:
         )
 
     def norm(self, name: str) -> Norm:
-        gain = self._checkpoint.load(f"{name}.weight").to(torch.float32, copy=True)
+        gain = self._checkpoint.load(f"{name}.weight").to(self._ops.device, torch.float32, copy=True)
         return Norm(gain, float(self._spec.norm_eps))
 
     def linear(self, *names: str, gated: bool = False) -> Weights:
@@ -60,4 +60,4 @@ class WeightReader:
         # A copy, because a mapped file that is overwritten later would change the model or crash the process.
         table = self._checkpoint.load(f"{name}.weight")
         narrows = self._weight_type in ("bfloat16", "float16")
-        return table.to(WEIGHT_TYPES[self._weight_type] if narrows else table.dtype, copy=True)
+        return table.to(self._ops.device, WEIGHT_TYPES[self._weight_type] if narrows else table.dtype, copy=True)

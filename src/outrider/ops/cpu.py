@@ -29,6 +29,8 @@ def packed_bytes(num_outputs: int, num_inputs: int, weight_type: str) -> int:
 
 
 class CpuOps:
+    device = torch.device("cpu")
+
     def __init__(self, name: str, kernels: Kernels) -> None:
         self.name = name
         self._kernels = kernels

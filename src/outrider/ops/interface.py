@@ -67,6 +67,7 @@ class TopTokens(NamedTuple):
 
 class Ops(Protocol):
     name: str
+    device: torch.device  # of every tensor that the ops take and give; `pack` takes them from anywhere
 
     def pack(
         self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), gated: bool = False

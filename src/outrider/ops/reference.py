@@ -20,6 +20,7 @@ class ReferenceOps:
     """The two switches make it round as a given kernel set does."""
 
     name = "reference"
+    device = torch.device("cpu")
 
     def __init__(self, narrow_sums: bool = False, bfloat16_inputs: bool = False) -> None:
         self._narrow_sums = narrow_sums
