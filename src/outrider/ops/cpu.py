@@ -12,7 +12,7 @@ from torch import Tensor, float32, get_num_threads
 
 from outrider.batch import Batch
 from outrider.ops import tape
-from outrider.ops.interface import GROUP, WEIGHT_TYPES, Filters, KvHeads, Norm, Tapes, TopTokens, Weights
+from outrider.ops.interface import GROUP, WEIGHT_TYPES, Filters, KvHeads, Norm, RowFilters, Tapes, TopTokens, Weights
 from outrider.ops.memory import Arena
 from outrider.ops.reference import ReferenceOps
 
@@ -165,6 +165,9 @@ class CpuOps:
             pairs = torch.tensor(moves, dtype=torch.int32)
             self._kernels["move_slots"](pairs, len(moves), *_cache_words(kv), get_num_threads())
 
+    def move_paths(self, moves: Tensor, kv: KvHeads) -> None:
+        self.twin().move_paths(moves, kv)
+
     def sample(self, logits: Tensor, filters: Filters, key: int, position: int) -> int:
         assert logits.dtype is float32 and logits.is_contiguous()
         token, vocab_size = torch.empty(1, dtype=torch.int64), logits.numel()
@@ -173,6 +176,12 @@ class CpuOps:
             float(filters.top_p), float(filters.min_p), key, position, token,
         )  # fmt: skip
         return int(token)
+
+    def sample_rows(self, logits: Tensor, filters: RowFilters, keys: Tensor, positions: Tensor) -> Tensor:
+        return self.twin().sample_rows(logits, filters, keys, positions)
+
+    def gumbel(self, keys: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
+        return self.twin().gumbel(keys, positions, tokens)
 
     def top_tokens(self, logits: Tensor, count: int) -> TopTokens:
         num_rows, vocab_size = logits.shape

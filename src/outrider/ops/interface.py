@@ -59,6 +59,15 @@ class Filters(Protocol):
     def min_p(self) -> float: ...
 
 
+class RowFilters(NamedTuple):
+    """`Filters` for each row."""
+
+    temperature: Tensor  # [rows] float32
+    top_k: Tensor  # [rows] int32
+    top_p: Tensor  # [rows] float32
+    min_p: Tensor  # [rows] float32
+
+
 class TopTokens(NamedTuple):
     tokens: Tensor  # [rows, count] int32, likeliest first
     logprobs: Tensor  # [rows, count]
@@ -118,11 +127,23 @@ class Ops(Protocol):
     def move_slots(self, moves: Sequence[tuple[int, int]], kv: KvHeads) -> None:
         """Copy each (from, to) pair of slots, in order."""
 
+    def move_paths(self, moves: Tensor, kv: KvHeads) -> None:
+        """Copy [sequences, depth, 2] int32 (from, to) pairs of slots, in order within each sequence.
+
+        A pair of equal slots does nothing. No other pair may touch a slot that another sequence moves.
+        """
+
     def sample(self, logits: Tensor, filters: Filters, key: int, position: int) -> int:
         """The argmax of filtered logits / temperature plus Gumbel noise hashed from (key, position, token).
 
         Returns -1 if the logits hold no finite maximum.
         """
+
+    def sample_rows(self, logits: Tensor, filters: RowFilters, keys: Tensor, positions: Tensor) -> Tensor:
+        """[rows] int32: what `sample` gives for each row. `keys` are int64, made by `noise.signed`."""
+
+    def gumbel(self, keys: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
+        """[rows, k] float32: the noise that `sample_rows` adds to these tokens' logits / temperature."""
 
     def top_tokens(self, logits: Tensor, count: int) -> TopTokens:
         """Ties go to the lower id. `count` is at most the vocabulary's size."""

@@ -4,13 +4,13 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
 from outrider.batch import PAGE_SIZE, Batch
-from outrider.ops.interface import GROUP, WEIGHT_TYPES, Filters, KvHeads, Norm, Tapes, TopTokens, Weights
+from outrider.ops import noise
+from outrider.ops.interface import GROUP, WEIGHT_TYPES, Filters, KvHeads, Norm, RowFilters, Tapes, TopTokens, Weights
 
 _NARROW_LENGTH = 178  # see csrc/quantize.h
 _HALF_MAX = 65504
@@ -101,6 +101,8 @@ class ReferenceOps:
         grouped = queries.unflatten(1, (len(kv.data), -1, kv.head_dim))
         parents, out = batch.parents.tolist(), list[Tensor]()
         for sequence, (start, end) in enumerate(pairwise(batch.node_starts.tolist())):
+            if start == end:
+                continue
             num_committed, num_nodes = int(batch.node_positions[start]), end - start
             paths = {-1: list(range(num_committed))}
             for node in range(num_nodes):
@@ -113,7 +115,7 @@ class ReferenceOps:
                 scores = torch.einsum("hgd,thd->hgt", grouped[len(out)] * scale, all_keys[where].float())
                 weights = _softmax(cap * (scores / cap).tanh() if cap else scores, sinks)
                 out.append(torch.einsum("hgt,thd->hgd", weights, all_values[where].float()).flatten())
-        return torch.stack(out)
+        return pad(torch.stack(out), (0, 0, 0, len(queries) - len(out))) if out else torch.zeros_like(queries)
 
     def replay(self, tapes: Tapes, key: Hashable, run: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Tensor:
         return run()
@@ -122,6 +124,12 @@ class ReferenceOps:
         for cached in _keys_and_values(kv):
             for source, target in moves:
                 cached[divmod(target, PAGE_SIZE)] = cached[divmod(source, PAGE_SIZE)]
+
+    def move_paths(self, moves: Tensor, kv: KvHeads) -> None:
+        pages, offsets = moves.long() // PAGE_SIZE, moves.long() % PAGE_SIZE
+        for cached in _keys_and_values(kv):
+            for step in range(moves.shape[1]):
+                cached[pages[:, step, 1], offsets[:, step, 1]] = cached[pages[:, step, 0], offsets[:, step, 0]]
 
     def sample(self, logits: Tensor, filters: Filters, key: int, position: int) -> int:
         logits = logits.masked_fill(logits.isnan(), -torch.inf)
@@ -136,7 +144,26 @@ class ReferenceOps:
         if filters.top_p < 1:
             ordered = weights.sort(descending=True).values
             weights[weights < ordered[ordered.cumsum(0) - ordered < filters.top_p * ordered.sum()][-1]] = 0
-        return int((weights / _exponential_noise(key, position, len(weights))).argmax())
+        where = torch.tensor([noise.signed(key)]), torch.tensor([position])
+        return int((weights / noise.exponential(*where, torch.arange(len(weights))[None])[0]).argmax())
+
+    def sample_rows(self, logits: Tensor, filters: RowFilters, keys: Tensor, positions: Tensor) -> Tensor:
+        logits = logits.masked_fill(logits.isnan(), -torch.inf)
+        temperature, top_k, top_p, min_p = (column[:, None] for column in filters)
+        top, vocab_size = logits.amax(1, keepdim=True), logits.shape[1]
+        weights = ((logits.double() - top) / temperature).exp()
+        ordered, order = logits.sort(dim=1, descending=True)
+        cut = ordered.gather(1, torch.where(top_k > 0, top_k, vocab_size).clamp(max=vocab_size).long() - 1)
+        weights = weights.masked_fill((weights < min_p) | (logits < cut), 0)
+        ordered = weights.gather(1, order)
+        kept = (ordered.cumsum(1) - ordered < top_p * ordered.sum(1, keepdim=True)) | (top_p >= 1) | (ordered == 1)
+        weights = weights.masked_fill(weights < ordered.masked_fill(~kept, 1).amin(1, keepdim=True), 0)
+        draws = noise.exponential(keys, positions, torch.arange(vocab_size, device=logits.device)[None])
+        tokens = torch.where(temperature == 0, logits, weights / draws).argmax(1)
+        return tokens.masked_fill(~top[:, 0].isfinite(), -1).int()
+
+    def gumbel(self, keys: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
+        return -noise.exponential(keys, positions, tokens).log().float()
 
     def top_tokens(self, logits: Tensor, count: int) -> TopTokens:
         logits = logits.masked_fill(logits.isnan(), -torch.inf)
@@ -173,19 +200,3 @@ def _keys_and_values(kv: KvHeads) -> tuple[Tensor, Tensor]:
 def _hadamard() -> Tensor:
     signs = [[(-1) ** (row & column).bit_count() for column in range(GROUP)] for row in range(GROUP)]
     return torch.tensor(signs, dtype=torch.float32)
-
-
-def _exponential_noise(key: int, position: int, vocab_size: int) -> Tensor:
-    """The draws of csrc/noise.h."""
-    state = (key + (position + 1) * 0x9E3779B97F4A7C15) % 2**64
-    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
-    high, low = divmod(state ^ state >> 31, 2**32)
-
-    def mix(x: np.ndarray) -> np.ndarray:
-        x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
-        x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-        return x ^ x >> 16
-
-    bits = mix(mix(np.arange(vocab_size, dtype=np.uint32) ^ np.uint32(low)) + np.uint32(high))
-    return torch.from_numpy(-np.log1p(-(bits + 0.5) / 2**32))
