@@ -89,7 +89,7 @@ def test_the_reference_needs_no_kernels(monkeypatch):
     [
         ({"OUTRIDER_ISA": "amx"}, r"OUTRIDER_ISA='amx' cannot run on this machine.*\['avx2', 'portable'\]"),
         ({"OUTRIDER_ISA": "avx"}, "OUTRIDER_ISA='avx' cannot run on this machine"),
-        ({"OUTRIDER_OPS": "fast"}, "OUTRIDER_OPS='fast' is not supported; use 'cpu' or 'reference'"),
+        ({"OUTRIDER_OPS": "fast"}, "OUTRIDER_OPS='fast' is not supported; use 'cpu', 'triton' or 'reference'"),
         ({"OUTRIDER_OPS": "reference", "OUTRIDER_ISA": "avx2"}, "unset one of them"),
     ],
     ids=["absent set", "part of a name", "unknown back end", "both"],

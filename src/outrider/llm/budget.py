@@ -2,10 +2,11 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 import psutil
+import torch
 
 from outrider.batch import PAGE_SIZE
 from outrider.config import MAX_TREE_NODES, EngineOptions
@@ -28,20 +29,25 @@ class MemoryBudget:
     max_num_seqs: int
 
 
-def plan_memory(
-    options: EngineOptions,
-    *,
-    max_positions: int,
-    weight_bytes: int,
-    page_bytes: int,
-    row_bytes: int,
-    request_bytes: int = 0,
-) -> MemoryBudget:
-    """Fit the weights, one pass and at least one request of full length, or say what does not fit."""
+@dataclass(frozen=True)
+class MemoryNeeds:
+    max_positions: int
+    weight_bytes: int
+    page_bytes: int
+    row_bytes: int  # working memory for each row of a pass
+    request_bytes: int = 0  # recurrent state
+
+
+def plan_memory(options: EngineOptions, needs: MemoryNeeds, device: torch.device, sharers: int = 1) -> MemoryBudget:
+    """Fit the weights, one pass and at least one request of full length, or say what does not fit.
+
+    On the CPU, `sharers` processes like this one divide the available memory.
+    """
+    max_positions, weight_bytes, page_bytes, row_bytes, request_bytes = astuple(needs)
     length = options.max_model_len or max_positions
     if length > max_positions:
         raise ValueError(f"max_model_len {length} is above the model's {max_positions} positions; lower it")
-    available = available_memory()
+    available = available_memory() // sharers
     fixed = weight_bytes + _WORKING_BYTES + options.max_num_batched_tokens * row_bytes
     num_seqs = min(options.max_num_seqs, max(int((available - fixed) * _STATE_SHARE) // max(request_bytes, 1), 1))
     fixed += num_seqs * request_bytes

@@ -12,22 +12,25 @@ from functools import partial
 from time import perf_counter, sleep
 from typing import Any, Self
 
+import torch
+
 from outrider.cache import Cache, CacheShape
 from outrider.config import EngineOptions, SamplingParams
 from outrider.drafters import DrafterPlan
 from outrider.engine.loop import Engine
 from outrider.engine.pages import PagePool
-from outrider.engine.planner import AdaptivePlanner, FixedPlanner
+from outrider.engine.planner import AdaptivePlanner, FixedPlanner, Planner
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler
-from outrider.llm.budget import plan_memory
+from outrider.llm.budget import MemoryBudget, MemoryNeeds, plan_memory
 from outrider.llm.generation import Generation
 from outrider.llm.intake import Intake
 from outrider.llm.prompts import Messages, Prompt
-from outrider.models.blueprint import NativeBlueprint, open_model
+from outrider.models.blueprint import Blueprint, NativeBlueprint, Progress, open_model
 from outrider.models.checkpoint import Checkpoint
 from outrider.ops import Ops, select_ops
-from outrider.protocols import Model
+from outrider.ops.devices import choose_device
+from outrider.protocols import Drafter, Model
 from outrider.text.processor import Processor
 from outrider.text.tokenizer import Tokenizer
 
@@ -42,10 +45,9 @@ class Runner:
 
     def __init__(self, options: EngineOptions) -> None:
         self.options, trusted = options, options.trust_remote_code
+        self.device = self._choose_device()
         self.checkpoint = Checkpoint.open(options.model, revision=options.revision)
-        blueprint = self.blueprint = open_model(
-            self.checkpoint, options.model_impl, trust_remote_code=trusted, max_model_len=options.max_model_len
-        )
+        blueprint = self.blueprint = self._open_blueprint()
         spec = self.spec = blueprint.spec
         dtype = options.dtype
         if dtype == "auto":
@@ -54,15 +56,8 @@ class Runner:
         shape = self._cache_shape = blueprint.cache_shape(dtype if options.dtype != "auto" else self.weight_type)
         if shape.stateful:
             _check_options_for_chains(options)
-        self.drafters = DrafterPlan(options, blueprint, self.weight_type, shape.dtype)
-        self._memory = plan_memory(
-            options,
-            max_positions=spec.max_positions,
-            weight_bytes=blueprint.weight_bytes(self.weight_type) + self.drafters.weight_bytes,
-            page_bytes=shape.page_bytes + self.drafters.page_bytes,
-            row_bytes=4 * (spec.vocab_size + spec.intermediate_size + 6 * spec.hidden_size),
-            request_bytes=shape.request_bytes + self.drafters.request_bytes,
-        )
+        self.drafters = self._plan_drafters()
+        self._memory = self._plan_memory()
         self.max_model_len = self._memory.max_model_len
         self.tokenizer = Tokenizer.load(self.checkpoint.folder, trust_remote_code=trusted)
         self.intake = Intake(
@@ -82,11 +77,13 @@ class Runner:
         self._abandoned: deque[Request] = deque()
         self._engine: Engine | None = None
 
-    def load(self, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
+    def load(self, progress: Progress = lambda done, total: None) -> None:
         """Read the weights, downloading them if need be. `progress` hears of each layer."""
-        ops = select_ops(self.weight_type)
+        ops = self._select_ops()
         self.checkpoint.fetch_weights()
-        self._start(self.blueprint.load(ops, self.weight_type, progress), ops)
+        model = self._load_model(ops, progress)
+        self._memory = self._settle_memory(model, ops)
+        self._start(model, ops)
 
     def with_drafters(self, drafters: DrafterPlan) -> Self:
         """A runner with its own engine, caches and drafter, on the same weights. It is loaded if this one is."""
@@ -97,15 +94,65 @@ class Runner:
             other._start(engine.model, engine.ops)
         return other
 
+    def _choose_device(self) -> torch.device:
+        return choose_device(self.options.device)
+
+    def _open_blueprint(self) -> Blueprint:
+        options, trusted = self.options, self.options.trust_remote_code
+        return open_model(
+            self.checkpoint, options.model_impl, trust_remote_code=trusted, max_model_len=options.max_model_len
+        )
+
+    def _plan_drafters(self) -> DrafterPlan:
+        return DrafterPlan(self.options, self.blueprint, self.weight_type, self._cache_shape.dtype)
+
+    def _memory_needs(self) -> MemoryNeeds:
+        spec, shape = self.spec, self._cache_shape
+        return MemoryNeeds(
+            max_positions=spec.max_positions,
+            weight_bytes=self.blueprint.weight_bytes(self.weight_type) + self.drafters.weight_bytes,
+            page_bytes=shape.page_bytes + self.drafters.page_bytes,
+            row_bytes=4 * (spec.vocab_size + spec.intermediate_size + 6 * spec.hidden_size),
+            request_bytes=shape.request_bytes + self.drafters.request_bytes,
+        )
+
+    def _plan_memory(self) -> MemoryBudget:
+        return plan_memory(self.options, self._memory_needs(), self.device)
+
+    def _select_ops(self) -> Ops:
+        return select_ops(self.weight_type, self.device, self.options.batch_invariant)
+
+    def _load_model(self, ops: Ops, progress: Progress) -> Model:
+        return self.blueprint.load(ops, self.weight_type, progress)
+
+    def _settle_memory(self, model: Model, ops: Ops) -> MemoryBudget:
+        """The final budget, now that the model can be tried."""
+        return self._memory
+
     def _start(self, model: Model, ops: Ops) -> None:
+        drafter = self._make_drafter(model, ops)
+        self._engine = self._make_engine(model, ops, self._make_cache(ops), self._make_scheduler(), drafter)
+
+    def _make_drafter(self, model: Model, ops: Ops) -> Drafter | None:
+        return self.drafters.build(ops, model, self.tokenizer, self._memory.num_pages)
+
+    def _make_cache(self, ops: Ops) -> Cache:
+        return Cache(ops, self._cache_shape, self._memory.num_pages)
+
+    def _make_scheduler(self) -> Scheduler:
         options, memory = self.options, self._memory
-        drafter = self.drafters.build(ops, model, self.tokenizer, memory.num_pages)
         pool = PagePool(memory.num_pages, memory.num_warm_pages)
         shares_prefixes = options.enable_prefix_caching and not self._cache_shape.stateful
-        scheduler = Scheduler(pool, memory.max_num_seqs, options.max_num_batched_tokens, shares_prefixes)
+        return Scheduler(pool, memory.max_num_seqs, options.max_num_batched_tokens, shares_prefixes)
+
+    def _make_planner(self) -> Planner:
         shape = self.drafters.speculation.shape
-        planner = AdaptivePlanner() if shape is None else FixedPlanner(shape)
-        self._engine = Engine(model, ops, Cache(ops, self._cache_shape, memory.num_pages), scheduler, drafter, planner)
+        return AdaptivePlanner() if shape is None else FixedPlanner(shape)
+
+    def _make_engine(
+        self, model: Model, ops: Ops, cache: Cache, scheduler: Scheduler, drafter: Drafter | None
+    ) -> Engine:
+        return Engine(model, ops, cache, scheduler, drafter, self._make_planner())
 
     @property
     def cache_shape(self) -> CacheShape:

@@ -1,9 +1,11 @@
 """The operations that models are made of, and the choice of what runs them."""
 
 import logging
-import os
+
+import torch
 
 from outrider.ops.cpu import CpuOps, Kernels
+from outrider.ops.devices import CPU, named_back_end
 from outrider.ops.interface import KvHeads, Norm, Ops, TopTokens, Weights
 from outrider.ops.native import core
 from outrider.ops.reference import ReferenceOps
@@ -19,15 +21,15 @@ def kernel_sets() -> dict[str, Kernels]:
     return core.kernel_sets()
 
 
-def select_ops(weight_type: str) -> Ops:
-    """The fastest back end that passes its self-check, unless OUTRIDER_OPS or OUTRIDER_ISA names one."""
-    back_end, forced = os.environ.get("OUTRIDER_OPS") or "cpu", os.environ.get("OUTRIDER_ISA", "").lower()
+def select_ops(weight_type: str, device: torch.device = CPU, batch_invariant: bool = False) -> Ops:
+    """The device's fastest back end that passes its self-check, unless OUTRIDER_OPS or OUTRIDER_ISA names one."""
+    back_end, forced = named_back_end()
     if back_end == "reference":
-        if forced:
-            raise ValueError("OUTRIDER_ISA picks a CPU kernel set, but OUTRIDER_OPS is 'reference'; unset one of them")
-        return ReferenceOps()
-    if back_end != "cpu":
-        raise ValueError(f"OUTRIDER_OPS={back_end!r} is not supported; use 'cpu' or 'reference'")
+        return ReferenceOps(device=device) if device != CPU else ReferenceOps()
+    if back_end == "triton" or device != CPU:
+        from outrider.ops.cuda import TritonOps
+
+        return TritonOps(device, batch_invariant)
     sets = kernel_sets()
     names = [name for name in sets if forced in ("", name, name.partition("-")[0])]
     if not names:

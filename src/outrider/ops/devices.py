@@ -1,0 +1,79 @@
+"""The choice of device, and what to say when the one asked for cannot be used."""
+
+import logging
+import os
+from importlib.util import find_spec
+
+import torch
+
+CPU = torch.device("cpu")
+
+_log = logging.getLogger("outrider")
+
+_BACK_ENDS = ("cpu", "triton", "reference")
+_LEAST_CAPABILITY = (8, 0)  # bfloat16 and int8 tensor cores
+
+
+def named_back_end() -> tuple[str, str]:
+    """OUTRIDER_OPS and OUTRIDER_ISA, each empty if unset. Naming a kernel set names the CPU's back end."""
+    back_end, kernel_set = os.environ.get("OUTRIDER_OPS", ""), os.environ.get("OUTRIDER_ISA", "").lower()
+    if back_end and back_end not in _BACK_ENDS:
+        raise ValueError(f"OUTRIDER_OPS={back_end!r} is not supported; use 'cpu', 'triton' or 'reference'")
+    if kernel_set and back_end not in ("", "cpu"):
+        raise ValueError(f"OUTRIDER_ISA picks a CPU kernel set, but OUTRIDER_OPS is {back_end!r}; unset one of them")
+    return "cpu" if kernel_set else back_end, kernel_set
+
+
+def choose_device(name: str) -> torch.device:
+    """The device for the option `device`. A GPU's has an index, so that it means the same on every thread."""
+    back_end, kernel_set = named_back_end()
+    if back_end == "cpu" and name not in ("auto", "cpu"):
+        variable = f"OUTRIDER_ISA={kernel_set!r}" if kernel_set else "OUTRIDER_OPS='cpu'"
+        raise ValueError(f"{variable} picks the CPU's kernels, but device is {name!r}; unset it, or use device 'cpu'")
+    if name not in ("auto", "cpu"):
+        return _gpu(name, back_end)
+    if name == "auto" and back_end != "cpu" and torch.cuda.is_available():
+        try:
+            return _gpu("cuda", back_end)
+        except ValueError as error:
+            if back_end == "triton":
+                raise
+            _log.warning("running on the CPU: %s", error)
+    if back_end == "triton":
+        _check_triton()
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            raise ValueError(
+                "OUTRIDER_OPS='triton' needs a GPU, and this run is on the CPU; unset it, "
+                "or set TRITON_INTERPRET=1 to run the kernels in Triton's slow interpreter"
+            )
+    return CPU
+
+
+def _gpu(name: str, back_end: str) -> torch.device:
+    if torch.version.cuda is None:
+        raise ValueError(
+            f"device {name!r} needs CUDA, but torch {torch.__version__} was built without it; "
+            "install a CUDA build of torch, or use device 'cpu'"
+        )
+    if not torch.cuda.is_available():
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        suspect = "the driver with nvidia-smi" if visible is None else f"CUDA_VISIBLE_DEVICES, which is {visible!r}"
+        raise ValueError(f"device {name!r} needs a GPU, but torch finds none; check {suspect}, or use device 'cpu'")
+    count, given = torch.cuda.device_count(), name.partition(":")[2]
+    index = int(given) if given else torch.cuda.current_device()
+    if index >= count:
+        choices = "'cuda:0'" if count == 1 else f"'cuda:0' to 'cuda:{count - 1}'"
+        raise ValueError(f"device {name!r} does not exist: torch sees {count} GPU{'s' * (count > 1)}; use {choices}")
+    if back_end != "reference":
+        if (capability := torch.cuda.get_device_capability(index)) < _LEAST_CAPABILITY:
+            raise ValueError(
+                f"GPU {index} ({torch.cuda.get_device_name(index)}) is sm_{capability[0]}{capability[1]}, and the "
+                "kernels need sm_80 (Ampere) or later; use another GPU, or device 'cpu'"
+            )
+        _check_triton()
+    return torch.device("cuda", index)
+
+
+def _check_triton() -> None:
+    if find_spec("triton") is None:
+        raise ValueError("the GPU kernels need Triton, which is not installed; run `pip install triton`")
