@@ -3,6 +3,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
+import torch
 
 SHARED = Path(__file__).parents[2] / "shared"
 
@@ -11,6 +12,15 @@ SHARED = Path(__file__).parents[2] / "shared"
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OUTRIDER_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def on_the_cpu():
+    """A machine's GPU is only for the tests that ask for it."""
+    with pytest.MonkeyPatch.context() as patch:
+        if torch.cuda.is_available() and not os.environ.get("OUTRIDER_OPS"):
+            patch.setenv("OUTRIDER_OPS", "cpu")
         yield
 
 

@@ -44,14 +44,14 @@ def adjusted(
     if params.logit_bias:
         logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
     if params.repetition_penalty != 1:
-        seen = torch.tensor(list(set(tokens)))
+        seen = torch.tensor(list(set(tokens)), device=logits.device)
         values = logits[seen]
         logits[seen] = torch.where(values > 0, values / params.repetition_penalty, values * params.repetition_penalty)
     if num_generated and (params.presence_penalty or params.frequency_penalty):
         seen, counts = torch.tensor(tokens[num_prompt_tokens:]).unique(return_counts=True)
-        logits[seen] -= counts.float() * params.frequency_penalty + params.presence_penalty
+        logits[seen] -= (counts.float() * params.frequency_penalty + params.presence_penalty).to(logits.device)
     if params.allowed_token_ids:
-        allowed = torch.tensor(params.allowed_token_ids)
+        allowed = torch.tensor(params.allowed_token_ids, device=logits.device)
         logits = torch.full_like(logits, -torch.inf).index_copy_(0, allowed, logits[allowed])
     if bans is not None and (banned := bans.after(tokens, num_generated)):
         logits[banned] = -torch.inf

@@ -25,9 +25,9 @@ class CutHead:
     def __init__(self, ops: Ops, table: Tensor, norm: Norm, whole: Weights, counts: Tensor) -> None:
         """`table` is the whole head, unpacked. Equal `counts` go to the lower id, as a rule the commoner token."""
         self._ops, self._table, self._norm = ops, table, norm
-        self._frequent = counts.argsort(descending=True, stable=True)[:NUM_FREQUENT].sort().values
-        self._is_frequent = set(self._frequent.tolist())
-        self._weights = ops.pack([table[self._frequent]], whole.weight_type)
+        frequent = counts.argsort(descending=True, stable=True)[:NUM_FREQUENT].sort().values
+        self._frequent, self._is_frequent = frequent.to(ops.device), set(frequent.tolist())
+        self._weights = ops.pack([table[frequent]], whole.weight_type)
         self._rare: dict[int, _Rare] = {}
         self.saved_bytes = whole.data.nbytes - self._weights.data.nbytes
 
@@ -52,8 +52,9 @@ class CutHead:
         new = [t for t in unread if t not in self._is_frequent and t not in tokens and t < len(self._table)]
         if rare is None or new:
             kept = list(tokens | dict.fromkeys(new))[-_MOST_RARE:]
-            ids = torch.tensor(kept, dtype=torch.int64)
-            rare = _Rare(0, dict.fromkeys(kept), torch.cat([self._frequent, ids]), self._table[ids].float())
+            ids, device = torch.tensor(kept, dtype=torch.int64), self._ops.device
+            token_ids = torch.cat([self._frequent, ids.to(device)])
+            rare = _Rare(0, dict.fromkeys(kept), token_ids, self._table[ids].to(device, torch.float32))
             self._rare[request.id] = rare
         rare.num_read = len(request.tokens)
         return rare

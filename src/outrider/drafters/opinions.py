@@ -63,6 +63,7 @@ def _masked(logits: Tensor, token_ids: Tensor | None, request: RequestView, path
     for row, path in zip(logits, paths, strict=True):
         # A block drafter does not know its paths, and repeats the last token in their place.
         if set(path) != {request.tokens[-1]} and (mask := ahead.mask(path)) is not None:
+            mask = mask.to(row.device)
             row.masked_fill_(~(mask[: len(row)] if token_ids is None else mask[token_ids]), -torch.inf)
     return logits
 

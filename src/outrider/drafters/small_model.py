@@ -94,7 +94,8 @@ class SmallModel(Learned):
             self._cut.release(request)
 
     def _forward(self, segments: Sequence[Segment]) -> Tensor:
-        batch = Batch.build([segment._replace(images=None) for segment in segments])  # they are the target's
+        segments = [segment._replace(images=None) for segment in segments]  # they are the target's
+        batch = Batch.build(segments, self._cache.device)
         batch.tokens.clamp_(max=self._model.vocab_size - 1)  # the target may have tokens that this model lacks
         batch.positions.clamp_(max=self._max_positions - 1)  # a deep draft may pass the end of a learned table
         return self._model.forward(batch, self._cache)

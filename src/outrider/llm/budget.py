@@ -1,9 +1,10 @@
-"""How much memory the cache may take, settled before any weights are read."""
+"""How much memory the cache may take: settled before any weights are read, and on a GPU once more after a trial."""
 
 import logging
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -19,6 +20,8 @@ _CACHE_SHARE = 0.5  # of what the weights leave free
 _STATE_SHARE = 0.4  # likewise, for recurrent state
 _WARM_BYTES = 512 << 20
 _LEAST_CONTEXT = 256
+_GPU_SHARE = 0.9
+_GPU_MARGIN = 512 << 20  # for the driver, which loads kernels and graphs as they are first used
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,13 @@ class MemoryBudget:
     num_pages: int
     num_warm_pages: int  # see PagePool
     max_num_seqs: int
+
+
+class _Room(NamedTuple):
+    num_bytes: int
+    name: str = "memory"
+    why: str = ""
+    remedy: str = "free some memory"
 
 
 @dataclass(frozen=True)
@@ -38,44 +48,80 @@ class MemoryNeeds:
     request_bytes: int = 0  # recurrent state
 
 
-def plan_memory(options: EngineOptions, needs: MemoryNeeds, device: torch.device, sharers: int = 1) -> MemoryBudget:
+def plan_memory(
+    options: EngineOptions,
+    needs: MemoryNeeds,
+    device: torch.device,
+    sharers: int = 1,
+    *,
+    num_engines: int = 1,
+    free_bytes: int | None = None,
+) -> MemoryBudget:
     """Fit the weights, one pass and at least one request of full length, or say what does not fit.
 
-    On the CPU, `sharers` processes like this one divide the available memory.
+    On the CPU, `sharers` processes like this one divide the available memory. On a GPU, `num_engines` divide what the
+    weights leave, and `free_bytes` is what was free before them: without it, the whole GPU is taken to be free.
     """
     max_positions, weight_bytes, page_bytes, row_bytes, request_bytes = astuple(needs)
-    length = options.max_model_len or max_positions
+    length, on_gpu = options.max_model_len or max_positions, device.type == "cuda"
     if length > max_positions:
         raise ValueError(f"max_model_len {length} is above the model's {max_positions} positions; lower it")
-    available = available_memory() // sharers
+    room = _gpu_room(options, device, free_bytes) if on_gpu else _Room(available_memory() // sharers)
+    available, num_engines = room.num_bytes, num_engines if on_gpu else 1
     fixed = weight_bytes + _WORKING_BYTES + options.max_num_batched_tokens * row_bytes
     num_seqs = min(options.max_num_seqs, max(int((available - fixed) * _STATE_SHARE) // max(request_bytes, 1), 1))
     fixed += num_seqs * request_bytes
-    least = pages_for(min(length, _LEAST_CONTEXT)) * page_bytes
+    least = pages_for(min(length, _LEAST_CONTEXT)) * page_bytes * num_engines
     if fixed + least > available:
         remedy = "" if options.quantization else "use quantization 'int8', "
         raise ValueError(
-            f"the model needs {_size(fixed + least)} of memory, {_size(weight_bytes)} of it for weights, but "
-            f"{_size(available)} is available; {remedy}free some memory, lower max_num_batched_tokens, "
+            f"the model needs {_size(fixed + least)} of {room.name}, {_size(weight_bytes)} of it for weights, but "
+            f"{_size(available)} is available{room.why}; {remedy}{room.remedy}, lower max_num_batched_tokens, "
             "or pick a smaller model"
         )
-    left, asked = available - fixed, options.kv_cache_memory_bytes
+    left, asked = (available - fixed) // num_engines, options.kv_cache_memory_bytes
     if asked is not None and asked > left:
         raise ValueError(
-            f"kv_cache_memory_bytes is {_size(asked)}, but the model leaves {_size(left)} of memory; lower it"
+            f"kv_cache_memory_bytes is {_size(asked)}, but the model leaves {_size(left)} of {room.name}; lower it"
         )
     if asked is None:
         one_request = pages_for(length) * page_bytes
         useful = options.max_num_seqs * pages_for(length + MAX_TREE_NODES) * page_bytes
-        allowed = min(max(int(left * _CACHE_SHARE), min(one_request, left)), max(useful, _WARM_BYTES))
-        warm = max(_WARM_BYTES, weight_bytes // 4)
+        allowed = min(
+            left if on_gpu else max(int(left * _CACHE_SHARE), min(one_request, left)), max(useful, _WARM_BYTES)
+        )
+        warm = allowed if on_gpu else max(_WARM_BYTES, weight_bytes // 4)
     else:
         allowed = warm = asked
-    if request_bytes and num_seqs < options.max_num_seqs:
-        _log.warning("there is memory for the recurrent state of %d requests, so no more run at once", num_seqs)
     num_pages = allowed // page_bytes
     length = _fitting_length(options, length, num_pages, page_bytes)
     return MemoryBudget(length, num_pages, warm // page_bytes, num_seqs if request_bytes else options.max_num_seqs)
+
+
+def warn_of_limits(options: EngineOptions, needs: MemoryNeeds, budget: MemoryBudget) -> None:
+    if budget.max_num_seqs < options.max_num_seqs:
+        _log.warning(
+            "there is memory for the recurrent state of %d requests, so no more run at once", budget.max_num_seqs
+        )
+    if budget.max_model_len < (wanted := options.max_model_len or needs.max_positions):
+        _log.warning(
+            "the KV cache has room for %d tokens, so max_model_len is that and not %d", budget.max_model_len, wanted
+        )
+
+
+def free_gpu_bytes(device: torch.device) -> int:
+    torch.cuda.synchronize(device)
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def _gpu_room(options: EngineOptions, device: torch.device, free_bytes: int | None) -> _Room:
+    share, name = options.gpu_memory_utilization or _GPU_SHARE, f"GPU {device.index}'s memory"
+    total = torch.cuda.get_device_properties(device).total_memory
+    if free_bytes is not None and free_bytes - _GPU_MARGIN < total * share:
+        why = f" ({_size(total - free_bytes)} of its {_size(total)} is in use)"
+        return _Room(max(free_bytes - _GPU_MARGIN, 0), name, why, "stop what else is using it")
+    return _Room(int(total * share), name, f" ({share:g} of {_size(total)})", "raise gpu_memory_utilization")
 
 
 def _fitting_length(options: EngineOptions, length: int, num_pages: int, page_bytes: int) -> int:
@@ -87,7 +133,6 @@ def _fitting_length(options: EngineOptions, length: int, num_pages: int, page_by
             f"a request of {length} tokens needs {_size(pages_for(length) * page_bytes)} of KV cache, but there is "
             f"room for {capacity} tokens; lower max_model_len, or raise kv_cache_memory_bytes or the free memory"
         )
-    _log.warning("the KV cache has room for %d tokens, so max_model_len is that and not %d", capacity, length)
     return capacity
 
 

@@ -8,12 +8,14 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from time import perf_counter, sleep
 from typing import Any, Self
 
 import torch
 
+from outrider.batch import Batch, Tree
 from outrider.cache import Cache, CacheShape
 from outrider.config import EngineOptions, SamplingParams
 from outrider.drafters import DrafterPlan
@@ -21,15 +23,15 @@ from outrider.engine.loop import Engine
 from outrider.engine.pages import PagePool
 from outrider.engine.planner import AdaptivePlanner, FixedPlanner, Planner
 from outrider.engine.request import Request
-from outrider.engine.scheduler import Scheduler
-from outrider.llm.budget import MemoryBudget, MemoryNeeds, plan_memory
+from outrider.engine.scheduler import Scheduler, pages_for
+from outrider.llm.budget import MemoryBudget, MemoryNeeds, free_gpu_bytes, plan_memory, warn_of_limits
 from outrider.llm.generation import Generation
 from outrider.llm.intake import Intake
 from outrider.llm.prompts import Messages, Prompt
 from outrider.models.blueprint import Blueprint, NativeBlueprint, Progress, open_model
 from outrider.models.checkpoint import Checkpoint
 from outrider.ops import Ops, select_ops
-from outrider.ops.devices import choose_device
+from outrider.ops.devices import LOADING, choose_device, named_back_end, using
 from outrider.protocols import Drafter, Model
 from outrider.text.processor import Processor
 from outrider.text.tokenizer import Tokenizer
@@ -57,17 +59,14 @@ class Runner:
         if shape.stateful:
             _check_options_for_chains(options)
         self.drafters = self._plan_drafters()
-        self._memory = self._plan_memory()
+        _check_options_for_device(options, self.device, blueprint)
+        self._num_engines, self._drafter_bytes, self._free_before = 1, self.drafters.weight_bytes, 0
+        self._needs, self._memory = self._memory_needs(), self._plan_memory()
+        if self.device.type != "cuda":
+            warn_of_limits(options, self._needs, self._memory)
         self.max_model_len = self._memory.max_model_len
         self.tokenizer = Tokenizer.load(self.checkpoint.folder, trust_remote_code=trusted)
-        self.intake = Intake(
-            self.tokenizer,
-            Processor(self.checkpoint.folder, self.tokenizer, trusted) if blueprint.takes_images else None,
-            vocab_size=spec.vocab_size,
-            max_model_len=self.max_model_len,
-            end_tokens=(*self.checkpoint.stop_token_ids, self.tokenizer.eos_token_id),
-            num_tapped_layers=spec.num_layers if spec.has_taps else None,
-        )
+        self.intake = self._make_intake()
         self._reset()
 
     def _reset(self) -> None:
@@ -79,11 +78,22 @@ class Runner:
 
     def load(self, progress: Progress = lambda done, total: None) -> None:
         """Read the weights, downloading them if need be. `progress` hears of each layer."""
-        ops = self._select_ops()
-        self.checkpoint.fetch_weights()
-        model = self._load_model(ops, progress)
-        self._memory = self._settle_memory(model, ops)
-        self._start(model, ops)
+        with using(self.device, LOADING):
+            ops = self._select_ops()
+            if self.device.type == "cuda":
+                self._free_before = free_gpu_bytes(self.device)
+                self._plan_gpu_memory(self._needs)
+            self.checkpoint.fetch_weights()
+            model = self._load_model(ops, progress)
+        with using(self.device, "while the engine started"):
+            self._adopt(self._settle_memory(model, ops))
+            self._start(model, ops)
+
+    def share_gpu(self, num_engines: int) -> None:
+        """Before `load`: leave room for so many engines at once, this one and those that `with_drafters` makes."""
+        if self.device.type == "cuda":
+            self._num_engines = num_engines
+            self._adopt(self._plan_gpu_memory(self._needs))
 
     def with_drafters(self, drafters: DrafterPlan) -> Self:
         """A runner with its own engine, caches and drafter, on the same weights. It is loaded if this one is."""
@@ -91,7 +101,10 @@ class Runner:
         other.drafters = drafters
         other._reset()
         if (engine := self._engine) is not None:
-            other._start(engine.model, engine.ops)
+            if self.device.type == "cuda":
+                gc.collect()  # the caches of earlier ones
+            with using(self.device, "while another engine started"):
+                other._start(engine.model, engine.ops)
         return other
 
     def _choose_device(self) -> torch.device:
@@ -127,7 +140,48 @@ class Runner:
 
     def _settle_memory(self, model: Model, ops: Ops) -> MemoryBudget:
         """The final budget, now that the model can be tried."""
-        return self._memory
+        if self.device.type != "cuda":
+            return self._memory
+        torch.cuda.reset_peak_memory_stats(self.device)
+        self._warm_up(model, ops)
+        peak = torch.cuda.max_memory_allocated(self.device) - torch.cuda.memory_allocated(self.device)
+        weight_bytes = max(self._free_before - free_gpu_bytes(self.device), 0) + self._drafter_bytes
+        # Twice, since graphs keep working memory of their own.
+        row_bytes = max(2 * peak // self.options.max_num_batched_tokens, self._needs.row_bytes)
+        budget = self._plan_gpu_memory(replace(self._needs, weight_bytes=weight_bytes, row_bytes=row_bytes))
+        warn_of_limits(self.options, self._needs, budget)
+        return budget
+
+    def _plan_gpu_memory(self, needs: MemoryNeeds) -> MemoryBudget:
+        needs = replace(needs, weight_bytes=needs.weight_bytes + (self._num_engines - 1) * self._drafter_bytes)
+        return plan_memory(
+            self.options, needs, self.device, num_engines=self._num_engines, free_bytes=self._free_before or None
+        )
+
+    @torch.inference_mode()
+    def _warm_up(self, model: Model, ops: Ops) -> None:
+        """The largest pass, on a cache of its own."""
+        num_rows = min(self.options.max_num_batched_tokens, self.max_model_len)
+        pages = list(range(pages_for(num_rows)))
+        batch = Batch.build([(Tree.chain([0] * num_rows), 0, pages)], ops.device)
+        model.logits(model.forward(batch, Cache(ops, self._cache_shape, len(pages))))
+
+    def _adopt(self, memory: MemoryBudget) -> None:
+        self._memory = memory
+        if memory.max_model_len != self.max_model_len:
+            self.max_model_len = memory.max_model_len
+            self.intake = self._make_intake()
+
+    def _make_intake(self) -> Intake:
+        spec, trusted = self.spec, self.options.trust_remote_code
+        return Intake(
+            self.tokenizer,
+            Processor(self.checkpoint.folder, self.tokenizer, trusted) if self.blueprint.takes_images else None,
+            vocab_size=spec.vocab_size,
+            max_model_len=self.max_model_len,
+            end_tokens=(*self.checkpoint.stop_token_ids, self.tokenizer.eos_token_id),
+            num_tapped_layers=spec.num_layers if spec.has_taps else None,
+        )
 
     def _start(self, model: Model, ops: Ops) -> None:
         drafter = self._make_drafter(model, ops)
@@ -172,6 +226,9 @@ class Runner:
         self._engine = None  # a step in another thread keeps it alive until that step ends
         if not isinstance(self.blueprint, NativeBlueprint):
             gc.collect()  # Transformers' modules refer to each other in cycles
+        if self.device.type == "cuda" and torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def prepare(self, prompt: Prompt, params: SamplingParams) -> Generation:
         """Check a prompt that needs no chat template."""
@@ -228,8 +285,31 @@ class Runner:
     def submit(self, generation: Generation, ended: Callable[[], None], arrival: float) -> None:
         """Queue a generation, between steps. `ended` is called at least once for each of its answers."""
         engine = self.engine
-        for request in self.intake.requests(generation, engine.model, self._seeds, ended, arrival):
+        if len(generation.prompt_token_ids) >= self.max_model_len:  # it was checked before a GPU's pool was sized
+            raise ValueError(
+                f"a prompt has {len(generation.prompt_token_ids)} tokens, but the KV cache that fits this GPU holds "
+                f"{self.max_model_len}; shorten it, raise gpu_memory_utilization, or stop what else is using the GPU"
+            )
+        with using(self.device, "while images were encoded"):
+            requests = self.intake.requests(generation, engine.model, self._seeds, ended, arrival)
+        for request in requests:
             engine.add(request)
+
+
+def _check_options_for_device(options: EngineOptions, device: torch.device, blueprint: Blueprint) -> None:
+    if options.gpu_memory_utilization is not None and device.type == "cpu":
+        if options.device == "cpu":
+            raise ValueError(
+                "gpu_memory_utilization is for a GPU, but device is 'cpu'; leave it out, or use kv_cache_memory_bytes"
+            )
+        _log.warning("this run is on the CPU, where gpu_memory_utilization does nothing; see kv_cache_memory_bytes")
+    if options.batch_invariant and named_back_end()[0] == "reference":
+        raise ValueError("batch_invariant needs our kernels, but OUTRIDER_OPS is 'reference'; unset it")
+    if options.batch_invariant and not isinstance(blueprint, NativeBlueprint):
+        _log.warning(
+            "batch_invariant covers our kernels, but not what this model's Transformers modules compute themselves, "
+            "so a near tie between two tokens may still depend on the batch"
+        )
 
 
 def _check_options_for_chains(options: EngineOptions) -> None:

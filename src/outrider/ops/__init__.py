@@ -21,12 +21,15 @@ def kernel_sets() -> dict[str, Kernels]:
     return core.kernel_sets()
 
 
-def select_ops(weight_type: str, device: torch.device = CPU, batch_invariant: bool = False) -> Ops:
-    """The device's fastest back end that passes its self-check, unless OUTRIDER_OPS or OUTRIDER_ISA names one."""
+def select_ops(weight_type: str, device: torch.device | None = None, batch_invariant: bool = False) -> Ops:
+    """The device's fastest back end that passes its self-check, unless OUTRIDER_OPS or OUTRIDER_ISA names one.
+
+    Without a device it is for work that stays on the host, such as a probe, which Triton has no part in.
+    """
     back_end, forced = named_back_end()
     if back_end == "reference":
-        return ReferenceOps(device=device) if device != CPU else ReferenceOps()
-    if back_end == "triton" or device != CPU:
+        return ReferenceOps() if device in (None, CPU) else ReferenceOps(device=device)
+    if device is not None and (back_end == "triton" or device != CPU):
         from outrider.ops.cuda import TritonOps
 
         return TritonOps(device, batch_invariant)

@@ -2,16 +2,23 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
 
 import torch
 
 CPU = torch.device("cpu")
+LOADING = "while the weights loaded"
 
 _log = logging.getLogger("outrider")
 
 _BACK_ENDS = ("cpu", "triton", "reference")
 _LEAST_CAPABILITY = (8, 0)  # bfloat16 and int8 tensor cores
+_NOTHING = nullcontext()
+_NO_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+_USUAL = "lower gpu_memory_utilization, max_num_batched_tokens or max_num_seqs, or stop what else is using it"
+_REMEDIES = {LOADING: "stop what else is using it, use quantization 'int8', or pick a smaller model"}
 
 
 def named_back_end() -> tuple[str, str]:
@@ -47,6 +54,27 @@ def choose_device(name: str) -> torch.device:
                 "or set TRITON_INTERPRET=1 to run the kernels in Triton's slow interpreter"
             )
     return CPU
+
+
+def using(device: torch.device, doing: str = "in a step") -> AbstractContextManager[None]:
+    """Kernels launch on the calling thread's current GPU, so all work on a device goes inside this."""
+    return _using_gpu(device, doing) if device.type == "cuda" else _NOTHING
+
+
+@contextmanager
+def _using_gpu(device: torch.device, doing: str) -> Iterator[None]:
+    try:
+        with torch.cuda.device(device):
+            yield
+    except RuntimeError as error:  # only torch's allocator has a class for it, and not the driver, cuBLAS or Triton
+        if not isinstance(error, torch.OutOfMemoryError) and not any(mark in str(error) for mark in _NO_MEMORY):
+            raise
+        raise ValueError(f"GPU {device.index} ran out of memory {doing}; {_REMEDIES.get(doing, _USUAL)}") from None
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 def _gpu(name: str, back_end: str) -> torch.device:

@@ -11,7 +11,10 @@ _ARENA_CHUNK = 256 << 20
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0)
 
 
-def lazy_zeros(num_bytes: int, *, huge_pages: bool) -> Tensor:
+def lazy_zeros(num_bytes: int, *, huge_pages: bool, device: torch.device | None = None) -> Tensor:
+    """A GPU's memory is all taken at once."""
+    if device is not None and device.type != "cpu":
+        return torch.zeros(num_bytes, dtype=torch.uint8, device=device)
     alignment = _HUGE_PAGE if huge_pages else 1
     try:
         memory = mmap.mmap(-1, num_bytes + alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)

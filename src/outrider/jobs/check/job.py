@@ -44,6 +44,7 @@ class Check:
         params: SamplingParams,
         chain: int,
     ) -> None:
+        runner.share_gpu(len(sides_for(runner.drafters.speculation.drafters)) + 1)
         self.plain = runner.with_drafters(runner.drafters.select(()))
         self._runner, self._template, self._params, self._chain = runner, template, params, chain
         self._prompts = prepare(runner, source, rows, template, params)

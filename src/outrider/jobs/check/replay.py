@@ -11,6 +11,7 @@ from outrider.cache import Cache
 from outrider.llm.runner import Runner
 from outrider.models.draft_source import HeadSource
 from outrider.models.heads import BlockHead, StepHead
+from outrider.ops.devices import using
 from outrider.protocols import Taps
 
 _ROWS = 128  # in one pass
@@ -27,12 +28,16 @@ class Replay:
         self._texts = [text for text in texts if len(text.tokens) > text.num_prompt_tokens + 1]
         self._longest = max((len(text.tokens) for text in self._texts), default=1)
         pages = _pages(self._longest)
-        cache = Cache(runner.engine.ops, runner.cache_shape, len(pages))
-        with torch.inference_mode():
+        with torch.inference_mode(), using(runner.device):
+            cache = Cache(runner.engine.ops, runner.cache_shape, len(pages))
             self._states = [torch.cat(list(self._read(text.tokens[:-2], cache, pages))) for text in self._texts]
 
     def hits(self, source: HeadSource) -> list[list[bool]]:
         """For each answer, whether the head's likeliest token is the one that came, from the second token on."""
+        with using(self._runner.device):
+            return self._hits(source)
+
+    def _hits(self, source: HeadSource) -> list[list[bool]]:
         runner, engine = self._runner, self._runner.engine
         head = source.load(engine.ops, engine.model, runner.weight_type)
         pages = _pages(self._longest + (head.block_size if isinstance(head, BlockHead) else 0))
@@ -44,23 +49,26 @@ class Replay:
                     guesses = _block_guesses(head, text, states[:, columns], cache, pages)
                 else:
                     guesses = _step_guesses(head, text, states[:, columns], cache, pages)
-                guesses = guesses if source.token_ids is None else source.token_ids[guesses]
+                guesses = guesses.cpu() if source.token_ids is None else source.token_ids[guesses.cpu()]
                 hits.append((guesses == torch.tensor(text.tokens[text.num_prompt_tokens + 1 :])).tolist())
         return hits
 
     def _read(self, tokens: list[int], cache: Cache, pages: list[int]) -> Iterator[Tensor]:
-        taps = Taps(self._taps, torch.empty(_ROWS, len(self._taps), self._runner.spec.hidden_size))
+        taps = Taps(self._taps, torch.empty(_ROWS, len(self._taps), self._runner.spec.hidden_size, device=cache.device))
         _, buffer = taps
         for start in range(0, len(tokens), _ROWS):
             rows = tokens[start : start + _ROWS]
-            self._runner.engine.model.forward(Batch.build([(Tree.chain(rows), start, pages)]), cache, taps)
+            batch = Batch.build([(Tree.chain(rows), start, pages)], cache.device)
+            self._runner.engine.model.forward(batch, cache, taps)
             yield buffer[: len(rows)].clone()
 
 
 def _step_guesses(head: StepHead, text: Text, states: Tensor, cache: Cache, pages: list[int]) -> Tensor:
     guesses, slot = [], 1
     for chunk in states.split(_ROWS):
-        batch = Batch.build([Segment(Tree.chain(text.tokens[slot : slot + len(chunk)]), slot, pages, 0, 1)])
+        batch = Batch.build(
+            [Segment(Tree.chain(text.tokens[slot : slot + len(chunk)]), slot, pages, 0, 1)], cache.device
+        )
         output = head.forward(batch, head.features(chunk), cache)[max(text.num_prompt_tokens - slot, 0) :]
         if len(output):
             guesses.append(head.logits(output).argmax(1))
@@ -72,12 +80,12 @@ def _block_guesses(head: BlockHead, text: Text, states: Tensor, cache: Cache, pa
     for start in range(0, len(states), _ROWS):
         chunk = states[start : start + _ROWS]
         rows = Tree.chain(text.tokens[start : start + len(chunk)])
-        head.store_context(chunk, Batch.build([Segment(rows, start, pages, 0, 0)]), cache)
+        head.store_context(chunk, Batch.build([Segment(rows, start, pages, 0, 0)], cache.device), cache)
     guesses = []
     # From the end, because a block overwrites the context after its anchor.
     for anchor in reversed(range(text.num_prompt_tokens, len(text.tokens) - 1)):
         block = Segment(Tree.chain(head.block(text.tokens[anchor])), anchor, pages, 0, 0)
-        guesses.append(head.draft(Batch.build([block]), cache)[0][0].argmax())
+        guesses.append(head.draft(Batch.build([block], cache.device), cache)[0][0].argmax())
     return torch.stack(guesses[::-1])
 
 

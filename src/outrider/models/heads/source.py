@@ -1,7 +1,7 @@
 """A head that has been checked against its target, and can be loaded."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
@@ -120,13 +120,15 @@ class HeadSource:
             ops=ops,
             taps=self.taps,
             rope=self.rope,
-            token_ids=self.token_ids,
+            token_ids=None if self.token_ids is None else self.token_ids.to(ops.device),
             embed=target.embed if table is None else lambda tokens: table.index_select(0, tokens).float(),
             lm_head=reader.linear("lm_head") if _LM_HEAD in own else target.head,
             logit_scale=design.logit_scale,
             target_norm=target.final_norm,
         )
         if isinstance(design, DFlashDesign):
+            if design.mask_embedding is not None:
+                design = replace(design, mask_embedding=design.mask_embedding.to(ops.device))
             return BlockHead(design, reader, wiring)
         if isinstance(design, Eagle3Design):
             return Eagle3Head(design, reader, wiring)

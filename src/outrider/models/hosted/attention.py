@@ -50,7 +50,7 @@ class Mask:
         return self
 
     def sees(self, rows: Tensor, columns: Tensor) -> Tensor:
-        return self.allows(torch.tensor(0), torch.tensor(0), rows, columns)
+        return self.allows(rows.new_zeros(()), rows.new_zeros(()), rows, columns)
 
     def window(self, claimed: int | None) -> int:
         """0 for causal attention over everything. `claimed` is what the layer tells its attention function."""

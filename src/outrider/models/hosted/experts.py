@@ -1,5 +1,6 @@
 """A mixture of experts on our matmul. Only the experts that some row chose are run."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,8 +46,8 @@ class Experts:
             return self._run(hidden_states, top_k_index, top_k_weights)
         return memo.through(self, hidden_states, lambda: self._run(hidden_states, top_k_index, top_k_weights))
 
-    def _run(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        linear, (num_rows, top_k) = self._context.ops.linear, chosen.shape
+    def _run(self, x: Tensor, chosen: Tensor, shares: Tensor, linear: Callable[..., Tensor] | None = None) -> Tensor:
+        linear, (num_rows, top_k) = linear or self._context.ops.linear, chosen.shape
         if not num_rows:
             return x
         ids, order = chosen.flatten().sort(stable=True)
@@ -67,4 +68,8 @@ class Experts:
         stack = module.down_proj
         x = sample(stack.shape[2 if module.is_transposed else 1])[0, 1:2].to(stack.dtype)
         chosen, shares = torch.tensor([[self.num_experts - 1, 0]]), torch.tensor([[0.75, 0.25]], dtype=stack.dtype)
-        return gives(lambda: module.forward(x, chosen, shares).float(), self._run(x, chosen, shares.float()), 0.1)
+        ops = self._context.ops  # the module is still on the CPU
+        ours = self._run(
+            x, chosen, shares.float(), lambda rows, weights: ops.linear(rows.to(ops.device), weights).cpu()
+        )
+        return gives(lambda: module.forward(x, chosen, shares).float(), ours, 0.1)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 from outrider.batch import Batch, Images, Segment, Tree
 from outrider.models.hosted.arguments import tensors_in
@@ -61,11 +62,15 @@ def read(
     inputs: Mapping[str, Any],
     digest: bytes,
     windows: Collection[int],
+    device: torch.device,
 ) -> Images:
     """`reach` gives the decoder's arguments. Whatever the images change there must be something that a pass carries."""
-    rows = torch.arange(len(tokens))
+    rows = torch.arange(len(tokens), device=device)
+    inputs = tree_map_only(Tensor, lambda tensor: tensor.to(device), dict(inputs))
     try:
-        seeing, blind = reach(**inputs), reach(input_ids=torch.tensor([tokens]), position_ids=rows[None])
+        seeing, blind = reach(**inputs), reach(input_ids=rows.new_tensor([tokens]), position_ids=rows[None])
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:  # each model has checks of its own
         raise ValueError(f"the model could not take these images ({error}); check that they suit it") from error
     embeddings, plain = seeing.pop("inputs_embeds", None), blind.pop("inputs_embeds", None)
@@ -130,7 +135,7 @@ def show(batch: Batch, arguments: dict[str, Any]) -> dict[str, Any]:
     for name, value in shown[0][0].extras:
         if value is True:
             rows = torch.cat([rows for _, rows, _ in shown])
-            extras[name] = torch.zeros(1, len(batch.tokens), dtype=torch.bool).index_fill_(1, rows, True)
+            extras[name] = rows.new_zeros(1, len(batch.tokens), dtype=torch.bool).index_fill_(1, rows, True)
         else:
             parts = ([values[index] for values in dict(images.extras)[name]] for images, _, index in shown)
             extras[name] = [torch.cat(level) for level in zip(*parts, strict=True)]
@@ -145,7 +150,8 @@ def blocks_in(batch: Batch) -> list[Block]:
             first = max(block.start, start)  # a prefix hit may end inside it
             if images and first < min(block.stop, start + len(segment.tree)):
                 assert block.stop <= start + len(segment.tree)
-                own = Batch.build([Segment(Tree.chain([0] * (block.stop - first)), first, segment.pages)])
+                chain = Tree.chain([0] * (block.stop - first))
+                own = Batch.build([Segment(chain, first, segment.pages)], batch.tokens.device)
                 span = slice(rows.start + first - start, rows.start + block.stop - start)
                 blocks.append(Block(span, own, images.block_windows))
     return blocks

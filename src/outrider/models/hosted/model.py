@@ -53,7 +53,8 @@ class HostedModel:
         self.configs = attention.configs_of(self._decoder)
         self._features = images.FeatureCache(module)
         with torch.inference_mode():
-            self._output_type = type(self.reach_decoder(self._decode, input_ids=some_tokens(2), use_cache=False))
+            tokens = some_tokens(2).to(context.ops.device)
+            self._output_type = type(self.reach_decoder(self._decode, input_ids=tokens, use_cache=False))
         self._run_decoder: Callable[..., Any] = self._run_paged
         if layout.cache_name:
             self._run_decoder = Recurrence(
@@ -138,7 +139,7 @@ class HostedModel:
     def logits(self, hidden: Tensor) -> Tensor:
         if not len(hidden):
             return hidden.new_empty(0, self.vocab_size)
-        zeros = torch.zeros(1, len(hidden), dtype=torch.int64)
+        zeros = torch.zeros(1, len(hidden), dtype=torch.int64, device=hidden.device)
         with self._in_place_of_decoder(lambda *args, **kwargs: self._output_type(last_hidden_state=hidden[None])):
             positions = {"position_ids": zeros} if self.layout.takes_positions else {}
             return self.module(input_ids=zeros, use_cache=False, **positions).logits[0].float().contiguous()
@@ -149,7 +150,8 @@ class HostedModel:
                 return self.reach_decoder(lambda *args, **kwargs: kwargs, **given, use_cache=False)
 
         with torch.inference_mode(), self._features.keyed(digest):
-            found = images.read(reach, tokens, inputs, digest, {call.window for call in self.layout.calls} or {0})
+            windows = {call.window for call in self.layout.calls} or {0}
+            found = images.read(reach, tokens, inputs, digest, windows, self.context.ops.device)
         if self.layout.cache_name and (found.blocks or found.extras):
             raise images.refusal("needs more than their embeddings, and runs on its own attention")
         return found

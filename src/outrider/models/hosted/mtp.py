@@ -62,7 +62,8 @@ class MtpHead(StepHead):
         """Store a layer's outputs, and return those of each row's parent."""
         if self._outputs is None:
             shape = cache.num_pages * PAGE_SIZE, len(self._calls) - 1, y.shape[1]
-            self._outputs = lazy_zeros(4 * torch.Size(shape).numel(), huge_pages=False).view(torch.float32).view(shape)
+            memory = lazy_zeros(4 * torch.Size(shape).numel(), huge_pages=False, device=y.device)
+            self._outputs = memory.view(torch.float32).view(shape)
         self._outputs[batch.slots.long(), index] = y
         parents = [
             slot_of(segment.pages, segment.num_committed + parent)

@@ -49,8 +49,8 @@ class Packer:
         self.streamed_bytes: dict[nn.Module, int] = {}
 
     def pack(self, root: nn.Module, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
-        """One module at a time, each dropping its original weights."""
-        modules = list(root.modules())
+        """One module at a time, each dropping its original weights. It is tried on the CPU, and only then moved."""
+        modules, device = list(root.modules()), self._context.ops.device
         routed = {count for module in modules if isinstance(count := getattr(module, "num_experts", None), int)}
         for done, module in enumerate(modules, 1):
             module.__dict__[ATTRIBUTE] = self._context
@@ -58,7 +58,9 @@ class Packer:
                 self._pack_matrices(module, routed)
             _to_float32(module)
             if (norm := behaviour.as_rms_norm(module)) is not None:
+                norm = norm._replace(gain=norm.gain.to(device))
                 _replace_forward(module, _norm_forward(self._context.ops, norm, module.forward))
+            move_own_tensors(module, device)
             if hasattr(module, "A_log") and getattr(module, "chunk_size", 0) > _SCAN_ROWS:
                 module.__dict__["chunk_size"] = _SCAN_ROWS
             progress(done, len(modules))
@@ -80,7 +82,7 @@ class Packer:
             first = ops.pack([gate.weight.detach(), up.weight.detach()], self._weight_type, _biases(gate, up), True)
             self._install(module, first, ops.pack([down.weight.detach()], self._weight_type, _biases(down)))
             for layer in layers:
-                layer._parameters["weight"] = StandIn.of(layer.weight.shape, _gone)  # type: ignore[assignment]
+                layer._parameters["weight"] = StandIn.of(layer.weight.shape, ops.device, _gone)  # type: ignore[assignment]
         elif (names := experts.matrix_names(module)) is not None:
             self._pack_experts(module, names)
 
@@ -89,14 +91,15 @@ class Packer:
         self.streamed_bytes[module] = sum(weights.data.nbytes for weights in layers)
 
     def _pack_table(self, module: nn.Embedding) -> None:
-        original = module.weight
+        original, device = module.weight, self._context.ops.device
         if id(original) not in self._tables:
             # A copy, because a mapped file that is overwritten later would change the model or crash the process.
             narrows = self._weight_type in ("bfloat16", "float16")
             table = original.detach()
             if table.is_contiguous():  # a sketch's is a view of a few numbers
-                table = table.to(WEIGHT_TYPES[self._weight_type] if narrows else table.dtype, copy=True)
-            self._tables[id(original)] = original, StandIn.of(table.shape, table.float, lambda ids: table[ids].float())
+                table = table.to(device, WEIGHT_TYPES[self._weight_type] if narrows else table.dtype, copy=True)
+            stand_in = StandIn.of(table.shape, device, table.float, lambda ids: table[ids].float())
+            self._tables[id(original)] = original, stand_in
         module._parameters["weight"] = self._tables[id(original)][1]  # type: ignore[assignment]
 
     def _pack_experts(self, module: nn.Module, names: tuple[str, str]) -> None:
@@ -107,7 +110,8 @@ class Packer:
             _replace_forward(module, packed)
             self.streamed_bytes[module] = packed.num_bytes * self._experts_per_row // packed.num_experts
             for name in names:
-                module._parameters[name] = StandIn.of(getattr(module, name).shape, _gone)  # type: ignore[assignment]
+                gone = StandIn.of(getattr(module, name).shape, self._context.ops.device, _gone)
+                module._parameters[name] = gone  # type: ignore[assignment]
 
 
 def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
@@ -135,14 +139,24 @@ def _biases(*layers: nn.Module) -> list[Tensor]:
 
 def _stand_in(module: Any, ops: Ops, weights: Weights, *, transposed: bool) -> None:
     def rebuild() -> Tensor:
-        columns = ops.linear(torch.eye(weights.num_inputs, dtype=torch.float32), replace(weights, bias=None))
+        identity = torch.eye(weights.num_inputs, dtype=torch.float32, device=ops.device)
+        columns = ops.linear(identity, replace(weights, bias=None))
         return columns if transposed else columns.T.contiguous()
 
-    module._parameters["weight"] = StandIn.of(module.weight.shape, rebuild)
+    module._parameters["weight"] = StandIn.of(module.weight.shape, ops.device, rebuild)
 
 
 def _gone() -> Tensor:
     raise RuntimeError("it reads the weights of a block from outside that block")
+
+
+def move_own_tensors(module: nn.Module, device: torch.device) -> None:
+    for name, parameter in module._parameters.items():
+        if parameter is not None and parameter.device != device:
+            module._parameters[name] = nn.Parameter(parameter.to(device), requires_grad=False)
+    for name, buffer in module._buffers.items():
+        if buffer is not None:
+            module._buffers[name] = buffer.to(device)
 
 
 def _to_float32(module: nn.Module) -> None:

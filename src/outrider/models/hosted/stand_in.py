@@ -22,9 +22,13 @@ class StandIn(Tensor):
 
     @classmethod
     def of(
-        cls, shape: torch.Size, rebuild: Callable[[], Tensor], look_up: Callable[[Tensor], Tensor] | None = None
+        cls,
+        shape: torch.Size,
+        device: torch.device,
+        rebuild: Callable[[], Tensor],
+        look_up: Callable[[Tensor], Tensor] | None = None,
     ) -> "StandIn":
-        weight = Tensor._make_subclass(cls, torch.zeros((), dtype=torch.float32).expand(shape))
+        weight = Tensor._make_subclass(cls, torch.zeros((), dtype=torch.float32, device=device).expand(shape))
         weight.rebuild, weight.look_up, weight.dense = rebuild, look_up, None
         return weight
 
