@@ -1,3 +1,4 @@
+import errno
 import json
 
 import pytest
@@ -98,11 +99,25 @@ def test_each_layout_has_its_own_numbering_and_tables(model, tmp_path, caplog):
         assert {"midlayer.hidden_norm.weight", "lm_head.weight", "d2t", "t2d"} <= tensors[layout].keys()
         assert "embed_tokens.weight" not in tensors[layout]
     assert "the original EAGLE code always reads layers" in caplog.text
+    assert caplog.text.count("which SGLang's Llama does not capture") == 1
 
 
 def test_a_switch_that_the_loader_may_ignore_is_named(model, tmp_path, caplog):
     export_head(str(eagle3(tmp_path / "head", model, norm_before_fc=True)), "sglang", tmp_path / "out", str(model))
     assert "depends on norm_before_fc" in caplog.text
+
+
+def test_an_export_that_failed_or_was_killed_can_be_repeated(model, tmp_path, monkeypatch):
+    def full_disk(*given, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    head, out = eagle3(tmp_path / "head", model), tmp_path / "out"
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"config\.json could not be written"):
+        patch.setattr("pathlib.Path.write_text", full_disk)
+        export_head(str(head), "eagle", out, str(model))
+    (out / ".model.0123abcd.safetensors").touch()
+    export_head(str(head), "eagle", out, str(model))
+    assert sorted(path.name for path in out.iterdir()) == ["config.json", "model.safetensors"]
 
 
 def test_mistakes_are_named_and_write_nothing(model, tmp_path):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tiny import make_model
 from tiny_heads import make_head
 
@@ -24,13 +24,14 @@ from outrider.cli.app import run
 from outrider.config import EngineOptions
 from outrider.drafters import plan, prior
 from outrider.jobs.export import open_eagle3
+from outrider.jobs.prompts import Template
 from outrider.jobs.train import initial
 from outrider.jobs.train.corpus import in_groups
 from outrider.jobs.train.features import FeatureCache
 from outrider.jobs.train.job import Job
 from outrider.jobs.train.optimizer import orthogonalize
 from outrider.jobs.train.questions import read_rows
-from outrider.jobs.train.ranks import Ranks
+from outrider.jobs.train.ranks import Ranks, with_own_device
 from outrider.jobs.train.recipe import Order, Recipe
 from outrider.jobs.train.store import AnswerStore, Sample
 from outrider.jobs.train.trainer import Trainer
@@ -41,6 +42,7 @@ from outrider.text.prompt_files import read_prompts
 pytestmark = pytest.mark.usefixtures("no_prior")
 
 SMALL = {"max_tokens": 12, "batch_tokens": 40, "vocab_size": 200, "head_dim": 16, "num_answers": 20}
+NO_WRITING = {"generate_share": 0, "num_answers": None}
 CPU = torch.device("cpu")
 
 
@@ -54,8 +56,8 @@ def runner(model):
     return load(model)
 
 
-def load(model):
-    runner = Runner(EngineOptions(str(model), drafter="none", max_num_seqs=4))
+def load(model, **options):
+    runner = Runner(EngineOptions(str(model), drafter="none", max_num_seqs=4, device="cpu", **options))
     runner.load()
     return runner
 
@@ -115,7 +117,7 @@ def student_of(runner, head, samples, tmp_path):
     cache = FeatureCache(tmp_path / "features", runner, design.taps, 8, 0, 1)
     features = [cache.get(sample) for sample in samples]
     weights = initial.stored_weights(source, design, runner, features[0].states.float())
-    return source, initial.make_student(design, weights, source.token_ids, Recipe(), runner, CPU), features
+    return source, initial.make_student(design, weights, source.token_ids, Recipe(), runner), features
 
 
 def everywhere(pack, depth):
@@ -225,6 +227,51 @@ def test_a_row_that_fails_is_flagged_and_the_rest_go_on(runner, tmp_path, monkey
     assert [row["ending"] for row in stored_rows(tmp_path) if not row["spans"]] == ["failed: no room"]
 
 
+def test_a_row_that_failed_is_named_and_asked_again(runner, tmp_path, monkeypatch, caplog):
+    path, real = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"row {n}"} for n in range(6)]), runner.prepare
+
+    def prepare(prompt, params):
+        if "row 3" in runner.tokenizer.decode(prompt["prompt_token_ids"]):
+            raise ValueError("no room")
+        return real(prompt, params)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(runner, "prepare", prepare)
+        train(runner, tmp_path / "out", prompts=path, steps=1)
+    assert "rows.jsonl, line 4: no room" in caplog.text
+    report, _ = train(runner, tmp_path / "out", prompts=path, steps=1, restart=True)
+    assert report["answers"]["samples"] == 5 and "failed" not in report["answers"]["endings"]
+
+
+def test_a_run_in_which_every_prompt_fails_stops_with_the_cause(runner, tmp_path, monkeypatch):
+    def prepare(prompt, params):
+        raise ValueError("no room")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(runner, "prepare", prepare)
+        with pytest.raises(ValueError, match="64 prompts in a row could not be answered: no room"):
+            train(runner, tmp_path / "endless", steps=None, minutes=0.2, recipe={"num_answers": None})
+        with pytest.raises(ValueError, match="20 of 20 prompts could not be answered: no room"):
+            train(runner, tmp_path / "few")
+    assert train(runner, tmp_path / "few")[0]["answers"]["skipped"] == 0
+
+
+def test_finished_answers_outlive_a_crash(runner, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        train(runner, tmp_path, Watcher("Writing answers", 60))
+    assert 4 <= len(stored_rows(tmp_path)) < 20
+
+
+def test_a_resumed_head_keeps_its_vocabulary(runner, tmp_path, monkeypatch):
+    train(runner, tmp_path / "whole")
+    with pytest.raises(KeyboardInterrupt):
+        train(runner, tmp_path / "out", Watcher("Training", 2))
+    monkeypatch.setattr(initial, "choose_vocabulary", lambda samples, size, _: torch.arange(100, 100 + size))
+    train(runner, tmp_path / "out")
+    heads = (load_file(tmp_path / name / "model.safetensors") for name in ("out", "whole"))
+    torch.testing.assert_close(*heads, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_a_killed_run_resumes_exactly(runner, tmp_path, monkeypatch, optimizer):
     flags = {"steps": 20, "recipe": {"optimizer": optimizer, "lm_head": "trained"}}
@@ -268,7 +315,7 @@ def test_a_run_with_little_text_ends_early(runner, tmp_path):
 
 
 def test_a_model_on_transformers_gives_the_same_features_and_trains(model, runner, tmp_path):
-    hosted = Runner(EngineOptions(str(model), drafter="none", model_impl="transformers"))
+    hosted = Runner(EngineOptions(str(model), drafter="none", model_impl="transformers", device="cpu"))
     hosted.load()
     sample = random_sample(0, 20, (8, 20))
     ours, theirs = (FeatureCache(tmp_path / "f", one, (1, 4), 4, 0, 1).get(sample) for one in (runner, hosted))
@@ -333,7 +380,7 @@ def test_stale_answers_are_never_used(model, runner, tmp_path):
 def test_a_second_run_reuses_answers_and_features(runner, tmp_path, monkeypatch):
     train(runner, tmp_path / "first")
     monkeypatch.setattr(runner.engine.model, "forward", None)
-    train(runner, tmp_path / "second", answers=tmp_path / "first", recipe={"generate_share": 0})
+    train(runner, tmp_path / "second", answers=tmp_path / "first", recipe=NO_WRITING)
     assert_same_state(tmp_path / "first", tmp_path / "second")
 
 
@@ -353,6 +400,8 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted(runner, tmp_path, monk
     report, _ = train(runner, tmp_path)
     assert report["training"]["skipped_steps"] == 4
     assert all(tensor.isfinite().all() for tensor in state(tmp_path).values())
+    with pytest.raises(ValueError, match="11 of 11 steps had gradients that were not finite"):
+        train(runner, tmp_path, steps=20, restart=True)
 
 
 def test_an_overfitted_head_is_accepted_in_another_process_as_predicted(model, runner, tmp_path, monkeypatch):
@@ -401,6 +450,31 @@ def test_two_ranks_match_one(model, runner, tmp_path):
     torch.testing.assert_close(state(tmp_path / "two"), state(tmp_path / "one"), atol=2e-5, rtol=0)
 
 
+def test_each_process_takes_its_own_gpu(monkeypatch):
+    def choose_device(name):
+        return torch.device("cuda:0" if name in ("auto", "cuda") else name)
+
+    def placed(name):
+        return with_own_device(EngineOptions("model", device=name)).device
+
+    monkeypatch.setattr("outrider.jobs.train.ranks.choose_device", choose_device)
+    assert [placed(name) for name in ("auto", "cuda:3", "cpu")] == ["cuda:0", "cuda:3", "cpu"]
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert [placed(name) for name in ("auto", "cuda", "cpu")] == ["cuda:1", "cuda:1", "cpu"]
+    with pytest.raises(ValueError, match="every process on one GPU"):
+        placed("cuda:0")
+
+
+def test_fine_tuning_a_head_without_a_final_norm_adds_none(model, runner, tmp_path):
+    head = make_head(tmp_path / "head", "eagle3", model, architectures=["LlamaForCausalLMEagle3"], norm_output=False)
+    tensors = load_file(head / "model.safetensors")
+    save_file({name.replace("layers.0", "midlayer"): one for name, one in tensors.items()}, head / "model.safetensors")
+    train(runner, tmp_path / "out", start_from=str(head), recipe={"vocab_size": None, "head_dim": 64})
+    before, after = (open_eagle3(str(folder), runner.blueprint)[1] for folder in (head, tmp_path / "out"))
+    assert before.norm_before_head is after.norm_before_head is False and before.taps == after.taps
+
+
 def test_fine_tuning_keeps_shape_and_vocabulary(model, runner, tmp_path):
     head = make_head(tmp_path / "head", "eagle3", model, draft_vocab_size=100, norm_output=True)
     train(runner, tmp_path / "out", start_from=str(head), recipe={"vocab_size": None, "head_dim": 64})
@@ -439,6 +513,30 @@ def test_the_command_leaves_a_drafter_a_card_and_a_plot(model, tmp_path, capsys,
     assert "embed_tokens.weight" not in load_file(tmp_path / "model.safetensors")
 
 
+def test_a_failed_timing_leaves_the_card(model, tmp_path, monkeypatch):
+    def fail(*given):
+        raise ValueError("no memory")
+
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    monkeypatch.setattr("outrider.jobs.train.trial.try_drafter", fail)
+    assert command(model, "--output", tmp_path, "--steps", 1, "--recipe", json.dumps(SMALL)) == 2
+    assert "Held out" in (tmp_path / "README.md").read_text()
+
+
+def test_flags_that_find_nothing_to_act_on_are_named(runner, tmp_path, caplog):
+    def read(rows, **flags):
+        path = write_rows(tmp_path / "rows.jsonl", rows)
+        order = Order(output=tmp_path, prompts=path, keep_answers=True, **flags)
+        return read_rows(runner, order, read_prompts(path, keep_answers=True))
+
+    read([{"prompt": "a"}, {"prompt": "b"}])
+    assert "--keep-answers found none" in caplog.text
+    with pytest.raises(ValueError, match="only one distinct row"):
+        read([{"prompt": "a"}] * 2)
+    with pytest.raises(ValueError, match="a system message of its own"):
+        read([{"messages": [{"role": "system", "content": "x"}, *chat("a", "b")]}], template=Template(system="y"))
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -451,6 +549,15 @@ def test_the_command_leaves_a_drafter_a_card_and_a_plot(model, tmp_path, capsys,
         (["--from", "x", "--recipe", '{"vocab_size": 5}'], "--from keeps"),
         (["--method", "lookup", "--steps", 1], "is for heads"),
         (["--method", "lookup", "--recipe", '{"depth": 2}'], "depth in --recipe is for heads"),
+        (["--method", "lookup", "--seed", 3], "--seed is for heads"),
+        (["--method", "lookup", "--disk-budget", 3], "--disk-budget is for heads"),
+        (["--steps", 1, "--recipe", '{"generate_share": 0.2}'], "no effect with --steps"),
+        (["--steps", 1, "--recipe", '{"max_epochs": 2}'], "no effect with --steps"),
+        (["--recipe", '{"top_k": 21}'], "top_k must be an integer from 1 to 20"),
+        (["--recipe", '{"generate_share": 0}'], "nothing to learn from"),
+        (["--device", "cuda:99"], "use "),
+        (["--tensor-parallel-size", 2], "No such option"),
+        (["--draft-tensor-parallel-size", 1], "No such option"),
         (["--keep-answers"], "needs conversations"),
         (["--answers", "absent"], "has none from this model"),
     ],

@@ -1,5 +1,6 @@
 """`outrider train`"""
 
+import gc
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -11,7 +12,7 @@ import typer
 
 from outrider.cli import terminal
 from outrider.cli.flags import SAMPLING_FLAGS, Flags, Model, Raw, System, with_shared_flags
-from outrider.cli.interrupts import deferred_interrupt
+from outrider.cli.interrupts import deferred_interrupt, exit_on_interrupt
 from outrider.cli.startup import load_weights, open_runner
 from outrider.config import EngineOptions
 from outrider.jobs.prompts import Template
@@ -19,7 +20,11 @@ from outrider.jobs.train.recipe import Order, Recipe
 from outrider.text.prompt_files import read_prompts
 
 _DRAFTING = ("drafter", "num_speculative_tokens", "speculative_token_tree", "speculative_config")
-_PARALLEL = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+_PARALLEL = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "draft_tensor_parallel_size")
+_HELPS = {
+    "device": "Where the target runs and the head trains: auto, cpu, cuda or cuda:N.",
+    "gpu_memory_utilization": "Share of the GPU's memory for the target (0.5). The head trains in the rest.",
+}
 _REDRAW_SECONDS = 0.2
 
 
@@ -27,7 +32,7 @@ def _option(metavar: str | None, text: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=text, show_default=False)
 
 
-@with_shared_flags(without=(*SAMPLING_FLAGS, *_DRAFTING, *_PARALLEL, "device"))
+@with_shared_flags(without=(*SAMPLING_FLAGS, *_DRAFTING, *_PARALLEL), helps=_HELPS)
 def train(
     model: Model,
     *,
@@ -42,7 +47,6 @@ def train(
     disk_budget: Annotated[float, _option("GB", "Most disk for the target's features (20).")] = Order.disk_budget,
     recipe: Annotated[str, _option("JSON", """Sizes and training settings, as in '{"depth": 2}'.""")] = "{}",
     seed: Annotated[int, _option("N", "Seeds the first weights and the order of training (0).")] = 0,
-    device: Annotated[str, _option("NAME", "Where the head trains: auto, cpu or cuda.")] = "auto",
     restart: Annotated[bool, _option(None, "Discard the run in DIR, but for its answers.", "--restart")] = False,
     no_speed: Annotated[bool, _option(None, "Skip the final timing.", "--no-speed")] = False,
     raw: Raw = False,
@@ -66,7 +70,6 @@ def train(
         disk_budget=disk_budget,
         recipe=Recipe.from_json(recipe),
         seed=seed,
-        device=device,
         restart=restart,
         speed=not no_speed,
     )
@@ -75,28 +78,37 @@ def train(
 
 def _run(options: EngineOptions, order: Order) -> None:
     rows = [] if order.prompts is None else read_prompts(order.prompts, keep_answers=order.keep_answers)
-    runner = open_runner(options)
-    from outrider.jobs.train.card import write_card
-    from outrider.jobs.train.job import Job
-    from outrider.jobs.train.ranks import join_ranks
-    from outrider.jobs.train.trial import try_drafter
-    from outrider.llm.progress import progress_bar
+    with exit_on_interrupt():
+        from outrider.jobs.train.card import write_card
+        from outrider.jobs.train.job import Job
+        from outrider.jobs.train.ranks import join_ranks, with_own_device
+        from outrider.jobs.train.trial import try_drafter
+        from outrider.llm.progress import progress_bar
+    gc.freeze()  # a collection among the imports' objects would stall a timed step
 
+    runner = open_runner(with_own_device(options))
     with ExitStack() as stack:
-        with join_ranks(order.device) as ranks:
+        with join_ranks(runner.device) as ranks:
             job = Job(runner, order, rows, ranks)
             ranks.agree(None)  # every rank reads the folder before the leader changes it
             if ranks.leads:
                 stack.enter_context(job.workspace.held())
             load_weights(runner)
-            with deferred_interrupt() as pressed, closing(_Display(pressed.is_set, ranks.leads)) as display:
-                report, held_out = job.run(display)
+            try:
+                with deferred_interrupt() as pressed, closing(_Display(pressed.is_set, ranks.leads)) as display:
+                    report, held_out = job.run(display)
+            except KeyboardInterrupt:
+                if ranks.leads:
+                    terminal.note(f"Stopped. Repeat the command{' without --restart' * order.restart} to resume.")
+                raise
         if not ranks.leads:
             return
-        if order.speed:
-            with progress_bar("Timing") as progress:
-                report["trial"] = try_drafter(runner, order.output, held_out, progress)
-        terminal.write(write_card(order.output, runner, report))
+        try:
+            if order.speed:
+                with progress_bar("Timing") as progress:
+                    report["trial"] = try_drafter(runner, order.output, held_out, progress)
+        finally:  # the drafter is finished, whatever becomes of its timing
+            terminal.write(write_card(order.output, runner, report))
     terminal.note(f"Use it with --drafter {order.output}")
 
 

@@ -2,6 +2,9 @@
 
 import logging
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from outrider.config import Speculation, checks
@@ -15,6 +18,8 @@ from outrider.models.heads.tables import EMBEDDING, LM_HEAD, target_table
 
 LAYOUTS = ("speculators", "sglang", "eagle")
 
+_UNFINISHED = re.compile(r"\.\w+\.[0-9a-f]{8}\.(safetensors|json|md|png)|\.tmp[0-9A-Za-z]{6}")  # ours, and safetensors'
+
 _log = logging.getLogger("outrider")
 
 
@@ -22,7 +27,7 @@ def export_head(
     drafter: str, layout: str, output: Path, model: str | None = None, *, trust_remote_code: bool = False
 ) -> None:
     checks.choice("--format", layout, LAYOUTS)
-    if os.path.lexists(output) and (not output.is_dir() or any(output.iterdir())):
+    if os.path.lexists(output) and (not output.is_dir() or set(output.iterdir()) - set(unfinished_files(output))):
         raise ValueError(f"--output {output} exists and is not an empty folder; remove it, or choose another name")
     target = _open_target(drafter, model, trust_remote_code)
     source, design = open_eagle3(drafter, target)
@@ -34,7 +39,14 @@ def export_head(
         if name not in tensors:
             tensors[name] = target_table(target.checkpoint, target.spec, name).clone()
     make_folder(output)
-    HeadFiles(design, tensors, source.token_ids, *describe_target(target)).write(output, layout)
+    for path in unfinished_files(output):
+        path.unlink()
+    try:
+        with naming_failure(output / "config.json"):
+            HeadFiles(design, tensors, source.token_ids, *describe_target(target)).write(output, layout)
+    except BaseException:
+        (output / "model.safetensors").unlink(missing_ok=True)  # so that the same command can be run again
+        raise
 
 
 def open_eagle3(drafter: str, target: Blueprint) -> tuple[HeadSource, Eagle3Design]:
@@ -57,6 +69,24 @@ def make_folder(folder: Path) -> None:
         raise ValueError(f"the folder {folder} cannot be made ({error.strerror}); choose another") from None
     if not os.access(folder, os.W_OK | os.X_OK):
         raise ValueError(f"the folder {folder} is read-only; choose another")
+
+
+def unfinished_files(folder: Path) -> list[Path]:
+    """What a kill in the middle of a save left."""
+    return [path for path in folder.iterdir() if _UNFINISHED.fullmatch(path.name) and path.is_file()]
+
+
+@contextmanager
+def naming_failure(path: Path) -> Iterator[None]:
+    """The system's error for a full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(
+            f"{path} could not be written ({error.strerror}); free some space and run the command again"
+        ) from None
 
 
 def _open_target(drafter: str, model: str | None, trusted: bool) -> Blueprint:
@@ -97,6 +127,12 @@ def _check_fit(design: Eagle3Design, layout: str, num_layers: int) -> None:
             "this head depends on %s in config.json, which a loader of the %s layout may ignore; check its acceptance",
             ", ".join(keys),
             layout,
+        )
+    if layout == "sglang" and design.fuses_taps and design.taps[-1] == num_layers:
+        _log.warning(
+            "this head reads the last layer's output, which SGLang's Llama does not capture; "
+            "for SGLang, train with taps below %d in --recipe",
+            num_layers,
         )
     if original and design.fuses_taps and design.taps != fixed:
         _log.warning(

@@ -52,6 +52,10 @@ class Memory:
 class TrainingOps(ReferenceOps):
     """The reference ops, with attention that keeps its keys in the graph."""
 
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
     def pack(
         self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), gated: bool = False
     ) -> Weights:

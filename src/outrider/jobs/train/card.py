@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from outrider.files import atomic_path
+from outrider.jobs.export import naming_failure
 from outrider.jobs.train.store import FORMAT_VERSION
 from outrider.jobs.train.trainer import CHAIN
 from outrider.jobs.train.workspace import write_text
@@ -30,6 +31,7 @@ def write_card(folder: Path, runner: Runner, report: dict[str, Any]) -> str:
     lines += [f"# {'EAGLE-3 head' if is_head else 'Phrase prior'} for {model}", ""]
     lines += ["Made by `outrider train`. It changes the model's speed, never its text. With DIR as this folder:", ""]
     flags = "--drafter lookup --drafter DIR" if is_head else "--drafter DIR"
+    flags += f" --quantization {runner.options.quantization}" if runner.options.quantization else ""
     lines += ["```sh", f'outrider generate {model} "Why is the sky blue?" {flags}', "```", ""]
     lines += ["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in facts.items()), ""]
     if not is_head:
@@ -49,7 +51,7 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
         "Text": f"{answers['tokens']:,} tokens in {answers['samples']:,} answers"
         + (" to prompts that the model invented" if answers["invented"] else "")
         + f"; {answers['held_out_tokens']:,} more held out",
-        "Answers": f"{endings.get('given', 0):,} given, {endings.get('length', 0):,} cut at the length limit, "
+        "Answers": f"{endings.get('given', 0):,} given, {endings.get('length', 0):,} cut by the length or time limit, "
         f"{endings.get('failed', 0):,} failed, {answers['skipped']:,} left out",
     }
     if head := report.get("head"):
@@ -60,19 +62,25 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
         )
         facts["Training"] = (
             f"{training['tokens']:,} tokens in {training['steps']:,} steps ({training['skipped_steps']} skipped) and "
-            f"{training['seconds'] / 60:.1f} minutes, after {answers['seconds'] / 60:.1f} of writing answers"
+            f"{training['seconds'] / 60:.1f} minutes; "
+            f"this run also spent {answers['seconds'] / 60:.1f} on writing answers"
         )
         text = "first draft {first_draft:.0%} right, {tokens_per_step:.2f} tokens a step as a chain of {}"
         facts["Held out"] = text.format(CHAIN, **training["curve"][-1])
     if trial := report.get("trial"):
+        looping = trial["sides"][0]["num_looping"]
         facts["Timed on"] = (
-            f"{trial['num_prompts']} held-out prompts, greedy; {report['weight_type']}, {report['kernels']} kernels, "
-            f"threads: {report['threads']}"
+            f"{trial['num_prompts'] - looping} held-out prompts"
+            + (f", without {looping} whose answers loop" if looping else "")
+            + f"; greedy, {report['weight_type']}, {report['kernels']} kernels, threads: {report['threads']}"
         )
         if trial["chain_tokens_per_step"]:
             facts["In the engine"] = f"{trial['chain_tokens_per_step']:.2f} tokens a step as a chain of {CHAIN}"
         for side in trial["sides"]:
             speed = f"{side['speedup']:.2f}x plain decoding" if side["speedup"] else "too few answers could be timed"
+            if interval := side["speedup_interval"]:
+                speed += " (95% interval {:.2f} to {:.2f})".format(*interval)
+            speed += "" if side["identical"] else "; some answers differed from plain decoding's"
             facts[f"Speed with {' and '.join(side['drafters'])}"] = speed
     return facts
 
@@ -93,6 +101,6 @@ def _write_plot(path: Path, model: str, curve: list[dict[str, Any]]) -> bool:
         axes.plot([point["tokens"] / 1e6 for point in curve], [point[key] for point in curve], "o-", color="#1a7f5a")
         axes.set(xlabel="millions of training tokens", ylabel=label)
         axes.spines[["top", "right"]].set_visible(False)
-    with atomic_path(path) as temporary:
+    with naming_failure(path), atomic_path(path) as temporary:
         figure.savefig(temporary, format="png")
     return True

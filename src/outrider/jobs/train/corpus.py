@@ -16,6 +16,8 @@ class Corpus:
         usable = list({sample.tokens.tobytes(): sample for sample in ordered if sample.num_labels}.values())
         self.num_skipped = len(ordered) - len(usable)
         if len(usable) < 2:
+            if cause := next((sample.failure for sample in ordered if sample.failure), None):
+                raise ValueError(f"{self.endings['failed']} of {len(ordered)} prompts could not be answered: {cause}")
             raise ValueError(
                 f"only {len(usable)} of {len(ordered)} samples hold an answer to learn from, and one must be held out; "
                 "give more prompts, or raise generate_share or max_length in --recipe"

@@ -76,12 +76,12 @@ class FeatureCache:
         engine, tokens = self._runner.engine, sample.tokens[:-1].tolist()
         pages = list(range(len(tokens) // PAGE_SIZE + 1))
         cache = Cache(engine.ops, self._runner.cache_shape, len(pages))
-        labelled = torch.from_numpy(sample.mask[1:])
-        states, tops = torch.empty(len(tokens), len(self.taps), self._runner.spec.hidden_size), []
+        labelled = torch.from_numpy(sample.mask[1:]).to(cache.device)
+        states, tops = torch.empty(len(tokens), len(self.taps), self._runner.spec.hidden_size, device=cache.device), []
         with torch.inference_mode():
             for start in range(0, len(tokens), _ROWS):
                 rows = tokens[start : start + _ROWS]
-                batch = Batch.build([Segment(Tree.chain(rows), start, pages)])
+                batch = Batch.build([Segment(Tree.chain(rows), start, pages)], cache.device)
                 hidden = engine.model.forward(batch, cache, Taps(self.taps, states[start:]))
                 cache.settle(0, start + len(rows))
                 if len(wanted := hidden[labelled[start : start + _ROWS]]):

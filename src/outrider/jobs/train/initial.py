@@ -83,7 +83,7 @@ def new_weights(
     else:
         with torch.no_grad():
             last = states[:, -1].contiguous()
-            normed = runner.engine.model.final_norm(last)
+            normed = runner.engine.model.final_norm(last.to(runner.device)).float().cpu()
         signs = torch.where((normed * last).sum(0) < 0, -1, 1)
         weights["norm.weight"] = _CONFIDENCE * signs * normed.square().mean(0).sqrt()
     return weights
@@ -101,17 +101,12 @@ def stored_weights(source: HeadSource, design: Eagle3Design, runner: Runner, sta
 
 
 def make_student(
-    design: Eagle3Design,
-    weights: dict[str, Tensor],
-    token_ids: Tensor | None,
-    recipe: Recipe,
-    runner: Runner,
-    device: torch.device,
+    design: Eagle3Design, weights: dict[str, Tensor], token_ids: Tensor | None, recipe: Recipe, runner: Runner
 ) -> Student:
     # The gains before fc add nothing to it, and their gradient would cost a product of its size.
     frozen = {INPUT_SCALES, EMBEDDING, "input_norm.weight", *(f"{name}.weight" for name in design.tap_norms)}
     frozen |= {LM_HEAD} if recipe.lm_head == "frozen" else set()
-    placed = {name: weight.to(device).requires_grad_(name not in frozen) for name, weight in weights.items()}
+    placed = {name: weight.to(runner.device).requires_grad_(name not in frozen) for name, weight in weights.items()}
     return Student(design, placed, token_ids, runner.engine.model)
 
 

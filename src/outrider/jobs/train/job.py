@@ -1,7 +1,7 @@
 """One training run from start to end."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from itertools import islice
 from math import inf
@@ -11,23 +11,24 @@ from typing import Any, Protocol
 import torch
 
 from outrider.config import SamplingParams
-from outrider.drafters.prior import write_prior
-from outrider.jobs.export import describe_target, open_eagle3
+from outrider.drafters.prior import PRIOR_FILE, write_prior
+from outrider.jobs.export import describe_target, naming_failure, open_eagle3
 from outrider.jobs.train import initial
 from outrider.jobs.train.corpus import Corpus
 from outrider.jobs.train.features import FeatureCache
 from outrider.jobs.train.phrases import phrase_texts
-from outrider.jobs.train.questions import Question, invented_questions, read_rows
+from outrider.jobs.train.questions import Question, invented_questions, read_rows, warn_of_failures
 from outrider.jobs.train.ranks import Ranks
 from outrider.jobs.train.recipe import Order, Recipe
 from outrider.jobs.train.store import Sample
 from outrider.jobs.train.student import Student
-from outrider.jobs.train.trainer import Trainer
+from outrider.jobs.train.trainer import Trainer, rounded_products
 from outrider.jobs.train.workspace import Workspace
 from outrider.jobs.train.writer import Writer
 from outrider.llm.runner import Runner
 from outrider.models.heads.eagle_writer import HeadFiles
 from outrider.models.heads.tables import LM_HEAD
+from outrider.ops.devices import using
 from outrider.text.prompt_files import PromptRow
 
 _SHARD_SAMPLES, _SHARD_SECONDS, _SAVE_SECONDS = 256, 10, 120
@@ -50,7 +51,7 @@ class Job:
     """Checks everything that needs no weights when it is made."""
 
     def __init__(self, runner: Runner, order: Order, rows: Sequence[PromptRow], ranks: Ranks) -> None:
-        self._runner, self._order, self._ranks = runner, order, ranks
+        self._runner, self._order, self._ranks, self._rows = runner, order, ranks, rows
         self.workspace = Workspace(runner, order, rows)
         self._start = None if order.start_from is None else open_eagle3(order.start_from, runner.blueprint)
         self._taps: tuple[int, ...] = ()
@@ -59,6 +60,8 @@ class Job:
         elif order.method == "eagle3":
             self._taps = initial.new_design(self._sized(0), runner.spec).taps
         self._questions, self._given = read_rows(runner, order, rows)
+        if not (order.recipe.generate_share or self._given or self.workspace.store.folder.is_dir()):
+            raise ValueError("generate_share 0 leaves nothing to learn from; give --answers or --keep-answers")
         if not rows:
             order.template.prepare(runner, "Hello", SamplingParams())
             next(invented_questions(runner, order))
@@ -73,7 +76,7 @@ class Job:
             )
         if work.shards is None:
             self._write_answers(features, watcher)
-        corpus = self._corpus()
+        corpus = self._corpus(warns=ranks.leads)
         report = {
             "method": order.method,
             "answers": {"tokens": corpus.num_tokens, "held_out_tokens": corpus.num_held_out_tokens}
@@ -81,11 +84,13 @@ class Job:
             | {"invented": order.prompts is None and order.answers is None, "seconds": work.writing_seconds},
         }
         if features is not None:
-            report |= self._train(corpus, features, watcher)
+            with using(ranks.device, "in training"), rounded_products(ranks.device):
+                report |= self._train(corpus, features, watcher)
         elif ranks.leads:
             decode = self._runner.tokenizer.decode
             answers = (decode(one.tokens[start:end].tolist()) for one in corpus.training for start, end in one.spans)
-            write_prior(order.output, phrase_texts(answers))
+            with naming_failure(order.output / PRIOR_FILE):
+                write_prior(order.output, phrase_texts(answers))
         return report, corpus.held_out
 
     def _sized(self, num_tokens: int) -> Recipe:
@@ -110,7 +115,9 @@ class Job:
 
     def _write_answers(self, features: FeatureCache | None, watcher: Watcher) -> None:
         order, ranks, work = self._order, self._ranks, self.workspace
-        known = set(work.store.read(ranks.agree(work.store.shards() if ranks.leads else [])))
+        shards = ranks.agree(work.store.shards() if ranks.leads else [])
+        # What failed is asked again, since the cause may have been a limit on memory or length that is now gone.
+        known = {key for key, sample in work.store.read(shards).items() if sample.failure is None}
         questions, total = self._unanswered(known)
         budget = (order.seconds or inf) * (order.recipe.generate_share if features else 1)
         origin = saved = perf_counter()
@@ -127,19 +134,19 @@ class Job:
                 work.save()
 
         writer = Writer(self._runner, order, features)
-        with closing(writer.run(questions, origin + budget, _LEAST_ANSWERS - len(known))) as steps:
+        with ExitStack() as stack:
+            stack.callback(flush)  # however the loop ends
+            steps = stack.enter_context(closing(writer.run(questions, origin + budget, _LEAST_ANSWERS - len(known))))
             for finished in steps:
                 waiting += finished
                 count, tokens = count + len(finished), tokens + sum(sample.num_labels for sample in finished)
                 fraction = max((perf_counter() - origin) / budget, count / max(total, 1))
                 watcher.show("Writing answers", min(fraction, 1), f"{tokens:,} tokens")
                 if watcher.interrupted():
-                    flush()
                     raise KeyboardInterrupt
                 if len(waiting) >= _SHARD_SAMPLES or perf_counter() - saved > _SHARD_SECONDS:
                     flush()
                     saved = perf_counter()
-        flush()
         ranks.agree(None)
         work.shards, work.writing_seconds = ranks.agree(
             (work.store.shards() if ranks.leads else [], work.writing_seconds)
@@ -148,10 +155,12 @@ class Job:
         if ranks.leads:
             work.save()
 
-    def _corpus(self) -> Corpus:
+    def _corpus(self, warns: bool = False) -> Corpus:
         stored = self.workspace.store.read(self.workspace.shards or ())
         if self._order.prompts is not None:
             stored = {question.key: stored[question.key] for question in self._questions if question.key in stored}
+        if warns:
+            warn_of_failures(stored.values(), self._order, self._rows)
         return Corpus([*stored.values(), *self._given], self._order.seed)
 
     def _student(self, corpus: Corpus, features: FeatureCache, recipe: Recipe) -> Student:
@@ -164,7 +173,7 @@ class Job:
             design = initial.new_design(recipe, runner.spec)
             token_ids = initial.choose_vocabulary(corpus.training, recipe.vocab_size or 1, runner.spec.vocab_size)
             weights = initial.new_weights(design, recipe, runner, token_ids, states, self._order.seed)
-        return initial.make_student(design, weights, token_ids, recipe, runner, self._ranks.device)
+        return initial.make_student(design, weights, token_ids, recipe, runner)
 
     def _train(self, corpus: Corpus, features: FeatureCache, watcher: Watcher) -> dict[str, Any]:
         recipe, path = self._sized(corpus.num_tokens), self.workspace.state_path
@@ -186,8 +195,7 @@ class Job:
                 progress.seconds += extra if spent(extra) < 1 else 0
             stops = self._ranks.anyone(watcher.interrupted())
             if self._ranks.leads and (evaluates or stops or perf_counter() - saved > _SAVE_SECONDS):
-                trainer.save(path)
-                self._write_head(trainer.student)
+                self._save(trainer)
                 saved = perf_counter()
             watcher.show("Training", min(spent(), 1), _describe(progress.tokens, progress.curve))
             if stops:
@@ -206,11 +214,21 @@ class Job:
         most_tokens = self._order.recipe.max_epochs * corpus.num_tokens  # beyond which the head only memorises
         return lambda extra=0: max((trainer.progress.seconds + extra) / seconds, trainer.progress.tokens / most_tokens)
 
+    def _save(self, trainer: Trainer) -> None:
+        try:
+            trainer.save(self.workspace.state_path)
+            self._write_head(trainer.student)
+        except OSError as error:
+            features = self.workspace.features_root
+            raise OSError(f"{error}. Deleting {features} and lowering --disk-budget costs only time") from None
+
     @torch.no_grad()
     def _write_head(self, student: Student) -> None:
-        tensors = {name: student.load(name).bfloat16() for name in student.tensors}
+        tensors = {name: student.load(name).bfloat16().cpu() for name in student.tensors}
         files = HeadFiles(student.design, tensors, student.token_ids, *describe_target(self._runner.blueprint))
-        files.write(self._order.output, "speculators")
+        # Only one layout can state that a head has no final norm.
+        with naming_failure(self._order.output / "config.json"):
+            files.write(self._order.output, "speculators" if student.design.norm_before_head else "sglang")
 
 
 def _describe(tokens: int, curve: list[dict[str, Any]]) -> str:

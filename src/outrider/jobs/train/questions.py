@@ -3,7 +3,7 @@
 import logging
 import random
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -77,7 +77,18 @@ def read_rows(runner: Runner, order: Order, rows: Sequence[PromptRow]) -> tuple[
         if not questions and not given:
             raise ValueError(f"no row can be used; correct them, or raise max_length in --recipe. {first}")
         _log.warning("rows left out: %d. The first is %s", len(faults), first)
+    if len(questions) + len(given) == 1:
+        raise ValueError(f"{order.prompts} has only one distinct row to use, and one must be held out; add more")
+    if order.keep_answers and not given:
+        _log.warning("--keep-answers found none to keep, so the model answers every row; for bare texts, add --raw")
     return questions, given
+
+
+def warn_of_failures(samples: Iterable[Sample], order: Order, rows: Sequence[PromptRow]) -> None:
+    if failed := [sample for sample in samples if sample.failure is not None]:
+        lines = {digest(row.text, row.messages): f"{order.prompts}, line {row.line}: " for row in rows}
+        first = f"{lines.get(failed[0].key, '')}{failed[0].failure}"
+        _log.warning("prompts that could not be answered: %d. One of them: %s", len(failed), first)
 
 
 def _has_answer(row: PromptRow) -> bool:
@@ -91,7 +102,9 @@ def _given(runner: Runner, order: Order, key: str, row: PromptRow, limit: int) -
     elif order.template.raw:
         raise ValueError("a conversation needs the chat template; leave --raw out")
     else:
-        if order.template.system is not None and messages[0]["role"] not in ("system", "developer"):
+        if order.template.system is not None:
+            if messages[0]["role"] in ("system", "developer"):
+                raise ValueError("the row has a system message of its own; remove it, or leave --system out")
             messages = [{"role": "system", "content": order.template.system}, *messages]
         if runner.intake.encode_chat(messages, add_generation_prompt=False)[1]:
             raise ValueError("it holds an image")

@@ -3,16 +3,20 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed
 
+from outrider.config import EngineOptions
+from outrider.ops.devices import choose_device
+
 T = TypeVar("T")
 
 _PATIENCE = timedelta(hours=12)  # ranks finish writing answers at different times
+_TARGET_SHARE = 0.5  # of a GPU's memory
 
 
 @dataclass(frozen=True)
@@ -41,16 +45,27 @@ class Ranks:
         return bool(self.total(torch.tensor([int(flag)])))
 
 
+def with_own_device(options: EngineOptions) -> EngineOptions:
+    """With this process's own device, and on a GPU with room left for the head."""
+    name = options.device
+    if name.startswith("cuda:") and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:
+        raise ValueError(
+            f"--device {name} would put every process on one GPU; use --device cuda, "
+            "and pick the GPUs with CUDA_VISIBLE_DEVICES"
+        )
+    device = choose_device(name)
+    if device.type == "cpu":
+        return replace(options, device="cpu")
+    if not name.startswith("cuda:") and "LOCAL_RANK" in os.environ:
+        device = choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
+    return replace(options, device=str(device), gpu_memory_utilization=options.gpu_memory_utilization or _TARGET_SHARE)
+
+
 @contextmanager
-def join_ranks(device_name: str) -> Iterator[Ranks]:
-    device, size = torch.device("cpu"), int(os.environ.get("WORLD_SIZE", "1"))
-    if device_name == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device cuda needs a GPU and a CUDA build of torch; use --device cpu")
-    if device_name != "cpu" and torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+def join_ranks(device: torch.device) -> Iterator[Ranks]:
+    if device.type == "cuda":
         torch.cuda.set_device(device)
-        torch.set_float32_matmul_precision("high")
-    if size == 1:
+    if (size := int(os.environ.get("WORLD_SIZE", "1"))) == 1:
         yield Ranks(device)
         return
     distributed.init_process_group("gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl", timeout=_PATIENCE)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Self
 
-from outrider.config import checks
+from outrider.config import MAX_LOGPROBS, checks
 from outrider.jobs.prompts import Template
 
 _CHOICES = {
@@ -15,7 +15,7 @@ _CHOICES = {
     "fc_init": ("identity", "random"),
     "attention_init": ("self", "random"),
 }
-_COUNTS = ("max_tokens", "top_k", "depth", "head_dim", "muon_rows", "max_epochs")
+_COUNTS = ("max_tokens", "depth", "head_dim", "muon_rows", "max_epochs")
 _OPTIONAL_COUNTS = ("num_answers", "vocab_size", "mlp_width", "num_heads", "num_kv_heads", "batch_tokens", "window")
 _SHARES = ("generate_share", "unroll_hits", "unroll_misses", "depth_decay", "weight_decay")
 _WRITING = ("generate_share", "num_answers", "temperature", "max_tokens", "max_length")
@@ -67,6 +67,7 @@ class Recipe:
             checks.optional_integer(name, getattr(self, name), 1)
         for name in _SHARES:
             checks.number(name, getattr(self, name), 0, 1)
+        checks.integer("top_k", self.top_k, 1, MAX_LOGPROBS)
         checks.integer("max_length", self.max_length, 4)
         checks.number("temperature", self.temperature, 0)
         checks.positive("teacher_temperature", self.teacher_temperature)
@@ -127,13 +128,11 @@ class Order:
     disk_budget: float = 20.0  # GB
     recipe: Recipe = field(default_factory=Recipe)
     seed: int = 0
-    device: str = "auto"
     restart: bool = False
     speed: bool = True
 
     def __post_init__(self) -> None:
         checks.choice("--method", self.method, ("eagle3", "lookup"))
-        checks.choice("--device", self.device, ("auto", "cpu", "cuda"))
         checks.number("--disk-budget", self.disk_budget, 0)
         checks.optional_integer("--steps", self.steps, 1)
         if self.minutes is not None:
@@ -146,10 +145,21 @@ class Order:
 
     def _check_combinations(self) -> None:
         changed = [one.name for one in fields(Recipe) if getattr(self.recipe, one.name) != one.default]
-        for_heads = {"--from": self.start_from, "--steps": self.steps}
+        for_heads: dict[str, object] = {"--from": self.start_from, "--steps": self.steps, "--seed": self.seed or None}
+        for_heads["--disk-budget"] = None if self.disk_budget == Order.disk_budget else self.disk_budget
         for flag, value in (for_heads | {f"{name} in --recipe": 1 for name in changed if name not in _WRITING}).items():
             if self.method == "lookup" and value is not None:
                 raise ValueError(f"{flag} is for heads, and --method lookup trains none; leave one of them out")
+        shares_time = "generate_share" in changed and self.recipe.generate_share > 0
+        for name, is_idle, cause in (
+            ("generate_share above 0", shares_time and self.steps is not None, "--steps"),
+            ("generate_share above 0", shares_time and self.method == "lookup", "--method lookup"),
+            ("max_epochs", "max_epochs" in changed and self.steps is not None, "--steps"),
+            ("muon_rows", "muon_rows" in changed and self.recipe.optimizer != "muon", "AdamW"),
+            ("num_answers", "num_answers" in changed and not self.recipe.generate_share, "generate_share 0"),
+        ):
+            if is_idle:
+                raise ValueError(f"--recipe: {name} has no effect with {cause}; leave one of them out")
         if self.method == "eagle3" and self.recipe.generate_share > 0.9:
             raise ValueError("--recipe: generate_share above 0.9 leaves too little time to train; lower it")
         if self.start_from is not None:

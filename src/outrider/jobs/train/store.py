@@ -32,6 +32,10 @@ class Sample:
         return cls(key, np.array(tokens, dtype=np.int32), tuple((start, end) for start, end in spans), ending)
 
     @property
+    def failure(self) -> str | None:
+        return self.ending.removeprefix("failed: ") if self.ending.startswith("failed: ") else None
+
+    @property
     def mask(self) -> np.ndarray:
         """The tokens to learn. A head needs a state and a token before each, which the first two lack."""
         mask = np.zeros(len(self.tokens), dtype=bool)
@@ -87,7 +91,8 @@ class AnswerStore:
             shard = json.loads(content)
             check_version(self.folder / name, shard["format_version"])
             for row in shard["samples"]:
-                samples.setdefault(row["key"], Sample.of(**row))
+                if (earlier := samples.get(row["key"])) is None or earlier.failure is not None:
+                    samples[row["key"]] = Sample.of(**row)
         return samples
 
     def _content(self, name: str) -> bytes | None:

@@ -24,11 +24,14 @@ class Student:
     design: Eagle3Design
     weights: dict[str, Tensor]  # float32; those that learn require gradients
     token_ids: Tensor | None
-    target: Model
+    target: Model  # on the weights' device
 
     def __post_init__(self) -> None:
-        vocab_size = self.design.decoder.vocab_size
-        ids = torch.arange(vocab_size) if self.token_ids is None else self.token_ids
+        self.set_vocabulary(self.token_ids)
+
+    def set_vocabulary(self, token_ids: Tensor | None) -> None:
+        self.token_ids, vocab_size = token_ids, self.design.decoder.vocab_size
+        ids = torch.arange(vocab_size) if token_ids is None else token_ids.cpu()
         self.target_ids = ids.to(self.device)
         # One longer, so that the -1 which pads a top-k list has no draft id either.
         self.draft_ids = torch.full((vocab_size + 1,), -1).index_copy_(0, ids, torch.arange(len(ids))).to(self.device)
@@ -52,19 +55,20 @@ class Student:
 
     def head(self) -> Eagle3Head:
         """Good for one backward pass."""
-        design, ops, table = self.design, TrainingOps(), self.weights.get(EMBEDDING)
+        design, ops, table = self.design, TrainingOps(self.device), self.weights.get(EMBEDDING)
         reader = WeightReader(self, design.decoder, ops, "float32")
         wiring = Wiring(
             ops=ops,
             taps=design.taps,
             rope=design.decoder.rope,
             token_ids=self.token_ids,
-            embed=self._on_target(self.target.embed) if table is None else table.__getitem__,
+            embed=_frozen(self.target.embed) if table is None else table.__getitem__,
             lm_head=reader.linear("lm_head"),
             logit_scale=design.logit_scale,
-            target_norm=self._on_target(self.target.final_norm),
+            target_norm=_frozen(self.target.final_norm),
         )
         return Eagle3Head(design, reader, wiring)
 
-    def _on_target(self, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        return torch.no_grad()(lambda x: function(x.cpu()).to(self.device, torch.float32))
+
+def _frozen(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return torch.no_grad()(lambda x: function(x).float())

@@ -1,7 +1,8 @@
 """Steps, held-out acceptance, and the state from which a run resumes."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from outrider.models.heads.saving import save_tensors
 CHAIN = 4  # the drafts a step for which acceptance is reported
 
 _WARM_UP_STEPS = 10
+_MOST_SKIPPED = 10  # and a half of all steps
 _DECAY_SHARE = 0.7  # of the run, at its end
 _PASS_TOKENS = {"cpu": 2048, "cuda": 16384}
 
@@ -65,6 +67,11 @@ class Trainer:
         progress.tokens += num_labels
         if not (size := flat.norm()).isfinite():
             progress.skipped_steps += 1
+            if progress.skipped_steps > max(_MOST_SKIPPED, progress.steps // 2):
+                raise ValueError(
+                    f"{progress.skipped_steps} of {progress.steps} steps had gradients that were not finite; "
+                    "lower learning_rate in --recipe, or use --dtype float32, and add --restart"
+                )
             return
         pieces = flat.div_(size.clamp_min(1)).split([part.numel() for part in parts])
         gradients = {name: piece.view_as(parameters[name]) for name, piece in zip(parameters, pieces, strict=True)}
@@ -87,6 +94,9 @@ class Trainer:
 
     def save(self, path: Path) -> None:
         metadata = {"format_version": str(FORMAT_VERSION), "progress": json.dumps(asdict(self.progress))}
+        # The LM head's rows belong to these ids, and a template that holds today's date could choose others tomorrow.
+        if (token_ids := self.student.token_ids) is not None:
+            metadata["token_ids"] = json.dumps(token_ids.tolist())
         save_tensors(path, self.student.weights | self._optimizer.state, metadata)
 
     @torch.no_grad()
@@ -98,7 +108,9 @@ class Trainer:
                 self.progress = Progress(**json.loads(metadata["progress"]))
                 for name, tensor in (self.student.weights | self._optimizer.state).items():
                     tensor.copy_(saved.get_tensor(name))
-        except (SafetensorError, KeyError, TypeError, RuntimeError, json.JSONDecodeError):
+                if "token_ids" in metadata:
+                    self.student.set_vocabulary(torch.tensor(json.loads(metadata["token_ids"])))
+        except (SafetensorError, KeyError, TypeError, IndexError, RuntimeError, json.JSONDecodeError):
             raise ValueError(f"{path} is damaged; add --restart, which keeps the answers") from None
 
     def _own_groups(self, samples: Sequence[Sample]) -> list[list[Sample]]:
@@ -116,6 +128,20 @@ class Trainer:
             draws.append(torch.rand(recipe.depth, len(sample.tokens), generator=torch.Generator().manual_seed(seed)))
         chances = torch.tensor([recipe.unroll_misses, recipe.unroll_hits])
         return (torch.cat(draws, dim=1) < chances[:, None, None]).to(self.student.device)
+
+
+@contextmanager
+def rounded_products(device: torch.device) -> Iterator[None]:
+    """TensorFloat-32 on a GPU. It must not outlast training, since the target is timed afterwards."""
+    if device.type != "cuda":
+        yield
+        return
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
 
 
 def _walk(sample: Sample, runs: list[int]) -> tuple[int, int]:

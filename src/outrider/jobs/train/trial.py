@@ -7,6 +7,7 @@ from typing import Any
 
 from outrider.config import SamplingParams
 from outrider.drafters import DrafterPlan
+from outrider.jobs.bench.figures import loops
 from outrider.jobs.check.acceptance import count_acceptance
 from outrider.jobs.check.speed import LOOKUP, PLAIN, Side, measure_speed
 from outrider.jobs.check.workload import Prompt, answer, start
@@ -21,7 +22,7 @@ def try_drafter(
     plain: Runner, folder: Path, held_out: Sequence[Sample], progress: Callable[[int, int], None]
 ) -> dict[str, Any]:
     name, params = str(folder.absolute()), SamplingParams(temperature=0, max_tokens=_MAX_TOKENS)
-    prompts = [Prompt(one.tokens[: max(one.spans[0][0], 2)].tolist(), params) for one in held_out[:_NUM_PROMPTS]]
+    prompts = [Prompt(_opening(one), params) for one in held_out[:_NUM_PROMPTS]]
     options = replace(plain.options, drafter=name)
     own = plain.with_drafters(DrafterPlan(options, plain.blueprint, plain.weight_type, plain.cache_shape.dtype))
     runners: dict[Side, Runner] = {side: start(plain, plain, side) for side in (PLAIN, LOOKUP)}
@@ -29,16 +30,23 @@ def try_drafter(
     if own.drafters.sources:
         chained = start(own, plain, [name], CHAIN)
         outputs = [answer(chained, prompt, trace=True) for prompt in prompts]
-        tokens_per_step = count_acceptance(outputs, CHAIN)["tokens_per_step"]
+        tokens_per_step = count_acceptance([one for one in outputs if not loops(one.token_ids)], CHAIN)[
+            "tokens_per_step"
+        ]
         runners[("DIR",)] = start(own, plain, [name])
         runners["lookup", "DIR"] = start(own, plain, ["lookup", name])
     else:
         runners[("DIR",)] = start(own, plain, LOOKUP)
     warm_up = Prompt(prompts[0].token_ids[:1], replace(params, max_tokens=_WARM_UP_TOKENS, ignore_eos=True))
     sides = measure_speed(runners, prompts, warm_up, progress)
-    keys = ("drafters", "speedup", "speedup_interval", "identical")
+    keys = ("drafters", "speedup", "speedup_interval", "identical", "num_looping")
     return {
         "num_prompts": len(prompts),
         "chain_tokens_per_step": tokens_per_step,
         "sides": [{key: side[key] for key in keys} for side in sides],
     }
+
+
+def _opening(sample: Sample) -> list[int]:
+    """Its prompt. A bare text has none, so its start stands in."""
+    return sample.tokens[: sample.spans[0][0] or min(len(sample.tokens) // 2, _MAX_TOKENS)].tolist()

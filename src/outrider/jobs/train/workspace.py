@@ -12,7 +12,7 @@ from typing import Any
 from outrider.config import SamplingParams
 from outrider.drafters.prior import PRIOR_FILE
 from outrider.files import atomic_path
-from outrider.jobs.export import make_folder
+from outrider.jobs.export import make_folder, naming_failure, unfinished_files
 from outrider.jobs.identity import describe_run
 from outrider.jobs.train.recipe import Order
 from outrider.jobs.train.store import FORMAT_VERSION, AnswerStore, check_version, digest
@@ -69,8 +69,7 @@ class Workspace:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise ValueError(f"another run is writing {self._order.output}; wait, or choose another") from None
-            # From a kill in the middle of a save.
-            stale = [*self._work.glob(".state.*"), *self._order.output.glob(".model.*.safetensors")]
+            stale = [*unfinished_files(self._work), *unfinished_files(self._order.output)]
             if self._order.restart or not self._record_path.exists():
                 stale += [self.state_path, *(self._order.output / name for name in _PRODUCTS)]
             for path in stale:
@@ -80,8 +79,7 @@ class Workspace:
 
     def save(self) -> None:
         record = {"identity": self._identity, "writing_seconds": self.writing_seconds, "shards": self.shards}
-        with atomic_path(self._record_path) as temporary:
-            temporary.write_text(json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1))
+        write_text(self._record_path, json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1))
 
     def _check_folders(self) -> None:
         output, answers, start = self._order.output, self._order.answers, self._order.start_from
@@ -101,7 +99,7 @@ class Workspace:
             record = json.loads(self._record_path.read_bytes())
             check_version(self._record_path, record["format_version"])
             changed = [name for name, value in self._identity.items() if record["identity"].get(name) != value]
-            self.writing_seconds, self.shards = record["writing_seconds"], record["shards"]
+            self.writing_seconds, self.shards = record["writing_seconds"] + 0.0, record["shards"]
         except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError):
             raise ValueError(f"{self._record_path} is damaged; add --restart, which keeps the answers") from None
         if changed:
@@ -112,5 +110,5 @@ class Workspace:
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic_path(path) as temporary:
+    with naming_failure(path), atomic_path(path) as temporary:
         temporary.write_text(text, encoding="utf-8")

@@ -21,6 +21,7 @@ from outrider.results import CompletionOutput
 _INVENTED_TOKENS = 28
 _MIN_P = 0.1
 _FEWEST_KEPT = 8  # tokens of an answer that the deadline cuts
+_MOST_FAILURES = 64  # in a row
 
 
 class Writer:
@@ -37,6 +38,7 @@ class Writer:
 
     def run(self, questions: Iterator[Question], deadline: float, fewest: int) -> Generator[list[Sample], None, None]:
         """Yields after each step what has just finished. The deadline counts once the `fewest` have."""
+        failures = 0
         try:
             while True:
                 finished = []
@@ -56,6 +58,10 @@ class Writer:
                     finished += self._take(self._active.pop(generation), generation)
                 fewest -= len(finished)
                 yield finished
+                for sample in finished:
+                    failures = 0 if sample.failure is None else failures + 1
+                    if failures >= _MOST_FAILURES:
+                        raise ValueError(f"{failures} prompts in a row could not be answered: {sample.failure}")
         finally:
             for generation in list(self._active):
                 self._abort(generation)
