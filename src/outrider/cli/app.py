@@ -18,6 +18,7 @@ from outrider.cli.check import check
 from outrider.cli.export import export
 from outrider.cli.extract import extract
 from outrider.cli.generate import generate
+from outrider.cli.layout import settle_layout
 from outrider.cli.serve import serve
 from outrider.cli.train import train
 
@@ -38,6 +39,7 @@ class _Command(TyperCommand):
 
     def invoke(self, ctx: Any) -> Any:
         try:
+            settle_layout(self.name, ctx.params)
             with terminal.showing_warnings():
                 return super().invoke(ctx)
         except BrokenPipeError:
@@ -49,7 +51,7 @@ class _Command(TyperCommand):
         except MemoryError:
             terminal.note("outrider: out of memory; free some, use --quantization int8, or lower --max-num-seqs")
             raise typer.Exit(_FAILED) from None
-        except OSError as error:  # such as a full disk
+        except OSError as error:  # such as a full disk, or a worker process that has died
             terminal.note(f"outrider: {error}")
             _discard_output()
             raise typer.Exit(_FAILED) from None

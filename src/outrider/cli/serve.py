@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from outrider.cli import terminal
+from outrider.cli.cluster import Ray, RayCpus, ray_request, serve_on_ray
 from outrider.cli.flags import SAMPLING_FLAGS, Flags, Model, with_shared_flags
 from outrider.cli.startup import load_weights, open_runner
 from outrider.config.extraction import from_configs
@@ -52,6 +53,8 @@ def serve(
         str | None,
         _flag("JSON", "Where method extract_hidden_states saves.", "--kv-transfer-config", "--kv_transfer_config"),
     ] = None,
+    ray: Ray = None,
+    ray_cpus: RayCpus = None,
     flags: Flags,
 ) -> None:
     """Serve the OpenAI API, with /health, /metrics and a web page.
@@ -82,6 +85,9 @@ def serve(
     )
     if missing := [name for name in _PACKAGES if find_spec(name) is None]:
         raise ValueError(f"the server needs {', '.join(missing)}; install the extra: pip install 'outrider[serve]'")
+    if request := ray_request(ray, ray_cpus, flags):
+        serve_on_ray(request, engine_options, options, host, port)
+        return
     with listen(host, port) as listener:
         runner = open_runner(engine_options)
         from outrider.server.process import Server

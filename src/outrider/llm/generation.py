@@ -56,6 +56,10 @@ class Answer:
     def on_finish(self) -> None:
         self.stream.finish()
         self._collect(drafted=False)
+        self.end()
+
+    def end(self) -> None:
+        """All of the text is in `pieces`."""
         self.finished = True
         self._ended()
 
@@ -119,7 +123,7 @@ class Generation:
         total = sum(entry[token].logprob for entry, token in zip(request.logprobs, tokens, strict=False))
         return CompletionOutput(
             index=index,
-            text=self.answers[index].stream.text,
+            text="".join([piece.text for piece in self.answers[index].pieces]),
             token_ids=tokens,
             finish_reason=request.finish_reason,
             stop_reason=request.stop_reason,

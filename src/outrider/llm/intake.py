@@ -82,7 +82,7 @@ class Intake:
         """Fill in the generation's requests and answers. Images are encoded here, so the model must be idle."""
         assert not generation.requests, "a generation runs once"
         params, prompt = generation.params, generation.prompt_token_ids
-        seed = seeds.getrandbits(128) if params.seed is None else params.seed
+        seed = self.seed(generation, seeds)
         prediction = self.tokenizer.encode(params.prediction, add_special_tokens=False) if params.prediction else []
         salt = sha256(ascii(params.cache_salt).encode()).digest()
         images = self._read_images(generation, model, salt)
@@ -94,7 +94,7 @@ class Intake:
             request = Request(
                 tokens=prompt.copy(),
                 params=params,
-                max_length=min(len(prompt) + (params.max_tokens or self._max_model_len), self._max_model_len),
+                max_length=self._max_length(generation),
                 stop_tokens=stop_tokens,
                 noise_key=int.from_bytes(sha256(f"{seed:x} {choice}".encode()).digest()[:8], "little"),
                 salt=salt,
@@ -110,6 +110,35 @@ class Intake:
             generation.requests.append(request)
             generation.answers.append(answer)
         return generation.requests
+
+    def copies(self, generation: Generation, arrival: float) -> None:
+        """Fill in requests that no engine runs: they record what another process answers."""
+        assert not generation.requests, "a generation runs once"
+        params, prompt = generation.params, generation.prompt_token_ids
+        generation.answers += [Answer(self.tokenizer, [], params, lambda: None) for _ in range(params.n)]
+        generation.requests += [
+            Request(
+                tokens=prompt.copy(),
+                params=params,
+                max_length=self._max_length(generation),
+                stop_tokens=frozenset(),
+                noise_key=0,
+                salt=b"",
+                prediction=[],
+                listener=answer,
+                arrival=arrival,
+                prompt_logprobs=None,
+            )
+            for answer in generation.answers
+        ]
+
+    @staticmethod
+    def seed(generation: Generation, seeds: random.Random) -> int:
+        return seeds.getrandbits(128) if generation.params.seed is None else generation.params.seed
+
+    def _max_length(self, generation: Generation) -> int:
+        limit = self._max_model_len
+        return min(len(generation.prompt_token_ids) + (generation.params.max_tokens or limit), limit)
 
     def _read_images(self, generation: Generation, model: Model, salt: bytes) -> Images | None:
         if (pictures := generation.pictures) is None:

@@ -13,8 +13,9 @@ from time import perf_counter
 
 from outrider.engine.request import Request
 from outrider.llm.generation import Generation
+from outrider.llm.layouts import failure_of
 from outrider.llm.runner import Runner
-from outrider.llm.updates import Follower, Update
+from outrider.llm.updates import Follower, Status, Update
 from outrider.server.errors import ApiError, internal_error
 from outrider.server.metrics import Meters
 
@@ -66,7 +67,7 @@ class Driver:
     """`run` is the engine's thread. The other public methods belong to the event loop."""
 
     def __init__(self, runner: Runner, meters: Meters) -> None:
-        self.is_dead = False
+        self._death: str | None = None
         self._runner, self._meters = runner, meters
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._jobs: set[Job] = set()  # the event loop's
@@ -76,11 +77,19 @@ class Driver:
         self._generations: dict[int, Generation] = {}
         self._ended: list[int] = []  # keys, since a callback that held its generation would make a reference cycle
         self._outbox: list[tuple[Job, Update | ApiError]] = []
-        self._num_preemptions = 0
+
+    @property
+    def is_dead(self) -> bool:
+        return self._death is not None or failure_of(self._runner) is not None
 
     def check_alive(self) -> None:
-        if self.is_dead:
-            raise ApiError(_DEAD, status=503)
+        if self._death is None and (why := failure_of(self._runner)):  # a worker has died while the engine was idle
+            self._die(f"{why}; restart the server", why)
+        if self._death is not None:
+            raise ApiError(self._death, status=503)
+
+    def status(self) -> Status:
+        return Status.of(self._runner.engine)
 
     def submit(self, job: Job) -> None:
         self.check_alive()
@@ -105,16 +114,25 @@ class Driver:
         """Step the engine while it has work, until `stop` is called or it fails."""
         try:
             while self._read_inbox():
-                if self._watches:
+                if self._is_busy():
                     self._step()
                 self._send()
+        except ChildProcessError as error:
+            self._die(f"{error}; restart the server", str(error))
         except Exception:
-            self.is_dead = True
-            _log.error("the engine has stopped:\n%s", traceback.format_exc().rstrip())
-            self._call_soon(partial(self.fail_all, _DEAD))
+            self._die(_DEAD, traceback.format_exc().rstrip())
+
+    def _die(self, message: str, detail: str) -> None:
+        if self._death is None:
+            self._death = message
+            _log.error("the engine has stopped: %s", detail)
+        self._call_soon(partial(self.fail_all, message))
+
+    def _is_busy(self) -> bool:
+        return bool(self._watches)
 
     def _read_inbox(self) -> bool:
-        while not self._inbox.empty() or not (self._watches or self._outbox):
+        while not self._inbox.empty() or not (self._is_busy() or self._outbox):
             if (order := self._inbox.get()) is None:
                 return False
             order()
@@ -124,23 +142,34 @@ class Driver:
     def _admit(self, job: Job) -> None:
         indexes = count()
         for generation in job.generations:
-            key = next(self._keys)
             try:
-                self._runner.submit(generation, partial(self._ended.append, key), job.arrival)
+                self._submit(generation, job)
+            except ChildProcessError:
+                raise
             except Exception as error:
-                refused = isinstance(error, ValueError)
-                self._outbox.append((job, ApiError(str(error), "messages") if refused else internal_error(error)))
-                self._abort(job)
+                self._refuse(job, error)
                 return
-            self._generations[key] = generation
             for request, answer in zip(generation.requests, generation.answers, strict=True):
                 self._watches[request] = _Watch(job, Follower(next(indexes), request, answer))
+
+    def _submit(self, generation: Generation, job: Job) -> None:
+        key = next(self._keys)
+        self._runner.submit(generation, partial(self._ended.append, key), job.arrival)
+        self._generations[key] = generation
+
+    def _refuse(self, job: Job, error: Exception) -> None:
+        is_mistake = isinstance(error, ValueError)
+        self._outbox.append((job, ApiError(str(error), "messages") if is_mistake else internal_error(error)))
+        self._abort(job)
+
+    def _abort_request(self, generation: Generation, request: Request) -> None:
+        self._runner.engine.abort(request)
 
     def _abort(self, job: Job) -> None:
         for generation in job.generations:
             for request in generation.requests:
                 if self._watches.pop(request, None):
-                    self._runner.engine.abort(request)
+                    self._abort_request(generation, request)
                     self._meters.count_end(request)
         self._take_ended()
 
@@ -163,9 +192,6 @@ class Driver:
         for request in (*scheduler.running, *ended):
             if watch := self._watches.get(request):
                 self._report(request, watch, started, now)
-        if scheduler.num_preemptions > self._num_preemptions:
-            self._meters.preemptions.inc(scheduler.num_preemptions - self._num_preemptions)
-            self._num_preemptions = scheduler.num_preemptions
 
     def _report(self, request: Request, watch: _Watch, started: float, now: float) -> None:
         job, meters, metrics = watch.job, self._meters, request.metrics

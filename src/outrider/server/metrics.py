@@ -1,7 +1,8 @@
 """Prometheus metrics, under vLLM's names."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 
 import psutil
 from prometheus_client import (
@@ -13,25 +14,52 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from outrider.engine.request import Request
-from outrider.engine.scheduler import Scheduler
+from outrider.llm.updates import Status
 from outrider.results import Step
 
 _LABELS = ("model_name", "engine")
 _SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6)]
 _TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 
+_Totals = Callable[[], dict[tuple[str, ...], int]]  # by the values of a counter's own labels
+
+
+@dataclass(eq=False)
+class _ReadCounter(Collector):
+    """A counter whose totals are kept elsewhere."""
+
+    name: str
+    text: str
+    own_labels: Sequence[str]
+    shared_values: Sequence[str]
+    read: _Totals
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        family = CounterMetricFamily(self.name, self.text, labels=[*_LABELS, *self.own_labels])
+        for values, total in self.read().items():
+            family.add_metric([*self.shared_values, *values], total)
+        yield family
+
 
 class Meters:
     """The engine's thread counts, and any thread may render."""
 
-    def __init__(self, model_name: str, scheduler: Callable[[], Scheduler]) -> None:
+    def __init__(self, model_name: str, status: Callable[[], Status]) -> None:
         disable_created_metrics()
         self._registry, self._labels = CollectorRegistry(), (model_name, "0")
-        self._add_gauges(scheduler)
+        self._add_gauges(status)
+        self._read("vllm:num_preemptions", "Requests that lost their pages.", lambda: {(): status().num_preemptions})
+        self._read(
+            "outrider:gpu_steps",
+            "Passes, drafts and acceptances on a GPU, by the way that they ran.",
+            lambda: {(path,): count for path, count in status().paths.items()},
+            "path",
+        )
         counter, histogram, family = self._counter, self._histogram, self._family
-        self.preemptions = counter("num_preemptions", "Requests that lost their pages.")
         self.generation_tokens = counter("generation_tokens", "Tokens generated.")
         self.token_gap = histogram("inter_token_latency_seconds", "Time between an answer's steps.", _SECONDS)
         self.queue_time = histogram("request_queue_time_seconds", "Time from arrival to the first pass.", _SECONDS)
@@ -60,6 +88,18 @@ class Meters:
 
     def gauge(self, name: str, text: str, read: Callable[[], float]) -> None:
         Gauge(name, text, _LABELS, registry=self._registry).labels(*self._labels).set_function(read)
+
+    def add_replicas(self, count: int, *, running: Callable[[int], int], routed: Callable[[int], int]) -> None:
+        name, text = "outrider:replica_requests_running", "Answers in each replica's batch."
+        gauge = Gauge(name, text, (*_LABELS, "replica"), registry=self._registry)
+        for index in range(count):
+            gauge.labels(*self._labels, str(index)).set_function(partial(running, index))
+        self._read(
+            "outrider:replica_requests",
+            "Answers given to each replica.",
+            lambda: {(str(index),): routed(index) for index in range(count)},
+            "replica",
+        )
 
     def count_first_token(self, request: Request) -> None:
         self._first_token.observe(request.metrics.first_token_seconds)
@@ -91,19 +131,20 @@ class Meters:
             if request.num_generated > 1:
                 self._token_time.observe(metrics.decode_seconds / (request.num_generated - 1))
 
-    def _add_gauges(self, scheduler: Callable[[], Scheduler]) -> None:
-        def held() -> int:
-            return scheduler().pool.num_pages - scheduler().pool.num_available
+    def _add_gauges(self, status: Callable[[], Status]) -> None:
+        def usage() -> float:
+            return status().num_held_pages / status().num_pages
 
-        self.gauge("vllm:num_requests_running", "Answers in the batch.", lambda: len(scheduler().running))
-        self.gauge("vllm:num_requests_waiting", "Answers in the queue.", lambda: len(scheduler().waiting))
-        self.gauge(
-            "vllm:kv_cache_usage_perc", "Share of pages held, 0 to 1.", lambda: held() / scheduler().pool.num_pages
-        )
-        self.gauge("outrider:kv_cache_pages_held", "Pages that requests hold.", held)
+        self.gauge("vllm:num_requests_running", "Answers in the batch.", lambda: status().num_running)
+        self.gauge("vllm:num_requests_waiting", "Answers in the queue.", lambda: status().num_waiting)
+        self.gauge("vllm:kv_cache_usage_perc", "Share of pages held, 0 to 1.", usage)
+        self.gauge("outrider:kv_cache_pages_held", "Pages that requests hold.", lambda: status().num_held_pages)
         process = psutil.Process()
         self.gauge("outrider:resident_memory_bytes", "Resident memory.", lambda: process.memory_info().rss)
         ProcessCollector(registry=self._registry)
+
+    def _read(self, name: str, text: str, read: _Totals, *labels: str) -> None:
+        self._registry.register(_ReadCounter(name, text, labels, self._labels, read))
 
     def _counter(self, name: str, text: str) -> Counter:
         return Counter(f"vllm:{name}", text, _LABELS, registry=self._registry).labels(*self._labels)

@@ -63,8 +63,8 @@ class Exchange(Response):
 class Service:
     def __init__(self, runner: Runner, options: ServerOptions) -> None:
         self.runner, self.options = runner, options
-        self.meters = Meters(options.names[0], lambda: runner.engine.scheduler)
-        self.driver = Driver(runner, self.meters)
+        self.meters = Meters(options.names[0], lambda: self.driver.status())
+        self.driver: Driver = _driver_for(runner, self.meters)
         self._preparer, self._spelling = Preparer(runner, options), Spelling(runner.tokenizer)
         self._ignored = IgnoredFields()
         self._states = None if options.extraction is None else StateStore(runner, options.extraction)
@@ -79,7 +79,7 @@ class Service:
         self.meters.gauge(
             "outrider:kv_cache_resident_bytes",
             "Memory of the pages that have been used.",
-            lambda: runner.engine.scheduler.pool.num_touched * page_bytes,
+            lambda: self.driver.status().num_touched_pages * page_bytes,
         )
 
     def check_model(self, name: str | None) -> None:
@@ -233,6 +233,16 @@ class Service:
         except Exception as error:
             data = event(_as_api_error(error).body()) + DONE
         await send({"type": "http.response.body", "body": data})
+
+
+def _driver_for(runner: Runner, meters: Meters) -> Driver:
+    if runner.options.data_parallel_size == 1:
+        return Driver(runner, meters)
+    from outrider.llm.replicas.front import Front
+    from outrider.server.replicas import ReplicaDriver
+
+    assert isinstance(runner, Front)
+    return ReplicaDriver(runner, meters)
 
 
 @asynccontextmanager
