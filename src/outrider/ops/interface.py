@@ -39,7 +39,7 @@ class KvHeads(NamedTuple):
     """The cached keys and values of some heads: one layer's, or all layers' together.
 
     `data` is [heads, pages, 2, PAGE_SIZE * width], width being `head_dim` rounded up to 16. A page holds its keys as
-    [width, slot], then its values as [slot, width].
+    [width, slot], then its values as [slot, width]. The Triton kernels keep both as [slot, width].
     """
 
     data: Tensor

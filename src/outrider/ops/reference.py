@@ -22,17 +22,18 @@ class ReferenceOps:
     name = "reference"
     device = torch.device("cpu")
 
-    def __init__(self, narrow_sums: bool = False, bfloat16_inputs: bool = False) -> None:
+    def __init__(self, narrow_sums: bool = False, bfloat16_inputs: bool = False, device: torch.device = device) -> None:
+        self.device = device
         self._narrow_sums = narrow_sums
         self._bfloat16_inputs = bfloat16_inputs
 
     def pack(
         self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), gated: bool = False
     ) -> Weights:
-        data = torch.cat(list(parts)).float()
+        data = torch.cat([part.to(self.device) for part in parts]).float()
         num_outputs, num_inputs = data.shape
         data = self._quantize(data, False) if weight_type == "int8" else data.to(WEIGHT_TYPES[weight_type]).float()
-        bias = torch.cat(list(biases)).float() if biases else None
+        bias = torch.cat([part.to(self.device) for part in biases]).float() if biases else None
         return Weights(data, bias, weight_type, num_inputs, num_outputs // (1 + gated), gated)
 
     def linear(self, x: Tensor, weights: Weights, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
@@ -49,19 +50,8 @@ class ReferenceOps:
         return y if add_to is None else y + add_to
 
     def _quantize(self, x: Tensor, is_activation: bool) -> Tensor:
-        """Rotate each group and round it to its int8 grid."""
-        groups = pad(x, (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP)) @ _hadamard()
-        sizes = groups.abs()
-        if self._narrow_sums and is_activation:
-            sizes = sizes.unflatten(2, (-1, 2)).sum(3)
-        step = sizes.amax(2, keepdim=True) / 127
-        if self._narrow_sums:
-            lengths = groups.unflatten(2, (-1, 2, 2)).square().sum((2, 4)).sqrt()
-            step = step.maximum(lengths.amax(2, keepdim=True) / _NARROW_LENGTH)
-        step = step.clamp_min(1e-15)
-        if not is_activation:  # stored as a bfloat16, rounded up
-            step = ((step.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
-        return ((groups * step.reciprocal()).round() * step).flatten(1)
+        integers, steps = int8_grid(x, is_activation, self._narrow_sums)
+        return (integers * steps).flatten(1)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return _rms_norm(x, norm)
@@ -82,7 +72,7 @@ class ReferenceOps:
 
     def store(self, keys: Tensor, values: Tensor, batch: Batch, kv: KvHeads) -> None:
         pages, offsets = batch.slots.long() // PAGE_SIZE, batch.slots.long() % PAGE_SIZE
-        for cached, new in zip(_keys_and_values(kv), (keys, values), strict=True):
+        for cached, new in zip(self._keys_and_values(kv), (keys, values), strict=True):
             fitting = new.clamp(-_HALF_MAX, _HALF_MAX) if cached.dtype == torch.float16 else new
             cached[pages, offsets] = fitting.to(cached.dtype).unflatten(1, (-1, kv.head_dim))
 
@@ -97,7 +87,7 @@ class ReferenceOps:
         cap: float = 0.0,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        all_keys, all_values = _keys_and_values(kv)
+        all_keys, all_values = self._keys_and_values(kv)
         grouped = queries.unflatten(1, (len(kv.data), -1, kv.head_dim))
         parents, out = batch.parents.tolist(), list[Tensor]()
         for sequence, (start, end) in enumerate(pairwise(batch.node_starts.tolist())):
@@ -110,7 +100,7 @@ class ReferenceOps:
             for node in range(num_nodes - (int(batch.row_starts[sequence + 1]) - len(out)), num_nodes):
                 first = max(int(batch.floors[sequence]), len(paths[node]) - window if window else 0)
                 path = paths[num_nodes - 1 if both_ways else node]
-                seen = torch.tensor(path[first:] or path[-1:])
+                seen = torch.tensor(path[first:] or path[-1:], device=queries.device)
                 where = batch.pages[batch.page_starts[sequence] + seen // PAGE_SIZE].long(), seen % PAGE_SIZE
                 scores = torch.einsum("hgd,thd->hgt", grouped[len(out)] * scale, all_keys[where].float())
                 weights = _softmax(cap * (scores / cap).tanh() if cap else scores, sinks)
@@ -121,13 +111,13 @@ class ReferenceOps:
         return run()
 
     def move_slots(self, moves: Sequence[tuple[int, int]], kv: KvHeads) -> None:
-        for cached in _keys_and_values(kv):
+        for cached in self._keys_and_values(kv):
             for source, target in moves:
                 cached[divmod(target, PAGE_SIZE)] = cached[divmod(source, PAGE_SIZE)]
 
     def move_paths(self, moves: Tensor, kv: KvHeads) -> None:
         pages, offsets = moves.long() // PAGE_SIZE, moves.long() % PAGE_SIZE
-        for cached in _keys_and_values(kv):
+        for cached in self._keys_and_values(kv):
             for step in range(moves.shape[1]):
                 cached[pages[:, step, 1], offsets[:, step, 1]] = cached[pages[:, step, 0], offsets[:, step, 0]]
 
@@ -144,8 +134,9 @@ class ReferenceOps:
         if filters.top_p < 1:
             ordered = weights.sort(descending=True).values
             weights[weights < ordered[ordered.cumsum(0) - ordered < filters.top_p * ordered.sum()][-1]] = 0
-        where = torch.tensor([noise.signed(key)]), torch.tensor([position])
-        return int((weights / noise.exponential(*where, torch.arange(len(weights))[None])[0]).argmax())
+        keys, positions = torch.tensor([[noise.signed(key)], [position]], device=logits.device)
+        tokens = torch.arange(len(weights), device=logits.device)[None]
+        return int((weights / noise.exponential(keys, positions, tokens)[0]).argmax())
 
     def sample_rows(self, logits: Tensor, filters: RowFilters, keys: Tensor, positions: Tensor) -> Tensor:
         logits = logits.masked_fill(logits.isnan(), -torch.inf)
@@ -172,6 +163,28 @@ class ReferenceOps:
         normalizers = logits.logsumexp(1)
         return TopTokens(tokens[:, :count].int(), values[:, :count] - normalizers[:, None], normalizers)
 
+    def _keys_and_values(self, kv: KvHeads) -> tuple[Tensor, Tensor]:
+        """Views of shape [pages, PAGE_SIZE, heads, head_dim]."""
+        keys = kv.data[:, :, 0].unflatten(2, (-1, PAGE_SIZE)).permute(1, 3, 0, 2)
+        values = kv.data[:, :, 1].unflatten(2, (PAGE_SIZE, -1)).permute(1, 2, 0, 3)
+        return keys[..., : kv.head_dim], values[..., : kv.head_dim]
+
+
+def int8_grid(x: Tensor, is_activation: bool, narrow_sums: bool = False) -> tuple[Tensor, Tensor]:
+    """Rotate each group and round it to its int8 grid: [rows, groups, GROUP] integers, and each group's step."""
+    groups = pad(x, (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP)) @ _hadamard().to(x.device)
+    sizes = groups.abs()
+    if narrow_sums and is_activation:
+        sizes = sizes.unflatten(2, (-1, 2)).sum(3)
+    step = sizes.amax(2, keepdim=True) / 127
+    if narrow_sums:
+        lengths = groups.unflatten(2, (-1, 2, 2)).square().sum((2, 4)).sqrt()
+        step = step.maximum(lengths.amax(2, keepdim=True) / _NARROW_LENGTH)
+    step = step.clamp_min(1e-15)
+    if not is_activation:  # stored as a bfloat16, rounded up
+        step = ((step.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
+    return (groups * step.reciprocal()).round(), step
+
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.gain
@@ -187,13 +200,6 @@ def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=2)
     first, second = heads.chunk(2, dim=2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
-
-
-def _keys_and_values(kv: KvHeads) -> tuple[Tensor, Tensor]:
-    """Views of shape [pages, PAGE_SIZE, heads, head_dim]."""
-    keys = kv.data[:, :, 0].unflatten(2, (-1, PAGE_SIZE)).permute(1, 3, 0, 2)
-    values = kv.data[:, :, 1].unflatten(2, (PAGE_SIZE, -1)).permute(1, 2, 0, 3)
-    return keys[..., : kv.head_dim], values[..., : kv.head_dim]
 
 
 @cache

@@ -1,33 +1,41 @@
-"""A few milliseconds' proof that a kernel set works on this machine, with this compiler."""
+"""A short proof that a kernel set works on this machine, with this compiler."""
+
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from outrider.batch import PAGE_SIZE, Batch, Tree
 from outrider.config import SamplingParams
-from outrider.ops.cpu import CpuOps
 from outrider.ops.interface import KvHeads, Norm, Ops
 
 
-def find_fault(ops: CpuOps, weight_type: str) -> str | None:
-    """The first op whose result is not its twin's, or depends on the number of rows."""
+class Twinned(Ops, Protocol):
+    def twin(self) -> Ops:
+        """The reference, set to round and to lay out pages as these kernels do."""
+
+
+def find_fault(ops: Twinned, weight_type: str) -> str | None:
+    """The first op whose result is not its twin's, or depends on the number of rows when it should not."""
     expected, results = _exercise(ops.twin(), weight_type), _exercise(ops, weight_type)
     for name, result in results.items():
         tolerance = 0.01 if result.is_floating_point() else 0
-        if not (result - expected[name]).float().norm() <= tolerance * expected[name].float().norm():
+        if not (result.cpu() - expected[name]).float().norm() <= tolerance * expected[name].float().norm():
             return name
-    return None if torch.equal(results["linear"][-1:], results["linear of one row"]) else "row invariance"
+    if getattr(ops, "batch_invariant", True) and not torch.equal(results["linear"][-1:], results["linear of one row"]):
+        return "row invariance"
+    return None
 
 
 def _exercise(ops: Ops, weight_type: str) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32)
+        return torch.randn(shape, generator=generator, dtype=torch.float32).to(ops.device)
 
     x, norm = random(19, 128), Norm(random(128), 1e-6)
     weights = ops.pack([random(40, 128) / 8, random(40, 128) / 8], weight_type, gated=True)
-    batch = Batch.build([(Tree([0] * 4, [-1, 0, 0, 2], []), 14, [1, 0])])
+    batch = Batch.build([(Tree([0] * 4, [-1, 0, 0, 2], []), 14, [1, 0])], ops.device)
     kv = KvHeads(random(1, 2, 2, PAGE_SIZE * 64).to(torch.float32 if weight_type == "float32" else torch.float16), 64)
     angles = ops.rope_angles(batch.positions, random(32), 1.0)
     queries = ops.rope_and_store(random(4, 4 * 64), angles, None, batch, kv)
