@@ -82,11 +82,12 @@ def _run(options: EngineOptions, order: Order) -> None:
         from outrider.jobs.train.card import write_card
         from outrider.jobs.train.job import Job
         from outrider.jobs.train.ranks import join_ranks, with_own_device
-        from outrider.jobs.train.trial import try_drafter
+        from outrider.jobs.train.trial import NUM_ENGINES, try_drafter
         from outrider.llm.progress import progress_bar
     gc.freeze()  # a collection among the imports' objects would stall a timed step
 
     runner = open_runner(with_own_device(options))
+    runner.share_gpu(NUM_ENGINES if order.speed else 1)
     with ExitStack() as stack:
         with join_ranks(runner.device) as ranks:
             job = Job(runner, order, rows, ranks)

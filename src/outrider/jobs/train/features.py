@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,11 +47,11 @@ class FeatureCache:
 
     def get(self, sample: Sample) -> Features:
         path = self._path(sample)
-        try:
-            return Features(**load(path.read_bytes()))
-        except FileNotFoundError:
-            pass
-        except (SafetensorError, TypeError):
+        with suppress(FileNotFoundError):
+            content = path.read_bytes()
+            with suppress(SafetensorError, TypeError):
+                if self._is_sound(stored := Features(**load(content)), sample):
+                    return stored
             _log.warning("%s is damaged, so it is computed again", path)
             path.unlink(missing_ok=True)
         features = self._compute(sample)
@@ -67,6 +68,17 @@ class FeatureCache:
         except OSError:
             _log.warning("%s takes no more features, so the rest are computed when needed", self._folder)
             self._room = 0
+
+    def _is_sound(self, features: Features, sample: Sample) -> bool:
+        """The files have no checksum, so this catches only what no target could have given."""
+        spec, (states, tokens, logprobs) = self._runner.spec, features
+        return bool(
+            states.shape == (len(sample.tokens) - 1, len(self.taps), spec.hidden_size)
+            and tokens.shape == logprobs.shape == (sample.num_labels, self.top_k)
+            and states.sum(dtype=torch.float32).isfinite()
+            and -1 <= tokens.min() <= tokens.max() < spec.vocab_size
+            and logprobs.float().exp().sum(1).max() < 1.1
+        )
 
     def _path(self, sample: Sample) -> Path:
         return self._folder / f"{digest(sample.tokens.tolist(), sample.spans)}.safetensors"

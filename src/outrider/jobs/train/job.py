@@ -225,6 +225,8 @@ class Job:
     @torch.no_grad()
     def _write_head(self, student: Student) -> None:
         tensors = {name: student.load(name).bfloat16().cpu() for name in student.tensors}
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise ValueError("the head's weights are not finite; lower learning_rate in --recipe, and add --restart")
         files = HeadFiles(student.design, tensors, student.token_ids, *describe_target(self._runner.blueprint))
         # Only one layout can state that a head has no final norm.
         with naming_failure(self._order.output / "config.json"):

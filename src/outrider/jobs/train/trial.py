@@ -15,6 +15,8 @@ from outrider.jobs.train.store import Sample
 from outrider.jobs.train.trainer import CHAIN
 from outrider.llm.runner import Runner
 
+NUM_ENGINES = 5  # at once: the one that wrote the answers, and one for each side
+
 _NUM_PROMPTS, _MAX_TOKENS, _WARM_UP_TOKENS = 5, 64, 16
 
 
@@ -25,11 +27,13 @@ def try_drafter(
     prompts = [Prompt(_opening(one), params) for one in held_out[:_NUM_PROMPTS]]
     options = replace(plain.options, drafter=name)
     own = plain.with_drafters(DrafterPlan(options, plain.blueprint, plain.weight_type, plain.cache_shape.dtype))
+    own.close()  # only its plan is needed
     runners: dict[Side, Runner] = {side: start(plain, plain, side) for side in (PLAIN, LOOKUP)}
     tokens_per_step = None
     if own.drafters.sources:
         chained = start(own, plain, [name], CHAIN)
         outputs = [answer(chained, prompt, trace=True) for prompt in prompts]
+        chained.close()
         tokens_per_step = count_acceptance([one for one in outputs if not loops(one.token_ids)], CHAIN)[
             "tokens_per_step"
         ]

@@ -99,7 +99,8 @@ class Workspace:
             record = json.loads(self._record_path.read_bytes())
             check_version(self._record_path, record["format_version"])
             changed = [name for name, value in self._identity.items() if record["identity"].get(name) != value]
-            self.writing_seconds, self.shards = record["writing_seconds"] + 0.0, record["shards"]
+            self.writing_seconds = record["writing_seconds"] + 0.0
+            self.shards = None if record["shards"] is None else list(map(os.fspath, record["shards"]))
         except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError):
             raise ValueError(f"{self._record_path} is damaged; add --restart, which keeps the answers") from None
         if changed:

@@ -82,7 +82,8 @@ class Writer:
     def _ask(self, question: Question) -> list[Sample]:
         recipe, tokens, seed = self._order.recipe, list(question.tokens), int(question.key[:15], 16)
         if question.opening is None:
-            room = max(min(recipe.max_tokens, recipe.max_length - len(tokens)), 1)
+            if (room := min(recipe.max_tokens, recipe.max_length - len(tokens))) < 1:
+                return [_failure(question, f"{len(tokens)} tokens of prompt fill max_length; raise it in --recipe")]
             params = replace(self._params, seed=seed, max_tokens=room)
         else:
             params = replace(inventing_params(~seed, _INVENTED_TOKENS), include_stop_str_in_output=True)
@@ -115,7 +116,7 @@ class Writer:
         return [sample]
 
 
-def _failure(question: Question, error: ValueError) -> Sample:
+def _failure(question: Question, error: ValueError | str) -> Sample:
     return Sample.of(question.key, question.tokens, [], f"failed: {error}")
 
 
