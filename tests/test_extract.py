@@ -221,6 +221,19 @@ def test_damaged_shards_are_named_and_redone(command, out):
     assert status == 0 and contents(out) == sound and inodes(out)["hs_4.safetensors"] == before["hs_4.safetensors"]
 
 
+def test_a_shard_that_cannot_be_read_is_named(command, out):
+    outrider(*command())
+    sound = contents(out)
+    shard(out, 1).unlink()
+    shard(out, 1).mkdir()
+    status, _, err = outrider(*command())
+    assert status == 1 and "hs_1.safetensors: " in err and "4 of 5 rows are kept" in err
+    shard(out, 1).rmdir()
+    shard(out, 1).symlink_to("on-a-disk-that-has-gone")
+    status, _, err = outrider(*command())
+    assert status == 0 and "hs_1.safetensors cannot be read" in err and contents(out) == sound
+
+
 def test_other_settings_and_other_peoples_files_are_refused(command, out):
     outrider(*command())
     before = inodes(out)

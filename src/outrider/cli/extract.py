@@ -8,9 +8,9 @@ import typer
 
 from outrider.cli import terminal
 from outrider.cli.answer import DEFAULT_MAX_TOKENS
+from outrider.cli.cluster import Ray, RayCpus, open_for, ray_request, started
 from outrider.cli.flags import Flags, Model, Raw, System, with_shared_flags
-from outrider.cli.interrupts import deferred_interrupt
-from outrider.cli.startup import load_weights, open_runner
+from outrider.cluster.placement import ClusterRequest
 from outrider.jobs.prompts import Template
 from outrider.text.prompt_files import read_prompts
 
@@ -43,6 +43,8 @@ def extract(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier extraction in --output.")] = False,
     raw: Raw = False,
     system: System = None,
+    ray: Ray = None,
+    ray_cpus: RayCpus = None,
     flags: Flags,
 ) -> None:
     """Write hidden states in the layout that speculators trains from.
@@ -52,8 +54,9 @@ def extract(
     """
     options, params = flags.engine_options(model), flags.sampling_params(default_max_tokens=DEFAULT_MAX_TOKENS)
     template, layer_ids = Template(raw=raw, system=system), _layer_ids(layers)
+    cluster = ray_request(ray, ray_cpus, flags)
     rows = read_prompts(prompts, keep_answers=not regenerate)
-    runner = open_runner(options)
+    runner = open_for(cluster, options)
     from outrider.jobs.extract.job import ExtractJob
     from outrider.llm.progress import progress_bar
 
@@ -66,13 +69,14 @@ def extract(
         try:
             if len(folder.done) < len(job.plan.samples):
                 _check_space(job, folder)
-                _work(runner, job, folder)
+                _work(runner, cluster, job, folder)
             totals = job.finish(folder)
         except KeyboardInterrupt:
             terminal.note(f"Interrupted. {_kept(job, folder)}")
             raise
         except OSError as error:
-            raise OSError(f"cannot finish {output} ({error.strerror or error}). {_kept(job, folder)}") from None
+            cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error
+            raise OSError(f"cannot finish {output} ({cause}). {_kept(job, folder)}") from None
     _summarise(job, output, totals)
 
 
@@ -116,15 +120,13 @@ def _check_space(job: "ExtractJob", folder: "Folder") -> None:
         terminal.note("Long answers would fill the disk. The run would then stop, and could be resumed.")
 
 
-def _work(runner: "Runner", job: "ExtractJob", folder: "Folder") -> None:
+def _work(runner: "Runner", cluster: ClusterRequest | None, job: "ExtractJob", folder: "Folder") -> None:
     from outrider.llm.progress import progress_bar
 
-    load_weights(runner)
-    folder.begin()
     with (
-        deferred_interrupt() as interrupted,
+        started(cluster, runner) as (engines, interrupted),
         progress_bar("Extracting") as progress,
-        closing(job.run(folder)) as steps,
+        closing(job.run(folder, engines)) as steps,
     ):
         progress(shown := len(folder.done), len(job.plan.samples))
         for _ in steps:

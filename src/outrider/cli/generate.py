@@ -10,9 +10,10 @@ import typer
 
 from outrider.cli import terminal
 from outrider.cli.answer import DEFAULT_MAX_TOKENS, default_limit_note, fills_context, speed_line, stream_answer
+from outrider.cli.cluster import Ray, RayCpus, open_for, ray_request, started
 from outrider.cli.flags import Flags, Model, Raw, System, with_shared_flags
-from outrider.cli.interrupts import deferred_interrupt
 from outrider.cli.startup import load_weights, open_runner
+from outrider.cluster.placement import ClusterRequest
 from outrider.config import EngineOptions, SamplingParams
 from outrider.jobs.batch import BatchJob, OrderedLines, Sink
 from outrider.jobs.identity import describe_run
@@ -43,6 +44,8 @@ def generate(
     ] = None,
     raw: Raw = False,
     system: System = None,
+    ray: Ray = None,
+    ray_cpus: RayCpus = None,
     flags: Flags,
 ) -> None:
     """Answer a prompt, or a file of prompts.
@@ -60,11 +63,14 @@ def generate(
     if images and (prompts is not None or raw):
         other = "--raw" if raw else "--prompts, whose rows may hold images in their messages"
         raise ValueError(f"--image goes with one prompt in the chat template, and not with {other}; leave one out")
+    if ray is not None and prompts is None:
+        raise ValueError("--ray shares the rows of --prompts among engines; for one prompt, leave it out")
+    cluster = ray_request(ray, ray_cpus, flags)
     if prompt is not None and prompts is None:
         text = _read_stdin(keep_ending=raw) if prompt == "-" else prompt
         _answer_one(options, params, template, text, images or [], as_json or needs_record(params), limit_is_default)
     elif prompts is not None and prompt is None:
-        _answer_file(options, params, template, prompts, output, overwrite, limit_is_default)
+        _answer_file(options, params, template, prompts, output, overwrite, limit_is_default, cluster)
     else:
         raise ValueError('give either a prompt, as in: outrider generate MODEL "Hello", or --prompts FILE')
 
@@ -132,11 +138,12 @@ def _answer_file(
     output: Path | None,
     overwrite: bool,
     limit_is_default: bool,
+    cluster: ClusterRequest | None,
 ) -> None:
     rows = read_prompts(prompts)
     if output is not None:
         check_output(output, prompts)
-    runner = open_runner(options)
+    runner = open_for(cluster, options)
     job = BatchJob(runner, prompts, rows, template, params)
     _note_missing_template(runner, template)
     with ExitStack() as stack:
@@ -154,9 +161,8 @@ def _answer_file(
                 terminal.note(f"Resuming: {len(sink.done):,} of {len(rows):,} prompts are already answered.")
         try:
             if len(sink.done) < len(rows):
-                load_weights(runner)
                 # On a terminal the answers themselves show progress, and a bar would be drawn over them.
-                _work(job, sink, len(rows), show_bar=output is not None or not sys.stdout.isatty())
+                _work(runner, cluster, job, sink, len(rows), show_bar=output is not None or not sys.stdout.isatty())
             sink.finish()
         except KeyboardInterrupt:
             terminal.note(f"Interrupted with {len(sink.done):,} of {len(rows):,} prompts answered. {advice}")
@@ -164,13 +170,15 @@ def _answer_file(
     _summarise(job, limit_is_default)
 
 
-def _work(job: BatchJob, sink: Sink, num_prompts: int, *, show_bar: bool) -> None:
+def _work(
+    runner: "Runner", cluster: ClusterRequest | None, job: BatchJob, sink: Sink, num_prompts: int, *, show_bar: bool
+) -> None:
     from outrider.llm.progress import progress_bar
 
     with (
-        deferred_interrupt() as interrupted,
+        started(cluster, runner) as (engines, interrupted),
         progress_bar("Generating", enabled=show_bar) as progress,
-        closing(job.run(sink)) as steps,
+        closing(job.run(sink, engines)) as steps,
     ):
         progress(shown := len(sink.done), num_prompts)
         for _ in steps:

@@ -9,13 +9,15 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Protocol
 
 from outrider.config import SamplingParams
+from outrider.jobs.engines import Engines
 from outrider.jobs.prompts import Template
 from outrider.jobs.records import to_record
-from outrider.results import RequestOutput
 from outrider.text.prompt_files import PromptRow
 
 if TYPE_CHECKING:
+    from outrider.llm.generation import Generation
     from outrider.llm.runner import Runner
+    from outrider.text.processor import Pictures
 
 
 class Sink(Protocol):
@@ -67,6 +69,36 @@ class Totals:
     num_at_context_limit: int = 0
     seconds: float = 0.0
 
+    def add(self, other: "Totals") -> None:
+        for name, value in vars(other).items():
+            setattr(self, name, getattr(self, name) + value)
+
+
+@dataclass(frozen=True)
+class _Answered:
+    line: str
+    totals: Totals
+
+
+@dataclass(frozen=True)
+class _Answering:
+    """The work of engines elsewhere. They get token ids, as a chat template can hold the date."""
+
+    params: SamplingParams
+
+    def concurrency(self, runner: "Runner") -> int:
+        return 2 * runner.options.max_num_seqs
+
+    def process(
+        self, runner: "Runner", index: int, row: tuple[list[int], "Pictures | None"]
+    ) -> Generator["Generation", None, _Answered]:
+        from outrider.llm.generation import Generation
+
+        tokens, pictures = row
+        generation = Generation(runner.tokenizer, None, tokens, self.params, pictures)
+        yield generation
+        return _answered(runner, index, generation)
+
 
 class BatchJob:
     """Checks every row when it is made, which needs no weights."""
@@ -75,44 +107,63 @@ class BatchJob:
         self, runner: "Runner", source: Path, rows: Sequence[PromptRow], template: Template, params: SamplingParams
     ) -> None:
         self.totals = Totals()
-        self._runner, self._source, self._rows = runner, source, rows
+        self._runner, self._source, self._rows, self._params = runner, source, rows, params
         generations = template.prepare_rows(runner, source, rows, params)
         self.image_digests = b"".join(one.pictures.digest for one in generations if one.pictures)
         self._pending = {generation: index for index, generation in enumerate(generations)}
 
-    def run(self, sink: Sink) -> Generator[None, None, None]:
+    def run(self, sink: Sink, engines: Engines | None = None) -> Generator[None, None, None]:
         """Answer the prompts that `sink` lacks. Yields after each step, when all that has finished is in the sink."""
         started = perf_counter()
-        # A generator and not a list, which would keep every finished answer in memory.
-        wanted = (generation for generation, index in self._pending.items() if index not in sink.done)
-        with closing(self._runner.run(wanted)) as steps:
-            for finished in steps:
+        with closing(self._run_here(sink) if engines is None else self._run_on(engines, sink)) as steps:
+            for results in steps:
                 lines, failure = {}, None
-                for generation in finished:
-                    index = self._pending.pop(generation)
-                    try:
-                        result = generation.result()
-                    except ValueError as error:
-                        failure = f"{self._source}, line {self._rows[index].line}: {error}"
-                        continue
-                    lines[index] = json.dumps(to_record(index, result)) + "\n"
-                    self._count(result)
+                for index, result in results.items():
+                    if isinstance(result, ValueError):
+                        failure = f"{self._source}, line {self._rows[index].line}: {result}"
+                    else:
+                        lines[index] = result.line
+                        self.totals.add(result.totals)
                 if lines:
                     sink.add(lines)
                 if failure:
                     raise ValueError(failure)
-                self.totals.seconds = perf_counter() - started
+                self.totals.seconds = perf_counter() - started if engines is None else engines.seconds
                 yield
 
-    def _count(self, result: RequestOutput) -> None:
-        totals = self.totals
-        for output in result.outputs:
-            totals.num_answers += 1
-            totals.num_tokens += len(output.token_ids)
-            totals.num_steps += output.metrics.num_steps
-            if output.finish_reason != "length":
-                continue
-            if len(result.prompt_token_ids) + len(output.token_ids) >= self._runner.max_model_len:
-                totals.num_at_context_limit += 1
-            else:
-                totals.num_at_max_tokens += 1
+    def _run_here(self, sink: Sink) -> Generator[dict[int, _Answered | ValueError], None, None]:
+        # A generator and not a list, which would keep every finished answer in memory.
+        wanted = (generation for generation, index in self._pending.items() if index not in sink.done)
+        with closing(self._runner.run(wanted)) as steps:
+            for finished in steps:
+                results: dict[int, _Answered | ValueError] = {}
+                for generation in finished:
+                    index = self._pending.pop(generation)
+                    try:
+                        results[index] = _answered(self._runner, index, generation)
+                    except ValueError as error:
+                        results[index] = error
+                yield results
+
+    def _run_on(self, engines: Engines, sink: Sink) -> Generator[dict[int, _Answered | ValueError], None, None]:
+        rows = {
+            index: (generation.prompt_token_ids, generation.pictures)
+            for generation, index in self._pending.items()
+            if index not in sink.done
+        }
+        return engines.map(_Answering(self._params), rows)
+
+
+def _answered(runner: "Runner", index: int, generation: "Generation") -> _Answered:
+    result, totals = generation.result(), Totals()
+    for output in result.outputs:
+        totals.num_answers += 1
+        totals.num_tokens += len(output.token_ids)
+        totals.num_steps += output.metrics.num_steps
+        if output.finish_reason != "length":
+            continue
+        if len(result.prompt_token_ids) + len(output.token_ids) >= runner.max_model_len:
+            totals.num_at_context_limit += 1
+        else:
+            totals.num_at_max_tokens += 1
+    return _Answered(json.dumps(to_record(index, result)) + "\n", totals)

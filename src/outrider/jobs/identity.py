@@ -42,10 +42,16 @@ def describe_run(
     settings |= asdict(template) | asdict(params)
     return {
         "the prompts": prompts.hexdigest(),
-        "the model": _model_digest(runner),
-        "the drafter's files": [_folder_digest(source.checkpoint.folder) for source in runner.drafters.sources] or None,
+        **describe_files(runner),
         "the drafting options": asdict(options.speculation),
         **{"--" + name.replace("_", "-"): value for name, value in settings.items()},
+    }
+
+
+def describe_files(runner: "Runner") -> dict[str, Any]:
+    return {
+        "the model": _model_digest(runner),
+        "the drafter's files": [_folder_digest(source.checkpoint.folder) for source in runner.drafters.sources] or None,
     }
 
 

@@ -63,7 +63,7 @@ class Folder:
         for name in (MANIFEST, *dataset.FILES, "hidden_states/hs_*.safetensors"):
             remove_leftovers(self.path / name)
         for row in range(0 if self._overwrite else num_rows):
-            if (path := self.shard_path(row)).exists():
+            if os.path.lexists(path := self.shard_path(row)):
                 if fault := find_fault(path, self._run_id):
                     _log.warning("%s %s, so it is extracted again", path, fault)
                 else:
@@ -72,7 +72,7 @@ class Folder:
 
     def free_bytes(self) -> int:
         """Counting what `begin` will remove."""
-        return shutil.disk_usage(self.path).free + sum(path.stat().st_size for path in self._unwanted_shards())
+        return shutil.disk_usage(self.path).free + sum(path.lstat().st_size for path in self._unwanted_shards())
 
     def begin(self) -> None:
         """Take the data set away until `finish`, so that a trainer cannot start on a part of it."""

@@ -1,29 +1,30 @@
 """Running the samples that a folder lacks."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from outrider.config import SamplingParams
+from outrider.jobs.engines import Engines
 from outrider.jobs.extract.dataset import write_dataset
+from outrider.jobs.extract.extractor import Extractor
 from outrider.jobs.extract.folder import Folder
 from outrider.jobs.extract.samples import Spans, choose_layers, plan_samples
 from outrider.jobs.extract.shards import Shard, read_labels
 from outrider.jobs.extract.writer import Writer
 from outrider.jobs.identity import describe_run
 from outrider.jobs.prompts import Template
-from outrider.llm.budget import available_memory
 from outrider.llm.generation import Generation
 from outrider.llm.runner import Runner
 from outrider.text.prompt_files import PromptRow
 
 _ROWS_PER_RUN = 1024  # prepared at once
-_MEMORY_SHARE = 0.2  # of what is free, for the states of the samples in the engine
 _LABEL_BYTES = 20  # a token's ids and mask
 _FILE_BYTES = 4096  # a shard's header, and the rest of its last block
 _NO_EFFECT = ("the drafter's files", "the drafting options", "--speculate", "--prediction", "--hidden-state-layers")
@@ -38,11 +39,8 @@ class Totals:
     num_unfinished_answers: int = 0
 
 
-@dataclass(frozen=True)
-class _Task:
-    row: int
-    spans: Spans
-    unfinished: bool = False
+_Task = tuple[int, Generator[Generation, None, Shard]]  # a row, and what remains to be done for it
+_Keep = Callable[[int, Shard | ValueError], None]
 
 
 class ExtractJob:
@@ -66,9 +64,7 @@ class ExtractJob:
         self.layers = choose_layers(runner, layers)
         self.plan = plan_samples(runner, source, rows, template, params, regenerate=regenerate)
         self.failures: dict[int, str] = {}
-        self._runner, self._source = runner, source
-        self._answering = replace(params, hidden_state_layers=self.layers)
-        self._reading = SamplingParams(temperature=0, max_tokens=1, speculate=False, hidden_state_layers=self.layers)
+        self._runner, self._source, self._params = runner, source, params
         dtype = runner.spec.dtype if runner.options.dtype == "auto" else runner.options.dtype
         self._dtype = dtype if dtype in ("bfloat16", "float16") else "float32"
         self._run = {
@@ -105,15 +101,27 @@ class ExtractJob:
             spread += sample.max_new_tokens * (self.token_bytes + _LABEL_BYTES)
         return least, least + spread
 
-    def run(self, folder: Folder) -> Generator[None, None, None]:
-        """Yields after each step. Closing it waits for the shards that are queued."""
-        missing = self._missing(folder)
-        concurrency = self._concurrency(missing)
+    def run(self, folder: Folder, engines: Engines | None = None) -> Generator[None, None, None]:
+        """Yields after each step, or each delivery from `engines`. Closing it waits for the shards that are queued."""
+        samples = {row: self.plan.samples[row] for row in self._missing(folder)}
+        longest = max((len(sample.tokens) + sample.max_new_tokens for sample in samples.values()), default=1)
+        extractor = Extractor(self.layers, self._dtype, self._params, longest)
         with Writer() as writer:
-            for start in range(0, len(missing), _ROWS_PER_RUN):
-                rows = missing[start : start + _ROWS_PER_RUN]
-                tasks = {self._prepare(row): _Task(row, self.plan.samples[row].spans) for row in rows}
-                yield from self._drive(tasks, concurrency, folder, writer)
+            keep = partial(self._keep, folder, writer)
+            if engines is not None:
+                with closing(engines.map(extractor, samples)) as deliveries:
+                    for count, results in enumerate(deliveries):
+                        if count == 0:  # only now, so that engines that cannot start cost no earlier work
+                            folder.begin()
+                        while results:
+                            keep(*results.popitem())
+                        yield
+                return
+            folder.begin()
+            concurrency, remaining = extractor.concurrency(self._runner), iter(samples)
+            while rows := list(islice(remaining, _ROWS_PER_RUN)):
+                tasks = ((row, extractor.process(self._runner, row, samples[row])) for row in rows)
+                yield from self._drive(_advance(tasks, keep), concurrency, keep)
 
     def finish(self, folder: Folder) -> Totals:
         totals = Totals()
@@ -125,58 +133,21 @@ class ExtractJob:
     def _missing(self, folder: Folder) -> list[int]:
         return [row for row in range(len(self.plan.samples)) if row not in folder.done]
 
-    def _concurrency(self, rows: list[int]) -> int:
-        samples = (self.plan.samples[row] for row in rows)
-        longest = max((len(sample.tokens) + sample.max_new_tokens for sample in samples), default=1)
-        fitting = available_memory() * _MEMORY_SHARE // (longest * len(self.layers) * self._runner.spec.hidden_size * 4)
-        return max(min(int(fitting), self._runner.options.max_num_seqs), 1)
-
-    def _prepare(self, row: int) -> Generation:
-        sample = self.plan.samples[row]
-        params = replace(self._answering, max_tokens=sample.max_new_tokens) if sample.max_new_tokens else self._reading
-        return self._runner.prepare({"prompt_token_ids": sample.tokens}, params)
-
-    def _drive(
-        self, tasks: dict[Generation, _Task], concurrency: int, folder: Folder, writer: Writer
-    ) -> Generator[None, None, None]:
+    def _drive(self, tasks: dict[Generation, _Task], concurrency: int, keep: _Keep) -> Generator[None, None, None]:
         # An iterator, because the runner would keep a list, and every finished sample's states with it.
         with closing(self._runner.run(iter(tasks), concurrency=concurrency)) as steps:
             for finished in steps:
-                answered: dict[Generation, _Task] = {}
-                for generation in finished:
-                    task = tasks.pop(generation)
-                    try:
-                        if task.spans:
-                            shard = self._shard(generation, task)
-                            writer.put(partial(folder.add, task.row, shard), shard.hidden_states.nbytes)
-                        else:
-                            answered |= self._last_row(generation, task)
-                    except ValueError as error:
-                        self.failures[task.row] = f"{self._source}, line {self.plan.samples[task.row].line}: {error}"
-                if answered:
+                if answered := _advance(map(tasks.pop, finished), keep):
                     # Without a pause, so that a stop cannot fall between an answer and its shard.
-                    for _ in self._drive(answered, concurrency, folder, writer):
+                    for _ in self._drive(answered, concurrency, keep):
                         pass
                 yield
 
-    def _last_row(self, generation: Generation, task: _Task) -> dict[Generation, _Task]:
-        """An answer's last token has not run, yet ending a turn must be learned too. The rest is a prefix hit."""
-        [output] = generation.result().outputs
-        tokens = generation.prompt_token_ids + output.token_ids
-        whole = self._runner.prepare(
-            {"prompt_token_ids": tokens}, replace(self._reading, cache_salt=generation.params.cache_salt)
-        )
-        whole.known_states = output.hidden_states
-        span = len(generation.prompt_token_ids), len(tokens)
-        return {whole: _Task(task.row, [span], output.finish_reason == "length")}
-
-    def _shard(self, generation: Generation, task: _Task) -> Shard:
-        [output] = generation.result().outputs
-        assert output.hidden_states is not None
-        states = output.hidden_states.to(getattr(torch, self._dtype))
-        if not states.isfinite().all():
-            raise ValueError(f"its states are not finite in {self._dtype}; check the weights, or try --dtype float32")
-        return Shard(torch.tensor(generation.prompt_token_ids), states, task.spans, task.unfinished)
+    def _keep(self, folder: Folder, writer: Writer, row: int, result: Shard | ValueError) -> None:
+        if isinstance(result, ValueError):
+            self.failures[row] = f"{self._source}, line {self.plan.samples[row].line}: {result}"
+        else:
+            writer.put(partial(folder.add, row, result), result.hidden_states.nbytes)
 
     def _labels(self, folder: Folder, totals: Totals) -> Iterator[tuple[list[int], Spans]]:
         for row, sample in enumerate(self.plan.samples):
@@ -188,3 +159,16 @@ class ExtractJob:
             totals.num_answer_tokens += sum(end - start for start, end in spans)
             totals.num_unfinished_answers += unfinished
             yield tokens, spans
+
+
+def _advance(tasks: Iterable[_Task], keep: _Keep) -> dict[Generation, _Task]:
+    """The next generation of each task that has one."""
+    unfinished = {}
+    for row, steps in tasks:
+        try:
+            unfinished[next(steps)] = row, steps
+        except StopIteration as end:
+            keep(row, end.value)
+        except ValueError as error:
+            keep(row, error)
+    return unfinished

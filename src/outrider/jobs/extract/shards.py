@@ -38,6 +38,8 @@ def find_fault(path: Path, run_id: str) -> str | None:
             tensors = {name: file.get_tensor(name) for name in ("token_ids", "hidden_states")}
     except SafetensorError:
         return "is cut short or damaged"
+    except OSError:
+        return "cannot be read"
     if not tensors["hidden_states"].isfinite().all():
         return "holds NaN or infinite values"
     if metadata.get("crc32") != _checksum(tensors, metadata.get("outrider", "")):

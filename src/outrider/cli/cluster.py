@@ -1,0 +1,116 @@
+"""`--ray`, for `generate`, `extract` and `serve`."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from outrider.cli import terminal
+from outrider.cli.flags import Flags
+from outrider.cli.interrupts import deferred_interrupt, exit_on_interrupt
+from outrider.cli.startup import load_weights, open_runner
+from outrider.cluster.placement import ClusterRequest, Placement, live_nodes
+from outrider.config import EngineOptions
+from outrider.server.listener import address_of, is_loopback, listen
+from outrider.server.options import ServerOptions
+
+if TYPE_CHECKING:
+    from outrider.cluster.recipe import Front
+    from outrider.jobs.engines import Engines
+    from outrider.llm.runner import Runner
+
+Ray = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADDRESS",
+        help="Run the engines on Ray: local, auto or HOST:PORT. --data-parallel-size sets how many.",
+        rich_help_panel="Ray",
+    ),
+]
+RayCpus = Annotated[
+    int | None, typer.Option(metavar="N", help="CPUs, and so threads, for each engine.", rich_help_panel="Ray")
+]
+
+
+def ray_request(address: str | None, num_cpus: int | None, flags: Flags) -> ClusterRequest | None:
+    if address is None:
+        if num_cpus is not None:
+            raise ValueError("--ray-cpus applies to the engines of --ray; add that, or leave --ray-cpus out")
+        return None
+    from outrider.cluster.connection import check_address
+
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        raise ValueError("--ray starts its own engines; run the command without torchrun")
+    request = ClusterRequest(address, flags.given.get("data_parallel_size"), num_cpus)
+    check_address(address)
+    return request
+
+
+def open_for(request: ClusterRequest | None, options: EngineOptions) -> "Runner":
+    """The runner that checks a job's rows. Without Ray, it also runs them."""
+    return open_runner(options) if request is None else _open_front(request, options)
+
+
+@contextmanager
+def started(request: ClusterRequest | None, runner: "Runner") -> Iterator[tuple["Engines | None", threading.Event]]:
+    """Ray's engines, or None once the runner itself is loaded; and the Ctrl-C that a job looks for between steps."""
+    if request is None:
+        load_weights(runner)
+        with deferred_interrupt() as interrupted:
+            yield None, interrupted
+        return
+    with _connected(request, runner.options) as placement:
+        from outrider.cluster.pool import Pool
+        from outrider.cluster.recipe import Recipe
+
+        # No step runs here, and the next block may be far off, so Ctrl-C acts at once.
+        yield Pool(Recipe.matching(runner, placement), placement), threading.Event()
+
+
+def serve_on_ray(request: ClusterRequest, engine: EngineOptions, options: ServerOptions, host: str, port: int) -> None:
+    with listen(host, port) as listener:  # Serve opens its own, but would report a taken port late
+        url, on_loopback, (host, port) = address_of(listener), is_loopback(listener), listener.getsockname()[:2]
+    front = _open_front(request, engine)
+    from outrider.server.service import Service
+
+    Service(front, options)  # checks the options against the model
+    with _connected(request, engine) as placement:
+        from outrider.cluster.recipe import Recipe
+        from outrider.cluster.serving import bind, running
+
+        application = bind(Recipe.matching(front, placement), placement, options, on_loopback=on_loopback)
+        with running(application, host, port):
+            stop = threading.Event()
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, lambda *_: stop.set())
+            if not options.api_keys and not on_loopback:
+                terminal.note("outrider: warning: anyone who can reach this address can use the model; set --api-key")
+            terminal.note(f"Serving {options.names[0]} at {url}")
+            stop.wait()
+
+
+def _open_front(request: ClusterRequest, options: EngineOptions) -> "Front":
+    request.check(options)
+    with exit_on_interrupt():
+        from outrider.cluster.recipe import Front
+    return Front(options)
+
+
+@contextmanager
+def _connected(request: ClusterRequest, options: EngineOptions) -> Iterator[Placement]:
+    import torch
+
+    from outrider.cluster.connection import connect
+
+    with connect(request.address, request.num_local_cpus(options, torch.get_num_threads())):
+        import ray
+
+        placement = request.place(options, live_nodes())
+        terminal.note(f"Starting {placement} on Ray.", terminal.DIM)
+        if placement.room([ray.available_resources()]) < placement.num_engines:
+            terminal.note("Other work holds part of the cluster, so the engines wait for it.")
+        yield placement

@@ -1,0 +1,40 @@
+"""One engine and its OpenAI API, as a Ray Serve replica."""
+
+import asyncio
+import sys
+import threading
+from concurrent.futures import Future
+
+from starlette.types import ASGIApp
+
+from outrider.cluster.recipe import Recipe
+from outrider.server.app import create_app
+from outrider.server.options import ServerOptions
+from outrider.server.service import Service
+
+_SWITCH_SECONDS = 1e-3  # the longest that the engine waits for the interpreter after each kernel call
+
+
+class Replica:
+    async def __init__(self, recipe: Recipe, options: ServerOptions, on_loopback: bool) -> None:  # type: ignore[misc]
+        started: Future[Service] = Future()
+        threading.Thread(target=_run, args=(recipe, options, started), name="outrider-engine", daemon=True).start()
+        self._service = await asyncio.wrap_future(started)
+        self._on_loopback = on_loopback
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return create_app(self._service, on_loopback=self._on_loopback)
+
+    async def check_health(self) -> None:
+        self._service.driver.check_alive()
+
+
+def _run(recipe: Recipe, options: ServerOptions, started: Future[Service]) -> None:
+    try:
+        service = Service(recipe.start(), options)
+    except BaseException as error:
+        started.set_exception(error)
+        return
+    started.set_result(service)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    service.driver.run()

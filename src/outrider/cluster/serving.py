@@ -1,0 +1,105 @@
+"""The Ray Serve application."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import fields
+from typing import Any
+
+from ray import serve
+
+from outrider.cluster.placement import ClusterRequest, Placement, num_ranks
+from outrider.cluster.recipe import Recipe
+from outrider.cluster.replica import Replica
+from outrider.config import EngineOptions, checks
+from outrider.server.options import DEFAULTED_FIELDS, ServerOptions
+
+_LISTS = ("allowed_media_domains", "allowed_origins", "allowed_hosts")
+_TEXTS = ("model", "revision", "api_key", "served_model_name", "chat_template")
+_SERVER_FIELDS = {field.name for field in fields(ServerOptions)} - {"names", "api_keys", "sampling", "extraction"}
+
+
+def application(args: Mapping[str, Any]) -> Any:
+    """Build the OpenAI API over `data_parallel_size` replicas, for `serve run` or `serve.run`.
+
+    The keys are the flags of `outrider serve` with underscores, and `ray_cpus`. Values may be text, as `serve run`
+    gives them. No cluster is known yet, so `model` and `device` are needed, and on CPUs `ray_cpus`.
+    """
+    given = {name: value if name in _TEXTS else _parse(value) for name, value in args.items()}
+    if "model" not in given or given.get("device", "auto") == "auto":
+        raise ValueError("the application needs model and device, as in: model=Qwen/Qwen3-8B device=cuda")
+    server = {name: given.pop(name) for name in _SERVER_FIELDS & given.keys()}
+    for name in server.keys() & _LISTS:
+        server[name] = tuple(item.strip().lower() for text in _texts(name, server[name]) for item in text.split(","))
+    options = ServerOptions(
+        names=_texts("served_model_name", given.pop("served_model_name", str(given["model"]))),
+        api_keys=_texts("api_key", given.pop("api_key", os.environ.get("OUTRIDER_API_KEY", "").split())),
+        sampling={name: given.pop(name) for name in DEFAULTED_FIELDS if name in given},
+        **server,
+    )
+    if options.chat_template is not None and "{" not in options.chat_template:
+        raise checks.invalid("chat_template", "the template's text, not a file", options.chat_template)
+    num_cpus = given.pop("ray_cpus", None)
+    engine = EngineOptions(**given)
+    ClusterRequest("auto", engine.data_parallel_size, num_cpus).check(engine)
+    if num_cpus is None and engine.device == "cpu":
+        raise ValueError("on CPUs the application needs each replica's threads, as in: ray_cpus=8")
+    ranks = num_ranks(engine)
+    placement = Placement(engine.data_parallel_size, num_cpus or ranks, ranks * (engine.device == "cuda"))
+    return bind(Recipe.of(engine, placement), placement, options, on_loopback=True)
+
+
+def bind(recipe: Recipe, placement: Placement, options: ServerOptions, *, on_loopback: bool) -> Any:
+    if recipe.options.seed is not None and placement.num_engines > 1:
+        raise ValueError("seed would give every replica the same stream of seeds; put a seed in each request instead")
+    deployment = serve.deployment(
+        serve.ingress()(Replica),
+        name="Engine",
+        num_replicas=placement.num_engines,
+        ray_actor_options={"num_cpus": placement.num_cpus, "num_gpus": placement.num_gpus},
+        # Above the replica's own limit, so that an overload gets its 429 and does not queue unseen in the proxy.
+        max_ongoing_requests=2 * options.max_pending,
+        graceful_shutdown_timeout_s=options.shutdown_timeout,
+        max_constructor_retry_count=1,
+        logging_config={"enable_access_log": False},
+    )
+    return deployment.bind(recipe, options, on_loopback)
+
+
+@contextmanager
+def running(application: Any, host: str, port: int) -> Iterator[None]:
+    """Start Serve on the head node, and afterwards drain and stop it."""
+    if serve.status().proxies:
+        raise ValueError(
+            "Ray Serve already runs on this cluster, with a host and port of its own; "
+            "deploy outrider.cluster.serving:application there instead"
+        )
+    logging.getLogger("ray.serve").disabled = True
+    try:
+        try:
+            serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
+            serve.run(application, name="outrider")
+        except RuntimeError as error:
+            if refusal := re.search(r"an engine cannot start.*", str(error)):
+                raise ValueError(refusal[0]) from None
+            raise OSError(f"Ray Serve cannot start: {error}") from None
+        yield
+    finally:
+        serve.shutdown()
+
+
+def _parse(value: Any) -> Any:
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return json.loads(value.lower() if value in ("True", "False") else value)
+    return value
+
+
+def _texts(name: str, value: Any) -> tuple[str, ...]:
+    values = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, str) for item in values):
+        raise ValueError(f"{name} must be text or a list of texts; put it in quotes")
+    return tuple(values)
