@@ -138,19 +138,26 @@ class Batch(NamedTuple):
     def build(
         cls, segments: Sequence[Segment | tuple[Tree, int, Sequence[int]]], device: torch.device | None = None
     ) -> Self:
-        columns: list[list[int]] = [[], [], [], [], [], [], [0], [0], [0], []]
-        tokens, positions, slots, node_positions, parents, floors, row_starts, node_starts, page_starts, table = columns
         whole = [Segment(*segment) for segment in segments]
-        for tree, num_committed, pages, num_earlier, floor, _, _ in whole:
-            node_positions += [num_committed + depth for depth in tree.depths()]
-            tokens += tree.tokens[num_earlier:]
-            positions += node_positions[node_starts[-1] + num_earlier :]
-            slots += [slot_of(pages, num_committed + node) for node in range(num_earlier, len(tree))]
-            parents += tree.parents
-            floors.append(floor)
-            table += pages
-            row_starts.append(len(tokens))
-            node_starts.append(len(parents))
-            page_starts.append(len(table))
-        flat = torch.frombuffer(array("i", chain.from_iterable(columns)), dtype=torch.int32).to(device)
+        columns = columns_of(whole)
+        flat = torch.frombuffer(array("i", chain.from_iterable(columns)), dtype=torch.int32)
+        flat = flat.to(device, non_blocking=True)  # unpinned memory has been read by the time this returns
         return cls._make([*flat.split_with_sizes([len(column) for column in columns]), whole])
+
+
+def columns_of(segments: Sequence[Segment]) -> list[list[int]]:
+    """The values of a batch's tensors."""
+    columns: list[list[int]] = [[], [], [], [], [], [], [0], [0], [0], []]
+    tokens, positions, slots, node_positions, parents, floors, row_starts, node_starts, page_starts, table = columns
+    for tree, num_committed, pages, num_earlier, floor, _, _ in segments:
+        node_positions += [num_committed + depth for depth in tree.depths()]
+        tokens += tree.tokens[num_earlier:]
+        positions += node_positions[node_starts[-1] + num_earlier :]
+        slots += [slot_of(pages, num_committed + node) for node in range(num_earlier, len(tree))]
+        parents += tree.parents
+        floors.append(floor)
+        table += pages
+        row_starts.append(len(tokens))
+        node_starts.append(len(parents))
+        page_starts.append(len(table))
+    return columns

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from outrider.batch import PAGE_SIZE, slot_of
 from outrider.ops import KvHeads, Ops
@@ -50,7 +51,8 @@ class Cache:
             # A head's pages lie side by side, which attention reads best. On huge pages the first token would then
             # touch two megabytes for every head of every layer.
             size = PAGE_SIZE * _padded(head_dim)
-            data = lazy_zeros(sum(counts.values()) * num_pages * 2 * size * shape.dtype.itemsize, huge_pages=False)
+            num_bytes = sum(counts.values()) * num_pages * 2 * size * shape.dtype.itemsize
+            data = lazy_zeros(num_bytes, huge_pages=False, device=ops.device)
             data = data.view(shape.dtype).view(-1, num_pages, 2, size)
             self._all_heads.append(KvHeads(data, head_dim))
             for index, heads in zip(counts, data.split_with_sizes(list(counts.values())), strict=True):
@@ -67,6 +69,11 @@ class Cache:
         ]
         for heads in self._all_heads:
             self._ops.move_slots(moves, heads)
+
+    def move(self, moves: Tensor) -> None:
+        """`commit` for paths that only the device knows, as `Ops.move_paths` takes them."""
+        for heads in self._all_heads:
+            self._ops.move_paths(moves, heads)
 
     def settle(self, owner: int, length: int) -> None:
         """Bring a request's recurrent state to its committed length."""

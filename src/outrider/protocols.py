@@ -9,7 +9,7 @@ from torch import Tensor
 from outrider.batch import Batch, Images, Tree
 from outrider.cache import Cache
 from outrider.config import SamplingParams, Shape
-from outrider.ops import Weights
+from outrider.ops import TopTokens, Weights
 from outrider.penalties import Bans
 
 
@@ -158,6 +158,7 @@ class Committed:
     trees: Sequence[Tree]
     num_new_tokens: Sequence[int]
     logits: Tensor  # [nodes of all the trees, vocab_size], rejected nodes included
+    top: TopTokens | None = None  # of those rows, on the host, where the logits are not
 
 
 class Tapped(NamedTuple):
@@ -169,11 +170,35 @@ class Tapped(NamedTuple):
     will_draft: bool  # whether the request is in mid-answer, and not in its prompt or at its end
 
 
+class Grower(Protocol):
+    """Grows trees on the device, where the target's pass reads them. The host learns of them with the result."""
+
+    nodes: Tensor  # [requests, nodes, 3] int32: token, parent and position. Any prefix is a tree
+    max_depth: int
+    buckets: list[int]  # the numbers of requests that have graphs
+
+    def takes(self, requests: Sequence[RequestView]) -> bool: ...
+
+    def seed(self, requests: Sequence[RequestView], budget: Budget, cache: Cache) -> list[Tree]:
+        """In place of `propose`: the drafts that need no pass."""
+
+    def reach(self, request: RequestView) -> int:
+        """How deep the request's tree can grow in this step."""
+
+    def grow(self, requests: Sequence[RequestView], seeds: Sequence[Tree], depths: Sequence[int]) -> None:
+        """Queue the work that fills `nodes`. The first places are the seed's, and hold nothing of use."""
+
+    def rehearse(self, num_requests: int, sampled: bool) -> None:
+        """Grow the deepest trees on the null page."""
+
+
 class Drafter:
     """A drafter may be paused for any number of steps, so it catches up from each request's tokens."""
 
     taps: tuple[int, ...] = ()  # the layers whose states `absorb` wants
     scratch_slots: int = 0  # after each request's last token, reserved for `propose` as far as pages allow
+    num_top_tokens: int = 0  # of each row, that `observe` wants when the logits lie on a device
+    grower: Grower | None = None
 
     def propose(self, requests: Sequence[RequestView], budget: Budget, cache: Cache) -> list[Tree]:
         raise NotImplementedError

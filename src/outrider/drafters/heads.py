@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from outrider.batch import PAGE_SIZE, Batch, Tree
+from outrider.batch import PAGE_SIZE, Batch, Segment, Tree
 from outrider.cache import Cache
 from outrider.drafters.learned import SHORT_BACKLOG, Learned, Question
 from outrider.drafters.nodes import Opinion
@@ -86,8 +86,10 @@ class _Fed(Learned):
         """Those for the unwritten slots before `end`, which then count as written."""
         progress = self._progress[request.id]
         self._stamps.erase(request, progress)
-        states, count = torch.cat(progress.states), end - progress.written
-        progress.states, progress.states_start, progress.written = [states[count:].clone()], end - self.shift, end
+        states = progress.states[0] if len(progress.states) == 1 else torch.cat(progress.states)
+        count = end - progress.written
+        progress.states = [states[count:].clone()] if count < len(states) else []
+        progress.states_start, progress.written = end - self.shift, end
         return states[:count]
 
     def _write(self, requests: Sequence[RequestView]) -> None:
@@ -101,6 +103,10 @@ class _Fed(Learned):
                 states.append(self._take_states(request, end))
         if segments:
             self._store(torch.cat(states), Batch.build(segments, self._cache.device))
+        self.stamp(requests)
+
+    def stamp(self, requests: Sequence[RequestView]) -> None:
+        """Offer the full pages that have been written to prefix hits."""
         for request in requests:
             self._stamps.stamp(request, self._progress[request.id], with_states=self.shift > 0)
 
@@ -116,11 +122,26 @@ class Stepwise(_Fed):
 
     def __init__(self, name: str, head: StepHead, cache: Cache, reader: OpinionReader) -> None:
         super().__init__(name, head, cache, reader)
-        self.head = head
+        self.head, self.cache = head, cache
         self._scratch: dict[int, tuple[Scratch, list[Tensor]]] = {}  # with the feedback of each of its rows
 
     def room(self, request: RequestView) -> int:
         return free_slots(request) if self._has_states(request) else 0
+
+    def keep_up(self, requests: Sequence[RequestView], most_backlog: int) -> None:
+        """If any request has fallen further behind, catch up with all of them in one pass."""
+        if any(self.backlog(request) > most_backlog for request in requests):
+            self._write(requests)
+
+    def roots(self, requests: Sequence[RequestView], max_rows: int) -> tuple[list[Segment], list[Tensor]]:
+        """The rows up to each request's root, and their states, for a pass that the caller runs and then stamps."""
+        if sum(self.backlog(request) + 1 for request in requests) > max_rows:
+            self._write([request for request in requests if self.backlog(request) >= max_rows // len(requests)])
+        segments = []
+        for request in requests:
+            start, floor = self._progress[request.id].written, self._progress[request.id].floor
+            segments.append(segment_of(request, Tree.chain(request.tokens[start:]), start, 0, floor))
+        return segments, [self._take_states(request, len(request.tokens)) for request in requests]
 
     def answer(self, questions: Sequence[Question], count: int) -> list[list[Opinion]]:
         segments, inputs, rows, end = [], [], list[int](), 0

@@ -1,14 +1,17 @@
 """The default drafter. It needs no model of its own; csrc/lookup does the work."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from outrider.batch import Tree
 from outrider.cache import Cache
 from outrider.drafters.matching import MatchingDrafter
 from outrider.drafters.nodes import Opinion
+from outrider.drafters.sparse import NUM_TOP_TOKENS, Outputs, SparseLogits
 from outrider.ops import Ops
 from outrider.ops.native import core
 from outrider.protocols import Committed, RequestView
@@ -17,6 +20,8 @@ SCORER_PATH = Path(__file__).parent / "data" / "scorer.npy"
 
 
 class LookupDrafter(MatchingDrafter):
+    num_top_tokens = NUM_TOP_TOKENS
+
     def __init__(self, ops: Ops, corpus_tokens: int, prior: Future[Any] | None) -> None:
         """Drafting starts at once, and gains the `prior` when that is ready."""
         super().__init__(corpus_tokens)
@@ -24,6 +29,7 @@ class LookupDrafter(MatchingDrafter):
         self.native.load_scorer(np.load(SCORER_PATH))
         self._ops = ops
         self._coming = prior
+        self._sparse = SparseLogits()
 
     def opinion(self, request: RequestView, path: list[int], count: int) -> Opinion:
         self._take_prior_if_ready()
@@ -31,15 +37,19 @@ class LookupDrafter(MatchingDrafter):
 
     def observe(self, done: Committed, cache: Cache) -> None:
         super().observe(done, cache)
+        passes = self._whole(done) if done.top is None and done.logits.is_cpu else self._sparse.passes(done, self._ops)
+        for request, tree, count, outputs in passes:
+            sequence = self._sequence(request, len(request.tokens) - count)
+            self.native.observe(sequence, tree.tokens, tree.parents, request.tokens[-count:], *outputs)
+
+    def _whole(self, done: Committed) -> Iterator[tuple[RequestView, Tree, int, Outputs]]:
         top = self._ops.top_tokens(done.logits, min(core.NUM_RECYCLED, done.logits.shape[1]))
         logits, tokens, normalizers = done.logits.numpy(), top.tokens.numpy(), top.normalizers.numpy()
         start = 0
         for request, tree, count in zip(done.requests, done.trees, done.num_new_tokens, strict=True):
             rows = slice(start, start := start + len(tree))
             if count:
-                sequence = self._sequence(request, len(request.tokens) - count)
-                outputs = logits[rows], tokens[rows], normalizers[rows]
-                self.native.observe(sequence, tree.tokens, tree.parents, request.tokens[-count:], *outputs)
+                yield request, tree, count, (logits[rows], tokens[rows], normalizers[rows])
 
     def wait_until_ready(self) -> None:
         if self._coming is not None:

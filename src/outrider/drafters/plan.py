@@ -18,6 +18,7 @@ from outrider.config import EngineOptions, Speculation
 from outrider.config.shape import fixed_shape
 from outrider.drafters.cut_head import NUM_FREQUENT, CutHead
 from outrider.drafters.ensemble import Ensemble
+from outrider.drafters.growing import DeviceRoom, Growing, can_grow
 from outrider.drafters.heads import Blockwise, Stepwise
 from outrider.drafters.learned import Learned
 from outrider.drafters.lookup import LookupDrafter
@@ -25,6 +26,7 @@ from outrider.drafters.matching import MatchingDrafter, NgramDrafter, SuffixDraf
 from outrider.drafters.opinions import OpinionReader
 from outrider.drafters.prior import Encoder, OwnPrior, read_prior, start_indexing
 from outrider.drafters.small_model import SmallModel
+from outrider.drafters.sparse import NUM_TOP_TOKENS
 from outrider.models.blueprint import Blueprint
 from outrider.models.decoder import Decoder
 from outrider.models.draft_source import ModelSource, Source, open_drafter, open_mtp
@@ -92,7 +94,10 @@ class DrafterPlan:
     def request_bytes(self) -> int:
         return sum(self._cache_shape(source).request_bytes for source in self.sources)
 
-    def build(self, ops: Ops, target: Model, encoder: Encoder, num_pages: int) -> Drafter | None:
+    def build(
+        self, ops: Ops, target: Model, encoder: Encoder, num_pages: int, room: DeviceRoom | None = None
+    ) -> Drafter | None:
+        """With `room`, a lone stepwise head grows its trees on the device."""
         own = self._own_prior
         prior = cache(lambda: start_indexing(encoder, own) if own else start_indexing(encoder))
         names, shape = self.speculation.drafters, self.speculation.shape
@@ -109,7 +114,13 @@ class DrafterPlan:
                 if name != "mtp" or self._needs_mtp or len(names) == 1:
                     raise
                 _log.warning("drafting without the model's MTP layers: %s", error)
-        return Ensemble(matching, learned, guide=guide, target_bytes=target.streamed_bytes, shape=shape)
+        drafter: Drafter = Ensemble(matching, learned, guide=guide, target_bytes=target.streamed_bytes, shape=shape)
+        head = learned[0] if len(learned) == 1 else None
+        if room and isinstance(head, Stepwise) and can_grow(head, target.vocab_size, shape, bool(matching)):
+            seeder = Ensemble(matching) if len(matching) > 1 else next(iter(matching), None)
+            drafter = Growing(ops, target, head, seeder, drafter, shape, room)
+        drafter.num_top_tokens = NUM_TOP_TOKENS if guide or "lookup" in names else 0
+        return drafter
 
     def load(self, source: Source, ops: Ops, target: Model, num_pages: int, prior: _Prior) -> Learned:
         own_cache = Cache(ops, self._cache_shape(source), num_pages)

@@ -15,17 +15,19 @@ from outrider.penalties import adjusted
 from outrider.results import Logprob
 
 
-def accept(ops: Ops, request: Request, tree: Tree, logits: Tensor) -> list[int]:
-    """Append the accepted tokens and one more to the request, unless it ends first. Returns the accepted nodes."""
+def accept(ops: Ops, request: Request, tree: Tree, logits: Tensor, picks: list[int] | None = None) -> list[int]:
+    """Append the accepted tokens and one more to the request, unless it ends first. Returns the accepted nodes.
+
+    `picks` are the target's tokens after all the nodes, if a device has sampled them already.
+    """
     node, accepted = 0, []
     while request.finish_reason is None:
-        row = logits[node]
-        token = _sample(ops, request, row)
+        token = _sample(ops, request, logits[node]) if picks is None else picks[node]
         if token < 0:
-            request.error, request.finish_reason = _why_no_token(request, row), "error"
+            request.error, request.finish_reason = _why_no_token(request, logits[node]), "error"
             break
         if request.params.logprobs is not None:
-            request.logprobs += logprobs_of(ops, row[None], [token], request.params.logprobs)
+            request.logprobs += logprobs_of(ops, logits[node, None], [token], request.params.logprobs)
         child = tree.child(node, token)
         request.append(token, drafted=child is not None)
         if child is None:
@@ -62,7 +64,7 @@ def _why_no_token(request: Request, row: Tensor) -> str:
 def logprobs_of(ops: Ops, logits: Tensor, tokens: list[int], num_top: int) -> list[dict[int, Logprob]]:
     """For each row, its token and then the `num_top` likeliest."""
     top = ops.top_tokens(logits, min(max(num_top, 1), logits.shape[1]))
-    chosen = logits.gather(1, torch.tensor(tokens)[:, None])
+    chosen = logits.gather(1, torch.tensor(tokens, device=logits.device)[:, None])
     ranks = ((logits > chosen).sum(1) + 1).tolist()
     own = (chosen[:, 0] - top.normalizers).tolist()
     entries = [{token: Logprob(*pair)} for token, *pair in zip(tokens, own, ranks, strict=True)]

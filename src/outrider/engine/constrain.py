@@ -17,7 +17,7 @@ def sample_within(constraint: Constraint, ops: Ops, request: Request, scores: Te
         token = ops.sample(scores, params, *noise)
         if token < 0 or constraint.allows(token):
             return token if constraint.error is None else -1
-    token = ops.sample(torch.where(constraint.mask(), scores, -torch.inf), params, *noise)
+    token = ops.sample(torch.where(constraint.mask().to(scores.device), scores, -torch.inf), params, *noise)
     if token < 0 and params.allowed_token_ids:  # they may spell forced text in a way of their own
         fitting = [token for token in params.allowed_token_ids if constraint.fits(token)]
         others = torch.full_like(scores, -torch.inf)

@@ -4,10 +4,12 @@
 
 `curve` is piecewise linear between logarithms. A Kalman filter tracks all the unknowns. `speed` may drift quickly and
 the rest only slowly, so a neighbour that slows the whole machine is not mistaken for a change in the price of a row.
+Where passes are padded to fixed sizes, `rows` is the padded number, which makes the curve a staircase.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,7 @@ _WIDTHS = np.diff(_KNOTS)
 _SLOPES, _TERMS = slice(1, -3), slice(-3, None)
 _KNEE = 12  # a first guess at the rows where arithmetic overtakes memory
 _FIRST_TERMS = (6e-5, 8e-6, 5e-3)  # a, b and c, likewise
+_DEVICE_TERMS = (8e-6, 2e-7, 3e-3)  # the same for a GPU and a model of some billions of weights
 _NOISE = 0.05  # of one step's time
 _OUTLIER = 2.5  # standard deviations
 _CURIOSITY = 0.8  # of a standard deviation
@@ -43,7 +46,25 @@ class CostModel:
         self._covariance[_SLOPES, _SLOPES] += 0.06 * np.outer(slow, slow) * np.sqrt(nearby)
         self._drift[0, 0] = 0.02**2
         self._chance = np.random.default_rng(0)
+        self._buckets: np.ndarray | None = None
         self.num_observations = 0
+
+    def seed(self, seconds: Mapping[int, float], padded: bool) -> None:
+        """Start from the times of some numbers of rows, with no context. If `padded`, passes take only these sizes."""
+        sizes = sorted(seconds)
+        places, heights = np.log(sizes), np.log([seconds[size] for size in sizes])
+        ends = np.minimum(_KNOTS, places[-1])
+        spans = np.diff(ends)
+        slopes = np.diff(np.interp(ends, places, heights)) / np.maximum(spans, 1e-9)
+        self._state[_SLOPES] = np.where(spans > 0, slopes.clip(0, 1.5), 1.0)
+        self._state[0], self._state[_TERMS] = heights[0], np.log(_DEVICE_TERMS)
+        self._covariance[_SLOPES, _SLOPES] *= 0.01
+        self._buckets = np.array(sizes) if padded else None
+
+    def _padded(self, rows: Any) -> Any:
+        if self._buckets is None:
+            return rows
+        return np.maximum(self._buckets[np.searchsorted(self._buckets[:-1], rows)], rows)
 
     def seconds(self, load: Load, max_extra_rows: int, context_per_row: float) -> np.ndarray:
         """The time of this load with 0, 1, ... `max_extra_rows` more rows.
@@ -56,14 +77,14 @@ class CostModel:
         slopes = self._state[_SLOPES] + _CURIOSITY * doubt
         heights = np.zeros(len(_KNOTS))
         np.cumsum(np.maximum(slopes, 0.01) * _WIDTHS, out=heights[1:])
-        curve = np.exp(np.interp(np.log(load.num_rows + extra), _KNOTS, heights))
+        curve = np.exp(np.interp(np.log(self._padded(load.num_rows + extra)), _KNOTS, heights))
         speed, (a, b, c) = math.exp(self._state[0]), np.exp(self._state[_TERMS]).tolist()
         fixed = a * load.context + b * load.row_context + c * load.num_sequences
         return speed * (curve + (fixed + b * context_per_row * extra))
 
     def observe(self, load: Load, seconds: float) -> None:
         state = self._state
-        spans = np.minimum(np.maximum(math.log(load.num_rows) - _KNOTS[:-1], 0), _WIDTHS)
+        spans = np.minimum(np.maximum(math.log(self._padded(load.num_rows)) - _KNOTS[:-1], 0), _WIDTHS)
         curve = math.exp(spans @ state[_SLOPES])
         terms = np.exp(state[_TERMS]) * (load.context, load.row_context, load.num_sequences)
         total = curve + terms.sum()

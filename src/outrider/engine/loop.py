@@ -1,7 +1,8 @@
 """One step: schedule, draft, run the target once, accept and commit. Plain decoding is a tree of one node."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from time import perf_counter
 
 import torch
@@ -16,22 +17,33 @@ from outrider.engine.planner import Planner
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler
 from outrider.engine.states import select
-from outrider.ops import Ops
-from outrider.protocols import Committed, Drafter, Model, Tapped, Taps
+from outrider.ops import Ops, TopTokens
+from outrider.ops.devices import using
+from outrider.protocols import Budget, Committed, Drafter, Model, Tapped, Taps
 from outrider.results import Step
 
 _SCORED_ROWS = 48  # prompt rows whose logits are held at once
 
 
-@dataclass(slots=True)
-class _Work:
+@dataclass(slots=True, eq=False)
+class Work:
     """One request's share of a step."""
 
     request: Request
     rows: Tree  # a chunk of known tokens, or one known token and drafts
     num_known: int
     proposal: Tree | None = None  # all that the drafter offered
+    accepted: list[int] = field(default_factory=list)
     num_new_tokens: int = 0
+    # What a device does without the host:
+    grown: range = range(0)  # the grower's nodes that fill the last of `rows`
+    picks: list[int] | None = None  # the target's token after each scored row
+    num_moved: int = 0  # accepted nodes down to this depth are in place
+
+    @property
+    def num_scored(self) -> int:
+        """The last known token and its drafts need logits. A prompt's other rows need none."""
+        return len(self.rows) - self.num_known + 1 if self.num_known == self.request.num_pending else 0
 
     @property
     def segment(self) -> Segment:
@@ -43,13 +55,14 @@ class _Work:
 class Pass:
     """A step from when its rows are chosen until they are committed."""
 
-    work: list[_Work]
-    drafted: list[_Work]
+    work: list[Work]
+    drafted: list[Work]
     batch: Batch
     taps: Taps | None
     load: Load | None  # None if a prompt chunk rides along
     started: float
     draft_seconds: float
+    top: TopTokens | None = None  # of the scored rows, if a device sent them
 
 
 class Engine:
@@ -58,10 +71,11 @@ class Engine:
     ) -> None:
         self.model, self.ops, self.cache, self.scheduler = model, ops, cache, scheduler
         self.drafter, self.planner = drafter, planner
+        self.counts: dict[str, int] = {}  # on a device: how often each fast path was taken, and missed
         self._taps: Taps | None = None
         if drafter is not None and drafter.taps:
             shape = scheduler.max_rows, len(drafter.taps), model.hidden_size
-            self._taps = Taps(drafter.taps, torch.empty(shape, dtype=torch.float32))
+            self._taps = Taps(drafter.taps, torch.empty(shape, dtype=torch.float32, device=cache.device))
 
     def add(self, request: Request) -> None:
         longest = max(map(len, request.images.blocks), default=0) if request.images else 0
@@ -76,7 +90,7 @@ class Engine:
 
     def step(self) -> None:
         try:
-            with torch.inference_mode():
+            with using(self.ops.device), torch.inference_mode():
                 self._step()
         except BaseException:
             self._recover()
@@ -98,7 +112,7 @@ class Engine:
     def _begin(self) -> Pass | None:
         started = perf_counter()
         work = [
-            _Work(request, Tree.chain(request.tokens[request.num_committed : request.num_committed + count]), count)
+            Work(request, Tree.chain(request.tokens[request.num_committed : request.num_committed + count]), count)
             for request, count in self.scheduler.schedule(self.planner.reserved_rows, self.drafter)
         ]
         if not work:
@@ -107,31 +121,35 @@ class Engine:
         work.sort(key=lambda item: not (item.request.is_decoding and item.request.params.speculate))
         only_decoding = all(item.request.is_decoding for item in work)
         drafted, draft_seconds = self._draft(work)
-        load = _load(work)
-        batch = Batch.build([item.segment for item in work], self.cache.device)
-        taps = self._taps_for(work, load.num_rows)
+        load = load_of(work)
+        batch, taps = self._batch(work), self._taps_for(work, load.num_rows)
         return Pass(work, drafted, batch, taps, load if only_decoding else None, started, draft_seconds)
 
+    def _batch(self, work: list[Work]) -> Batch:
+        return Batch.build([item.segment for item in work], self.cache.device)
+
     def _finish(self, one: Pass, hidden: Tensor) -> None:
+        self._conclude(one, self._logits(one.work, hidden))
+
+    def _conclude(self, one: Pass, logits: Tensor) -> None:
         work, taps, draft_seconds = one.work, one.taps, one.draft_seconds
-        logits = self._logits(work, hidden)
         committed_rows = self._accept_and_commit(work, logits)
 
         step_seconds = perf_counter() - one.started - draft_seconds
         if taps is not None:
             self._share_states(work, committed_rows, taps)
-        draft_seconds += self._observe(one.drafted, logits)
+        draft_seconds += self._observe(one, logits)
         for item in work:
             if item.request.finish_reason:
                 self._retire(item.request)
         self.planner.charge(one.load, step_seconds, draft_seconds)
 
-    def _draft(self, work: list[_Work]) -> tuple[list[_Work], float]:
+    def _draft(self, work: list[Work]) -> tuple[list[Work], float]:
         started = perf_counter()
         items = [item for item in work if item.request.is_decoding and item.request.params.speculate]
         if self.drafter is None or not items:
             return [], 0.0
-        requests, load = [item.request for item in items], _load(work)
+        requests, load = [item.request for item in items], load_of(work)
         free_rows = self.scheduler.max_rows - load.num_rows
         budget = free_rows and self.planner.budget(load, [request.num_committed for request in requests], free_rows)
         if not budget:
@@ -142,7 +160,7 @@ class Engine:
             budget = replace(budget, chains=True)
         proposals = [
             _usable(tree, request, self.model.vocab_size)
-            for tree, request in zip(self.drafter.propose(requests, budget, self.cache), requests, strict=True)
+            for tree, request in zip(self._propose(self.drafter, requests, budget), requests, strict=True)
         ]
         if budget.chains:
             proposals = [tree.likeliest_chain() for tree in proposals]
@@ -151,25 +169,29 @@ class Engine:
             item.proposal, item.rows = proposal, tree if num_rows == len(tree) else tree.keep(range(num_rows))
         return items, perf_counter() - started
 
-    def _taps_for(self, work: list[_Work], num_rows: int) -> Taps | None:
+    def _propose(self, drafter: Drafter, requests: Sequence[Request], budget: Budget) -> list[Tree]:
+        return drafter.propose(requests, budget, self.cache)
+
+    def _taps_for(self, work: list[Work], num_rows: int) -> Taps | None:
         """The drafter's taps, widened by the layers that this pass's requests ask for."""
         asked = {layer for item in work for layer in item.request.params.hidden_state_layers or ()}
         if not asked:
             return self._taps
         layers = tuple(sorted(asked.union(self._taps.layers if self._taps else ())))
-        return Taps(layers, torch.empty(num_rows, len(layers), self.model.hidden_size, dtype=torch.float32))
+        shape = num_rows, len(layers), self.model.hidden_size
+        return Taps(layers, torch.empty(shape, dtype=torch.float32, device=self.cache.device))
 
-    def _logits(self, work: list[_Work], hidden: Tensor) -> Tensor:
-        """The logits of each request's last known token and its drafts. A prompt's other rows need none."""
+    def _logits(self, work: list[Work], hidden: Tensor) -> Tensor:
         rows: list[int] = []
         start = 0
         for item in work:
             if item.request.lacks_prompt_logprobs:
                 self._score_prompt(item.request, hidden[start : start + item.num_known])
-            if item.num_known == item.request.num_pending:
-                rows += range(start + item.num_known - 1, start + len(item.rows))
             start += len(item.rows)
-        return self.model.logits(hidden if len(rows) == start else hidden[rows])
+            rows += range(start - item.num_scored, start)
+        if len(rows) < start:
+            hidden = hidden[torch.tensor(rows, dtype=torch.int64).to(hidden.device, non_blocking=True)]
+        return self.model.logits(hidden)
 
     def _score_prompt(self, request: Request, hidden: Tensor) -> None:
         assert request.prompt_logprobs is not None and request.params.prompt_logprobs is not None
@@ -181,26 +203,28 @@ class Engine:
             tokens = request.tokens[first:last]
             request.prompt_logprobs += logprobs_of(self.ops, logits, tokens, request.params.prompt_logprobs)
 
-    def _accept_and_commit(self, work: list[_Work], logits: Tensor) -> list[list[int]]:
-        paths, start = [], 0
+    def _accept_and_commit(self, work: list[Work], logits: Tensor) -> list[list[int]]:
+        paths, committed_rows, start = [], [], 0
         for item in work:
-            request, accepted = item.request, []
-            if item.num_known == request.num_pending:
+            request = item.request
+            if item.num_scored:
                 tree = item.rows if item.num_known == 1 else Tree.chain(request.tokens[-1:])
                 before = request.num_generated
-                accepted = accept(self.ops, request, tree, logits[start : start + len(tree)])
+                item.accepted = accept(self.ops, request, tree, logits[start : start + len(tree)], item.picks)
                 item.num_new_tokens = request.num_generated - before
-                _record(request, tree, accepted, is_first=before == 0)
+                _record(request, tree, item.accepted, is_first=before == 0)
                 start += len(tree)
-            paths.append((request.pages, request.num_committed, [*range(item.num_known), *accepted]))
+            committed_rows.append([*range(item.num_known), *item.accepted])
+            moved, left = item.accepted[: item.num_moved], item.accepted[item.num_moved :]
+            paths.append((request.pages, request.num_committed, [*range(item.num_known + len(moved)), *left]))
         self.cache.commit(paths)
-        for item, (_, _, rows) in zip(work, paths, strict=True):
+        for item, rows in zip(work, committed_rows, strict=True):
             self.scheduler.commit(item.request, len(rows))
             if not item.request.finish_reason:
                 self.cache.settle(item.request.id, item.request.num_committed)
-        return [rows for _, _, rows in paths]
+        return committed_rows
 
-    def _share_states(self, work: list[_Work], committed_rows: list[list[int]], taps: Taps) -> None:
+    def _share_states(self, work: list[Work], committed_rows: list[list[int]], taps: Taps) -> None:
         """Give the committed rows' states to the requests that asked, and then to the drafter."""
         tapped, first = [], 0
         for item, rows in zip(work, committed_rows, strict=True):
@@ -210,18 +234,26 @@ class Engine:
                 request.hidden_states.record(start, taps, rows)
             if self._taps is not None and request.params.speculate:
                 will_draft = item.num_known == 1 and request.is_decoding and not request.finish_reason
-                tapped.append(Tapped(request, start, select(taps, rows, self._taps.layers), will_draft))
+                tapped.append((request, start, rows, will_draft))
             first += len(item.rows)
         if self.drafter is not None and self._taps is not None:
-            self.drafter.absorb(tapped)
+            # Answers share one copy. A drafter may keep theirs for long, which must not keep a prompt's alive too.
+            layers, answers = self._taps.layers, [rows for _, _, rows, will_draft in tapped if will_draft]
+            copies = iter(select(taps, list(chain(*answers)), layers).split_with_sizes(list(map(len, answers))))
+            self.drafter.absorb(
+                [
+                    Tapped(request, start, next(copies) if will_draft else select(taps, rows, layers), will_draft)
+                    for request, start, rows, will_draft in tapped
+                ]
+            )
 
-    def _observe(self, drafted: list[_Work], logits: Tensor) -> float:
-        if self.drafter is None or not drafted:
+    def _observe(self, one: Pass, logits: Tensor) -> float:
+        if self.drafter is None or not (drafted := one.drafted):
             return 0.0
         started = perf_counter()
         requests, trees = [item.request for item in drafted], [item.rows for item in drafted]
         counts = [item.num_new_tokens for item in drafted]
-        self.drafter.observe(Committed(requests, trees, counts, logits[: sum(map(len, trees))]), self.cache)
+        self.drafter.observe(Committed(requests, trees, counts, logits[: sum(map(len, trees))], one.top), self.cache)
         self.planner.score(
             [
                 (item.proposal, item.request.tokens[-item.num_new_tokens :])
@@ -243,7 +275,7 @@ class Engine:
         self.scheduler.remove(request)
 
 
-def _load(work: Sequence[_Work]) -> Load:
+def load_of(work: Sequence[Work]) -> Load:
     rows = context = row_context = 0
     for item in work:
         rows += len(item.rows)

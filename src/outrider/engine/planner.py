@@ -1,7 +1,7 @@
 """Buys rows at their measured price: for the whole batch, the draft nodes that give the most tokens a second."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -80,10 +80,14 @@ class AdaptivePlanner:
         self._usual_tokens, self._usual_time = 1.5, 1.0
         self._tokens, self._time = 1.0, 1.0
         self._market: Market | None = None  # this step's
+        self._num_bought = 0  # likewise
 
     @property
     def _usual_gain(self) -> float:
         return max(self._usual_tokens / self._usual_time, 1.0)
+
+    def seed(self, seconds: Mapping[int, float], padded: bool) -> None:
+        self._cost.seed(seconds, padded)
 
     def budget(self, load: Load, contexts: Sequence[int], free_rows: int) -> Budget | None:
         if self._credit < 0 or self._checking_credit > max(self._usual_gain - 1, 0.05):
@@ -111,13 +115,21 @@ class AdaptivePlanner:
         ]
         nodes.sort(key=lambda entry: -entry[0])
         count, surplus = market.best_purchase(prob for prob, _, _ in nodes)
-        plain_step = market.tokens_per_second * market.plain_seconds
-        self._tokens = 1 + (surplus + market.row_costs[count]) / plain_step * self._usual_gain
-        self._time = 1 + market.row_costs[count] / plain_step
+        self._tokens, self._num_bought = 1.0, 0
+        self.buy(count, surplus + market.row_costs[count])
         kept = [[0] for _ in proposals]
         for _, index, node in nodes[:count]:
             kept[index].append(node)
         return [tree.keep(nodes) for tree, nodes in zip(proposals, kept, strict=True)]
+
+    def buy(self, num_rows: int, tokens: float) -> None:
+        """Add to this step's drafts some that should yield so many tokens."""
+        market = self._market
+        assert market is not None
+        plain_step = market.tokens_per_second * market.plain_seconds
+        self._num_bought += num_rows
+        self._tokens += tokens / plain_step * self._usual_gain
+        self._time = 1 + market.row_costs[self._num_bought] / plain_step
 
     def score(self, outcomes: Sequence[tuple[Tree, Sequence[int]]]) -> None:
         self._calibration.observe(outcomes)

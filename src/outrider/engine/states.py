@@ -23,7 +23,7 @@ class HiddenStates:
         """Keep these rows of a pass, which hold the positions from `start` on."""
         assert start <= len(self)
         if new := rows[len(self) - start :]:
-            self._chunks.append((start + len(rows), select(taps, new, self.layers)))
+            self._chunks.append((start + len(rows), select(taps, new, self.layers).cpu()))
 
     def joined(self, num_rows: int) -> Tensor:
         """[num_rows, layers, hidden]"""
@@ -35,5 +35,7 @@ class HiddenStates:
 
 def select(taps: Taps, rows: Sequence[int], layers: tuple[int, ...]) -> Tensor:
     """A copy of some rows and layers, in the order given."""
-    states = taps.states.index_select(0, torch.tensor(rows))
+    states = taps.states.index_select(
+        0, torch.tensor(rows, dtype=torch.int64).to(taps.states.device, non_blocking=True)
+    )
     return states if layers == taps.layers else states[:, [taps.layers.index(layer) for layer in layers]]

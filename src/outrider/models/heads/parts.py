@@ -41,7 +41,7 @@ class Head:
         matrices = [matrix for layer in layers for matrix in (layer.qkv, layer.out, layer.gate_up, layer.down)]
         self.streamed_bytes = sum(matrix.data.nbytes for matrix in (*matrices, wiring.lm_head))
         self._wiring, self._ops, self._layers = wiring, wiring.ops, layers
-        self._frequencies = wiring.rope.inverse_frequencies()
+        self._frequencies = wiring.rope.inverse_frequencies().to(wiring.ops.device)
 
     def _embed(self, batch: Batch) -> Tensor:
         return batch.embed_images(self._wiring.embed(batch.tokens))

@@ -32,7 +32,7 @@ class StepHead(ABC):
     def feedback(self, y: Tensor) -> Tensor:
         """The features for the children of these rows. It may be `y` itself."""
 
-    def at_depths(self, y: Tensor, depths: Sequence[int]) -> Tensor:
+    def at_depths(self, y: Tensor, depths: Sequence[int] | Tensor) -> Tensor:
         """What `logits` takes, for rows that lie this far below the root."""
         return y
 

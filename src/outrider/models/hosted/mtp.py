@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outrider.batch import PAGE_SIZE, Batch, slot_of
+from outrider.batch import PAGE_SIZE, Batch
 from outrider.cache import Cache
 from outrider.models.heads.step import StepHead
 from outrider.models.hosted.attention import Call
@@ -52,8 +52,8 @@ class MtpHead(StepHead):
     def feedback(self, y: Tensor) -> Tensor:
         return y[:, -1]
 
-    def at_depths(self, y: Tensor, depths: Sequence[int]) -> Tensor:
-        return y[range(len(y)), [depth % y.shape[1] for depth in depths]]
+    def at_depths(self, y: Tensor, depths: Sequence[int] | Tensor) -> Tensor:
+        return y[torch.arange(len(y), device=y.device), torch.as_tensor(depths, device=y.device) % y.shape[1]]
 
     def logits(self, y: Tensor) -> Tensor:
         return self._target.logits(y)
@@ -65,9 +65,15 @@ class MtpHead(StepHead):
             memory = lazy_zeros(4 * torch.Size(shape).numel(), huge_pages=False, device=y.device)
             self._outputs = memory.view(torch.float32).view(shape)
         self._outputs[batch.slots.long(), index] = y
-        parents = [
-            slot_of(segment.pages, segment.num_committed + parent)
-            for segment in batch.segments
-            for parent in segment.tree.parents[segment.num_earlier :]
-        ]
-        return self._outputs[parents, index]
+        return self._outputs[_parent_slots(batch), index]
+
+
+def _parent_slots(batch: Batch) -> Tensor:
+    """For each row. A spare row of a padded batch gets its own slot, as does the text's first token."""
+    rows = torch.arange(len(batch.slots), dtype=torch.int32, device=batch.slots.device)
+    real = rows < batch.row_starts[-1:]
+    sequences = torch.searchsorted(batch.row_starts[1:], rows, right=True) * real
+    nodes = (rows + batch.node_starts[sequences + 1] - batch.row_starts[sequences + 1]) * real
+    offsets = (batch.node_positions[batch.node_starts[sequences]] + batch.parents[nodes]).clamp(min=0)
+    slots = batch.pages[batch.page_starts[sequences] + offsets // PAGE_SIZE] * PAGE_SIZE + offsets % PAGE_SIZE
+    return torch.where(real, slots, batch.slots)

@@ -1,0 +1,203 @@
+"""A stepwise head whose trees grow on the device, beside whatever the matching drafters found on the host."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from outrider.batch import PAGE_SIZE, Segment, Tree
+from outrider.cache import Cache
+from outrider.config import Shape
+from outrider.drafters.heads import Stepwise
+from outrider.drafters.levels import Layout, Levels
+from outrider.drafters.scratch import free_slots
+from outrider.drafters.watch import Watch
+from outrider.graphs import Graphs, PaddedBatch, bucket_of, buckets_up_to
+from outrider.ops import Ops
+from outrider.ops.noise import signed
+from outrider.protocols import Budget, Committed, Drafter, Model, RequestView, Tapped
+
+_DEPTH, _WIDTH, _NODES, _SEEDS = 8, 8, 64, 32  # of planned trees; the last two count the root
+_LEAST_SEED = 0.03  # the head does better than any less likely guess
+_FREE_ROWS = 64  # in a pass of the head
+_MOST_DEPTH, _MOST_FAN, _MOST_SLOTS = 32, 32, 256  # of a fixed shape; the host grows a larger one
+_MOST_BACKLOG = 32  # rows whose states wait in the device's memory while the head rests
+_NEARLY_GREEDY = 1e-3
+_GREEDY = (1.0, torch.inf, torch.inf, 0.0, 0.0)  # temperature, top_k, top_p, min_p, and whether there is noise
+
+
+class DeviceRoom(NamedTuple):
+    graphs: Graphs
+    max_sequences: int
+    max_length: int  # of a request
+
+
+def can_grow(head: Stepwise, vocab_size: int, shape: Shape | None, has_company: bool) -> bool:
+    """A fixed shape ranks several drafters' opinions together, which only the host can do."""
+    if head.cache.shape.stateful:
+        return False
+    if shape is None:
+        return True
+    layout, most_fan = Layout.of_shape(shape), min(_MOST_FAN, _num_columns(head, vocab_size))
+    return (
+        not has_company
+        and layout.depth <= _MOST_DEPTH
+        and layout.fan <= most_fan
+        and layout.scratch_slots <= _MOST_SLOTS
+    )
+
+
+class Growing(Drafter):
+    """It is its own `Grower`. `on_host` holds the same drafters, and serves the steps that the device cannot."""
+
+    def __init__(
+        self,
+        ops: Ops,
+        target: Model,
+        head: Stepwise,
+        matching: Drafter | None,
+        on_host: Drafter,
+        shape: Shape | None,
+        room: DeviceRoom,
+    ) -> None:
+        self._head, self._matching, self._on_host, self._graphs = head, matching, on_host, room.graphs
+        self.buckets = buckets_up_to(
+            [1 << power for power in range(room.max_sequences.bit_length() + 1)], room.max_sequences
+        )
+        num_seeds, columns = _SEEDS if matching else 1, _num_columns(head, target.vocab_size)
+        widths = {count: min(max(_FREE_ROWS // count, 2), _WIDTH, columns) for count in self.buckets}
+        layouts = {
+            count: Layout(_DEPTH, width, width, num_seeds, _NODES) if shape is None else Layout.of_shape(shape)
+            for count, width in widths.items()
+        }
+        widest, most = layouts[1], self.buckets[-1]
+        self.taps, self.max_depth = head.taps, widest.depth
+        self.scratch_slots = max(on_host.scratch_slots, widest.scratch_slots)
+        self.nodes = torch.zeros(most, widest.num_nodes, 3, dtype=torch.int32, device=ops.device)
+        extras = {
+            **dict.fromkeys(("starts", "depths", "keys"), (torch.int64, (most,))),
+            **dict.fromkeys(("seed_tokens", "seed_parents"), (torch.int32, (most, num_seeds))),
+            "seed_scores": (torch.float32, (most, num_seeds)),
+            "filters": (torch.float32, (most, len(_GREEDY))),
+        }
+        max_pages = (room.max_length + max(self.scratch_slots, _NODES)) // PAGE_SIZE + 2
+        self._inputs = PaddedBatch(ops.device, _first_rows(most), most, max_pages, head.cache.num_pages - 1, extras)
+        size = _first_rows(most), len(head.taps), target.hidden_size
+        self._states = torch.zeros(size, dtype=torch.float32, device=ops.device)
+        given = {name: self._inputs.device[name] for name in extras} | {"states": self._states}
+        self._levels = {
+            count: Levels(
+                ops,
+                head.head,
+                head.cache,
+                layout,
+                given,
+                self._inputs.padded(_first_rows(count), count),
+                target.vocab_size,
+            )
+            for count, layout in layouts.items()
+        }
+        self._proposer: Drafter | None = None  # of this step's host trees
+        self._unseeded: set[int] = set()  # this step's requests whose first draft is the head's first choice
+        self._watch = Watch(head.name)
+
+    @property
+    def grower(self) -> "Growing":  # type: ignore[override]
+        return self  # as an attribute it would be a cycle, which would keep the device's memory after closing
+
+    def takes(self, requests: Sequence[RequestView]) -> bool:
+        return all(request.images is None for request in requests)
+
+    def seed(self, requests: Sequence[RequestView], budget: Budget, cache: Cache) -> list[Tree]:
+        self._proposer, self._unseeded = self._matching, set()
+        if self._matching is None:
+            return [Tree.chain(request.tokens[-1:]) for request in requests]
+        min_probs = [max(prob, _LEAST_SEED) for prob in budget.min_probs[: _SEEDS - 1]]
+        return self._matching.propose(requests, replace(budget, min_probs=min_probs), cache)
+
+    def reach(self, request: RequestView) -> int:
+        if not self._head.room(request):
+            return 0
+        levels = 1 + (free_slots(request) - 1) // self._levels[1].layout.width
+        return min(levels, request.max_length - len(request.tokens) - 1)  # a step also yields a token that is no draft
+
+    def grow(self, requests: Sequence[RequestView], seeds: Sequence[Tree], depths: Sequence[int]) -> None:
+        count = bucket_of(self.buckets, len(requests))
+        segments, states = self._head.roots(requests, _first_rows(count) - (count - len(requests)))
+        host, sampled = self._inputs.host, False
+        self._load(segments, count)
+        for index, (request, seed, depth) in enumerate(zip(requests, seeds, depths, strict=True)):
+            host["starts"][index], host["depths"][index] = len(request.tokens) - 1, depth
+            host["seed_tokens"][index, : len(seed)], host["seed_parents"][index, : len(seed)] = (
+                seed.tokens,
+                seed.parents,
+            )
+            host["seed_scores"][index, : len(seed)] = 1
+            if (params := request.params).temperature > _NEARLY_GREEDY:
+                top_k = min(params.top_k, 2**30) if params.top_k > 0 else torch.inf
+                host["filters"][index] = params.temperature, top_k, params.top_p, params.min_p, 1
+                host["keys"][index], sampled = signed(request.noise_key), True
+        torch.cat(states, out=self._states[: sum(map(len, states))])
+        self._run(count, max(depths), sampled)
+        self._head.stamp(requests)
+        self._unseeded = {request.id for request, seed in zip(requests, seeds, strict=True) if len(seed) == 1}
+
+    def rehearse(self, num_requests: int, sampled: bool) -> None:
+        self._load([], num_requests)
+        self._run(num_requests, self.max_depth, sampled)
+
+    def propose(self, requests: Sequence[RequestView], budget: Budget, cache: Cache) -> list[Tree]:
+        self._proposer, self._unseeded = self._on_host, set()
+        return self._on_host.propose(requests, budget, cache)
+
+    def observe(self, done: Committed, cache: Cache) -> None:
+        for request, tree, count in zip(done.requests, done.trees, done.num_new_tokens, strict=True):
+            if count and request.id in self._unseeded:
+                self._watch.record({tree.tokens[1]: 1.0}, request.tokens[-count])
+        if self._proposer is not None:
+            self._proposer.observe(done, cache)
+
+    def absorb(self, tapped: Sequence[Tapped]) -> None:
+        self._head.active = True  # keeping up with prompts costs a device little
+        self._head.absorb(tapped)
+        self._head.keep_up([item.request for item in tapped if item.will_draft], _MOST_BACKLOG)
+
+    def usable_prefix(self, pages: Sequence[int], hashes: Sequence[bytes]) -> int:
+        return self._on_host.usable_prefix(pages, hashes)
+
+    def release(self, request: RequestView) -> None:
+        self._on_host.release(request)
+
+    def wait_until_ready(self) -> None:
+        self._on_host.wait_until_ready()
+
+    def _load(self, segments: list[Segment], count: int) -> None:
+        """Spare sequences, and levels for which a request has no slots, run on the null page."""
+        scratch, null = self._levels[count].layout.scratch_slots, [self._inputs.null_page]
+        whole = []
+        for segment in segments + [Segment(Tree.chain([0]), 0, [])] * (count - len(segments)):
+            needed = (segment.num_committed + len(segment.tree) + scratch - 1) // PAGE_SIZE + 1
+            whole.append(segment._replace(pages=[*segment.pages, *null * needed][:needed]))
+        self._inputs.load(whole, _first_rows(count))
+        blank = {"starts": 0, "depths": 0, "seed_parents": -1, "seed_scores": -torch.inf, "filters": _GREEDY}
+        for name, value in blank.items():
+            self._inputs.host[name][:count] = value
+
+    def _run(self, count: int, depth: int, sampled: bool) -> None:
+        levels = self._levels[count]
+        self._inputs.send()
+        self._graphs.run("head's pass", (count, sampled, "root"), partial(levels.start, sampled))
+        for _ in range(depth - 1):
+            self._graphs.run("head's pass", (count, sampled), partial(levels.deepen, sampled))
+        self._graphs.run("choice of drafts", count, lambda: levels.finish(self.nodes[:count]))
+
+
+def _first_rows(num_requests: int) -> int:
+    """Of the pass that runs the roots, after the tokens that the last step accepted."""
+    return min(16 * num_requests, max(_FREE_ROWS, 4 * num_requests))
+
+
+def _num_columns(head: Stepwise, vocab_size: int) -> int:
+    return vocab_size if head.head.token_ids is None else len(head.head.token_ids)
