@@ -83,6 +83,7 @@ class EngineOptions(checks.KnownKeywords):
     def __post_init__(self) -> None:
         for name, value in self._normalised().items():
             object.__setattr__(self, name, value)
+        self._check_draft_size()
         shape = self.speculation.shape
         if shape is not None and len(shape) + 1 > self.max_num_batched_tokens:
             raise ValueError(
@@ -96,6 +97,24 @@ class EngineOptions(checks.KnownKeywords):
         """Whether the model's own MTP layers should join the drafters, if it has any."""
         given = self.drafter if isinstance(self.drafter, list | tuple) else [self.drafter]
         return self.speculative_config is None and "auto" in given
+
+    @property
+    def draft_size(self) -> int | None:
+        """The `draft_tensor_parallel_size` that was asked for, as an option or in `speculative_config`."""
+        return self.draft_tensor_parallel_size or self.speculation.tensor_parallel_size
+
+    def _check_draft_size(self) -> None:
+        size = self.draft_size
+        if self.speculation.tensor_parallel_size not in (None, size):
+            raise ValueError("draft_tensor_parallel_size differs from that in speculative_config; give only one")
+        if size not in (None, 1, self.tensor_parallel_size):
+            wanted = f"1 or the tensor_parallel_size ({self.tensor_parallel_size})"
+            raise checks.invalid("draft_tensor_parallel_size", wanted, size)
+        if size not in (None, 1) and self.pipeline_parallel_size > 1:
+            raise ValueError(
+                "with pipeline_parallel_size above 1, drafters run whole on the last stage; "
+                "set draft_tensor_parallel_size to 1, or leave it out"
+            )
 
     def _normalised(self) -> dict[str, object]:
         # torch's dtypes and devices are read through str(), which needs no import of torch.

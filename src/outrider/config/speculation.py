@@ -21,6 +21,7 @@ class Speculation:
         method: The kind that the drafter's checkpoint must be: "draft_model", "eagle", "eagle3" or "dflash".
         revision: The drafter's branch, tag or commit.
         subfolder: Where the drafter lies in the target's repository; `drafters` then holds only a label.
+        tensor_parallel_size: The `draft_tensor_parallel_size` of a `speculative_config`.
     """
 
     drafters: tuple[str, ...] = ("lookup",)
@@ -32,6 +33,7 @@ class Speculation:
     method: str | None = None
     revision: str | None = None
     subfolder: str | None = None
+    tensor_parallel_size: int | None = None
 
 
 def from_options(drafter: object, num_speculative_tokens: object, speculative_token_tree: object) -> Speculation:

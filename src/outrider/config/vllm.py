@@ -19,6 +19,7 @@ _BUILT_IN_METHODS = {"lookup": "lookup", "ngram": "ngram", "ngram_gpu": "ngram",
 _MODEL_METHODS = ("draft_model", "eagle", "eagle3", "dflash")
 _UNSUPPORTED_METHODS = ("dspark", "dfly", "medusa", "mlp_speculator")
 _SUFFIX_CHAIN_LENGTH = 8
+_DRAFT_SIZE = "draft_tensor_parallel_size"
 
 _TRANSLATED_KEYS = (
     "method",
@@ -41,7 +42,7 @@ _READ_BY = {
     "suffix_decoding_corpus_tokens": ("suffix", "lookup"),
 }
 # These tune vLLM's own machinery, and cannot change the distribution of the text.
-IDLE_KEYS = (
+_IDLE_KEYS = (
     "attention_backend",
     "code_revision",
     "disable_padded_drafter_batch",
@@ -50,7 +51,6 @@ IDLE_KEYS = (
     "draft_lm_head_quantization",
     "draft_load_config",
     "draft_sample_method",
-    "draft_tensor_parallel_size",
     "dspark_draft_topk",
     "enable_adaptive_verification",
     "enforce_eager",
@@ -69,6 +69,7 @@ IDLE_KEYS = (
     "use_local_argmax_reduction",
     "xpress_topc",
 )
+IDLE_KEYS = (*_IDLE_KEYS, _DRAFT_SIZE)  # where nothing drafts
 _LOSSY_KEYS = (
     "fly_entropy_threshold",
     "fly_entropy_top_k",
@@ -97,8 +98,9 @@ def from_speculative_config(value: object) -> Speculation:
         method=config["method"] if config.get("method") in _MODEL_METHODS else None,
         revision=_revision(config, drafter),
         subfolder=subfolder,
+        tensor_parallel_size=checks.optional_integer(f"speculative_config: {_DRAFT_SIZE}", config.get(_DRAFT_SIZE), 1),
     )
-    idle = [key for key in config if key in IDLE_KEYS or drafter not in _READ_BY.get(key, (drafter,))]
+    idle = [key for key in config if key in _IDLE_KEYS or drafter not in _READ_BY.get(key, (drafter,))]
     count = "suffix_decoding_max_cached_requests"
     if config.get(count) and count not in idle:  # The corpus is bounded in tokens, so only 0 has a meaning.
         idle.append(count)

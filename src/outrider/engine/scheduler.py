@@ -2,6 +2,7 @@
 
 from array import array
 from collections import deque
+from collections.abc import Collection
 from hashlib import sha256
 
 from outrider.batch import PAGE_SIZE
@@ -30,6 +31,9 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
         self.num_preemptions = 0
+        # For a pipeline: the requests whose rows are under way, and how many passes the others should spread over.
+        self.busy: Collection[Request] = ()
+        self.num_lanes = 1
         self._max_running = min(max_num_seqs, max_rows)
         self._prefix_caching = prefix_caching
 
@@ -39,10 +43,12 @@ class Scheduler:
         Prompts leave `draft_rows` rows free for each request that speculates.
         """
         preempted = self._make_room()
-        work = [(request, 1) for request in self.running if request.is_decoding]
+        free = [request for request in self.running if request not in self.busy] if self.busy else self.running
+        most = -(-min(len(self.running) + len(self.waiting), self._max_running) // self.num_lanes)
+        work = [(request, 1) for request in free if request.is_decoding][:most]
         rows = self.max_rows - sum(1 + draft_rows * request.params.speculate for request, _ in work)
-        prefilling = deque(request for request in self.running if not request.is_decoding)
-        while rows > 0:
+        prefilling = deque(request for request in free if not request.is_decoding)
+        while rows > 0 and len(work) < most:
             request = prefilling.popleft() if prefilling else None if preempted else self._admit(drafter)
             # With no room for an image, nothing more is admitted, so the rows come free as answers end.
             if request is None or not (count := _chunk_size(request, rows)):
@@ -50,6 +56,10 @@ class Scheduler:
             work.append((request, count))
             rows -= count
         return work
+
+    def must_preempt(self) -> bool:
+        """Whether `schedule` would take a request's pages away, which must not happen to a busy one."""
+        return sum(r.num_committed >= len(r.pages) * PAGE_SIZE for r in self.running) > self.pool.num_available
 
     def reserve(self, request: Request, num_rows: int) -> int:
         """Find slots for as many of these rows as can be had without preempting anyone, and return that number."""

@@ -1,12 +1,13 @@
 """A model before its weights are read, and the choice between the native decoder and Transformers' modules."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from outrider.cache import CacheShape
 from outrider.models import decoder
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.cut import WHOLE, Cut
 from outrider.models.spec import FAMILIES, DecoderSpec, ModelSpec
 from outrider.ops import Ops
 from outrider.protocols import Model
@@ -34,24 +35,32 @@ class Blueprint(Protocol):
 
     def load(self, ops: Ops, weight_type: str, progress: Progress = ...) -> Model: ...
 
+    def part(self, cut: Cut) -> "Blueprint":
+        """What one rank holds, or a refusal. Its `spec` stays the whole model's, and it loads with `SplitOps`."""
+
 
 @dataclass(frozen=True)
 class NativeBlueprint:
     checkpoint: Checkpoint
     spec: DecoderSpec
     takes_images: bool = False
+    cut: Cut = WHOLE
 
     def cache_shape(self, dtype: str) -> CacheShape:
-        return decoder.cache_shape(self.spec, dtype)
+        return decoder.cache_shape(self.spec, dtype, self.cut)
 
     def weight_bytes(self, weight_type: str) -> int:
-        return decoder.weight_bytes(self.spec, weight_type)
+        return decoder.weight_bytes(self.spec, weight_type, self.cut)
 
     def check_tensors(self) -> None:
         decoder.check_tensors(self.checkpoint, self.spec)
 
     def load(self, ops: Ops, weight_type: str, progress: Progress = lambda done, total: None) -> decoder.Decoder:
-        return decoder.Decoder(self.checkpoint, self.spec, ops, weight_type, progress)
+        return decoder.Decoder(self.checkpoint, self.spec, ops, weight_type, progress, self.cut)
+
+    def part(self, cut: Cut) -> "NativeBlueprint":
+        decoder.check_cut(self.spec, cut)
+        return replace(self, cut=cut)
 
 
 def open_model(

@@ -10,6 +10,7 @@ from outrider.cache import CacheShape
 from outrider.config import Speculation
 from outrider.models.blueprint import Blueprint, NativeBlueprint, open_model
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.cut import Cut
 from outrider.models.heads.detect import detect_kind, refuse_family, refuse_unsupported
 from outrider.models.heads.source import HeadSource
 from outrider.models.heads.step import StepHead
@@ -54,6 +55,8 @@ class MtpSource(Protocol):
     def weight_bytes(self, weight_type: str) -> int: ...
 
     def load(self, ops: Ops, target: Model, weight_type: str) -> StepHead: ...
+
+    def part(self, cut: Cut) -> "MtpSource": ...
 
 
 Source = HeadSource | ModelSource | MtpSource

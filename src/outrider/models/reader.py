@@ -1,15 +1,19 @@
 """Turning a checkpoint's tensors into a back end's layers."""
 
 from collections.abc import Collection
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
+from outrider.models.cut import WHOLE, CutCheckpoint, take
 from outrider.models.layer import DecoderLayer
 from outrider.models.spec import DecoderSpec
+from outrider.models.split_ops import SplitOps
 from outrider.ops import Norm, Ops, Weights
 from outrider.ops.interface import WEIGHT_TYPES
+
+_BY_INPUTS = ("o_proj", "down_proj")
 
 
 class NamedTensors(Protocol):
@@ -22,10 +26,11 @@ class NamedTensors(Protocol):
 
 
 class WeightReader:
-    """Names are those of modules, without ".weight" or ".bias"."""
+    """Names are those of modules, without ".weight" or ".bias". A `CutCheckpoint` needs `SplitOps`."""
 
     def __init__(self, checkpoint: NamedTensors, spec: DecoderSpec, ops: Ops, weight_type: str) -> None:
         self._checkpoint, self._spec, self._ops, self._weight_type = checkpoint, spec, ops, weight_type
+        self._cut = checkpoint.cut if isinstance(checkpoint, CutCheckpoint) else WHOLE
         self.num_packed_bytes = 0
 
     def layer(
@@ -50,14 +55,36 @@ class WeightReader:
         return Norm(gain, float(self._spec.norm_eps))
 
     def linear(self, *names: str, gated: bool = False) -> Weights:
-        load = self._checkpoint.load
+        load = self._checkpoint.load if self._cut.size == 1 else self._load_own
         biases = [load(f"{name}.bias") for name in names if f"{name}.bias" in self._checkpoint.tensors]
         weights = self._ops.pack([load(f"{name}.weight") for name in names], self._weight_type, biases, gated)
         self.num_packed_bytes += weights.data.nbytes
-        return weights
+        return weights if self._cut.size == 1 else self._as_part(names[0], weights)
 
-    def embedding(self, name: str) -> Tensor:
+    def embedding(self, name: str, rows: range | None = None) -> Tensor:
         # A copy, because a mapped file that is overwritten later would change the model or crash the process.
         table = self._checkpoint.load(f"{name}.weight")
+        table = table if rows is None else take(table, rows)
         narrows = self._weight_type in ("bfloat16", "float16")
         return table.to(self._ops.device, WEIGHT_TYPES[self._weight_type] if narrows else table.dtype, copy=True)
+
+    def _load_own(self, name: str) -> Tensor:
+        tensor, cut, head_dim = self._checkpoint.load(name), self._cut, self._spec.head_dim
+        module = name.split(".")[-2]
+        axis = int(module in _BY_INPUTS)
+        if axis == tensor.ndim:  # a bias, which must enter the sum once
+            return torch.zeros_like(tensor) if cut.rank else tensor
+        if module in ("q_proj", "k_proj", "v_proj", "o_proj"):
+            return take(tensor, cut.heads(tensor.shape[axis] // head_dim, head_dim), axis)
+        if module in ("gate_proj", "up_proj", "down_proj"):
+            return take(tensor, cut.inner(tensor.shape[axis]), axis)
+        return take(tensor, cut.spans(len(tensor))[cut.rank]) if self._is_split_head(module) else tensor
+
+    def _as_part(self, name: str, own: Weights) -> Weights:
+        ops, module = cast(SplitOps, self._ops), name.rpartition(".")[2]
+        if self._is_split_head(module):
+            return ops.head(own, self._cut.spans(len(self._checkpoint.load(f"{name}.weight"))))
+        return ops.summed(own) if module in _BY_INPUTS else own
+
+    def _is_split_head(self, module: str) -> bool:
+        return module in ("lm_head", "embed_tokens") and not self._cut.whole_tables

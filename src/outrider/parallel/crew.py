@@ -62,6 +62,10 @@ class Crew:
         self._closed = threading.Event()
         self._end = weakref.finalize(self, _end, os.getpid(), self.processes, None if rank else folder)
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed.is_set()
+
     def connect(self) -> None:
         """On the leader, wait until the workers have started. A worker is connected before its entry runs."""
         self.meet()

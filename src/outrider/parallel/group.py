@@ -38,6 +38,7 @@ class Group:
     """Ranks count within the group. Messages between two ranks with one tag arrive in order.
 
     Attributes:
+        is_ordered: Set it to keep NCCL's sums in the order of the ranks too.
         calls, sent_bytes: This rank's traffic, by kind.
     """
 
@@ -54,6 +55,7 @@ class Group:
     ) -> None:
         self.rank, self.size, self.device, self.timeout = rank, size, device, timeout
         self.calls, self.sent_bytes = Counter[str](), Counter[str]()
+        self.is_ordered = False
         self._explain = explain
         self._backend: Any = None
         if size > 1 and device == CPU:
@@ -97,13 +99,15 @@ class Group:
     def sum(self, x: Tensor) -> Tensor:
         """Replace a contiguous tensor by its sum over the ranks.
 
-        The terms are added in the order of the ranks. A ring's order depends on where a number lies in the tensor,
-        which would make a row's bits depend on the other rows.
+        The terms are added in the order of the ranks, except by NCCL's all-reduce. Its order depends on where a number
+        lies in the tensor, which makes a row's bits depend on the other rows.
         """
         if self.size == 1 or not x.numel():
             return x
         self._count("sum", x.nbytes * (self.size - 1))
-        parts = self._exchange(x)
+        if self.device != CPU and not self.is_ordered:
+            return Transfer(self, self.guarded(self._open().allreduce, [x]), x).wait()
+        parts = self._exchange(x, [x.shape] * self.size)
         if self.size == 2:
             return x.add_(parts[1 - self.rank])
         return x.copy_(sum(parts[1:], parts[0]))
@@ -121,18 +125,24 @@ class Group:
         transfers = [self.receive(x.new_empty(len(x), widths[rank]), rank) for rank in range(1, self.size)]
         return torch.cat([x, *(transfer.wait() for transfer in transfers)], 1)
 
+    def join(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """Like `gather`, but for every rank."""
+        if self.size == 1 or not len(x):
+            return x if self.size == 1 else x.new_empty(0, sum(widths))
+        self._count("join", x.nbytes * (self.size - 1))
+        return torch.cat(self._exchange(x, [(len(x), width) for width in widths]), 1)
+
     def close(self) -> None:
         backend, self._backend = self._backend, None
         if backend is not None and self.device != CPU:
             backend.abort()  # frees kernels that wait for a rank that is gone
 
-    def _exchange(self, x: Tensor) -> list[Tensor]:
+    def _exchange(self, x: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+        parts = [x if rank == self.rank else x.new_empty(shape) for rank, shape in enumerate(shapes)]
         if self.device != CPU:
-            parts = list(x.new_empty(self.size, *x.shape))
             Transfer(self, self.guarded(self._open().allgather, [parts], [x]), x).wait()
             return parts
         # Gloo's collectives hand over to another thread and back, which its sends and receives do not.
-        parts = [x if rank == self.rank else torch.empty_like(x) for rank in range(self.size)]
         others = [rank for rank in range(self.size) if rank != self.rank]
         transfers = [self._start("recv", parts[rank], rank, 0) for rank in others]
         transfers += [self._start("send", x, rank, 0) for rank in others]

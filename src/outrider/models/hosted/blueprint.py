@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from outrider.cache import CacheShape, kv_type
 from outrider.models.blueprint import Progress
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.cut import Cut
 from outrider.models.hosted import attention, limits, loading, probe, sketch
 from outrider.models.hosted.context import Context
 from outrider.models.hosted.layout import find_parts
@@ -67,13 +68,7 @@ class HostedBlueprint:
 
     def _examine(self, most_positions: int | None) -> None:
         text = self._text
-        with torch.device("meta"):
-            model = self._auto_class.from_config(
-                copy.deepcopy(self._config),
-                dtype=torch.float32,
-                attn_implementation="eager",
-                trust_remote_code=self._trusted,
-            )
+        model = self._blank()
         num_parameters = sum(parameter.numel() for parameter in model.parameters())
         length = min(limits.max_positions(text, model), most_positions or 2**31)
         sketch.fill(loading.prepare(model))
@@ -102,6 +97,20 @@ class HostedBlueprint:
             has_taps=parts.layers is not None,
         )
 
+    def _blank(self) -> Any:
+        with torch.device("meta"):
+            return self._auto_class.from_config(
+                copy.deepcopy(self._config),
+                dtype=torch.float32,
+                attn_implementation="eager",
+                trust_remote_code=self._trusted,
+            )
+
+    def part(self, cut: Cut) -> "HostedBlueprint":
+        from outrider.models.hosted.part import HostedPart
+
+        return HostedPart(self, cut)
+
     def sketch_context(self) -> Context:
         """For parts beside the model, whose weights are counted apart."""
         return Context(cast(Ops, sketch.SketchOps(self._ops)))
@@ -125,7 +134,7 @@ class HostedBlueprint:
     def load(self, ops: Ops, weight_type: str, progress: Progress = lambda done, total: None) -> HostedModel:
         with loading.quiet():
             config, context = copy.deepcopy(self._config), Context(ops)
-            model = loading.load_module(self.checkpoint, config, self._auto_class, weight_type, self._trusted)
+            model = self._read(config, weight_type)
             packer = self._adapt(model, context, weight_type, progress)
             decoder = model.get_submodule(self.layout.decoder)
             in_each_pass = {*decoder.modules(), model.get_output_embeddings()}
@@ -133,7 +142,13 @@ class HostedBlueprint:
                 if isinstance(tower, PreTrainedModel) and tower._supports_sdpa and decoder not in tower.modules():
                     attention.select([] if tower in in_each_pass else [tower.config], "sdpa")
             streamed = sum(size for module, size in packer.streamed_bytes.items() if module in in_each_pass)
-            return HostedModel(model, context, self.layout, max(streamed, 1))
+            return self._host(model, context, max(streamed, 1))
+
+    def _read(self, config: Any, weight_type: str) -> Any:
+        return loading.load_module(self.checkpoint, config, self._auto_class, weight_type, self._trusted)
+
+    def _host(self, model: Any, context: Context, streamed_bytes: int) -> HostedModel:
+        return HostedModel(model, context, self.layout, streamed_bytes)
 
     def _adapt(
         self, model: Any, context: Context, weight_type: str, progress: Progress = lambda done, total: None

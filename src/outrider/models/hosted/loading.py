@@ -69,7 +69,15 @@ def _auto_class(config: Any, family: str, remote: Any) -> Any:
     raise ValueError(f"the architecture {saved or family} is not a causal language model of text; use one that is")
 
 
-def load_module(checkpoint: Checkpoint, config: Any, auto_class: Any, weight_type: str, trust_remote_code: bool) -> Any:
+def load_module(
+    checkpoint: Checkpoint,
+    config: Any,
+    auto_class: Any,
+    weight_type: str,
+    trust_remote_code: bool,
+    renamed: dict[str, str] | None = None,
+) -> Any:
+    """`renamed` maps patterns in the tensors' names. It is given, if empty, for a part, which leaves tensors unused."""
     try:
         model, report = auto_class.from_pretrained(
             str(checkpoint.folder),
@@ -80,6 +88,7 @@ def load_module(checkpoint: Checkpoint, config: Any, auto_class: Any, weight_typ
             weights_only=True,
             ignore_mismatched_sizes=True,  # reported below, by name
             output_loading_info=True,
+            key_mapping=renamed or None,
         )
     except Exception as error:
         raise ValueError(
@@ -99,7 +108,7 @@ def load_module(checkpoint: Checkpoint, config: Any, auto_class: Any, weight_typ
         for name in sorted(report["unexpected_keys"])
         if not _SPARE.search(name) and not _is_mtp(name, depth, checkpoint)
     ]
-    if unused:
+    if unused and renamed is None:
         _log.warning(
             "model %r holds %d tensors that it does not use, such as %s", checkpoint.name, len(unused), unused[0]
         )

@@ -1,7 +1,7 @@
 """Finding and loading the MTP layers in a target's checkpoint, as Transformers' `MtpModel`."""
 
 import re
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -11,6 +11,7 @@ from transformers.core_model_loading import WeightConverter
 
 from outrider.cache import CacheShape
 from outrider.models.blueprint import MTP_COUNT_KEYS, Blueprint
+from outrider.models.cut import WHOLE, Cut
 from outrider.models.hosted import attention, loading, sketch
 from outrider.models.hosted.attention import Call, UnfitError
 from outrider.models.hosted.blueprint import HostedBlueprint
@@ -19,6 +20,8 @@ from outrider.models.hosted.model import HostedModel
 from outrider.models.hosted.mtp import MtpHead
 from outrider.models.hosted.packing import Packer
 from outrider.models.hosted.probe import describe
+from outrider.models.hosted.splitting import Splitter, layer_plan
+from outrider.models.split_ops import Rehearsal, SplitOps
 from outrider.ops import Ops
 from outrider.ops.cpu import packed_bytes
 from outrider.protocols import Model
@@ -70,21 +73,31 @@ def _declared_count(target: HostedBlueprint) -> int | None:
 class HostedMtp:
     name = "mtp"
 
-    def __init__(self, target: HostedBlueprint, count: int, patterns: list[str] | None) -> None:
+    def __init__(self, target: HostedBlueprint, count: int, patterns: list[str] | None, cut: Cut = WHOLE) -> None:
         if not target.spec.has_taps:
             raise UnfitError("reads several streams")
         self.checkpoint, self._count, self._patterns = target.checkpoint, count, patterns
+        self._target, self._cut = target, cut
         self._depth, self._width = target.spec.num_layers, target.spec.hidden_size
         with loading.quiet():
             self._opt_in(target.sketch)
             with torch.device("meta"):
                 module = modeling_layers.MtpModel(target.sketch, count)
-            self._shapes = [tuple(parameter.shape) for parameter in module.layers.parameters()]
             self.num_parameters = sum(parameter.numel() for parameter in module.layers.parameters())
             sketch.fill(loading.prepare(module))
             context = target.sketch_context()
-            _pack(module, context, "float32")
+            context.ops = cast(Ops, SplitOps(context.ops, Rehearsal()))
+            splitter = self._divide(module)
+            self._shapes = [tuple(parameter.shape) for parameter in module.layers.parameters()]
+            _pack(module, context, "float32", splitter)
             self._calls = [self._survey(module, context, index) for index in range(count)]
+
+    def part(self, cut: Cut) -> "HostedMtp":
+        try:
+            return HostedMtp(self._target, self._count, self._patterns, cut)
+        except Exception as error:
+            reason = f"it {error}" if isinstance(error, UnfitError) else describe(error)
+            raise ValueError(f"tensor_parallel_size {cut.size} does not divide it ({reason})") from None
 
     def cache_shape(self, kv_dtype: torch.dtype) -> CacheShape:
         layers = tuple((call.num_kv_heads, call.width) for calls in self._calls for call in calls)
@@ -106,9 +119,18 @@ class HostedMtp:
                     f"the MTP layers of model {self.checkpoint.name!r} cannot be loaded ({_cause(error)}); "
                     "check that its weights are whole safetensors files, or use drafter 'lookup'"
                 ) from None
-            streamed_bytes = _pack(module, target.context, weight_type) + target.head.data.nbytes
+            streamed_bytes = _pack(module, target.context, weight_type, self._divide(module))
+            streamed_bytes += target.head.data.nbytes
         attention.select([module.config, *attention.configs_of(module.layers)], attention.PAGED)
         return MtpHead(module, target, self._calls, self._depth, streamed_bytes)
+
+    def _divide(self, module: Any) -> Splitter:
+        """Each block is a layer of the target's kind, so the plan for those fits it."""
+        plan = layer_plan(self._target.sketch.config.get_text_config(decoder=True)) if self._cut.size > 1 else {}
+        splitter = Splitter(self._cut, plan)
+        for layer in module.layers if plan else ():
+            splitter.divide(layer.mtp_block)
+        return splitter
 
     def _opt_in(self, model: Any) -> None:
         """Tell Transformers what it knows only of the models that it supports, and only at their real depths."""
@@ -144,13 +166,14 @@ def _offer_converters(target: HostedModel) -> None:
     model._weight_conversions = [*model._weight_conversions, *converters]
 
 
-def _pack(module: Any, context: Context, weight_type: str) -> int:
+def _pack(module: Any, context: Context, weight_type: str, splitter: Splitter) -> int:
     """All but what is shared with the target. Returns what a pass reads."""
     packer = Packer(context, weight_type, module.config)
     with torch.no_grad():
         for name, part in module.named_children():
             if name not in ("embed_tokens", "shared_head", "rotary_emb"):
                 packer.pack(part)
+    splitter.join(cast(SplitOps, context.ops))
     return sum(packer.streamed_bytes.values())
 
 

@@ -1,0 +1,177 @@
+"""The runner of the leader, which starts the workers as it loads."""
+
+import os
+import weakref
+from dataclasses import replace
+from typing import ClassVar, Self, cast
+
+import torch
+
+from outrider.cache import Cache
+from outrider.config import EngineOptions
+from outrider.drafters import DrafterPlan
+from outrider.engine.loop import Engine
+from outrider.engine.pipeline import PipelineEngine
+from outrider.engine.scheduler import Scheduler
+from outrider.llm.budget import MemoryBudget, MemoryNeeds, plan_memory
+from outrider.llm.runner import Runner
+from outrider.llm.shards.drafters import Divider
+from outrider.llm.shards.link import Link
+from outrider.llm.shards.rank import TARGET, Rank, Report, cut_of
+from outrider.llm.shards.worker import Orders, serve
+from outrider.models.blueprint import Progress
+from outrider.models.draft_source import ModelSource
+from outrider.ops import Ops
+from outrider.parallel import Crew, launch, torchrun
+from outrider.protocols import Drafter, Model
+
+
+class ShardedRunner(Runner):
+    """`blueprint` and `drafters` describe the whole; `cache_shape` and the engine are the leader's."""
+
+    def __init__(self, options: EngineOptions, sharers: int = 1) -> None:
+        self._size = options.tensor_parallel_size * options.pipeline_parallel_size
+        self._sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if torchrun.joined() else sharers * self._size
+        self._crew: Crew | None = None  # on the runner that started it, and not on those that share its weights
+        self._link: Link | None = None
+        super().__init__(options)
+
+    def load(self, progress: Progress = lambda done, total: None) -> None:
+        self.checkpoint.fetch_weights()
+        self.blueprint.check_tensors()
+        orders = Orders(replace(self.options, device=str(self.device)), self.weight_type, self._cut.feeds_drafter)
+        try:
+            self._crew = launch(serve, orders, self._size, threads=_Threads.share(self._size))
+            self._give_back = weakref.finalize(self._crew, _Threads.give_back)
+            _Threads.take(self._crew.threads)
+            super().load(progress)
+        except BaseException:
+            self.close()
+            raise
+
+    def with_drafters(self, drafters: DrafterPlan) -> Self:
+        other = super().with_drafters(drafters)
+        other._crew = None
+        return other
+
+    def failure(self) -> str | None:
+        """Why the workers have stopped, if they have. Any thread may ask."""
+        return None if (link := self._link) is None else link.failure()
+
+    def reports(self) -> list[Report]:
+        assert self._link is not None
+        return self._link.reports(self.engine.model)
+
+    def close(self) -> None:
+        crew, link, self._crew, self._link = self._crew, self._link, None, None
+        if crew is not None:
+            (link or crew).close()
+            self._give_back()
+        super().close()
+
+    def _choose_device(self) -> torch.device:
+        device = super()._choose_device()
+        if device.type != "cuda":
+            return device
+        if torchrun.joined():
+            return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        if device.index + self._size > (found := torch.cuda.device_count()):
+            raise ValueError(
+                f"tensor_parallel_size and pipeline_parallel_size need {self._size} GPUs from {device} on, but torch "
+                f"sees {found}; lower them, or use device 'cpu'"
+            )
+        return device
+
+    def _plan_drafters(self) -> DrafterPlan:
+        """Every split is checked here, before any worker starts."""
+        options, plan, whole = self.options, super()._plan_drafters(), self._cache_shape
+        feeds = self.blueprint.takes_images or any(not isinstance(source, ModelSource) for source in plan.sources)
+        cuts = [cut_of(options, rank, feeds) for rank in range(0, self._size, options.tensor_parallel_size)]
+        self._cut, self._parts = cuts[0], [self.blueprint.part(cut) for cut in cuts]
+        self._shapes = [replace(whole, layers=part.cache_shape("float32").layers) for part in self._parts]
+        self._cache_shape = self._shapes[0]
+        self._divider = Divider(options, self._cut, self._parts[0])
+        return plan
+
+    def _memory_needs(self) -> MemoryNeeds:
+        """Those of the rank that needs most. The drafters are on the last stage."""
+        drafters = self._divider.divided(self.drafters)
+        weights = [part.weight_bytes(self.weight_type) for part in self._parts]
+        pages = [shape.page_bytes for shape in self._shapes]
+        return replace(
+            super()._memory_needs(),
+            weight_bytes=max([weights[0] + drafters.weight_bytes, *weights[1:]]),
+            page_bytes=max([pages[0] + drafters.page_bytes, *pages[1:]]),
+        )
+
+    def _plan_memory(self) -> MemoryBudget:
+        return plan_memory(self.options, self._memory_needs(), self.device, self._sharers)
+
+    def _select_ops(self) -> Ops:
+        ops, crew = super()._select_ops(), self._crew
+        assert crew is not None
+        crew.connect()
+        crew.end_together()
+        crew.meet()  # making a group cannot be interrupted, so wait here for a rank that is still downloading
+        self._link = Link(crew, Rank(crew, self.options, self._cut, ops, self.spec.num_layers))
+        return cast(Ops, self._link.rank.ops)
+
+    def _load_model(self, ops: Ops, progress: Progress) -> Model:
+        link = self._link
+        assert link is not None
+        with link.rank.ops.loading(TARGET):
+            model = self._parts[0].load(ops, self.weight_type, progress)
+        link.crew.meet()
+        link.adopt_model(model)
+        # What a pass reads one part after another, which is what a drafter's size is compared with.
+        model.streamed_bytes = sum(report.streamed_bytes for report in link.reports(model)[:: self._cut.size])
+        return model
+
+    def _settle_memory(self, model: Model, ops: Ops) -> MemoryBudget:
+        own = super()._settle_memory(model, ops)
+        if self.device.type != "cuda" or self._link is None:
+            return own
+        least = min(report.free_gpu_bytes for report in self._link.reports(model))
+        taken = max(self._free_before - least, 0) + self._drafter_bytes
+        tightest = self._plan_gpu_memory(replace(self._needs, weight_bytes=taken))
+        return min(own, tightest, key=lambda budget: budget.num_pages)
+
+    def _make_drafter(self, model: Model, ops: Ops) -> Drafter | None:
+        assert self._link is not None
+        plan = self._divider.divided(self.drafters, self._link.load_drafter)
+        return plan.build(ops, model, self.tokenizer, self._memory.num_pages)
+
+    def _make_engine(
+        self, model: Model, ops: Ops, cache: Cache, scheduler: Scheduler, drafter: Drafter | None
+    ) -> Engine:
+        """On GPUs too, passes run eagerly and the host accepts."""
+        assert self._link is not None
+        if self._cut.num_stages == 1:
+            return Engine(model, ops, cache, scheduler, drafter, self._make_planner())
+        planners = [self._make_planner() for _ in range(self._cut.num_stages)]
+        return PipelineEngine(model, ops, cache, scheduler, drafter, planners, self._link)
+
+
+class _Threads:
+    """The leader keeps to its share of the threads while any such runner is open."""
+
+    _before: ClassVar[list[int]] = []  # the process's own count, once for each
+
+    @classmethod
+    def share(cls, size: int) -> int:
+        return max(cls._total() // size, 1)
+
+    @classmethod
+    def take(cls, share: int) -> None:
+        cls._before.append(cls._total())
+        torch.set_num_threads(share)
+
+    @classmethod
+    def give_back(cls) -> None:
+        total = cls._before.pop()
+        if not cls._before:
+            torch.set_num_threads(total)
+
+    @classmethod
+    def _total(cls) -> int:
+        return cls._before[0] if cls._before else torch.get_num_threads()
