@@ -105,24 +105,26 @@ def _absorb(
 
 @triton.jit
 def _path_offsets(
-    parents: tensor, node: tensor, position: tensor, committed: tensor, first: tensor, tile: tensor
+    parents: tensor, node: tensor, position: tensor, committed: tensor, first: tensor, places: tensor
 ) -> tensor:
-    """Where a node's path has the positions in `tile`, which start at `first`."""
-    offsets = tile
+    """Where a node's path has these positions, of which `first` is the least."""
+    offsets = places
     for climbed in span(0, position + 1 - tl.maximum(first, committed)):
-        offsets = tl.where(tile == position - climbed, committed + node, offsets)
+        offsets = tl.where(places == position - climbed, committed + node, offsets)
         node = tl.load(parents + node)
     return offsets
 
 
 @triton.jit
-def _on_paths(parents: tensor, nodes: tensor, depth: tensor, others: tensor) -> tensor:
-    """[nodes, others]: whether the other is committed (below 0), an ancestor, or the node itself."""
-    found = (others[None, :] < 0) | (others[None, :] == nodes[:, None])
-    for _ in span(0, depth):
+def _on_paths(parents: tensor, nodes: tensor, depth: tensor, first: tensor, TILE: constexpr) -> tensor:
+    """[nodes, TILE]: whether each node from `first` on is committed (below 0), an ancestor, or the node itself."""
+    tl.static_assert(TILE <= 64)
+    bits, lanes = tl.full(nodes.shape, 0, tl.int64), tl.arange(0, TILE)[None, :]
+    for _ in span(0, depth + 1):
+        lane = nodes - first
+        bits |= ((lane >= 0) & (lane < TILE)).to(tl.int64) << (lane & 63)
         nodes = tl.load(parents + nodes, nodes >= 0, -1)
-        found |= others[None, :] == nodes[:, None]
-    return found
+    return (first + lanes < 0) | (bits[:, None] >> lanes & 1 != 0)
 
 
 @triton.jit(do_not_specialize=[*_BATCH, "window", "both_ways", "num_pages"])
@@ -174,14 +176,15 @@ def _attend(
             visible = (places[None, :] >= begins[:, None]) & (places[None, :] < ends[:, None])
             for node in span(num_earlier + first // GROUP, last_node + 1, num_stages=1):
                 position = tl.load(node_positions + node)
-                path = _path_offsets(parents, node + 0 * position, position, committed, tile * TILE, places)
+                path = _path_offsets(parents, node, position, committed, tile * TILE, places)
                 wanted = (places <= position) & (places >= tl.min(tl.where(nodes == node, begins, end)))
                 own = visible & (nodes == node)[:, None]
                 state = _absorb(state, source, cap, path, wanted, own, HEAD_DIM, WIDTH)
         else:
             others = places - committed
             at = tl.where(others < 0, places, tl.load(node_positions + others, (others >= 0) & (places < stop), 0))
-            visible = _on_paths(parents, nodes, end - 1 - committed, others) & (at[None, :] >= begins[:, None])
+            visible = _on_paths(parents, nodes, end - 1 - committed, tile * TILE - committed, TILE)
+            visible &= at[None, :] >= begins[:, None]
             state = _absorb(state, source, cap, places, tl.max(visible.to(tl.int32), 0) > 0, visible, HEAD_DIM, WIDTH)
 
     sums, top, total = state

@@ -20,6 +20,7 @@ from outrider.ops.interface import GROUP, Norm, Weights
 from outrider.ops.reference import int8_grid
 
 _GROUP = constexpr(GROUP)
+_BUTTERFLIES = constexpr(GROUP.bit_length() - 1)
 _ROUNDER = constexpr(1.5 * 2**23)  # adding this leaves a float32 no fraction
 _PACKED_AT_ONCE = 1 << 24  # weights
 _QUANTIZED_AT_ONCE = 16  # groups
@@ -72,10 +73,9 @@ def _quantize(
     if gain is not None:
         factor = inverse_rms(x + row * INPUTS + tl.full((1, 1), 0, tl.int32), eps, INPUTS, BLOCK * _GROUP)
         values = values * factor * tl.load(gain + inputs, inputs < INPUTS, 0.0)
-    common = lanes[:, None] & lanes[None, :]
-    common ^= common >> 3
-    hadamard = 1 - 2 * ((common ^ common >> 1 ^ common >> 2) & 1)
-    values = tl.dot(values, hadamard.to(tl.float32), input_precision="ieee")
+    for _ in tl.static_range(_BUTTERFLIES):  # the Hadamard rotation
+        even, odd = tl.split(tl.reshape(values, (BLOCK, _GROUP // 2, 2)))
+        values = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (BLOCK, _GROUP))
     # The sum of zeros carries a NaN on, which a GPU's maximum would drop.
     step = (tl.maximum(tl.max(tl.abs(values), 1) / 127, 1e-15) + tl.sum(values * 0, 1))[:, None]
     rounded = values * (1 / step) + _ROUNDER - _ROUNDER

@@ -45,9 +45,11 @@ def library(x: Tensor, weights: Weights, add_to: Tensor | None) -> Tensor:
 @cache
 def adds_in_place(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether torch adds a narrow product to float32 values in one call, which not every version does."""
-    ones, sums = torch.ones(16, 16, dtype=dtype, device=device), torch.full((16, 16), 2**-12, device=device).float()
+    ones = torch.ones(17, 16, dtype=dtype, device=device)
+    sums = torch.full((17, 16), 2**-12, dtype=torch.float32, device=device)
     try:
-        torch.addmm(sums, ones, ones.T, out_dtype=torch.float32, out=sums)
+        for rows in slice(0, 16), slice(16, 17):  # one row may take another route
+            torch.addmm(sums[rows], ones[rows], ones[:16].T, out_dtype=torch.float32, out=sums[rows])
         return bool((sums == 16 + 2**-12).all())
     except (RuntimeError, TypeError):
         return False

@@ -116,7 +116,7 @@ def _kth_largest(logits: tensor, lane_tops: tensor, k: tensor, VOCAB: constexpr,
             counts += reached.to(tl.int32)
             least = tl.minimum(least, tl.where(reached, values, INFINITY))
         count = tl.sum(counts)
-        low = tl.where(count >= k, to_rank(tl.min(least)), low)
+        low = tl.where(count >= k, tl.maximum(to_rank(tl.min(least)), probe), low)
         high = tl.where(count > k, high, tl.where(count == k, low, probe - 1))
         num_probes += 1
     return from_rank(low)
