@@ -57,3 +57,11 @@ def test_a_drafter_larger_than_its_target_does_not_even_read_the_prompt():
     assert not account.pays and simulate(account, [0.9], 0.4, backlog=300) == (0, 0)
     _, share = simulate(account, [0.9], 0.4, steps=50_000, backlog=300)
     assert 0 < share < 0.015
+
+
+def test_a_first_pass_that_compiled_kernels_is_forgiven():
+    account = Account(0.1)
+    account.start_step(MARKET, 1)
+    account.record_backlog(100, 30.0)
+    account.record_pass(0, 1.0, 0.8, 1, 30.0)
+    assert simulate(account, [0.8], 0.01, steps=200)[0] > 0.9

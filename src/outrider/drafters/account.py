@@ -25,6 +25,7 @@ class Account:
         self._pass_seconds = 0.0  # for one row
         self._row_seconds = 0.0  # in a long run of rows
         self._timed_passes = self._timed_rows = False
+        self._most_at_first = math.inf  # a first timing may include compiling kernels
         self._gains, self._masses = [3 * value for value in _FIRST_YIELDS], [3.0] * len(_FIRST_YIELDS)
         self._allowance = _ALLOWANCE
         self._steps_since_profit = 0 if relative_size < 0.5 else _IDLE_STEPS
@@ -36,6 +37,7 @@ class Account:
     def start_step(self, market: Market, num_requests: int) -> None:
         self._allowance += _PROBING_SHARE
         self._steps_since_profit += 1
+        self._most_at_first = max(2 * self._relative_size, 1) * market.plain_seconds
         if not self._timed_passes:
             self._pass_seconds = self._relative_size * market.plain_seconds / _slowdown(num_requests)
         if not self._timed_rows:
@@ -64,12 +66,14 @@ class Account:
         self._gains[number] += gain - _RECENT * self._gains[number]
         self._masses[number] += mass - _RECENT * self._masses[number]
         seconds /= _slowdown(rows)
-        self._pass_seconds = _follow(self._pass_seconds, seconds) if self._timed_passes else seconds
+        first = min(seconds, self._most_at_first)
+        self._pass_seconds = _follow(self._pass_seconds, seconds) if self._timed_passes else first
         self._timed_passes = True
 
     def record_backlog(self, rows: int, seconds: float) -> None:
         seconds /= _slowdown(rows) * _KNEE
-        self._row_seconds = _follow(self._row_seconds, seconds) if self._timed_rows else seconds
+        first = min(seconds, self._most_at_first / _KNEE)
+        self._row_seconds = _follow(self._row_seconds, seconds) if self._timed_rows else first
         self._timed_rows = True
 
     def _yield(self, number: int) -> float:

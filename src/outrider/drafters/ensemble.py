@@ -41,14 +41,15 @@ class Ensemble(Drafter):
         self._panel = Panel(learned, self._matching, guided=guide is not None)
         self._accounts = [Account(drafter.streamed_bytes / target_bytes) for drafter in learned]
         self._watches = [Watch(drafter.name) for drafter in learned]
-        self._guesses: dict[int, Guesses] = {}
+        self._guesses: dict[int, Guesses] = {}  # by request, until its pass is observed
         self._fixed, self._steps_unasked = shape is not None, 0
         self._rest_those_that_do_not_pay()
 
     def propose(self, requests: Sequence[RequestView], budget: Budget, cache: Cache) -> list[Tree]:
         count = num_candidates(_CANDIDATES, budget.shape)
-        self._guesses = {request.id: Guesses(self._panel, request, count, budget.chains) for request in requests}
-        everyone, self._steps_unasked = list(self._guesses.values()), 0
+        everyone = [Guesses(self._panel, request, count, budget.chains) for request in requests]
+        self._guesses.update((guesses.request.id, guesses) for guesses in everyone)
+        self._steps_unasked = 0
         if budget.shape is not None:
             trees = fill_shapes(self._panel, everyone, budget.shape)
         else:
@@ -61,12 +62,11 @@ class Ensemble(Drafter):
 
     def observe(self, done: Committed, cache: Cache) -> None:
         for request, count in zip(done.requests, done.num_new_tokens, strict=True):
-            if count and (guesses := self._guesses.get(request.id)):
+            if (guesses := self._guesses.pop(request.id, None)) and count:
                 guesses.learn(request.tokens[-count:])
                 for number, watch in enumerate(self._watches):
                     if number in guesses.root.opinions:
                         watch.record(guesses.root.opinions[number], request.tokens[-count])
-        self._guesses = {}
         for drafter in self._matching:
             drafter.observe(done, cache)
 
@@ -85,6 +85,7 @@ class Ensemble(Drafter):
         return usable if self._fixed or len(pages) - usable <= _MOST_RERUN_PAGES else len(pages)
 
     def release(self, request: RequestView) -> None:
+        self._guesses.pop(request.id, None)
         for matching in self._matching:
             matching.release(request)
         for learned in self.learned:

@@ -15,6 +15,8 @@ from outrider.protocols import RequestView
 
 
 class Matching(Protocol):
+    calibrated: bool  # its opinions come likeliest first, and need no correction where it alone speaks
+
     def opinion(self, request: RequestView, path: list[int], count: int) -> Opinion: ...
 
 
@@ -42,6 +44,8 @@ class Guesses:
         self._by_depth: dict[int, list[Opinion]] = {}  # from block drafters
         self._ahead = lookahead_of(request)
         self._pool = panel.pool if self._ahead is None else panel.constrained_pool
+        trusted = self._ahead is None and not panel.guided and [one.calibrated for one in panel.matching] == [True]
+        self._trusted = len(panel.learned) if trusted else None  # the number of a drafter that needs no pool
         self._settled: set[Node] = set()  # the grammar leaves no choice after these
 
     def grow(self, min_probs: Sequence[float], *, with_guide: bool = False) -> Draft:
@@ -94,7 +98,7 @@ class Guesses:
         """Teach the pool with the tokens that really came."""
         node = self.root
         for token in tokens:
-            if node not in self._settled and any((votes := self._votes(node)).values()):
+            if node not in self._settled and self._needs_pool(votes := self._votes(node)):
                 self._pool.learn(votes, token)
             node = node.child(token)
 
@@ -113,11 +117,17 @@ class Guesses:
                 self._hear_matching(node)
             self._hear_grammar(node)
             votes = self._votes(node)
-            node.ranked = self._pool.ranked(votes) if any(votes.values()) else []
+            if self._needs_pool(votes):
+                node.ranked = self._pool.ranked(votes)
+            else:
+                node.ranked = [(prob, token) for opinion in votes.values() for token, prob in opinion.items()]
         if node.ranked or node in self._settled or not (with_guide and panel.guided):
             return node.ranked
         self._hear_matching(node)
         return [(prob, token) for token, prob in node.opinions[len(panel.learned)].items()]
+
+    def _needs_pool(self, votes: dict[int, Opinion]) -> bool:
+        return any(opinion and number != self._trusted for number, opinion in votes.items())
 
     def _hear_matching(self, node: Node) -> None:
         for number, drafter in enumerate(self._panel.matching, len(self._panel.learned)):

@@ -19,16 +19,17 @@ _LARGEST = 2**30  # any length or rank above this acts like it, and it fits the 
 
 
 class MatchingDrafter(Drafter):
+    calibrated = False
+
     def __init__(self, corpus_tokens: int) -> None:
         self.corpus = core.Corpus(min(corpus_tokens, _LARGEST))
         self._sequences: dict[int, Any] = {}
         self._trees: dict[int, tuple[int, Tree]] = {}  # for opinions: the text's length, and the tree after it
         self._constrained_pool = Pool()
-        self._guesses: dict[int, Guesses] = {}  # of this step's constrained requests
+        self._guesses: dict[int, Guesses] = {}  # by constrained request, until its pass is observed
 
     def propose(self, requests: Sequence[RequestView], budget: Budget, cache: Cache) -> list[Tree]:
         limits = core.Budget(budget.min_probs, _parents_and_ranks(budget.shape or ()))
-        self._guesses = {}
         return [
             Tree(*self._draft(self._sequence(request, len(request.tokens)), limits))
             if request.params.structured_outputs is None
@@ -38,9 +39,8 @@ class MatchingDrafter(Drafter):
 
     def observe(self, done: Committed, cache: Cache) -> None:
         for request, count in zip(done.requests, done.num_new_tokens, strict=True):
-            if count and (guesses := self._guesses.get(request.id)):
+            if (guesses := self._guesses.pop(request.id, None)) and count:
                 guesses.learn(request.tokens[-count:])
-        self._guesses = {}
 
     def opinion(self, request: RequestView, path: list[int], count: int) -> Opinion:
         """On the token after the request's text and then `path`. It is empty if nothing matches."""
@@ -57,6 +57,7 @@ class MatchingDrafter(Drafter):
 
     def release(self, request: RequestView) -> None:
         self._trees.pop(request.id, None)
+        self._guesses.pop(request.id, None)
         self._sequences.pop(request.id, None)
         if len(request.tokens) > request.num_prompt_tokens:
             self.corpus.add(request.tokens, _salt(request))
