@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
@@ -14,7 +13,7 @@ from outrider.drafters.heads import Stepwise
 from outrider.drafters.levels import Layout, Levels
 from outrider.drafters.scratch import free_slots
 from outrider.drafters.watch import Watch
-from outrider.graphs import Graphs, PaddedBatch, bucket_of, buckets_up_to
+from outrider.graphs import DeviceRoom, PaddedBatch, bucket_of, buckets_up_to
 from outrider.ops import Ops
 from outrider.ops.noise import signed
 from outrider.protocols import Budget, Committed, Drafter, Model, RequestView, Tapped
@@ -26,12 +25,6 @@ _MOST_DEPTH, _MOST_FAN, _MOST_SLOTS = 32, 32, 256  # of a fixed shape; the host 
 _MOST_BACKLOG = 32  # rows whose states wait in the device's memory while the head rests
 _NEARLY_GREEDY = 1e-3
 _GREEDY = (1.0, torch.inf, torch.inf, 0.0, 0.0)  # temperature, top_k, top_p, min_p, and whether there is noise
-
-
-class DeviceRoom(NamedTuple):
-    graphs: Graphs
-    max_sequences: int
-    max_length: int  # of a request
 
 
 def can_grow(head: Stepwise, vocab_size: int, shape: Shape | None, has_company: bool) -> bool:
@@ -82,8 +75,9 @@ class Growing(Drafter):
             "seed_scores": (torch.float32, (most, num_seeds)),
             "filters": (torch.float32, (most, len(_GREEDY))),
         }
-        max_pages = (room.max_length + max(self.scratch_slots, _NODES)) // PAGE_SIZE + 2
-        self._inputs = PaddedBatch(ops.device, _first_rows(most), most, max_pages, head.cache.num_pages - 1, extras)
+        self._inputs = PaddedBatch(
+            ops.device, _first_rows(most), most, room.max_pages, head.cache.num_pages - 1, extras
+        )
         size = _first_rows(most), len(head.taps), target.hidden_size
         self._states = torch.zeros(size, dtype=torch.float32, device=ops.device)
         given = {name: self._inputs.device[name] for name in extras} | {"states": self._states}

@@ -1,6 +1,7 @@
 """Drafters that read the target's hidden states: EAGLE, EAGLE-3 and MTP step by step, and DFlash a block at a time."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 import torch
@@ -8,11 +9,13 @@ from torch import Tensor
 
 from outrider.batch import PAGE_SIZE, Batch, Segment, Tree
 from outrider.cache import Cache
+from outrider.drafters.captured import captured_blocks
 from outrider.drafters.learned import SHORT_BACKLOG, Learned, Question
 from outrider.drafters.nodes import Opinion
 from outrider.drafters.opinions import OpinionReader
 from outrider.drafters.scratch import Scratch, free_slots, segment_of
 from outrider.drafters.slots import Progress, Stamps
+from outrider.graphs import DeviceRoom
 from outrider.models.heads import BlockHead, StepHead
 from outrider.protocols import RequestView, Tapped
 
@@ -184,9 +187,12 @@ class Blockwise(_Fed):
     reach: Literal["before", "beside", "root"] = "root"
     shift = 0
 
-    def __init__(self, name: str, head: BlockHead, cache: Cache, reader: OpinionReader) -> None:
+    def __init__(
+        self, name: str, head: BlockHead, cache: Cache, reader: OpinionReader, room: DeviceRoom | None = None
+    ) -> None:
         super().__init__(name, head, cache, reader)
         self.head = head
+        self._forward = captured_blocks(head, cache, room) if room else partial(head.forward, cache=cache)
 
     def room(self, request: RequestView) -> int:
         return int(self._has_states(request) and free_slots(request) >= self.head.block_size)
@@ -201,7 +207,7 @@ class Blockwise(_Fed):
             block = Tree.chain(self.head.block(request.tokens[-1]))
             segments.append(segment_of(request, block, progress.written, 0, progress.floor))
         opinions, batch = [], Batch.build(segments, self._cache.device)
-        for request, logits in zip(requests, self.head.draft(batch, self._cache), strict=True):
+        for request, logits in zip(requests, self.head.logits(self._forward(batch)), strict=True):
             # The paths are unknown. Only their lengths matter to the noise, and a penalty sees the last token again.
             paths = [request.tokens[-1:] * depth for depth in range(len(logits))]
             opinions.append(self._reader.read(logits, self.head.token_ids, request, paths, count))

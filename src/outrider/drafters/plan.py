@@ -8,7 +8,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -16,9 +16,10 @@ import torch
 from outrider.cache import Cache, CacheShape
 from outrider.config import EngineOptions, Speculation
 from outrider.config.shape import fixed_shape
+from outrider.drafters.captured import CapturedModel
 from outrider.drafters.cut_head import NUM_FREQUENT, CutHead
 from outrider.drafters.ensemble import Ensemble
-from outrider.drafters.growing import DeviceRoom, Growing, can_grow
+from outrider.drafters.growing import Growing, can_grow
 from outrider.drafters.heads import Blockwise, Stepwise
 from outrider.drafters.learned import Learned
 from outrider.drafters.lookup import LookupDrafter
@@ -27,6 +28,7 @@ from outrider.drafters.opinions import OpinionReader
 from outrider.drafters.prior import Encoder, OwnPrior, read_prior, start_indexing
 from outrider.drafters.small_model import SmallModel
 from outrider.drafters.sparse import NUM_TOP_TOKENS
+from outrider.graphs import DeviceRoom
 from outrider.models.blueprint import Blueprint
 from outrider.models.decoder import Decoder
 from outrider.models.draft_source import ModelSource, Source, open_drafter, open_mtp
@@ -97,7 +99,7 @@ class DrafterPlan:
     def build(
         self, ops: Ops, target: Model, encoder: Encoder, num_pages: int, room: DeviceRoom | None = None
     ) -> Drafter | None:
-        """With `room`, a lone stepwise head grows its trees on the device."""
+        """With `room`, passes are graphs, and a lone stepwise head grows its trees on the device."""
         own = self._own_prior
         prior = cache(lambda: start_indexing(encoder, own) if own else start_indexing(encoder))
         names, shape = self.speculation.drafters, self.speculation.shape
@@ -109,20 +111,22 @@ class DrafterPlan:
         learned = []
         for name, source in self.source_of.items():
             try:
-                learned.append(self.load(source, ops, target, num_pages, prior))
+                learned.append(self.load(source, ops, target, num_pages, prior, room))
             except ValueError as error:
                 if name != "mtp" or self._needs_mtp or len(names) == 1:
                     raise
                 _log.warning("drafting without the model's MTP layers: %s", error)
         drafter: Drafter = Ensemble(matching, learned, guide=guide, target_bytes=target.streamed_bytes, shape=shape)
-        head = learned[0] if len(learned) == 1 else None
+        head = learned[0] if len(learned) == 1 and room and not room.sees_trees else None
         if room and isinstance(head, Stepwise) and can_grow(head, target.vocab_size, shape, bool(matching)):
             seeder = Ensemble(matching) if len(matching) > 1 else next(iter(matching), None)
             drafter = Growing(ops, target, head, seeder, drafter, shape, room)
         drafter.num_top_tokens = NUM_TOP_TOKENS if guide or "lookup" in names else 0
         return drafter
 
-    def load(self, source: Source, ops: Ops, target: Model, num_pages: int, prior: _Prior) -> Learned:
+    def load(
+        self, source: Source, ops: Ops, target: Model, num_pages: int, prior: _Prior, room: DeviceRoom | None = None
+    ) -> Learned:
         own_cache = Cache(ops, self._cache_shape(source), num_pages)
         reader = OpinionReader(ops, target.vocab_size, exact=isinstance(source, ModelSource) and source.is_target)
         if not isinstance(source, ModelSource):
@@ -133,14 +137,14 @@ class DrafterPlan:
                     _log.warning(
                         "drafter %r drafts %d tokens deep at most, not %d", source.name, head.num_drafts, depth
                     )
-                return Blockwise(source.name, head, own_cache, reader)
+                return Blockwise(source.name, head, own_cache, reader, room)
             return Stepwise(source.name, head, own_cache, reader)
-        if source.is_target:
-            return SmallModel(source.name, target, None, own_cache, reader, source.spec.max_positions)
-        model = source.blueprint.load(ops, _DRAFT_MODEL_TYPE)
+        model = target if source.is_target else source.blueprint.load(ops, _DRAFT_MODEL_TYPE)
         size, cut = min(model.vocab_size, target.vocab_size), None
-        if isinstance(model, Decoder) and size > 1.5 * NUM_FREQUENT:
+        if not source.is_target and isinstance(model, Decoder) and size > 1.5 * NUM_FREQUENT:
             cut = _cut_head(ops, source, model, size, prior())
+        if room and not own_cache.shape.stateful:
+            model = cast(Model, CapturedModel(model, own_cache, room))
         return SmallModel(source.name, model, cut, own_cache, reader, source.spec.max_positions)
 
     def _matching(self, name: str, ops: Ops, prior: _Prior) -> MatchingDrafter:

@@ -74,11 +74,10 @@ class DeviceEngine(Engine):
     @torch.inference_mode()
     def warm_up(self) -> None:
         """Capture every graph, with batches aimed at the null page, and tell the planner what each costs."""
-        if not self.cache.shape.stateful:
-            # The largest goes first, so that the others fit in the memory that it leaves in the pool.
-            seconds = {size: self._time_pass(size) for size in reversed(self.verifier.buckets)}
-            if isinstance(self.planner, AdaptivePlanner):
-                self.planner.seed(seconds, padded=self.verifier.captures)
+        # The largest goes first, so that the others fit in the memory that it leaves in the pool.
+        seconds = {size: self._time_pass(size) for size in reversed(self.verifier.buckets)}
+        if isinstance(self.planner, AdaptivePlanner) and not self.cache.shape.stateful:
+            self.planner.seed(seconds, padded=self.verifier.captures)
         if (grower := self._grower) is not None:
             for num_requests in reversed(grower.buckets):
                 for sampled in (True, False):
@@ -97,6 +96,8 @@ class DeviceEngine(Engine):
             batch = self.verifier.load(entries)
             if self.verifier.captures:
                 logits, _ = self.verifier.run()
+            elif self.cache.shape.stateful:  # its state has no null page, so only acceptance is warmed up
+                logits = torch.zeros(size, self.model.vocab_size, dtype=torch.float32, device=self.ops.device)
             else:
                 logits = self.model.logits(self.model.forward(batch, self.cache, self._taps))
             self.verifier.judge(logits, with_top=True)
@@ -116,7 +117,7 @@ class DeviceEngine(Engine):
         if self._grower is not None and self._grower.takes(requests):
             self._growth = _Growth(budget)
             return self._grower.seed(requests, budget, self.cache)
-        self.counts["host_drafts"] += drafter.scratch_slots > 0
+        self.counts["host_drafts"] += drafter.scratch_slots > 0  # it has passes of its own
         return drafter.propose(requests, budget, self.cache)
 
     def _draft(self, work: list[Work]) -> tuple[list[Work], float]:

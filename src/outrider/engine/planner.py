@@ -127,7 +127,7 @@ class AdaptivePlanner:
         market = self._market
         assert market is not None
         plain_step = market.tokens_per_second * market.plain_seconds
-        self._num_bought += num_rows
+        self._num_bought = min(self._num_bought + num_rows, len(market.row_costs) - 1)
         self._tokens += tokens / plain_step * self._usual_gain
         self._time = 1 + market.row_costs[self._num_bought] / plain_step
 

@@ -4,6 +4,7 @@ A region takes and returns nothing: it reads and writes tensors that outlive it.
 all can share one pool, and they may replay in any order. What a region does must depend only on its key.
 """
 
+import gc
 import logging
 import warnings
 from bisect import bisect_left
@@ -46,8 +47,14 @@ class CudaRecorder:
     def capture(self, region: Region) -> Region:
         graph = torch.cuda.CUDAGraph()
         capturing = torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local")
-        with torch.cuda.stream(torch.cuda.current_stream()), capturing:  # which may fail to switch back by itself
-            region()
+        collecting = gc.isenabled()
+        gc.disable()  # freeing another engine's graphs would spoil the capture
+        try:
+            with torch.cuda.stream(torch.cuda.current_stream()), capturing:  # which may fail to switch back by itself
+                region()
+        finally:
+            if collecting:
+                gc.enable()
         graph.replay()
         return graph.replay
 

@@ -2,13 +2,12 @@
 
 from outrider.cache import Cache, CacheShape
 from outrider.drafters import DrafterPlan
-from outrider.drafters.growing import DeviceRoom
 from outrider.drafters.prior import Encoder
 from outrider.engine.device import DeviceEngine
 from outrider.engine.planner import AdaptivePlanner, FixedPlanner
 from outrider.engine.scheduler import Scheduler
 from outrider.engine.verifier import BUCKETS
-from outrider.graphs import Graphs
+from outrider.graphs import DeviceRoom, Graphs
 from outrider.ops import Ops
 from outrider.protocols import Model
 
@@ -45,8 +44,7 @@ def build_engine(
     planner = AdaptivePlanner() if fixed is None else FixedPlanner(fixed)
     graphs, num_pages = Graphs.on(ops, enforce_eager=enforce_eager), num_pages + NULL_PAGES
     most = min(max_num_seqs, scheduler.max_rows)
-    # State without pages follows the host's idea of each tree, so no tree may grow where the host cannot see it.
-    room = None if shape.stateful else DeviceRoom(graphs, most, max_model_len)
+    room = DeviceRoom(graphs, most, max_model_len, sees_trees=shape.stateful)
     drafter = drafters.build(ops, model, encoder, num_pages, room)
     parts = model, ops, Cache(ops, shape, num_pages), scheduler, drafter, planner, graphs
     engine = DeviceEngine(*parts, max_sequences=most, max_length=max_model_len)

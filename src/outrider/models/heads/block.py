@@ -41,10 +41,16 @@ class BlockHead(Head):
         return [anchor, *[self._mask_token] * (self.block_size - 1)]
 
     def draft(self, batch: Batch, cache: Cache) -> Tensor:
-        """Run one whole block for each sequence, and return [sequences, num_drafts, draft vocabulary] logits."""
-        blocks = (len(batch.floors), self.block_size)
+        return self.logits(self.forward(batch, cache))
+
+    def forward(self, batch: Batch, cache: Cache) -> Tensor:
+        """Run one whole block for each sequence."""
         x = self._wiring.embed(batch.tokens)
         if self._mask_embedding is not None:
-            x.unflatten(0, blocks)[:, 1:] = self._mask_embedding
-        y = self._run_layers(x, batch, cache).unflatten(0, blocks)[:, -self.num_drafts :]
+            x.unflatten(0, (-1, self.block_size))[:, 1:] = self._mask_embedding
+        return self._run_layers(x, batch, cache)
+
+    def logits(self, y: Tensor) -> Tensor:
+        """[sequences, num_drafts, draft vocabulary]"""
+        y = y.unflatten(0, (-1, self.block_size))[:, -self.num_drafts :]
         return self._logits(y.flatten(0, 1).contiguous(), self._head_norm).unflatten(0, y.shape[:2])
