@@ -57,7 +57,7 @@ class Status(NamedTuple):
             num_held_pages=pool.num_pages - pool.num_available,
             num_touched_pages=pool.num_touched,
             num_preemptions=scheduler.num_preemptions,
-            paths=dict(getattr(engine, "counts", {})),
+            paths=dict(engine.counts),
         )
 
 

@@ -112,7 +112,7 @@ class Pixels(NamedTuple):
 
 
 def pack_params(params: SamplingParams, seed: int) -> str:
-    """As text, since a replica could not import a class of the caller's, such as an enum of choices."""
+    """As text, since a replica could not import a subclass from the caller's script."""
     return json.dumps(asdict(params) | {"seed": seed})
 
 
