@@ -352,6 +352,30 @@ def test_damage_is_named_and_repaired(runner, tmp_path, caplog):
     torch.testing.assert_close(state(tmp_path), expected, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("byte", [b"\x00", b"\xff"])
+def test_overwritten_features_are_computed_again(runner, tmp_path, caplog, byte):
+    cache, sample = FeatureCache(tmp_path, runner, (1, 4), 4, 1e9, 1), random_sample(0, 20, (8, 20))
+    expected, [path] = cache.get(sample), tmp_path.glob("*/*")
+    cache.get(sample)
+    assert not caplog.text
+    size = sum(tensor.nbytes for tensor in expected)
+    path.write_bytes(path.read_bytes()[:-size] + byte * size)
+    torch.testing.assert_close(cache.get(sample), expected, atol=0, rtol=0)
+    assert f"{path.name} is damaged" in caplog.text
+
+
+def test_a_head_that_diverged_is_not_written(runner, tmp_path, monkeypatch):
+    monkeypatch.setattr("outrider.jobs.train.optimizer.orthogonalize", lambda matrix, rows: matrix * torch.inf)
+    with pytest.raises(ValueError, match="weights are not finite"):
+        train(runner, tmp_path, steps=1)
+    assert not (tmp_path / "model.safetensors").exists()
+
+
+def test_max_length_bounds_invented_prompts_too(runner, tmp_path):
+    with pytest.raises(ValueError, match="fill max_length"):
+        train(runner, tmp_path, recipe={"max_length": 8, "num_answers": 4})
+
+
 def test_a_newer_store_is_refused(tmp_path, monkeypatch):
     store = AnswerStore(tmp_path)
     with monkeypatch.context() as patch:
