@@ -7,6 +7,9 @@ import torch
 
 SHARED = Path(__file__).parents[2] / "shared"
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported, which Transformers may do
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):

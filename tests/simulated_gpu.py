@@ -49,7 +49,7 @@ def _is_gpu(device):
 class _Rules(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
-        if StandIn in types:
+        if StandIn in types and torch._C._is_torch_function_enabled():
             with self:  # so that what it does in place of the call is held to the rules too
                 return StandIn.__torch_function__(func, types, args, kwargs)
         name = getattr(func, "__name__", "")
@@ -127,9 +127,12 @@ class _Event:
     def synchronize(self):
         pass
 
+    def elapsed_time(self, end):
+        return 0.01
+
 
 @contextmanager
-def simulated_gpu(total_bytes=2**30, capability=(9, 0)):
+def simulated_gpu(total_bytes=2**33, capability=(9, 0)):
     """With the reference ops. Yields the GPU's state, whose `free_bytes` a test may change."""
     state = SimpleNamespace(free_bytes=total_bytes, peak_bytes=0)
     answers = {

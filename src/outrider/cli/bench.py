@@ -42,7 +42,7 @@ def bench(
     """Measure plain against speculative decoding.
 
     The two take turns on each prompt, for 128 new tokens unless --max-tokens is given. The exit status is 1 if their
-    tokens differ.
+    tokens differ, except on a GPU without --batch-invariant.
     """
     if plot is not None:
         check_plot(plot, prompts)
@@ -62,7 +62,9 @@ def bench(
         write_plot(report, plot)
     if differing := [str(prompt["line"]) for prompt in report.get("prompts", ()) if not prompt["identical"]]:
         terminal.note(f"outrider: speculation changed the tokens of the prompts at lines {', '.join(differing)}")
-        raise typer.Exit(1)
+        if not report.get("gpu") or options.batch_invariant:
+            raise typer.Exit(1)
+        terminal.note("On a GPU, rounding can tip a near tie unless --batch-invariant is given.")
 
 
 def _row_costs(options: EngineOptions) -> dict[str, Any]:

@@ -13,16 +13,18 @@ _FIRST_TOKEN_COLUMN = 8
 
 
 def format_report(report: dict[str, Any]) -> str:
+    processor = report.get("gpu") or f"{report['cpu']}, {counted(report['threads'], 'thread')}"
     lines = [
         f"{report['model']}, {report['weight_type']} weights",
-        f"{report['cpu']}, {counted(report['threads'], 'thread')}, {report['kernels']} kernels",
+        f"{processor}, {report['kernels']} kernels",
         *(_row_costs(report) if report["kind"] == "row_costs" else _comparison(report)),
     ]
     if bandwidth := report["memory_bytes_per_second"]:
         share = report.get("plain_bandwidth_share")
         reached = f", of which plain decoding reaches {share:.0%}" if share else ""
         lines.append(f"Memory bandwidth: {bandwidth / 1e9:.1f} GB/s{reached}")
-    return "\n".join([*lines, f"Peak memory: {report['peak_rss_bytes'] / 1e9:.2f} GB"])
+    on_gpu = f", and {peak / 1e9:.2f} GB on the GPU" if (peak := report.get("peak_gpu_bytes")) else ""
+    return "\n".join([*lines, f"Peak memory: {report['peak_rss_bytes'] / 1e9:.2f} GB{on_gpu}"])
 
 
 def _row_costs(report: dict[str, Any]) -> list[str]:

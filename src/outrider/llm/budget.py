@@ -46,6 +46,7 @@ class MemoryNeeds:
     page_bytes: int
     row_bytes: int  # working memory for each row of a pass
     request_bytes: int = 0  # recurrent state
+    buffer_bytes: int = 0  # a GPU engine's fixed buffers and graphs
 
 
 def plan_memory(
@@ -62,13 +63,13 @@ def plan_memory(
     On the CPU, `sharers` processes like this one divide the available memory. On a GPU, `num_engines` divide what the
     weights leave, and `free_bytes` is what was free before them: without it, the whole GPU is taken to be free.
     """
-    max_positions, weight_bytes, page_bytes, row_bytes, request_bytes = astuple(needs)
+    max_positions, weight_bytes, page_bytes, row_bytes, request_bytes, buffer_bytes = astuple(needs)
     length, on_gpu = options.max_model_len or max_positions, device.type == "cuda"
     if length > max_positions:
         raise ValueError(f"max_model_len {length} is above the model's {max_positions} positions; lower it")
     room = _gpu_room(options, device, free_bytes) if on_gpu else _Room(available_memory() // sharers)
     available, num_engines = room.num_bytes, num_engines if on_gpu else 1
-    fixed = weight_bytes + _WORKING_BYTES + options.max_num_batched_tokens * row_bytes
+    fixed = weight_bytes + buffer_bytes + _WORKING_BYTES + options.max_num_batched_tokens * row_bytes
     num_seqs = min(options.max_num_seqs, max(int((available - fixed) * _STATE_SHARE) // max(request_bytes, 1), 1))
     fixed += num_seqs * request_bytes
     least = pages_for(min(length, _LEAST_CONTEXT)) * page_bytes * num_engines

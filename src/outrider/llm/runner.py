@@ -24,12 +24,14 @@ from outrider.engine.pages import PagePool
 from outrider.engine.planner import AdaptivePlanner, FixedPlanner, Planner
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler, pages_for
+from outrider.llm.assembly import NULL_PAGES, build_engine, runs_on_device, static_bytes
 from outrider.llm.budget import MemoryBudget, MemoryNeeds, free_gpu_bytes, plan_memory, warn_of_limits
 from outrider.llm.generation import Generation
 from outrider.llm.intake import Intake
 from outrider.llm.prompts import Messages, Prompt
 from outrider.models.blueprint import Blueprint, NativeBlueprint, Progress, open_model
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.draft_source import HeadSource, ModelSource
 from outrider.ops import Ops, select_ops
 from outrider.ops.devices import LOADING, choose_device, named_back_end, using
 from outrider.protocols import Drafter, Model
@@ -120,11 +122,16 @@ class Runner:
         return DrafterPlan(self.options, self.blueprint, self.weight_type, self._cache_shape.dtype)
 
     def _memory_needs(self) -> MemoryNeeds:
-        spec, shape = self.spec, self._cache_shape
+        spec, shape, kept_state_bytes = self.spec, self._cache_shape, 0
+        if self.device.type == "cuda":  # a head keeps the target's states at each page's last token; MTP reads one
+            heads = [source for source in self.drafters.sources if not isinstance(source, ModelSource)]
+            kept_state_bytes = (
+                4 * spec.hidden_size * sum(len(h.taps) if isinstance(h, HeadSource) else 1 for h in heads)
+            )
         return MemoryNeeds(
             max_positions=spec.max_positions,
             weight_bytes=self.blueprint.weight_bytes(self.weight_type) + self.drafters.weight_bytes,
-            page_bytes=shape.page_bytes + self.drafters.page_bytes,
+            page_bytes=shape.page_bytes + self.drafters.page_bytes + kept_state_bytes,
             row_bytes=4 * (spec.vocab_size + spec.intermediate_size + 6 * spec.hidden_size),
             request_bytes=shape.request_bytes + self.drafters.request_bytes,
         )
@@ -146,17 +153,20 @@ class Runner:
         self._warm_up(model, ops)
         peak = torch.cuda.max_memory_allocated(self.device) - torch.cuda.memory_allocated(self.device)
         weight_bytes = max(self._free_before - free_gpu_bytes(self.device), 0) + self._drafter_bytes
-        # Twice, since graphs keep working memory of their own.
-        row_bytes = max(2 * peak // self.options.max_num_batched_tokens, self._needs.row_bytes)
+        row_bytes = max(peak // self.options.max_num_batched_tokens, self._needs.row_bytes)
         budget = self._plan_gpu_memory(replace(self._needs, weight_bytes=weight_bytes, row_bytes=row_bytes))
         warn_of_limits(self.options, self._needs, budget)
         return budget
 
     def _plan_gpu_memory(self, needs: MemoryNeeds) -> MemoryBudget:
-        needs = replace(needs, weight_bytes=needs.weight_bytes + (self._num_engines - 1) * self._drafter_bytes)
-        return plan_memory(
-            self.options, needs, self.device, num_engines=self._num_engines, free_bytes=self._free_before or None
+        spec, options, count = self.spec, self.options, self._num_engines
+        static = static_bytes(spec.vocab_size, spec.hidden_size, spec.intermediate_size, options.max_num_batched_tokens)
+        needs = replace(
+            needs,
+            weight_bytes=needs.weight_bytes + (count - 1) * self._drafter_bytes,
+            buffer_bytes=count * (static + NULL_PAGES * needs.page_bytes),
         )
+        return plan_memory(options, needs, self.device, num_engines=count, free_bytes=self._free_before or None)
 
     @torch.inference_mode()
     def _warm_up(self, model: Model, ops: Ops) -> None:
@@ -184,8 +194,22 @@ class Runner:
         )
 
     def _start(self, model: Model, ops: Ops) -> None:
-        drafter = self._make_drafter(model, ops)
-        self._engine = self._make_engine(model, ops, self._make_cache(ops), self._make_scheduler(), drafter)
+        scheduler = self._make_scheduler()
+        if self._queues_steps(ops):
+            parts = model, ops, self._cache_shape, scheduler, self.drafters, self.tokenizer
+            self._engine = build_engine(
+                *parts,
+                max_model_len=self.max_model_len,
+                max_num_seqs=self._memory.max_num_seqs,
+                enforce_eager=self.options.enforce_eager,
+            )
+        else:
+            drafter = self._make_drafter(model, ops)
+            self._engine = self._make_engine(model, ops, self._make_cache(ops), scheduler, drafter)
+
+    def _queues_steps(self, ops: Ops) -> bool:
+        """Whether to use the device's own engine, which is put together without the `_make` steps but the scheduler."""
+        return runs_on_device(ops)
 
     def _make_drafter(self, model: Model, ops: Ops) -> Drafter | None:
         return self.drafters.build(ops, model, self.tokenizer, self._memory.num_pages)

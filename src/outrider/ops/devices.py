@@ -18,7 +18,10 @@ _LEAST_CAPABILITY = (8, 0)  # bfloat16 and int8 tensor cores
 _NOTHING = nullcontext()
 _NO_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 _USUAL = "lower gpu_memory_utilization, max_num_batched_tokens or max_num_seqs, or stop what else is using it"
-_REMEDIES = {LOADING: "stop what else is using it, use quantization 'int8', or pick a smaller model"}
+_REMEDIES = {
+    LOADING: "stop what else is using it, use quantization 'int8', or pick a smaller model",
+    "in training": "lower --gpu-memory-utilization, or lower batch_tokens or vocab_size in --recipe and add --restart",
+}
 
 
 def named_back_end() -> tuple[str, str]:
@@ -66,10 +69,15 @@ def _using_gpu(device: torch.device, doing: str) -> Iterator[None]:
     try:
         with torch.cuda.device(device):
             yield
-    except RuntimeError as error:  # only torch's allocator has a class for it, and not the driver, cuBLAS or Triton
-        if not isinstance(error, torch.OutOfMemoryError) and not any(mark in str(error) for mark in _NO_MEMORY):
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
             raise
         raise ValueError(f"GPU {device.index} ran out of memory {doing}; {_REMEDIES.get(doing, _USUAL)}") from None
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only torch's allocator has a class for it, and not the driver, cuBLAS or Triton."""
+    return isinstance(error, torch.OutOfMemoryError) or any(mark in str(error) for mark in _NO_MEMORY)
 
 
 def synchronize(device: torch.device) -> None:

@@ -18,11 +18,14 @@ from outrider.jobs.bench import FORMAT_VERSION
 from outrider.llm.budget import available_memory
 from outrider.llm.runner import Runner
 from outrider.ops.cpu import CpuOps
+from outrider.ops.devices import synchronize
 from outrider.ops.memory import lazy_zeros
 
 _LEAST_BUFFER, _MOST_BUFFER = 512 << 20, 4 << 30
 _CACHES_PER_BUFFER = 8
 _READS_PER_SAMPLE = 3
+_GPU_BUFFER = 2 << 30
+_COPIES = 16  # in one timing, so that the wait for the device is a small part of it
 
 
 class Machine:
@@ -38,6 +41,8 @@ class Machine:
 
     def sample(self) -> None:
         ops = self._runner.engine.ops
+        if ops.device.type == "cuda":
+            self._speeds += gpu_bandwidths(ops.device)
         if isinstance(ops, CpuOps) and self._buffer.nbytes:
             for _ in range(_READS_PER_SAMPLE):
                 started = perf_counter()
@@ -51,7 +56,7 @@ class Machine:
 
     def report(self, kind: str) -> dict[str, Any]:
         """The fields that every report starts with."""
-        runner = self._runner
+        runner, on_gpu = self._runner, self._runner.device.type == "cuda"
         return {
             "format_version": FORMAT_VERSION,
             "kind": kind,
@@ -59,11 +64,30 @@ class Machine:
             "model": runner.options.model,
             "weight_type": runner.weight_type,
             "cpu": _cpu_name(),
+            "gpu": torch.cuda.get_device_name(runner.device) if on_gpu else None,
             "threads": torch.get_num_threads(),
             "kernels": runner.engine.ops.name,
             "memory_bytes_per_second": self.bandwidth,
             "peak_rss_bytes": max(self._peak_before, _peak_rss() - self._buffer.nbytes),
+            "peak_gpu_bytes": torch.cuda.max_memory_reserved(runner.device) if on_gpu else None,
         }
+
+
+def gpu_bandwidths(device: torch.device) -> list[float]:
+    """Bytes a second, read and written, in a few rounds of large copies. Empty if there is no room for them."""
+    size = min(_GPU_BUFFER, torch.cuda.mem_get_info(device)[0] // 2)
+    if 4 * size < _GPU_BUFFER:
+        return []
+    source, target = torch.ones(2, size // 8, dtype=torch.float32, device=device)
+    speeds = []
+    for _ in range(1 + _READS_PER_SAMPLE):
+        synchronize(device)
+        started = perf_counter()
+        for _ in range(_COPIES):
+            target.copy_(source)
+        synchronize(device)
+        speeds.append(2 * _COPIES * source.nbytes / (perf_counter() - started))
+    return speeds[1:]
 
 
 def _buffer_bytes() -> int:

@@ -31,7 +31,7 @@ def write_plot(report: dict[str, Any], path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         axes.set_title(
             f"{report['model']}, {report['weight_type']}\n"
-            f"{report['cpu']}, {report['kernels']} kernels, threads: {report['threads']}",
+            f"{report.get('gpu') or report['cpu']}, {report['kernels']} kernels, threads: {report['threads']}",
             fontsize=10,
         )
         (_draw_row_costs if report["kind"] == "row_costs" else _draw_comparison)(axes, report)
