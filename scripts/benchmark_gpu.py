@@ -1,0 +1,197 @@
+"""The benchmark stages of check_gpu.py: an 8B-shaped Llama whose random weights are made on the GPU."""
+
+import argparse
+import json
+import statistics
+import tempfile
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from outrider.batch import PAGE_SIZE
+from outrider.config import EngineOptions, SamplingParams
+from outrider.files import read_optional_json, write_json
+from outrider.jobs.bench.row_costs import NUM_CONTEXT_TOKENS, measure_row_costs
+from outrider.llm.runner import Runner
+from outrider.models.checkpoint import Checkpoint, TensorInfo
+from outrider.models.heads.eagle_format import eagle3_design
+from outrider.models.spec import DecoderSpec
+from outrider.ops.devices import choose_device, synchronize
+
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 1024,
+    "rope_theta": 500000.0,
+    "tie_word_embeddings": False,
+    "dtype": "bfloat16",
+}
+TINY = {
+    "vocab_size": 400,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+ROW_COUNTS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128)
+# The best path, and at each of its six depths three more candidates.
+TREE = [(0,) * depth + (rank,) for depth in range(6) for rank in range(4)]
+PROMPT = [3 + position % 300 for position in range(NUM_CONTEXT_TOKENS)]
+NUM_ROUNDS = 3
+
+
+class RandomCheckpoint(Checkpoint):
+    """A folder with only a config. Each tensor is drawn when it is asked for."""
+
+    def __init__(self, folder: Path, config: dict[str, Any], shapes: dict[str, Any], device: torch.device) -> None:
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps(config))
+        super().__init__(str(folder), folder)
+        self._device = device
+        for name, shape in shapes.items():
+            self.tensors[name] = TensorInfo(tuple(shape), torch.int64 if name == "d2t" else torch.bfloat16, folder, 0)
+
+    def fetch_weights(self) -> None:
+        pass
+
+    def load(self, name: str) -> torch.Tensor:
+        shape = self.tensors[name].shape
+        if name == "d2t":
+            return torch.zeros(shape, dtype=torch.int64)
+        weight = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
+        return weight.normal_(0, shape[1] ** -0.5) if len(shape) == 2 else weight.fill_(1)
+
+
+def open_runner(root: Path, config: dict[str, Any], device: torch.device) -> Runner:
+    spec = DecoderSpec.from_config(config)
+    target = RandomCheckpoint(root / "target", config, spec.tensor_shapes(), device)
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(spec.vocab_size)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    words.save(str(target.folder / "tokenizer.json"))
+    size, depth = min(32000, spec.vocab_size // 2), spec.num_layers
+    own = {
+        "num_hidden_layers": 1,
+        "draft_vocab_size": size,
+        "eagle_aux_hidden_state_layer_ids": [2, depth // 2, depth - 1],
+    }
+    shapes = eagle3_design(config | own, (), spec).shapes | {"lm_head.weight": (size, spec.hidden_size), "d2t": (size,)}
+    head = RandomCheckpoint(root / "head", config | own, shapes, device)
+    options = EngineOptions(
+        target.name, drafter=head.name, speculative_token_tree=TREE, device=str(device), max_num_seqs=1
+    )
+    with patch.object(Checkpoint, "open", lambda name, **_: {target.name: target, head.name: head}[name]):
+        return Runner(options)
+
+
+def step_seconds(runner: Runner, num_tokens: int) -> tuple[float, float]:
+    """The time of a decoding step, and its rows."""
+    params = SamplingParams(temperature=0, max_tokens=num_tokens, ignore_eos=True)
+    generation = runner.prepare({"prompt_token_ids": PROMPT}, params)
+    for _ in runner.run([generation]):
+        pass
+    metrics = generation.result().outputs[0].metrics
+    return metrics.decode_seconds / metrics.num_steps, 1 + metrics.num_draft_tokens / metrics.num_steps
+
+
+def judged(name: str, value: float, form: str, *, least: float | None = None, most: float | None = None) -> None:
+    bound, met = (f"at least {least:{form}}", value >= least) if least else (f"at most {most:{form}}", value <= most)
+    print(f"{name}: {value:{form}}; target {bound}: {'met' if met else 'MISSED'}")
+
+
+def measure_engine(config: dict[str, Any], device: torch.device, num_tokens: int, results: Path) -> None:
+    with tempfile.TemporaryDirectory() as root:
+        runner, started = open_runner(Path(root), config, device), perf_counter()
+        runner.share_gpu(2)
+        plain = runner.with_drafters(runner.drafters.select(()))
+        plain.load()
+    print(f"Loaded and warmed up in {perf_counter() - started:.0f} s")
+    report = measure_row_costs(plain, lambda done, total: None, ROW_COUNTS)
+    bandwidth = report["memory_bytes_per_second"]
+    print(f"{report['gpu'] or report['cpu']}, torch {torch.__version__}, {report['kernels']} kernels")
+    for one in report["passes"]:
+        print(f"  {one['rows']:3} rows  {one['seconds'] * 1e3:7.2f} ms  {one['ratio']:.2f}x")
+    judged(
+        "A pass of 64 rows over one of 1",
+        next(p["ratio"] for p in report["passes"] if p["rows"] == 64),
+        ".2f",
+        most=1.2,
+    )
+
+    def median_step(runner: Runner) -> tuple[float, float]:
+        _, *rounds = (step_seconds(runner, num_tokens) for _ in range(1 + NUM_ROUNDS))
+        return statistics.median(seconds for seconds, _ in rounds), rounds[0][1]
+
+    seconds, _ = median_step(plain)
+    read = plain.engine.model.streamed_bytes + plain.cache_shape.page_bytes * (len(PROMPT) + num_tokens / 2) / PAGE_SIZE
+    print(f"Plain decoding: {1 / seconds:.1f} tokens/s, reading {read / seconds / 1e9:.0f} GB/s")
+    if bandwidth:
+        judged(f"Its share of the measured {bandwidth / 1e9:.0f} GB/s", read / seconds / bandwidth, ".0%", least=0.7)
+    report |= {"model": "random Llama", "plain_step_seconds": seconds, "plain_bytes_per_second": read / seconds}
+    write_json(results, report)
+
+    drafting = plain.with_drafters(runner.drafters)
+    eagle_seconds, rows = median_step(drafting)
+    print(f"An EAGLE-3 step of depth 6: {eagle_seconds * 1e3:.2f} ms for {rows:.1f} rows; the head is random")
+    judged("That step over a plain one", eagle_seconds / seconds, ".2f", most=1.6)
+    counts = {"plain": dict(plain.engine.counts), "eagle3": dict(drafting.engine.counts)}
+    print(f"Counts: {counts}")
+    write_json(results, report | {"eagle3_step_seconds": eagle_seconds, "eagle3_rows": rows, "counts": counts})
+    if device.type == "cuda" and (refused := plain.engine.graphs.refused | drafting.engine.graphs.refused):
+        raise SystemExit(f"These ran without graphs: {refused}")
+
+
+def measure_baseline(config: dict[str, Any], device: torch.device, num_tokens: int, results: Path) -> None:
+    import transformers
+
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**config), dtype=torch.bfloat16)
+    prompt = torch.tensor([PROMPT], device=device)
+
+    def seconds_for(count: int) -> float:
+        synchronize(device)
+        started = perf_counter()
+        model.eval().generate(prompt, max_new_tokens=count, min_new_tokens=count, do_sample=False, pad_token_id=0)
+        synchronize(device)
+        return perf_counter() - started
+
+    seconds_for(4)
+    steps = [(seconds_for(1 + num_tokens) - seconds_for(1)) / num_tokens for _ in range(NUM_ROUNDS)]
+    seconds, report = statistics.median(steps), read_optional_json(results, "remove it")
+    print(f"Transformers {transformers.__version__}, generate: {1 / seconds:.1f} tokens/s")
+    if "plain_step_seconds" in report:
+        judged("Our plain decoding over that", seconds / report["plain_step_seconds"], ".2f", least=1)
+    write_json(results, report | {"transformers_step_seconds": seconds})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stage", choices=("engine", "baseline"))
+    parser.add_argument("results", type=Path, help="a JSON file, which the baseline adds to")
+    parser.add_argument("--tiny", action="store_true", help="on the CPU with a tiny model, whose figures mean nothing")
+    options = parser.parse_args()
+    config, num_tokens = (LLAMA_8B | TINY, 12) if options.tiny else (LLAMA_8B, 128)
+    try:
+        device = choose_device("cpu" if options.tiny else "cuda")
+    except ValueError as error:
+        parser.error(str(error))
+    torch.manual_seed(0)
+    if options.stage == "engine":
+        options.results.unlink(missing_ok=True)
+        measure_engine(config, device, num_tokens, options.results)
+    else:
+        measure_baseline(config, device, num_tokens // 2, options.results)
+
+
+if __name__ == "__main__":
+    main()
