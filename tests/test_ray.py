@@ -110,7 +110,7 @@ def shared_cluster():
         from ray.cluster_utils import Cluster
 
         cluster = Cluster(enable_token_auth=False)
-        settings = {"enable_metrics_collection": False, "prestart_worker_first_driver": False}
+        settings = connection.SETTINGS | {"prestart_worker_first_driver": False}
         try:
             with connection.private_start():
                 cluster.add_node(no_monitor=True, _system_config=settings, **connection.NODE_OPTIONS)
@@ -122,7 +122,8 @@ def shared_cluster():
 @pytest.fixture
 def cluster(shared_cluster):
     if not shared_cluster.worker_nodes:
-        shared_cluster.add_node(**connection.NODE_OPTIONS)
+        with connection.private_start():
+            shared_cluster.add_node(**connection.NODE_OPTIONS)
     return shared_cluster
 
 

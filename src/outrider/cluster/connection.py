@@ -6,7 +6,7 @@ import secrets
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
@@ -23,6 +23,8 @@ ENVIRONMENT = {
 }
 # A node that finds TPUs asks the cloud's metadata service about them.
 NODE_OPTIONS: dict[str, Any] = {"include_dashboard": False, "resources": {"TPU": 0}}
+# Nothing would read the metrics, and Ray's workers would by default give way to every other process.
+SETTINGS = {"enable_metrics_collection": False, "worker_niceness": 0}
 
 _CONNECT_SECONDS = 10
 
@@ -59,13 +61,13 @@ def connect(address: str, num_local_cpus: int) -> Iterator[None]:
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     import ray
 
-    # Workers' output would land among the answers on standard output.
+    # Workers' output, and notices of lost nodes, would land among the answers on standard output.
+    ray._private.worker._worker_logs_enabled = False
     quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
     try:
         with private_start():
             if address == LOCAL:
-                settings = {"enable_metrics_collection": False}
-                ray.init(LOCAL, num_cpus=num_local_cpus, _system_config=settings, **NODE_OPTIONS, **quiet)
+                _start(num_local_cpus, quiet)
             else:
                 _join(address, quiet)
         yield
@@ -75,24 +77,36 @@ def connect(address: str, num_local_cpus: int) -> Iterator[None]:
 
 @contextmanager
 def private_start() -> Iterator[None]:
-    """A head node that starts in this block is on loopback, and has no API server.
+    """A node that starts in this block is on loopback, and runs no part of the dashboard that it can do without.
 
-    That process runs even without the dashboard, and probes the clouds' metadata addresses even with usage reporting
-    off. Ray has no setting for either. If it renames what is replaced here, this fails and nothing starts.
+    Ray has no settings for this. If it renames what is replaced here, this fails and nothing starts.
     """
-    from ray._private import ray_constants
-    from ray._private.node import Node
+    from ray._private import node, ray_constants, utils
 
-    before = Node.start_api_server, ray_constants.ENABLE_RAY_CLUSTER
+    def skip(head: Any, **options: object) -> None:
+        head._webui_url = ""
 
-    def skip(node: Any, **options: object) -> None:
-        node._webui_url = ""
-
-    Node.start_api_server, ray_constants.ENABLE_RAY_CLUSTER = skip, False
-    try:
+    changes = (
+        (ray_constants, "ENABLE_RAY_CLUSTER", False),  # in case Ray was imported before ENVIRONMENT was set
+        # It runs even without the dashboard, and probes the clouds' metadata addresses even with usage reporting off.
+        (node.Node, "start_api_server", skip),
+        # The node's agent then runs as in a minimal install, with no servers and no polling of the machine.
+        (utils, "get_dashboard_dependency_error", ImportError),
+    )
+    with ExitStack() as stack:
+        for owner, name, value in changes:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
         yield
-    finally:
-        Node.start_api_server, ray_constants.ENABLE_RAY_CLUSTER = before
+
+
+def _start(num_cpus: int, options: dict[str, Any]) -> None:
+    import ray
+
+    try:
+        ray.init(LOCAL, num_cpus=num_cpus, _system_config=dict(SETTINGS), **NODE_OPTIONS, **options)
+    except Exception as error:  # Ray's time-outs have no narrower type
+        raise OSError(f"a local Ray cluster did not start, as can happen on a very busy machine: {error}") from None
 
 
 def _join(address: str, options: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """A job's rows as a Ray Data run over a pool of engines."""
 
+import gc
 import logging
 import warnings
 from collections.abc import Generator, Iterator, Mapping
@@ -55,6 +56,7 @@ class Pool:
                 raise OSError(f"{num_fruitless} tries in a row finished no row: {self._fault}")
             if missing:
                 _log.warning("%s; trying %d of the rows again", self._fault, len(missing))
+                gc.collect()  # the old engines keep their CPUs and GPUs for as long as anything refers to them
 
     def _read(self, reply: Reply) -> dict[int, Any]:
         if reply.refusal:

@@ -5,7 +5,7 @@ import sys
 import threading
 from concurrent.futures import Future
 
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from outrider.cluster.recipe import Recipe
 from outrider.server.app import create_app
@@ -23,7 +23,13 @@ class Replica:
         self._on_loopback = on_loopback
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return create_app(self._service, on_loopback=self._on_loopback)
+        app = create_app(self._service, on_loopback=self._on_loopback)
+
+        async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+            # Serve also sends lifespan events, which have no headers for the guards to check.
+            await (app.router if scope["type"] == "lifespan" else app)(scope, receive, send)
+
+        return answer
 
     async def check_health(self) -> None:
         self._service.driver.check_alive()

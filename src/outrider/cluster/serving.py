@@ -83,9 +83,11 @@ def running(application: Any, host: str, port: int) -> Iterator[None]:
             serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
             serve.run(application, name="outrider")
         except RuntimeError as error:
-            if refusal := re.search(r"an engine cannot start.*", str(error)):
-                raise ValueError(refusal[0]) from None
-            raise OSError(f"Ray Serve cannot start: {error}") from None
+            states = [one for app in serve.status().applications.values() for one in app.deployments.values()]
+            cause = "\n".join(state.message for state in states).strip() or str(error)
+            if refusal := re.search(r"ValueError: (an engine cannot start.*)", cause):
+                raise ValueError(refusal[1]) from None
+            raise OSError(f"Ray Serve cannot start: {cause}") from None
         yield
     finally:
         serve.shutdown()
