@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from scripted import (
     BUSH,
+    FEW,
     Chain,
     Draw,
     Random,
@@ -20,7 +21,7 @@ from scripted import (
     token_ids,
     total,
 )
-from test_learned_drafters import paths_of
+from test_learned_drafters import assert_as_if_cold, paths_of
 from test_mtp import with_mtp
 from tiny import make_model
 from tiny_heads import make_head
@@ -258,6 +259,16 @@ def test_requests_that_need_the_host_or_end_in_mid_path_share_a_batch_with_the_o
         assert (ours.token_ids, ours.text, ours.finish_reason) == (theirs.token_ids, theirs.text, theirs.finish_reason)
     assert total(results, "num_accepted_tokens") > 0
     assert engine.counts["host_acceptances"] and engine.counts["device_acceptances"] and engine.counts["graph_passes"]
+
+
+def test_the_host_takes_over_a_heads_state_when_only_a_steered_request_is_left(target, heads, plain):
+    llm, engine = on_device(target, drafter=heads["eagle3"], speculative_token_tree=BUSH)
+    params = [greedy(5), greedy(16, **FEW)]
+    with draft_logits() as rows:
+        results = llm.generate(PROMPTS[1:], params)
+    assert token_ids(results) == token_ids(plain.generate(PROMPTS[1:], params))
+    assert engine.counts["device_drafts"] and engine.counts["host_drafts"]
+    assert_as_if_cold(rows, target, heads["eagle3"])
 
 
 def test_a_head_drafts_the_same_after_resting_preemption_and_prefix_hits(target, heads, plain, monkeypatch):

@@ -102,7 +102,9 @@ class Growing(Drafter):
         return self  # as an attribute it would be a cycle, which would keep the device's memory after closing
 
     def takes(self, requests: Sequence[RequestView]) -> bool:
-        return all(request.images is None for request in requests)
+        """The device knows nothing of what steers an answer, so where most are steered, the host drafts better."""
+        steered = sum(bool(r.params.allowed_token_ids or r.params.logit_bias or r.constraint) for r in requests)
+        return 2 * steered <= len(requests) and all(request.images is None for request in requests)
 
     def seed(self, requests: Sequence[RequestView], budget: Budget, cache: Cache) -> list[Tree]:
         self._proposer, self._unseeded = self._matching, set()

@@ -131,7 +131,7 @@ class DeviceEngine(Engine):
         reaches = {item: reach for item in drafted if (reach := grower.reach(item.request)) > 0}
         if not reaches or (size := self._size(grower, growth.budget, drafted, list(reaches))) is None:
             return
-        items, seeds, depths, shape = [], [], [], growth.budget.shape
+        items, seeds, depths, shape = list[Work](), [], [], growth.budget.shape
         for item, reach in reaches.items():
             seed, depth = item.rows, min(reach, size.depth)
             wanted = min(size.num_nodes if shape is None else sum(len(path) <= depth for path in shape), free_rows)
