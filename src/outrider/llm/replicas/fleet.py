@@ -23,7 +23,12 @@ class Fleet:
         count, size = options.data_parallel_size, options.tensor_parallel_size * options.pipeline_parallel_size
         # torchrun has no rank to spare for the front, which then shares rank 0 with the first replica.
         self._is_apart = torchrun.joined() is None
-        first_gpu = None if device.type != "cuda" else device.index if self._is_apart else 0
+        first_gpu = device.index if device.type == "cuda" else None
+        if first_gpu and not self._is_apart:
+            raise ValueError(
+                f"device is {options.device!r}, but each of torchrun's ranks takes the GPU of its LOCAL_RANK; "
+                "use device 'cuda', and choose the GPUs with CUDA_VISIBLE_DEVICES"
+            )
         if self._is_apart and first_gpu is not None and first_gpu + count * size > torch.cuda.device_count():
             raise ValueError(
                 f"data_parallel_size {count} needs {count * size} GPUs from cuda:{first_gpu} on, but torch sees "

@@ -26,13 +26,15 @@ _QUIET_SECONDS = 0.25  # the longest that a run goes without yielding, so that i
 
 class Front(Runner):
     def __init__(self, options: EngineOptions) -> None:
-        self._is_loaded = False
+        self._is_loaded = self._is_closed = False
         self._warnings: set[str] = set()
         self._end: Callable[[], object] = lambda: None
         with self._starting():
             super().__init__(options)
 
     def load(self, progress: Progress = lambda done, total: None) -> None:
+        if self._is_closed:
+            super().check_open()
         with self._starting():
             self.checkpoint.fetch_weights()  # once, and not by each replica
             for link in self.dispatcher.links:
@@ -57,7 +59,7 @@ class Front(Runner):
             raise fault.error()
 
     def close(self) -> None:
-        self._is_loaded = False
+        self._is_loaded, self._is_closed = False, True
         self._end()
 
     def run(
