@@ -97,6 +97,12 @@ def test_engine_values_are_normalised():
         ({"device": "tpu"}, "device must be"),
         ({"model_impl": "vllm"}, "model_impl.*transformers"),
         ({"pipeline_parallel_size": 0}, "pipeline_parallel_size"),
+        ({"draft_tensor_parallel_size": 2}, "1 or the tensor_parallel_size"),
+        ({"speculative_config": {"method": "mtp", "draft_tensor_parallel_size": 2}}, "1 or the tensor_parallel_size"),
+        (
+            {"speculative_config": {"method": "mtp", "draft_tensor_parallel_size": 2}, "draft_tensor_parallel_size": 1},
+            "differs from that in speculative_config",
+        ),
         ({"max_num_seqs": 0}, "max_num_seqs"),
         ({"kv_cache_memory_bytes": "1G"}, "kv_cache_memory_bytes"),
         ({"drafter": []}, "drafter must be"),
@@ -161,6 +167,11 @@ def test_drafters_and_shapes():
 def test_vllm_configs_are_translated(config, expected, caplog):
     assert speculation(speculative_config=config) == expected
     assert not caplog.records
+
+
+def test_the_drafters_tensor_size_is_read_from_a_vllm_config(caplog):
+    config = {"method": "mtp", "draft_tensor_parallel_size": 1}
+    assert EngineOptions("m", tensor_parallel_size=2, speculative_config=config).draft_size == 1 and not caplog.records
 
 
 def test_idle_vllm_keys_share_one_warning(caplog):

@@ -4,7 +4,9 @@ import os
 import signal
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from datetime import timedelta
+from itertools import pairwise
 from time import sleep
 from types import SimpleNamespace
 
@@ -30,6 +32,7 @@ from tiny_heads import make_head
 from outrider import LLM, SamplingParams
 from outrider.batch import Batch, Tree
 from outrider.llm.shards import rank
+from outrider.llm.shards import runner as runner_module
 from outrider.models.blueprint import NativeBlueprint
 from outrider.models.cut import Cut
 from outrider.models.spec import DecoderSpec
@@ -176,6 +179,24 @@ def test_passes_overlap_and_an_abort_waits_for_its_own(setups):
         assert request is aborted or request.num_generated == 16
 
 
+def test_a_pass_is_charged_for_all_stages_to_the_planner_that_sized_it(setups, monkeypatch):
+    llm, calls = drafting(setups("pipeline").many, ["lookup"]), []
+    link = llm._runner._link
+    finish = link.finish
+    monkeypatch.setattr(link, "finish", lambda *arguments: (finish(*arguments)[0], 1e4))
+    for planner in llm._runner.engine._planners:
+        for name in ("budget", "charge"):
+            real = getattr(planner, name)
+            setattr(planner, name, lambda *given, real=real: calls.append((real, given)) or real(*given))
+    llm.generate(PROMPTS, greedy(12, **FEW))
+    assert all(given[1] >= 1e4 for real, given in calls if real.__name__ == "charge")
+    names = [(real.__self__, real.__name__) for real, _ in calls]
+    assert any(one[1] == other[1] == "budget" or one[0] is not other[0] for one, other in pairwise(names))
+    for planner in llm._runner.engine._planners:
+        own = [name for owner, name in names if owner is planner]
+        assert "budget" in own and ("budget", "budget") not in pairwise(own)
+
+
 @pytest.mark.parametrize("where", ["between collectives", "between commands"])
 def test_an_interrupt_leaves_the_ranks_in_step(setups, monkeypatch, where):
     setup = setups("both")
@@ -285,6 +306,20 @@ def test_a_bad_split_is_refused_before_any_worker_starts(tmp_path, monkeypatch, 
     head = make_head(tmp_path / "head", "eagle", folder, num_attention_heads=3, num_key_value_heads=3)
     with pytest.raises(ValueError, match=message):
         LLM(folder, drafter=head, **options)
+
+
+def test_a_worker_that_cannot_load_stops_the_start_with_its_reason(tmp_path, monkeypatch):
+    folder, launched, real = make_model(tmp_path), [], runner_module.launch
+
+    def launch(entry, orders, *arguments, **keywords):
+        elsewhere = orders._replace(options=replace(orders.options, model=tmp_path / "gone"))
+        launched.append(real(entry, elsewhere, *arguments, **keywords))
+        return launched[0]
+
+    monkeypatch.setattr(runner_module, "launch", launch)
+    with pytest.raises(ValueError, match="gone' is neither a folder"):
+        LLM(folder, tensor_parallel_size=2)
+    assert not psutil.pid_exists(launched[0].processes[0].pid)
 
 
 # These two end their workers, so they come last.

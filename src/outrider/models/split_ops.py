@@ -10,6 +10,7 @@ from torch import Tensor
 
 from outrider.ops import Norm, Ops, Weights
 from outrider.ops.interface import Tapes
+from outrider.ops.memory import lazy_zeros
 
 
 class Team(Protocol):
@@ -107,6 +108,13 @@ class SplitOps:
         table = self._tables[key] = Table(self, look_up, span, key)
         return table
 
+    def pack(
+        self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), gated: bool = False
+    ) -> Weights:
+        if self._ops.name != "sketch":
+            parts = [part if part.is_contiguous() else _copied(part) for part in parts]
+        return self._ops.pack(parts, weight_type, biases, gated)
+
     def linear(self, x: Tensor, weights: Weights, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
         if not isinstance(weights, Part):
             return self._ops.linear(x, weights, norm, add_to)
@@ -139,6 +147,11 @@ class SplitOps:
             return self._team.gather(self._ops.linear(x, found.own), found.widths)
         own = (x - found.span.start).clamp_(0, len(found.span) - 1)
         return self.sum(found.look_up(own).masked_fill_((own + found.span.start != x)[:, None], 0))
+
+
+def _copied(columns: Tensor) -> Tensor:
+    """Outside the heap, which would keep about one such copy for each layer."""
+    return lazy_zeros(columns.nbytes, huge_pages=False).view(columns.dtype).view(columns.shape).copy_(columns)
 
 
 def _fields(own: Weights, num_outputs: int) -> tuple[Tensor, None, str, int, int, bool]:

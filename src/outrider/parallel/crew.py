@@ -60,7 +60,9 @@ class Crew:
         self._failure: Exception | None = None
         self._num_meetings = 0
         self._closed = threading.Event()
-        self._end = weakref.finalize(self, _end, os.getpid(), self.processes, None if rank else folder)
+        self._ending = threading.RLock()  # a file store waits for ever for a file that has been removed
+        self._owner = os.getpid()
+        self._end = weakref.finalize(self, _end, self._owner, self._closed, self.processes, None if rank else folder)
 
     @property
     def is_closed(self) -> bool:
@@ -78,12 +80,14 @@ class Crew:
         if self.rank:
             self._store.set(keys[self.rank - 1], "")
             return
-        while keys and not self._store.check(keys):
+        while keys and not self._holds(keys):
             self.check()
             sleep(_POLL_SECONDS)
 
     def group(self, name: str, ranks: Sequence[int], device: torch.device = CPU) -> Group:
         """Called by just those ranks, in the same order of names."""
+        if not self.rank:
+            self.check()
         explain = weakref.WeakMethod(self._explain)  # a crew that is dropped ends its workers at once
         group = Group(
             dist.PrefixStore(name, self._store),
@@ -108,8 +112,8 @@ class Crew:
     def failure_of(self, rank: int) -> Exception | None:
         """Why a worker has ended, if it has. One that refused its input gives that ValueError."""
         status = self.processes[rank - 1].poll() if self.processes else None
-        with suppress(RuntimeError):  # the store may be gone
-            if self._store.check([f"error/{rank}"]):
+        with self._ending, suppress(RuntimeError):  # torchrun's store may be gone
+            if self._holds([f"error/{rank}"]):
                 kind, _, message = self._store.get(f"error/{rank}").decode().partition(": ")
                 if kind == "ValueError":
                     return ValueError(message)
@@ -138,10 +142,9 @@ class Crew:
 
     def close(self) -> None:
         """Kill the local workers and wait for them. Under torchrun, they leave the job as its groups close."""
-        self._closed.set()
-        self._end()
-        for group in self._groups:
-            group.close()
+        with self._ending:
+            self._stop()
+            self._end()
 
     def work(self, job: Job) -> bool:
         """Run a worker's job, and tell the leader if it fails. Losing another rank is that rank's failure."""
@@ -157,6 +160,17 @@ class Crew:
             self._store.set(f"error/{self.rank}", f"{kind}: {error}")
             return False
         return True
+
+    def _holds(self, keys: list[str]) -> bool:
+        with self._ending:
+            return self._end.alive and self._store.check(keys)
+
+    def _stop(self) -> None:
+        """The store stays, since the leader's own thread may be using it."""
+        with self._ending:
+            _end(self._owner, self._closed, self.processes, None)
+            for group in self._groups:
+                group.close()
 
     def _explain(self, error: Exception) -> Exception:
         if "Timed out" in str(error):
@@ -184,14 +198,15 @@ def _timeout() -> timedelta:
 
 def _watch(crew: "weakref.ref[Crew]", closed: threading.Event, processes: Sequence[subprocess.Popen[bytes]]) -> None:
     while not closed.wait(_WATCH_SECONDS):
-        if any(process.poll() is not None for process in processes):
+        if any(process.poll() is not None for process in processes) and not closed.is_set():
             if (alive := crew()) is not None:
                 alive._failure = alive._failure or alive._explain(RuntimeError("it has left"))
-                alive.close()
+                alive._stop()
             return
 
 
-def _end(owner: int, processes: Sequence[subprocess.Popen[bytes]], folder: str | None) -> None:
+def _end(owner: int, closed: threading.Event, processes: Sequence[subprocess.Popen[bytes]], folder: str | None) -> None:
+    closed.set()  # first, since a watcher that calls into torch while Python exits aborts the process
     if os.getpid() != owner:  # a fork of the leader
         return
     for process in processes:

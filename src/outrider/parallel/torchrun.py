@@ -87,7 +87,7 @@ class _Ranks:
 
     def _crew(self, place: str, rank: int, size: int, stride: int) -> Crew:
         # A connection of its own, since one that waits for a key holds up all its other users.
-        store = dist.PrefixStore(place, self._store.clone())
+        store = dist.PrefixStore(place, self._store.clone())  # type: ignore[attr-defined]
         return Crew(store, rank, size, stride, None, loopback=self._is_one_machine)
 
 

@@ -90,7 +90,7 @@ class Link:
         return number
 
     def finish(self, number: int, taps: Taps | None) -> tuple[Tensor, float]:
-        return _delivered(*self._call(self._team, "finish", number), taps)
+        return _delivered(self._call(self._team, "finish", number), taps)
 
     def forget(self, number: int) -> None:
         with suppress(LostRankError):
@@ -102,7 +102,7 @@ class Link:
                 return self.finish(self.start(model(), batch, cache, taps), taps)[0]
         self._adopt_cache(cache, model())
         result = self._call(self._team, "forward", model(), batch, cache, taps.layers if taps else ())
-        return _delivered(*result, taps)[0]
+        return _delivered(result, taps)[0]
 
     def _run_head(self, head: Callable[[], Any], method: int, *arguments: Any) -> Tensor | None:
         self._adopt_cache(arguments[-1], head())
@@ -202,7 +202,8 @@ def _stopped(error: BaseException) -> str:
     return f"the engine has stopped, because {cause}; start it again"
 
 
-def _delivered(hidden: Tensor, states: Tensor, seconds: float, taps: Taps | None) -> tuple[Tensor, float]:
+def _delivered(result: tuple[Tensor, Tensor, float], taps: Taps | None) -> tuple[Tensor, float]:
+    hidden, states, seconds = result
     if taps is not None:
         with torch.inference_mode():
             taps.states[: len(hidden)] = states.transpose(0, 1)

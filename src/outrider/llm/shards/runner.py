@@ -139,7 +139,9 @@ class ShardedRunner(Runner):
     def _make_drafter(self, model: Model, ops: Ops) -> Drafter | None:
         assert self._link is not None
         plan = self._divider.divided(self.drafters, self._link.load_drafter)
-        return plan.build(ops, model, self.tokenizer, self._memory.num_pages)
+        drafter = plan.build(ops, model, self.tokenizer, self._memory.num_pages)
+        self._link.check()  # doing without MTP layers that cannot be loaded is no remedy if a worker fell over them
+        return drafter
 
     def _make_engine(
         self, model: Model, ops: Ops, cache: Cache, scheduler: Scheduler, drafter: Drafter | None

@@ -14,7 +14,7 @@ from outrider.llm.shards.drafters import part_of
 from outrider.llm.shards.rank import COMMANDS, FRAME_WORDS, TARGET, Rank, cut_of
 from outrider.models.blueprint import open_model
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.draft_source import ModelSource, open_drafter, open_mtp
+from outrider.models.draft_source import ModelSource, Source, open_drafter, open_mtp
 from outrider.ops import select_ops
 from outrider.ops.devices import LOADING, choose_device, using
 from outrider.parallel import Crew, wire
@@ -73,6 +73,7 @@ class _Worker:
 
     def load_drafter(self, handle: int, which: wire.Pickled) -> None:
         (name, weight_type), options = which.value, self._options
+        source: Source | None
         if name == "mtp":
             source = open_mtp(self._whole, required=True)
         else:
