@@ -80,7 +80,8 @@ def check_api(client, reply):
     assert "".join(pieces) == reply and len(pieces) > 3
 
 
-def test_a_local_cluster_is_private_and_leaves_nothing(model, reply, tmp_path):
+def test_a_local_cluster_is_private_and_leaves_nothing(model, reply, tmp_path, monkeypatch):
+    monkeypatch.setattr("serving.PATIENCE", 400)  # a cluster, Serve and an engine start one after another
     with serving(model, tmp_path, "--ray", "local", "--drafter", "ngram", key="secret", scripted=False) as server:
         check_api(server.client, reply)
         processes = psutil.Process(server.process.pid).children(recursive=True)
@@ -113,7 +114,7 @@ def shared_cluster():
         settings = connection.SETTINGS | {"prestart_worker_first_driver": False}
         try:
             with connection.private_start():
-                cluster.add_node(no_monitor=True, _system_config=settings, **connection.NODE_OPTIONS)
+                cluster.add_node(_system_config=settings, **connection.NODE_OPTIONS)
             yield cluster
         finally:
             cluster.shutdown()

@@ -77,21 +77,22 @@ def connect(address: str, num_local_cpus: int) -> Iterator[None]:
 
 @contextmanager
 def private_start() -> Iterator[None]:
-    """A node that starts in this block is on loopback, and runs no part of the dashboard that it can do without.
+    """A node that starts in this block is on loopback, and has no API server and no monitors.
 
     Ray has no settings for this. If it renames what is replaced here, this fails and nothing starts.
     """
-    from ray._private import node, ray_constants, utils
+    from ray._private import node, ray_constants
 
-    def skip(head: Any, **options: object) -> None:
-        head._webui_url = ""
+    def skip(started: Any, **options: object) -> None:
+        started._webui_url = ""
 
     changes = (
         (ray_constants, "ENABLE_RAY_CLUSTER", False),  # in case Ray was imported before ENVIRONMENT was set
         # It runs even without the dashboard, and probes the clouds' metadata addresses even with usage reporting off.
         (node.Node, "start_api_server", skip),
-        # The node's agent then runs as in a minimal install, with no servers and no polling of the machine.
-        (utils, "get_dashboard_dependency_error", ImportError),
+        # These would poll on the engines' cores, for an autoscaler and for output that nobody reads.
+        (node.Node, "start_monitor", skip),
+        (node.Node, "start_log_monitor", skip),
     )
     with ExitStack() as stack:
         for owner, name, value in changes:
