@@ -40,7 +40,7 @@ TINY = {
     "vocab_size": 400,
     "hidden_size": 64,
     "intermediate_size": 96,
-    "num_hidden_layers": 6,
+    "num_hidden_layers": 4,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
@@ -83,7 +83,7 @@ def open_runner(root: Path, config: dict[str, Any], device: torch.device) -> Run
     own = {
         "num_hidden_layers": 1,
         "draft_vocab_size": size,
-        "eagle_aux_hidden_state_layer_ids": [2, depth // 2, depth - 1],
+        "eagle_aux_hidden_state_layer_ids": [1, depth // 2, depth - 1],
     }
     shapes = eagle3_design(config | own, (), spec).shapes | {"lm_head.weight": (size, spec.hidden_size), "d2t": (size,)}
     head = RandomCheckpoint(root / "head", config | own, shapes, device)

@@ -79,7 +79,7 @@ def commands(stage: str, options: argparse.Namespace) -> list[list[object]]:
     if stage == "tests":
         files = [ROOT / "tests" / name for name in GPU_TESTS]
         parallel = util.find_spec("xdist") or (site / "xdist").is_dir()
-        workers = ["-n", min(os.cpu_count() or 1, 8)] if parallel and not options.tiny else []
+        workers = ["-p", "xdist", "-n", min(os.cpu_count() or 1, 8)] if parallel and not options.tiny else []
         chosen = ["-k", "any_thread"] if options.tiny else []
         return [
             [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *workers, *chosen, *files]
@@ -108,6 +108,7 @@ def main() -> int:
     options.work.mkdir(parents=True, exist_ok=True)
     environment = {name: value for name, value in os.environ.items() if name not in ("OUTRIDER_OPS", "OUTRIDER_ISA")}
     environment |= {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1", "OUTRIDER_CACHE": str(options.work / "cache")}
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # the machine's own plugins could fail, or only slow the start
     environment.setdefault("OMP_NUM_THREADS", "2")
     for name, folders in (("PYTHONPATH", ("package", "site")), ("PATH", ("site/bin",))):
         paths = [*(str(options.work / folder) for folder in folders), os.environ.get(name)]

@@ -61,7 +61,7 @@ class Runner:
         if shape.stateful:
             _check_options_for_chains(options)
         self.drafters = self._plan_drafters()
-        _check_options_for_device(options, self.device, blueprint)
+        _check_batch_invariance(options, blueprint)
         self._num_engines, self._drafter_bytes, self._free_before = 1, self.drafters.weight_bytes, 0
         self._needs, self._memory = self._memory_needs(), self._plan_memory()
         if self.device.type != "cuda":
@@ -110,7 +110,15 @@ class Runner:
         return other
 
     def _choose_device(self) -> torch.device:
-        return choose_device(self.options.device)
+        options, device = self.options, choose_device(self.options.device)
+        if options.gpu_memory_utilization is not None and device.type == "cpu":
+            if options.device == "cpu":
+                raise ValueError(
+                    "gpu_memory_utilization is for a GPU, but device is 'cpu'; "
+                    "leave it out, or use kv_cache_memory_bytes"
+                )
+            _log.warning("this run is on the CPU, where gpu_memory_utilization does nothing; see kv_cache_memory_bytes")
+        return device
 
     def _open_blueprint(self) -> Blueprint:
         options, trusted = self.options, self.options.trust_remote_code
@@ -208,8 +216,8 @@ class Runner:
             self._engine = self._make_engine(model, ops, self._make_cache(ops), scheduler, drafter)
 
     def _queues_steps(self, ops: Ops) -> bool:
-        """Whether to use the device's own engine, which is put together without the `_make` steps but the scheduler."""
-        return runs_on_device(ops)
+        """Whether to use the device's own engine. It cannot span ranks, which are told of each pass by the host."""
+        return self.options.tensor_parallel_size * self.options.pipeline_parallel_size == 1 and runs_on_device(ops)
 
     def _make_drafter(self, model: Model, ops: Ops) -> Drafter | None:
         return self.drafters.build(ops, model, self.tokenizer, self._memory.num_pages)
@@ -320,13 +328,7 @@ class Runner:
             engine.add(request)
 
 
-def _check_options_for_device(options: EngineOptions, device: torch.device, blueprint: Blueprint) -> None:
-    if options.gpu_memory_utilization is not None and device.type == "cpu":
-        if options.device == "cpu":
-            raise ValueError(
-                "gpu_memory_utilization is for a GPU, but device is 'cpu'; leave it out, or use kv_cache_memory_bytes"
-            )
-        _log.warning("this run is on the CPU, where gpu_memory_utilization does nothing; see kv_cache_memory_bytes")
+def _check_batch_invariance(options: EngineOptions, blueprint: Blueprint) -> None:
     if options.batch_invariant and named_back_end()[0] == "reference":
         raise ValueError("batch_invariant needs our kernels, but OUTRIDER_OPS is 'reference'; unset it")
     if options.batch_invariant and not isinstance(blueprint, NativeBlueprint):

@@ -34,6 +34,8 @@ class Machine:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._peak_before = _peak_rss()
+        # A GPU's buffers all exist by now, and those for measuring its bandwidth do not.
+        self._gpu_peak = torch.cuda.max_memory_reserved(runner.device) if runner.device.type == "cuda" else None
         self._speeds: list[float] = []
         size = _buffer_bytes() if isinstance(runner.engine.ops, CpuOps) else 0
         # Written, because untouched pages are all one page of zeros, which stays in the cache.
@@ -69,7 +71,7 @@ class Machine:
             "kernels": runner.engine.ops.name,
             "memory_bytes_per_second": self.bandwidth,
             "peak_rss_bytes": max(self._peak_before, _peak_rss() - self._buffer.nbytes),
-            "peak_gpu_bytes": torch.cuda.max_memory_reserved(runner.device) if on_gpu else None,
+            "peak_gpu_bytes": self._gpu_peak,
         }
 
 
