@@ -18,7 +18,7 @@ from outrider.jobs.check.evidence import paired, unpaired
 from outrider.jobs.check.replay import Replay, Text
 from outrider.jobs.check.speed import recommend
 from outrider.models.decoder import Decoder
-from outrider.models.heads.parts import Head, rms_norm
+from outrider.models.heads.parts import Head
 from outrider.results import CompletionOutput, Metrics, Step
 
 PROMPTS = ["Name a river.", "What is the time?", "Count to ten for me", "Why is it so?"]
@@ -68,7 +68,7 @@ def fit_head(folder, target, kind="eagle3", vocabulary=SCATTERED, raw=False):
         prompt, answer, seen = result.prompt_token_ids, result.outputs[0].token_ids, []
 
         def record(self, y, norm, seen=seen):
-            seen.append(rms_norm(y, norm))
+            seen.append(self._norm(y, norm))
             return real(self, y, norm)
 
         with pytest.MonkeyPatch.context() as patch:

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from simulated_gpu import simulated_gpu
 from tiny import make_model
 from tiny_heads import make_head
 
@@ -437,7 +438,7 @@ def test_an_overfitted_head_is_accepted_in_another_process_as_predicted(model, r
 
     monkeypatch.setattr(Trainer, "evaluate", on_training_samples)
     recipe = {"num_answers": 9, "temperature": 0, "max_tokens": 16, "batch_tokens": 128, "depth": 4}
-    report, _ = train(runner, tmp_path / "head", steps=60, recipe=recipe | {"learning_rate": 0.02})
+    report, _ = train(runner, tmp_path / "head", steps=100, recipe=recipe | {"learning_rate": 0.02})
     predicted = report["training"]["curve"][-1]["tokens_per_step"]
     script = """
 import json, sys
@@ -490,18 +491,54 @@ def test_each_process_takes_its_own_gpu(monkeypatch):
         placed("cuda:0")
 
 
+def test_target_and_head_share_a_simulated_gpu(model, tmp_path, monkeypatch):
+    step, seen = Trainer.step, set()
+
+    def watched(trainer, fraction):
+        seen.add((str(trainer.student.device), str(trainer.student.target.embedding.device)))
+        step(trainer, fraction)
+
+    monkeypatch.setattr(Trainer, "step", watched)
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    recipe = json.dumps(SMALL | {"num_answers": 3, "max_tokens": 4})
+    flags = ["--output", tmp_path, "--steps", 2, "--recipe", recipe, "--raw", "--disk-budget", 0, "--no-speed"]
+    flags += ["--device", "cuda", "--enforce-eager"]  # graphs cannot be simulated
+    with simulated_gpu(2**32):
+        assert command(model, *flags) == 0
+        assert command(model, *flags) == 0  # which restores the state
+    assert seen == {("cuda:0", "cuda:0")} and torch.get_float32_matmul_precision() == "highest"
+
+
+def test_a_new_head_favours_copies_before_it_has_learned_anything(tmp_path):
+    runner = load(make_model(tmp_path / "model", hidden_size=256, num_hidden_layers=3))
+    texts = [random.Random(seed).sample(range(3, 320), 30) for seed in range(36)]
+    samples = [Sample.of(str(seed), text * 2, [(33, 60)], "given") for seed, text in enumerate(texts)]
+    features = FeatureCache(tmp_path / "features", runner, (0, 3), 8, 1e9, 1)
+
+    def lift_of_the_copy(attention_init):
+        recipe = Recipe(attention_init=attention_init, taps=(0, 3), head_dim=64).sized(256, 0)
+        design, states = initial.new_design(recipe, runner.spec), features.get(samples[0]).states.float()
+        seen = ((torch.from_numpy(one.tokens).long(), features.get(one).states) for one in samples[:32])
+        weights = initial.new_weights(design, recipe, runner, None, states, seen, 0)
+        pack = Pack(samples[32:], [features.get(one) for one in samples[32:]], CPU)
+        [level] = unroll(initial.make_student(design, weights, None, recipe, runner), pack, 1)
+        return level.logits.gather(1, pack.tokens[level.places + 2, None]).mean() / level.logits.std()
+
+    assert lift_of_the_copy("copy") > 0.5 and abs(lift_of_the_copy("self")) < 0.25
+
+
 def test_fine_tuning_a_head_without_a_final_norm_adds_none(model, runner, tmp_path):
     head = make_head(tmp_path / "head", "eagle3", model, architectures=["LlamaForCausalLMEagle3"], norm_output=False)
     tensors = load_file(head / "model.safetensors")
     save_file({name.replace("layers.0", "midlayer"): one for name, one in tensors.items()}, head / "model.safetensors")
-    train(runner, tmp_path / "out", start_from=str(head), recipe={"vocab_size": None, "head_dim": 64})
+    train(runner, tmp_path / "out", start_from=str(head), recipe={"vocab_size": None, "head_dim": 128})
     before, after = (open_eagle3(str(folder), runner.blueprint)[1] for folder in (head, tmp_path / "out"))
     assert before.norm_before_head is after.norm_before_head is False and before.taps == after.taps
 
 
 def test_fine_tuning_keeps_shape_and_vocabulary(model, runner, tmp_path):
     head = make_head(tmp_path / "head", "eagle3", model, draft_vocab_size=100, norm_output=True)
-    train(runner, tmp_path / "out", start_from=str(head), recipe={"vocab_size": None, "head_dim": 64})
+    train(runner, tmp_path / "out", start_from=str(head), recipe={"vocab_size": None, "head_dim": 128})
     before, after = (load_file(folder / "model.safetensors") for folder in (head, tmp_path / "out"))
     assert before.keys() == after.keys() and torch.equal(before["d2t"], after["d2t"])
     assert (after["fc.weight"] - before["fc.weight"]).abs().max() < 0.03

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider.models.spec import DecoderSpec
-from outrider.ops import Weights
+from outrider.ops import Norm, Weights
 from outrider.ops.reference import ReferenceOps
 
 
@@ -62,6 +62,9 @@ class TrainingOps(ReferenceOps):
         data = parts[0] if len(parts) == 1 else torch.cat(list(parts))
         bias = torch.cat(list(biases)) if biases else None
         return Weights(data, bias, "float32", data.shape[1], len(data) // (1 + gated), gated)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return functional.rms_norm(x, x.shape[-1:], *norm)
 
     def rope_angles(self, positions: Tensor, frequencies: Tensor, factor: float) -> Tensor:
         return super().rope_angles(positions, frequencies.to(positions.device), factor)

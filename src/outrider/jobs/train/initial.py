@@ -1,11 +1,12 @@
 """A head's shape and first weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from outrider.jobs.train.copying import ROPE_THETA, gather_examples, set_to_copy
 from outrider.jobs.train.recipe import Recipe
 from outrider.jobs.train.store import Sample
 from outrider.jobs.train.student import INPUT_SCALES, Student
@@ -25,7 +26,7 @@ def new_design(recipe: Recipe, target: ModelSpec) -> Eagle3Design:
     depth, width = target.num_layers, target.hidden_size
     if not target.has_taps:
         raise ValueError("this model's layers have no stream for a head to read; use --method lookup")
-    taps = recipe.taps or sorted({max(depth // 2, 1), max(depth * 4 // 5, 1), depth})
+    taps = recipe.taps or sorted({min(2, depth), max(depth // 2, 1), depth})
     if taps[-1] > depth:
         raise ValueError(f"--recipe: taps has layer {taps[-1]}, but this model's ids run from 0 to {depth}; lower it")
     if width % (recipe.num_heads or 1):
@@ -39,6 +40,7 @@ def new_design(recipe: Recipe, target: ModelSpec) -> Eagle3Design:
         "head_dim": recipe.head_dim,
         "max_position_embeddings": target.max_positions,
         "eagle_aux_hidden_state_layer_ids": list(taps),
+        **({"rope_theta": ROPE_THETA} if recipe.attention_init == "copy" else {}),
         **dict.fromkeys(("norm_before_residual", "fc_norm", "norm_output"), recipe.normed),
         **({"layer_types": ["sliding_attention"], "sliding_window": recipe.window} if recipe.window else {}),
     }
@@ -59,9 +61,15 @@ def choose_vocabulary(samples: Sequence[Sample], size: int, vocab_size: int) -> 
 
 
 def new_weights(
-    design: Eagle3Design, recipe: Recipe, runner: Runner, token_ids: Tensor | None, states: Tensor, seed: int
+    design: Eagle3Design,
+    recipe: Recipe,
+    runner: Runner,
+    token_ids: Tensor | None,
+    states: Tensor,
+    texts: Iterable[tuple[Tensor, Tensor]],
+    seed: int,
 ) -> dict[str, Tensor]:
-    """`states` is some of the target's, [rows, taps, hidden]."""
+    """`states` is some of the target's, [rows, taps, hidden]. `texts` gives tokens with their states, as needed."""
     generator, decoder = torch.Generator().manual_seed(seed % 2**63), design.decoder
     width, attention = decoder.hidden_size, f"{design.prefixes[0]}.self_attn"
     weights = {
@@ -71,7 +79,7 @@ def new_weights(
     weights[INPUT_SCALES] = _input_scales(design, states)
     if recipe.fc_init == "identity":
         weights["fc.weight"].mul_(0.2)[:, -width:] += torch.eye(width)
-    if recipe.attention_init == "self":
+    if recipe.attention_init != "random":
         # The newest token reaches the stream only through attention. With queries like keys, a row attends to itself.
         keys = weights[f"{attention}.k_proj.weight"].unflatten(0, (decoder.num_kv_heads, -1))
         queries = keys.repeat_interleave(decoder.num_heads // decoder.num_kv_heads, 0)
@@ -86,6 +94,14 @@ def new_weights(
             normed = runner.engine.model.final_norm(last.to(runner.device)).float().cpu()
         signs = torch.where((normed * last).sum(0) < 0, -1, 1)
         weights["norm.weight"] = _CONFIDENCE * signs * normed.square().mean(0).sqrt()
+    if recipe.attention_init == "copy":
+
+        @torch.no_grad()
+        def embed(tokens: Tensor) -> Tensor:
+            return runner.engine.model.embed(tokens.to(runner.device)).float().cpu()
+
+        rows = torch.arange(len(weights[LM_HEAD])) if token_ids is None else token_ids
+        set_to_copy(weights, design, gather_examples(texts), rows, embed, generator)
     return weights
 
 

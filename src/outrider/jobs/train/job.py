@@ -172,7 +172,10 @@ class Job:
         else:
             design = initial.new_design(recipe, runner.spec)
             token_ids = initial.choose_vocabulary(corpus.training, recipe.vocab_size or 1, runner.spec.vocab_size)
-            weights = initial.new_weights(design, recipe, runner, token_ids, states, self._order.seed)
+            texts = ((torch.from_numpy(one.tokens).long(), features.get(one).states) for one in corpus.training)
+            # Eigenvectors can differ between machines, so the leader's serve all.
+            arguments = design, recipe, runner, token_ids, states, texts, self._order.seed
+            weights = self._ranks.agree(initial.new_weights(*arguments) if self._ranks.leads else {})
         return initial.make_student(design, weights, token_ids, recipe, runner)
 
     def _train(self, corpus: Corpus, features: FeatureCache, watcher: Watcher) -> dict[str, Any]:

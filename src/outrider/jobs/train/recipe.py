@@ -13,7 +13,7 @@ _CHOICES = {
     "optimizer": ("muon", "adamw"),
     "lm_head": ("frozen", "trained", "random"),
     "fc_init": ("identity", "random"),
-    "attention_init": ("self", "random"),
+    "attention_init": ("copy", "self", "random"),
 }
 _COUNTS = ("max_tokens", "depth", "head_dim", "muon_rows", "max_epochs")
 _OPTIONAL_COUNTS = ("num_answers", "vocab_size", "mlp_width", "num_heads", "num_kv_heads", "batch_tokens", "window")
@@ -38,12 +38,12 @@ class Recipe:
     mlp_width: int | None = None
     num_heads: int | None = None
     num_kv_heads: int | None = None
-    head_dim: int = 64
+    head_dim: int = 128
     window: int | None = None
     normed: bool = False
     lm_head: str = "frozen"
     fc_init: str = "identity"
-    attention_init: str = "self"
+    attention_init: str = "copy"
 
     loss: str = "lk"
     teacher_temperature: float = 0.7
@@ -97,7 +97,7 @@ class Recipe:
     def sized(self, width: int, num_tokens: int) -> Self:
         """With sizes for a target of this width, and this many tokens of answers. More text feeds a larger head."""
         tier = sum(num_tokens > bound for bound in (300_000, 5_000_000, 50_000_000))
-        wanted = max(round(width * (0.45, 0.45, 0.7, 1)[tier] / self.head_dim), 1)
+        wanted = max(round(width * (0.55, 0.55, 0.7, 1)[tier] / self.head_dim), 2)
         group = self.num_kv_heads or 1
         # Transformers refuses a number of heads that does not divide the width.
         counts = [count for count in range(group, width + 1, group) if width % count == 0] or [group]

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
-from torch.nn import functional
 
 from outrider.batch import Batch
 from outrider.cache import Cache
@@ -46,6 +45,9 @@ class Head:
     def _embed(self, batch: Batch) -> Tensor:
         return batch.embed_images(self._wiring.embed(batch.tokens))
 
+    def _norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._ops.norm(x.contiguous(), norm)
+
     def _angles(self, batch: Batch) -> Tensor:
         return self._ops.rope_angles(batch.positions, self._frequencies, self._wiring.rope.attention_factor)
 
@@ -66,7 +68,3 @@ class Head:
     def _logits(self, y: Tensor, norm: Norm | None) -> Tensor:
         logits = self._ops.linear(y, self._wiring.lm_head, norm)
         return logits if self._wiring.logit_scale == 1 else logits.mul_(self._wiring.logit_scale)
-
-
-def rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    return functional.rms_norm(x, x.shape[-1:], norm.gain, norm.eps)

@@ -9,7 +9,7 @@ from torch import Tensor
 from outrider.batch import Batch
 from outrider.cache import Cache
 from outrider.models.heads.design import Eagle3Design, EagleDesign
-from outrider.models.heads.parts import Head, Wiring, rms_norm
+from outrider.models.heads.parts import Head, Wiring
 from outrider.models.reader import WeightReader
 
 
@@ -82,18 +82,18 @@ class Eagle3Head(Head, StepHead):
         if not self._tap_norms:
             return self._ops.linear(joined, self._fc, self._joint_norm)
         if self._joint_norm is not None:
-            joined = rms_norm(joined, self._joint_norm)
-        parts = map(rms_norm, joined.chunk(len(self._tap_norms), dim=1), self._tap_norms)
+            joined = self._norm(joined, self._joint_norm)
+        parts = map(self._norm, joined.chunk(len(self._tap_norms), dim=1), self._tap_norms)
         return self._ops.linear(torch.cat(list(parts), dim=1), self._fc)
 
     def forward(self, batch: Batch, features: Tensor, cache: Cache) -> Tensor:
-        normed = rms_norm(features, self._feature_norm)
-        joined = torch.cat([rms_norm(self._embed(batch), self._token_norm), normed], dim=1)
-        stream = normed if self._norm_before_residual else features.clone()
-        return self._run_layers(stream.contiguous(), batch, cache, joined)
+        normed = self._norm(features, self._feature_norm)
+        joined = torch.cat([self._norm(self._embed(batch), self._token_norm), normed], dim=1)
+        stream = normed if self._norm_before_residual else features.clone(memory_format=torch.contiguous_format)
+        return self._run_layers(stream, batch, cache, joined)
 
     def feedback(self, y: Tensor) -> Tensor:
-        return y if self._feedback_norm is None else rms_norm(y, self._feedback_norm)
+        return y if self._feedback_norm is None else self._norm(y, self._feedback_norm)
 
     def logits(self, y: Tensor) -> Tensor:
         return self._logits(y, self._head_norm)
