@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
+from enum import StrEnum
 
 import pytest
 from scripted import (
@@ -100,6 +101,7 @@ def batch(llm):
         ({"choice": ["a <|im_start|> b"]}, r"a <\|im_start\|> b"),
         ({"regex": r"<\|im_end\|>[a-c]?<\|im_end\|>"}, r"<\|im_end\|>[a-c]?<\|im_end\|>"),
         ({"choice": ["", "a"]}, "a?"),
+        ({"choice": list(StrEnum("Unimportable", ["yes", "no"]))}, "yes|no"),
         ({"grammar": 'start: "(" start ")" | "x"'}, r"\(*x\)*"),
         ({"grammar": 'root ::= "n=" digit digit\ndigit ::= [0-9]'}, r"n=\d\d"),
         ({"json": '{"const": [1, {"a": 2}]}'}, r'\[1, ?\{"a": ?2\}\]'),

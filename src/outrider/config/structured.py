@@ -98,7 +98,12 @@ def _text(name: str, value: object) -> str | None:
         text.encode()
     except UnicodeEncodeError:
         raise ValueError(f"structured_outputs.{name} holds a lone surrogate; give valid Unicode") from None
-    return text
+    return _plain(text)
+
+
+def _plain(text: str) -> str:
+    """Not of a subclass such as an enum, which the process that tries grammars would have to import."""
+    return "".join(text)
 
 
 def _document(name: str, value: Any) -> str | None:
@@ -122,7 +127,7 @@ def _choices(value: object) -> tuple[str, ...] | None:
     if value is None:
         return None
     items = checks.items("structured_outputs.choice", value, "a list of strings")
-    strings = tuple(item for item in items if isinstance(item, str))
+    strings = tuple(_plain(item) for item in items if isinstance(item, str))
     if not items or len(strings) < len(items):
         raise checks.invalid("structured_outputs.choice", "a list of one or more strings", value)
     _text("choice", "|".join(strings))
