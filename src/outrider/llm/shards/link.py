@@ -104,7 +104,8 @@ class Link:
         result = self._call(self._team, "forward", model(), batch, cache, taps.layers if taps else ())
         return _delivered(result, taps)[0]
 
-    def _run_head(self, head: Callable[[], Any], method: int, *arguments: Any) -> Tensor | None:
+    def _run_head(self, head: Callable[[], Any], method: int, *given: Any, cache: Cache | None = None) -> Tensor | None:
+        arguments = given if cache is None else (*given, cache)
         self._adopt_cache(arguments[-1], head())
         return self._call(self._team, "run_head", head(), method, arguments)
 

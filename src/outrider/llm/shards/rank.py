@@ -24,7 +24,7 @@ COMMANDS = (
     *("forward", "start", "finish", "forget", "project", "look_up", "run_head", "commit", "settle", "release"),
     *("load_drafter", "add_cache", "add_images", "drop", "send_report", "stop"),
 )
-HEAD_METHODS = ("forward", "store_context", "draft")
+HEAD_METHODS = ("forward", "store_context")  # their last argument is the cache
 FRAME_WORDS = 1 << 14  # a longer command follows in a second message
 TARGET = 0  # its handle
 
