@@ -61,7 +61,7 @@ def test_a_pipeline_takes_mtp_and_images(tmp_path):
         torch.testing.assert_close(*states, atol=3e-4, rtol=1e-4)
 
 
-def test_recurrent_state_is_settled_and_released_on_every_rank(tmp_path):
+def test_a_model_with_recurrent_state_gives_one_processs_drafts(tmp_path):
     one, many = both(with_mtp(tmp_path, "qwen3_next")[0], LAYOUTS["tensor"], drafter="mtp")
     with many:
         assert_same_drafts(one, many, ["mtp"], SHAPES["chain"])
