@@ -101,7 +101,7 @@ def test_the_simulation_keeps_the_devices_apart():
 @pytest.mark.parametrize("kind", ["lookup", *KINDS, "model"])
 def test_drafters_draft_what_they_do_on_the_cpu(words, tmp_path, kind):
     if kind == "model":
-        drafter = make_model(tmp_path, "qwen3", seed=1, vocab_size=WORDS)
+        drafter = shutil.copytree(words, tmp_path / "twin")
     else:
         reduced = {"draft_vocab_size": WORDS - 2} if kind == "eagle3" else {}
         drafter = kind if kind == "lookup" else make_head(tmp_path, kind, words, **reduced)
@@ -110,7 +110,7 @@ def test_drafters_draft_what_they_do_on_the_cpu(words, tmp_path, kind):
     results, expected = on_both(
         words, lambda llm: llm.generate(prompts, params), drafter=drafter, speculative_token_tree=BUSH
     )
-    assert total(results, "num_accepted_tokens") > 0
+    assert total(results, "num_accepted_tokens") > (6 if kind == "model" else 0)
     if kind != "model":  # whose int8 rounds differently on each back end
         assert_same_drafts(results, expected)
 
@@ -224,23 +224,36 @@ def test_bench_names_the_gpu_and_measures_its_bandwidth(model, prompts, monkeypa
     assert report["gpu"] and report["memory_bytes_per_second"] > 0 and report["identical"]
 
 
-def test_row_costs(model, monkeypatch):
+def test_row_costs_are_timed_in_graphs_where_there_are_any(model, monkeypatch):
     monkeypatch.setattr("outrider.jobs.bench.machine._GPU_BUFFER", 1 << 20)
     for name, value in (("NUM_CONTEXT_TOKENS", 20), ("_NUM_ROUNDS", 1)):
         monkeypatch.setattr(row_costs, name, value)
+
+    def num_graphs(**options):
+        runner = LLM(model, drafter="none", **SMALL | options)._runner
+        report = row_costs.measure_row_costs(runner, lambda done, total: None, (1, 5))
+        assert [one["rows"] for one in report["passes"]] == [1, 5]
+        return len(runner.engine.graphs)
+
     with gpu():
-        report = row_costs.measure_row_costs(LLM(model, drafter="none", **SMALL)._runner, lambda *_: None, (1, 5))
-    assert [one["rows"] for one in report["passes"]] == [1, 5] and report["passes"][1]["seconds"] > 0
+        assert bool(num_graphs()) == REAL
+    monkeypatch.setenv("OUTRIDER_OPS", "reference")
+    monkeypatch.setattr("outrider.llm.runner.runs_on_device", lambda ops: True)
+    assert num_graphs(device="cpu", enforce_eager=False) == 2
 
 
-def test_a_head_trains_and_is_tried_beside_its_target(model, prompts, tmp_path):
+def test_a_head_trains_beside_its_target(model, prompts, tmp_path):
     recipe = {"max_tokens": 6, "batch_tokens": 30, "vocab_size": 200, "head_dim": 16, "num_answers": 8, "depth": 2}
     prompts.write_text("".join(f"it is {number}\n" for number in range(8)))
     flags = model, "--prompts", prompts, "--steps", 2, "--recipe", json.dumps(recipe), "--no-speed"
     assert outrider("train", *flags, "--output", tmp_path / "cpu", "--device", "cpu").status == 0
     command("train", *flags, "--output", tmp_path / "gpu")
     ours, theirs = (load_file(tmp_path / side / "model.safetensors") for side in ("gpu", "cpu"))
-    torch.testing.assert_close(ours, theirs, atol=0.05, rtol=0.05)
+    # These follow from the answers and the target's states. Eigenvectors of so few rows leave other weights arbitrary.
+    for name in ("d2t", "norm.weight"):
+        torch.testing.assert_close(ours[name], theirs[name], atol=0.03, rtol=0.02)
+    training = json.loads((tmp_path / "gpu" / "report.json").read_text())["training"]
+    assert (training["steps"], training["skipped_steps"]) == (2, 0)
 
 
 def test_check_replays_a_head(model, prompts, tmp_path, monkeypatch):
