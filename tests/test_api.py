@@ -205,7 +205,7 @@ def test_a_bad_call_is_refused(llm, call, message):
         ({"quantisation": "int8"}, "no option 'quantisation'; did you mean 'quantization'"),
         ({"quantization": "awq"}, "quantization must be 'int8'"),
         ({"dtype": "int4"}, "dtype must be one of"),
-        ({"device": "cuda"}, "use 'cpu'"),
+        ({"device": "cuda"}, "use device 'cpu'"),
         ({"num_speculative_tokens": -1}, "num_speculative_tokens must be an integer from 1"),
         ({"num_speculative_tokens": 8, "max_num_batched_tokens": 8}, "max_num_batched_tokens is 8; raise it"),
         ({"max_model_len": 513}, "above the model's 512 positions; lower it"),
