@@ -20,12 +20,14 @@ from tiny import make_model
 
 from outrider import LLM, SamplingParams
 from outrider.cluster import connection
+from outrider.jobs import batch
+from outrider.jobs.extract import job as extraction
 from outrider.jobs.extract.folder import Folder
 from outrider.jobs.journal import Journal
 
 NUM_PROMPTS = 120
 FLAGS = ("--drafter", "ngram", "--max-num-seqs", 4, "--temperature", 0.8, "--seed", 5)
-MESSAGES = [user("Tell me about it")]
+MESSAGES = user("Tell me about it")
 
 # Every Python process of a cluster loads this. It stops, and reports, any try to leave the machine.
 WATCH = """
@@ -84,12 +86,12 @@ def test_a_local_cluster_is_private_and_leaves_nothing(model, reply, tmp_path, m
     monkeypatch.setattr("serving.PATIENCE", 400)  # a cluster, Serve and an engine start one after another
     with serving(model, tmp_path, "--ray", "local", "--drafter", "ngram", key="secret", scripted=False) as server:
         check_api(server.client, reply)
-        processes = psutil.Process(server.process.pid).children(recursive=True)
+        processes = list(filter(is_running, psutil.Process(server.process.pid).children(recursive=True)))
         names = " ".join(" ".join(process.cmdline()[:3]) for process in processes)
-        assert "raylet" in names and "dashboard.py" not in names
+        assert "raylet" in names and "dashboard.py" not in names, names
         pids = {server.process.pid, *(process.pid for process in processes)}
         hosts = [ipaddress.ip_address(one.laddr.ip) for one in psutil.net_connections() if one.pid in pids]
-        assert hosts and all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts)
+        assert hosts and all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts), hosts
         server.process.terminate()
         assert server.process.wait() == 0
     assert len(server.log.splitlines()) == 2, server.log
@@ -147,6 +149,23 @@ def at_first_call(monkeypatch, owner, name, action):
     return calls
 
 
+def signalling(work, number, mark, node_id=None):
+    """The same work, but once, on its tenth row, an engine signals itself. Ray would outrun a signal from outside."""
+
+    class Signalling(work):
+        def process(self, runner, index, row):
+            import ray
+
+            runner.num_rows = getattr(runner, "num_rows", 0) + 1
+            is_chosen = node_id in (None, ray.get_runtime_context().get_node_id())
+            if is_chosen and runner.num_rows == 10 and not mark.exists():
+                mark.touch()
+                os.kill(os.getpid(), number)
+            return (yield from work.process(self, runner, index, row))
+
+    return Signalling
+
+
 def rows_of(text):
     return [{**json.loads(line), "metrics": None} for line in text.splitlines()]
 
@@ -188,18 +207,14 @@ def test_the_openai_client_works_against_the_serve_application(cluster, model, r
 
 
 def test_extraction_outlives_a_killed_engine_and_equals_the_direct_one(cluster, model, tmp_path, monkeypatch):
-    (prompts := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS * 16)))
+    (prompts := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS * 6)))
     command = ("extract", model, "--prompts", prompts, "--max-tokens", 12, *FLAGS, "--output")
     assert outrider(*command, tmp_path / "direct").status == 0
-
-    def kill():
-        [engine] = [engine for node in cluster.list_all_nodes() for engine in engines_on(node)]
-        engine.kill()
-
-    added = at_first_call(monkeypatch, Folder, "add", kill)
+    monkeypatch.setattr(extraction, "Extractor", signalling(extraction.Extractor, signal.SIGKILL, tmp_path / "mark"))
+    added = at_first_call(monkeypatch, Folder, "add", lambda: None)
     status, out, err = outrider(*command, tmp_path / "ray", "--ray", cluster.address, "--data-parallel-size", 1)
     assert (status, out) == (0, "") and "of the rows again" in err, err
-    assert sorted(row for row, _ in added) == list(range(len(ROWS) * 16))
+    assert sorted(row for row, _ in added) == list(range(len(ROWS) * 6))
     assert contents(tmp_path / "ray") == contents(tmp_path / "direct")
 
 
@@ -225,11 +240,12 @@ def test_a_job_resumes_with_and_without_ray(cluster, job, tmp_path, monkeypatch)
 
 def test_losing_a_node_loses_and_repeats_no_row(cluster, job, tmp_path, monkeypatch):
     command, expected = job
-    [node] = cluster.worker_nodes
+    [node], mark = cluster.worker_nodes, tmp_path / "mark"
+    monkeypatch.setattr(batch, "_Answering", signalling(batch._Answering, signal.SIGSTOP, mark, node.node_id))
 
     def kill():
+        wait_until(mark.exists, "the engine to stop with rows in hand")
         [engine] = engines_on(node)
-        engine.suspend()  # so that it surely holds rows
         cluster.remove_node(node, allow_graceful=False)
         if is_running(engine):
             engine.kill()

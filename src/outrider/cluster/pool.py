@@ -56,7 +56,6 @@ class Pool:
                 raise OSError(f"{num_fruitless} tries in a row finished no row: {self._fault}")
             if missing:
                 _log.warning("%s; trying %d of the rows again", self._fault, len(missing))
-                gc.collect()  # the old engines keep their CPUs and GPUs for as long as anything refers to them
 
     def _read(self, reply: Reply) -> dict[int, Any]:
         if reply.refusal:
@@ -89,11 +88,18 @@ class Pool:
             num_gpus=placement.num_gpus,
             max_restarts=0,
         )
+        bundles = None
         try:
-            for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-                yield unpack(block)
+            # Not iter_batches: its threads outlive an early exit, and end the process if Ray has shut down by then.
+            bundles = dataset.iter_internal_ref_bundles()
+            for bundle in bundles:
+                yield from map(unpack, ray.get(list(bundle.block_refs)))
         except RayError as error:
             self._fault = f"Ray gave up ({str(error).strip().splitlines()[-1]})"
+        finally:
+            # The run goes on, and its engines keep their CPUs and GPUs, for as long as anything refers to them.
+            dataset = bundles = bundle = None
+            gc.collect()
 
 
 def _blocks(rows: Mapping[int, Any], size: int) -> Iterator[dict[int, Any]]:
@@ -108,6 +114,8 @@ def _configure(max_lost_blocks: int) -> None:
     context = ray.data.DataContext.get_current()
     context.max_errored_blocks = max_lost_blocks
     context.wait_for_min_actors_s = _START_SECONDS  # or the first engine to load would take all of a small job
+    # Ray's budget for a new run is zero for the first ten seconds or so, which allows one block at a time.
+    context.op_resource_reservation_enabled = False
     context.execution_no_progress_timeout_s = -1  # long answers on a slow engine are no fault
     context.memory_usage_poll_interval_s = None  # a polling thread for each block
     context.enable_progress_bars = context.print_on_execution_start = False

@@ -5,6 +5,7 @@ import sys
 import threading
 from concurrent.futures import Future
 
+import ray
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from outrider.cluster.recipe import Recipe
@@ -17,6 +18,7 @@ _SWITCH_SECONDS = 1e-3  # the longest that the engine waits for the interpreter 
 
 class Replica:
     async def __init__(self, recipe: Recipe, options: ServerOptions, on_loopback: bool) -> None:  # type: ignore[misc]
+        _keep_on_loopback()
         started: Future[Service] = Future()
         threading.Thread(target=_run, args=(recipe, options, started), name="outrider-engine", daemon=True).start()
         self._service = await asyncio.wrap_future(started)
@@ -33,6 +35,15 @@ class Replica:
 
     async def check_health(self) -> None:
         self._service.driver.check_alive()
+
+
+def _keep_on_loopback() -> None:
+    """Serve is about to open a port for other deployments on every interface, even on a loopback node."""
+    if ray.util.get_node_ip_address() == "127.0.0.1":
+        from ray.serve._private import replica
+
+        add_port = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", "127.0.0.1"))
 
 
 def _run(recipe: Recipe, options: ServerOptions, started: Future[Service]) -> None:

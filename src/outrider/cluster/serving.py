@@ -10,6 +10,7 @@ from dataclasses import fields
 from typing import Any
 
 from ray import serve
+from ray.exceptions import RayError
 
 from outrider.cluster.placement import ClusterRequest, Placement, num_ranks
 from outrider.cluster.recipe import Recipe
@@ -82,6 +83,8 @@ def running(application: Any, host: str, port: int) -> Iterator[None]:
         try:
             serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
             serve.run(application, name="outrider")
+        except RayError as error:
+            raise OSError(f"Ray Serve cannot start; is the port free on the head node? {error}") from None
         except RuntimeError as error:
             states = [one for app in serve.status().applications.values() for one in app.deployments.values()]
             cause = "\n".join(state.message for state in states).strip() or str(error)
