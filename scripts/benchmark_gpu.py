@@ -31,7 +31,7 @@ LLAMA_8B = {
     "num_hidden_layers": 32,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
-    "max_position_embeddings": 1024,
+    "max_position_embeddings": 8192,  # so that the caches fill the GPU, as a user's would
     "rope_theta": 500000.0,
     "tie_word_embeddings": False,
     "dtype": "bfloat16",
@@ -43,6 +43,7 @@ TINY = {
     "num_hidden_layers": 4,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
 }
 ROW_COUNTS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128)
 # The best path, and at each of its six depths three more candidates.
@@ -87,9 +88,7 @@ def open_runner(root: Path, config: dict[str, Any], device: torch.device) -> Run
     }
     shapes = eagle3_design(config | own, (), spec).shapes | {"lm_head.weight": (size, spec.hidden_size), "d2t": (size,)}
     head = RandomCheckpoint(root / "head", config | own, shapes, device)
-    options = EngineOptions(
-        target.name, drafter=head.name, speculative_token_tree=TREE, device=str(device), max_num_seqs=1
-    )
+    options = EngineOptions(target.name, drafter=head.name, speculative_token_tree=TREE, device=str(device))
     with patch.object(Checkpoint, "open", lambda name, **_: {target.name: target, head.name: head}[name]):
         return Runner(options)
 

@@ -21,10 +21,17 @@ from importlib import metadata, util
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-SECONDS = {"build": 80, "tests": 170, "engine": 170, "baseline": 50}  # what one leaves, the next may use
-GPU_TESTS = ("test_triton.py", "test_triton_generation.py", "test_cuda_path.py")
+SECONDS = {"build": 80, "tests": 220, "engine": 130, "baseline": 40}  # what one leaves, the next may use
+GPU_TESTS = (
+    "test_triton.py",
+    "test_graphs.py",
+    "test_triton_generation.py",
+    "test_device_step.py",
+    "test_cuda_path.py",
+)
 
 _LARGE = {"torch", "transformers", "numpy", "pyarrow", "huggingface-hub", "tokenizers", "safetensors"}
+_UNSET = ("OUTRIDER_OPS", "OUTRIDER_ISA", "TRITON_INTERPRET")
 _BUILD_TOOLS = {"scikit-build-core", "nanobind"}
 _PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check", "--quiet")
 
@@ -106,7 +113,7 @@ def main() -> int:
     if not options.tiny and not shutil.which("nvidia-smi"):
         parser.error("nvidia-smi is not on the PATH, so there seems to be no GPU; --tiny tries the script on the CPU")
     options.work.mkdir(parents=True, exist_ok=True)
-    environment = {name: value for name, value in os.environ.items() if name not in ("OUTRIDER_OPS", "OUTRIDER_ISA")}
+    environment = {name: value for name, value in os.environ.items() if name not in _UNSET}
     environment |= {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1", "OUTRIDER_CACHE": str(options.work / "cache")}
     environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # the machine's own plugins could fail, or only slow the start
     environment.setdefault("OMP_NUM_THREADS", "2")

@@ -1,10 +1,12 @@
-"""The engine of a GPU, on the CPU: reference ops, and graphs that replay only what they captured."""
+"""The engine of a GPU. Without one it runs on reference ops, and graphs that replay only what they captured."""
 
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from scripted import (
     BUSH,
@@ -22,7 +24,6 @@ from scripted import (
     total,
 )
 from test_learned_drafters import assert_as_if_cold, paths_of
-from test_mtp import with_mtp
 from tiny import make_model
 from tiny_heads import make_head
 from torch.overrides import TorchFunctionMode
@@ -33,16 +34,32 @@ from outrider.drafters import growing
 from outrider.engine import verifier
 from outrider.engine.device import DeviceEngine
 from outrider.engine.sizer import Size, Sizer
-from outrider.graphs import Download
-from outrider.graphs.transfer import Upload
+from outrider.graphs import Download, Graphs
+from outrider.graphs.transfer import Upload, _Mirrored
 from outrider.ops.reference import ReferenceOps
 from outrider.protocols import Budget, Market
 
+REAL = torch.cuda.is_available()
 WORDS = 12  # so few that even a random head is often right, on any branch
 SMALL = {"kv_cache_memory_bytes": 1 << 20, "max_model_len": 128, "max_num_batched_tokens": 64, "max_num_seqs": 8}
 PROMPTS = [ids(random_tokens(length, length, WORDS)) for length in (1, 15, 30)]
 MIXED = [greedy(14), greedy(22, temperature=1.5, seed=1), greedy(18, temperature=0.8, top_k=5, top_p=0.9, min_p=0.02)]
 pytestmark = pytest.mark.usefixtures("no_prior")
+
+
+@pytest.fixture(autouse=True)
+def refusals(monkeypatch):
+    """A capture that is refused only warns. A test that expects one must clear this."""
+    found, run = {}, Graphs.run
+
+    def noting(graphs, *args):
+        replayed = run(graphs, *args)
+        found.update(graphs.refused)
+        return replayed
+
+    monkeypatch.setattr(Graphs, "run", noting)
+    yield found
+    assert not found
 
 
 @pytest.fixture(scope="module")
@@ -67,10 +84,10 @@ def on_host(folder, **options):
 
 def on_device(folder, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OUTRIDER_OPS", "reference")
+        patch.setenv("OUTRIDER_OPS", "triton" if REAL else "reference")
         patch.delenv("OUTRIDER_ISA", raising=False)
         patch.setattr("outrider.llm.runner.runs_on_device", lambda ops: True)
-        llm = on_host(folder, **options)
+        llm = LLM(folder, device="cuda" if REAL else "cpu", **SMALL | options)
     assert isinstance(llm._runner.engine, DeviceEngine)
     return llm, llm._runner.engine
 
@@ -87,13 +104,14 @@ def always_grow(monkeypatch, engine, depth, num_nodes, num_seeds=0):
 def poison_before_each_step(monkeypatch, engine):
     """Fill every slot that holds no committed token with NaN, and check that the step writes only where it may."""
     real, sizes = engine._step, []
-    views = [view for layer in engine.cache.layers for view in engine.ops._keys_and_values(layer)]
+    layout = engine.ops.twin() if REAL else engine.ops
+    views = [view for layer in engine.cache.layers for view in layout._keys_and_values(layer)]
 
     def step():
         live = torch.zeros(engine.cache.num_pages * PAGE_SIZE, dtype=torch.bool)
         for request in engine.scheduler.running:
             live[[slot_of(request.pages, position) for position in range(request.num_committed)]] = True
-        live = live.view(-1, PAGE_SIZE)
+        live = live.view(-1, PAGE_SIZE).to(engine.ops.device)
         for view in views:
             view[~live] = torch.nan
         before = [view[live] for view in views]
@@ -126,7 +144,27 @@ def test_graphs_match_eager_passes_as_a_batch_shrinks_across_page_edges(target, 
         assert [x.logprob for x in ours.values()] == pytest.approx([x.logprob for x in theirs.values()], abs=1e-4)
     assert (engine.counts["graph_passes"], engine.counts["eager_passes"]) == (21, 1)
     assert (eager.counts["graph_passes"], eager.counts["eager_passes"], len(eager.graphs)) == (0, 22, 0)
-    assert len(engine.graphs) == num_graphs == 4 and not engine.graphs.refused
+    assert len(engine.graphs) == num_graphs == 5 and not engine.graphs.refused
+
+
+@pytest.mark.parametrize("exact", [False, True] if REAL else [False])
+@pytest.mark.parametrize("weights", [{"dtype": "bfloat16"}, {"quantization": "int8"}], ids=["bfloat16", "int8"])
+def test_narrow_weights_give_the_logits_of_the_cpu_in_graphs(target, heads, weights, exact):
+    """Only these use cuBLAS and the tensor cores. The text is forced, so that a near tie cannot part the answers."""
+    params = [greedy(6, logprobs=WORDS, allowed_token_ids=[3]), greedy(6)]
+
+    def logprobs(llm):
+        entries = llm.generate(PROMPTS[1:], params)[0].outputs[0].logprobs
+        return torch.tensor([[entry[token].logprob for token in range(WORDS)] for entry in entries])
+
+    options = weights | {"batch_invariant": exact, "max_num_seqs": 2}
+    llm, engine = on_device(target, drafter=heads["eagle3"], num_speculative_tokens=2, **options)
+    ours = logprobs(llm)
+    assert engine.counts["graph_passes"] and engine.counts["device_drafts"]
+    error = (ours - logprobs(on_host(target, drafter="none", **options))).abs().mean()
+    assert error < (0.4 if "quantization" in weights else 0.1)  # each back end rounds to its own int8 grid
+    if exact:
+        assert torch.equal(ours, logprobs(on_device(target, drafter="none", enforce_eager=True, **options)[0]))
 
 
 def assert_same_steps(folder, prompts, params, **options):
@@ -166,17 +204,22 @@ def test_passes_of_drafters_that_the_host_grows_are_graphs_too(target, heads, na
     shared = rows.keys() & expected.keys()
     assert len(shared) > 0.9 * len(expected) and total(results, "num_accepted_tokens") > 0
     for key in shared:
-        torch.testing.assert_close(rows[key], expected[key], atol=1e-3, rtol=0)
+        torch.testing.assert_close(rows[key].cpu(), expected[key], atol=1e-3, rtol=0)
     captured = {kind for (kind, _), replay in engine.graphs._replays.items() if replay}
     assert {"block head's pass", "draft model's pass"} & captured and not engine.graphs.refused
 
 
 @pytest.mark.parametrize(("kind", "captured"), [("llama", True), ("three", False)])
-def test_mtp_layers_grow_on_the_device_whether_or_not_they_can_be_captured(tmp_path, kind, captured):
+def test_mtp_layers_grow_on_the_device_whether_or_not_they_can_be_captured(tmp_path, refusals, kind, captured):
+    if not hasattr(getattr(transformers.modeling_layers, "MtpModel", None), "forward_layer"):
+        pytest.skip("MTP needs a later Transformers")
+    from test_mtp import with_mtp
+
     folder, *_ = with_mtp(tmp_path, kind)
     options = {"drafter": "mtp", "speculative_token_tree": BUSH, "model_impl": "transformers"}
     _, engine = assert_same_steps(folder, PROMPTS, [greedy(count) for count in (9, 7, 7)], **options)
-    assert bool(engine.counts["graph_passes"]) == captured != bool(engine.graphs.refused)
+    assert bool(engine.counts["graph_passes"]) == captured != bool(refusals)
+    refusals.clear()
 
 
 @pytest.mark.parametrize("name", ["eagle1", "eagle3"])
@@ -268,14 +311,15 @@ def test_the_host_takes_over_a_heads_state_when_only_a_steered_request_is_left(t
         results = llm.generate(PROMPTS[1:], params)
     assert token_ids(results) == token_ids(plain.generate(PROMPTS[1:], params))
     assert engine.counts["device_drafts"] and engine.counts["host_drafts"]
-    assert_as_if_cold(rows, target, heads["eagle3"])
+    assert_as_if_cold({key: row.cpu() for key, row in rows.items()}, target, heads["eagle3"])
 
 
 def test_a_head_drafts_the_same_after_resting_preemption_and_prefix_hits(target, heads, plain, monkeypatch):
     options = {"drafter": heads["eagle"], "num_speculative_tokens": 2}
     host = on_host(target, **options)
     page_bytes = host._runner._cache_shape.page_bytes + host._runner.drafters.page_bytes
-    llm, engine = on_device(target, **options, kv_cache_memory_bytes=7 * page_bytes, max_model_len=96)
+    seven_pages = 15 * page_bytes // 2  # a GPU also counts the state that is kept for each
+    llm, engine = on_device(target, **options, kv_cache_memory_bytes=seven_pages, max_model_len=96)
     prompts, params = [PROMPTS[2]] * 2, [greedy(56, temperature=1.0, seed=seed, trace=True) for seed in (1, 2)]
     budget, steps = engine.planner.budget, iter(range(1000))
     monkeypatch.setattr(engine.planner, "budget", lambda *args: None if 2 < next(steps) < 40 else budget(*args))
@@ -308,6 +352,19 @@ class Reads(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+@contextmanager
+def only_events_may_wait(monkeypatch):
+    """A real GPU also knows of the waits that hide inside torch."""
+    wait = _Mirrored.wait
+    set_mode = torch.cuda.set_sync_debug_mode if REAL else lambda mode: None
+    with monkeypatch.context() as patch:
+        patch.setattr(_Mirrored, "wait", lambda mirrored: (set_mode("default"), wait(mirrored), set_mode("error")))
+        try:
+            yield
+        finally:
+            set_mode("default")
+
+
 def test_after_warming_up_a_step_replays_graphs_and_reads_the_device_once(target, heads, plain, monkeypatch):
     attend, calls = ReferenceOps.attend, Counter()
 
@@ -331,7 +388,8 @@ def test_after_warming_up_a_step_replays_graphs_and_reads_the_device_once(target
     for owner, name in ((Download, "fetch"), (Upload, "send"), (DeviceEngine, "_step")):
         counted(owner, name)
     with reads:
-        results = llm.generate(PROMPTS[:2], MIXED[:2])
+        with only_events_may_wait(monkeypatch):
+            results = llm.generate(PROMPTS[:2], MIXED[:2])
         assert reads.names == [] and calls["fetch"] == calls["_step"] == engine.counts["graph_passes"]
         assert calls["send"] == calls["_step"] + engine.counts["device_drafts"] > calls["_step"]
         answer(llm, PROMPTS[0], greedy(2, logprobs=1))

@@ -1,6 +1,12 @@
-"""The stand-in for CUDA graphs must be as strict as they are, or the tests that rest on it prove nothing."""
+"""Graphs, on a GPU if there is one. Their stand-in must be as strict, or the tests that rest on it prove nothing."""
 
+import gc
 import logging
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, nullcontext
+from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,10 +16,13 @@ from outrider import SamplingParams
 from outrider.engine.cost import CostModel, Load
 from outrider.engine.sizer import Sizer
 from outrider.graphs import Graphs
+from outrider.graphs.capture import CudaRecorder
 from outrider.graphs.stand_in import HostAccessError, StandIn
 from outrider.ops.reference import ReferenceOps
 from outrider.protocols import Market
 
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+ON_A_GPU = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 HOST_ACCESSES = {
     "item": lambda x, ops: x[0].item(),
     "int": lambda x, ops: int(x[0]),
@@ -49,8 +58,66 @@ def test_a_captured_region_may_not_touch_the_host(name):
     HOST_ACCESSES[name](x, ops)
 
 
+@ON_A_GPU
+@pytest.mark.parametrize("name", ["item", "if", "tolist", "cpu", "nonzero", "mask", "list index"])
+def test_a_rehearsal_finds_what_would_spoil_a_capture(name):
+    x = torch.arange(3.0, device=DEVICE)
+    with pytest.raises(RuntimeError, match="synchronizing"):
+        CudaRecorder(DEVICE).rehearse(lambda: HOST_ACCESSES[name](x, None))
+    HOST_ACCESSES[name](x, None)
+
+
+def spoil_a_capture_and_go_on():
+    x, graphs = torch.zeros(4, device=DEVICE), Graphs(CudaRecorder(DEVICE))
+
+    def spoiled():
+        x.add_(torch.ones_like(x))
+        if torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream().synchronize()
+
+    replayed = [graphs.run(*run) for run in [("bad", 1, spoiled)] * 3 + [("good", 1, lambda: x.add_(x * 0 + 1))] * 3]
+    torch.randn(4, device=DEVICE)
+    torch.cuda.empty_cache()
+    return replayed, list(graphs.refused), x.tolist()
+
+
+@ON_A_GPU
+def test_the_gpu_is_still_of_use_after_a_capture_fails():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:  # or it could fail the other tests
+        assert apart.submit(spoil_a_capture_and_go_on).result() == ([False] * 4 + [True] * 2, ["bad"], [6] * 4)
+
+
+def test_a_failed_capture_does_not_block_the_next(monkeypatch):
+    """As in torch 2.11, a pool goes on recording when a capture fails, and a released one cannot be used again."""
+    recording, spoiled, handles = set(), set(), count()
+
+    @contextmanager
+    def graph(graph, pool, **options):
+        if pool in spoiled or recording:
+            raise RuntimeError("already recording")
+        recording.add(pool)
+        spoiled.add(pool)
+        yield
+        recording.remove(pool)
+        spoiled.remove(pool)
+
+    def bad():
+        if recording:
+            raise RuntimeError("not permitted when stream is capturing")
+
+    fakes = dict.fromkeys(("Stream", "stream", "current_stream"), lambda *args: nullcontext())
+    fakes |= dict.fromkeys(("get_sync_debug_mode", "set_sync_debug_mode"), lambda *args: 0)
+    fakes |= {"graph": graph, "graph_pool_handle": handles.__next__, "CUDAGraph": lambda: SimpleNamespace(replay=int)}
+    for name, fake in fakes.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", lambda index, pool: recording.remove(pool), raising=False)
+    graphs = Graphs(CudaRecorder(torch.device("cuda", 0)))
+    assert [graphs.run(*run) for run in [("bad", 1, bad)] * 2 + [("good", 1, int)] * 2] == [False] * 3 + [True]
+    assert list(graphs.refused) == ["bad"] and gc.isenabled()
+
+
 def test_a_replay_reads_new_values_from_the_same_tensors_and_nothing_new_from_python():
-    ops, x, out = ReferenceOps(), torch.ones(1, 2), torch.zeros(2)
+    ops, x, out = ReferenceOps(device=DEVICE), torch.ones(1, 2, device=DEVICE), torch.zeros(2, device=DEVICE)
     given = {"x": x, "scale": 2, "weights": ops.pack([torch.eye(2)], "float32")}
     graphs = Graphs.on(ops)
 
@@ -64,7 +131,7 @@ def test_a_replay_reads_new_values_from_the_same_tensors_and_nothing_new_from_py
 
 
 def test_a_region_that_reads_on_the_host_runs_eagerly_and_says_so_once(caplog):
-    x, graphs = torch.zeros(1), Graphs.on(ReferenceOps())
+    x, graphs = torch.zeros(1, device=DEVICE), Graphs.on(ReferenceOps(device=DEVICE))
     with caplog.at_level(logging.WARNING, "outrider"):
         replayed = [graphs.run("pass", size, lambda: x.fill_(int(x) + 1)) for size in (1, 1, 1, 2)]
     assert not any(replayed) and x == 4 and not len(graphs)

@@ -94,6 +94,12 @@ def test_the_self_check_passes(weight_type, exact):
     assert find_fault(triton_ops(exact), weight_type) is None
 
 
+def test_the_interpreter_is_refused_on_a_gpu(monkeypatch):
+    monkeypatch.setattr("outrider.ops.cuda.INTERPRETED", True)
+    with pytest.raises(ValueError, match="TRITON_INTERPRET is set"):
+        TritonOps(torch.device("cuda", 0), False)
+
+
 @pytest.mark.parametrize(
     ("weight_type", "exact"), [*((name, True) for name in WEIGHT_TYPES), ("bfloat16", False), ("float16", False)]
 )

@@ -14,7 +14,7 @@ from outrider.engine.planner import AdaptivePlanner, Planner
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler, pages_for
 from outrider.engine.sizer import Size, Sizer
-from outrider.engine.verifier import MOVED_DEPTH, Entry, Verdict, Verifier
+from outrider.engine.verifier import FEW_SEQUENCES, MOVED_DEPTH, Entry, Verdict, Verifier
 from outrider.graphs import Graphs, Stopwatch
 from outrider.ops import Ops
 from outrider.ops.devices import synchronize
@@ -76,6 +76,11 @@ class DeviceEngine(Engine):
         """Capture every graph, with batches aimed at the null page, and tell the planner what each costs."""
         # The largest goes first, so that the others fit in the memory that it leaves in the pool.
         seconds = {size: self._time_pass(size) for size in reversed(self.verifier.buckets)}
+        for size in self.verifier.buckets:
+            if self.verifier.captures and min(size, self.verifier.max_sequences) > FEW_SEQUENCES:
+                self.verifier.load([self._blank(rows) for rows in (size - FEW_SEQUENCES, *[1] * FEW_SEQUENCES)])
+                for _ in range(2):
+                    self.verifier.run()
         if isinstance(self.planner, AdaptivePlanner) and not self.cache.shape.stateful:
             self.planner.seed(seconds, padded=self.verifier.captures)
         if (grower := self._grower) is not None:
@@ -87,10 +92,12 @@ class DeviceEngine(Engine):
                 synchronize(self.ops.device)
                 self._sizer.charge(num_requests, grower.max_depth, self._stopwatch.seconds)
 
-    def _time_pass(self, size: int) -> float:
+    def _blank(self, size: int) -> Entry:
         tree = Tree([0] * size, [-1] + [0] * (size - 1), [])
-        entries = [Entry(Segment(tree, 0, [self.cache.num_pages - 1] * (size // PAGE_SIZE + 1)), size)]
-        times = []
+        return Entry(Segment(tree, 0, [self.cache.num_pages - 1] * (size // PAGE_SIZE + 1)), size)
+
+    def _time_pass(self, size: int) -> float:
+        entries, times = [self._blank(size)], []
         for _ in range(_WARM_RUNS):
             started = perf_counter()
             batch = self.verifier.load(entries)

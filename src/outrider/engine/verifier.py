@@ -18,6 +18,7 @@ from outrider.protocols import Model, Taps
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 MOVED_DEPTH = 16  # the host commits the rest of a longer path
+FEW_SEQUENCES = 4  # have graphs of their own, since attention starts idle programs for each spare sequence
 PASS = "target's pass"
 
 _RESULTS = ("picks", "tokens", "parents", "positions")
@@ -71,7 +72,8 @@ class Verifier:
         self._outputs = Download(results | {"top_logprobs": (torch.float32, top)}, ops.device)
         self._logits = torch.zeros(self.buckets[-1], model.vocab_size, dtype=torch.float32, device=ops.device)
         self._numbers = np.arange(max_rows)
-        self._num_rows = self._num_scored = 0
+        self.max_sequences = max_sequences
+        self._num_rows = self._num_scored = self._num_sequences = 0
 
     @property
     def captures(self) -> bool:
@@ -98,7 +100,7 @@ class Verifier:
                 if count > 1:
                     host["paths"][own] = num_paths * MOVED_DEPTH
                     num_paths += 1
-        self._num_scored = last
+        self._num_scored, self._num_sequences = last, len(entries)
         self._inputs.send()
         return self._inputs.exact()
 
@@ -112,7 +114,8 @@ class Verifier:
     def run(self) -> tuple[Tensor, bool]:
         """The loaded pass, padded. Returns the scored rows' logits, and whether a graph made them."""
         size = bucket_of(self.buckets, self._num_rows)
-        return self._logits[: self._num_scored], self._graphs.run(PASS, size, partial(self._forward, size))
+        shape = size, min(size, self.max_sequences, FEW_SEQUENCES if self._num_sequences <= FEW_SEQUENCES else size)
+        return self._logits[: self._num_scored], self._graphs.run(PASS, shape, partial(self._forward, *shape))
 
     def judge(self, logits: Tensor, with_top: bool) -> Verdict:
         """Sample the scored rows, walk the trees, commit the paths, and wait for all that has been queued."""
@@ -135,8 +138,8 @@ class Verifier:
         picks, tokens, parents, positions = results["rows"][:count].T.tolist()
         return Verdict(picks, tokens, parents, positions, top)
 
-    def _forward(self, size: int) -> None:
-        batch = self._inputs.padded(size)
+    def _forward(self, size: int, num_sequences: int) -> None:
+        batch = self._inputs.padded(size, num_sequences)
         self.graft(batch)
         hidden = self._model.forward(batch, self._cache, self._taps)
         self._logits[:size] = self._model.logits(hidden[self._inputs.device["scored"][:size]])
@@ -152,7 +155,7 @@ class Verifier:
             return
         depths = positions - positions[roots]
         moved = _walked(tokens, parents, roots, picks) & (paths >= 0) & (depths <= MOVED_DEPTH)
-        spare = min(size // 2, self._inputs.max_sequences) * MOVED_DEPTH
+        spare = min(size // 2, self.max_sequences) * MOVED_DEPTH
         moves = slots.new_full((spare + 1, 2), self._inputs.null_page * PAGE_SIZE)
         moves[torch.where(moved, paths + depths - 1, spare)] = torch.stack([slots, slots[roots + depths]], 1)
         self._cache.move(moves[:spare].view(-1, MOVED_DEPTH, 2))

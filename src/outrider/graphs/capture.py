@@ -6,18 +6,22 @@ all can share one pool, and they may replay in any order. What a region does mus
 
 import gc
 import logging
+import threading
 import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Protocol
 
 import torch
 
 from outrider.ops import Ops
+from outrider.ops.devices import is_out_of_memory
 
 Region = Callable[[], None]
 
 _log = logging.getLogger("outrider")
+_recording = threading.Lock()  # the debug mode and the collector's switch belong to the whole process
 
 
 class Recorder(Protocol):
@@ -32,31 +36,44 @@ class Recorder(Protocol):
 
 class CudaRecorder:
     def __init__(self, device: torch.device) -> None:
+        self._device = device
+        # Its own stream, since freeing any graph frees the cuBLAS workspace of all that were captured on the same one.
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def rehearse(self, region: Region) -> None:
-        # A capture that fails can leave the stream unusable, so waits are looked for beforehand.
-        before = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(action="ignore"):
-            torch.cuda.set_sync_debug_mode("error")
-        try:
-            region()
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
+        # Torch does not clean up after a capture that fails, so waits are looked for beforehand.
+        with _recording:
+            before = torch.cuda.get_sync_debug_mode()
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    torch.cuda.set_sync_debug_mode("error")
+                region()
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
 
     def capture(self, region: Region) -> Region:
         graph = torch.cuda.CUDAGraph()
         capturing = torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local")
-        collecting = gc.isenabled()
-        gc.disable()  # freeing another engine's graphs would spoil the capture
-        try:
-            with torch.cuda.stream(torch.cuda.current_stream()), capturing:  # which may fail to switch back by itself
-                region()
-        finally:
-            if collecting:
-                gc.enable()
+        with _recording:
+            collecting = gc.isenabled()
+            gc.disable()  # freeing another engine's graphs would spoil the capture
+            try:
+                with torch.cuda.stream(torch.cuda.current_stream()), capturing:  # which may fail to switch back
+                    region()
+            except BaseException:
+                self._abandon_pool()
+                raise
+            finally:
+                if collecting:
+                    gc.enable()
         graph.replay()
         return graph.replay
+
+    def _abandon_pool(self) -> None:
+        """A failed capture leaves the pool either still recording or released, and both refuse the next capture."""
+        with suppress(RuntimeError):  # it was not recording
+            torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device)
 
 
 class Graphs:
@@ -99,7 +116,7 @@ class Graphs:
             self._recorder.rehearse(region)
             self._replays[key] = None
         except RuntimeError as error:
-            if "out of memory" in str(error):
+            if is_out_of_memory(error):
                 raise
             region()  # an error that has nothing to do with capturing comes again
             self.refused[kind] = str(error).partition("\n")[0]

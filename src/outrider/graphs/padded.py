@@ -27,7 +27,7 @@ class PaddedBatch:
         max_nodes: int | None = None,
     ) -> None:
         """`max_pages` is for each sequence. Without `max_nodes` every node is a row, and has only one position."""
-        self.null_page, self.max_sequences, self._max_nodes = null_page, max_sequences, max_nodes
+        self.null_page, self._max_nodes = null_page, max_nodes
         sizes = dict.fromkeys(_FOR_ROWS, max_rows) | dict.fromkeys(_FOR_NODES, max_nodes or max_rows)
         sizes |= dict.fromkeys(_STARTS, max_sequences + 1) | {"floors": max_sequences}
         sizes["pages"] = max_sequences * max_pages  # last, so that only the part in use is sent
@@ -54,9 +54,9 @@ class PaddedBatch:
     def send(self) -> None:
         self._upload.send("pages", self._num_pages)
 
-    def padded(self, size: int, num_sequences: int | None = None) -> Batch:
+    def padded(self, size: int, num_sequences: int) -> Batch:
         """The same tensors whatever is loaded. It has no segments, since a graph would not see them change."""
-        return self._batch(size, num_sequences or min(size, self.max_sequences), len(self.host["pages"]), ())
+        return self._batch(size, num_sequences, len(self.host["pages"]), ())
 
     def exact(self) -> Batch:
         return self._batch(self._num_rows, len(self._segments), self._num_pages, self._segments)

@@ -35,6 +35,11 @@ class TritonOps:
                 "the Triton kernels run on the CPU only in Triton's interpreter, but Triton was loaded without it; "
                 "set TRITON_INTERPRET=1 before starting Python"
             )
+        if device.type == "cuda" and INTERPRETED:
+            raise ValueError(
+                "TRITON_INTERPRET is set, so every kernel would copy its tensors to the host and run there; "
+                "unset it, or use device 'cpu'"
+            )
         self.device, self.batch_invariant = device, batch_invariant
         self._num_programs = 4
         if device.type == "cuda":

@@ -49,7 +49,8 @@ def adds_in_place(device: torch.device, dtype: torch.dtype) -> bool:
     sums = torch.full((17, 16), 2**-12, dtype=torch.float32, device=device)
     try:
         for rows in slice(0, 16), slice(16, 17):  # one row may take another route
-            torch.addmm(sums[rows], ones[rows], ones[:16].T, out_dtype=torch.float32, out=sums[rows])
+            own = sums[rows]  # so may a result that is the very same tensor
+            torch.addmm(own, ones[rows], ones[:16].T, out_dtype=torch.float32, out=own)
         return bool((sums == 16 + 2**-12).all())
     except (RuntimeError, TypeError):
         return False
