@@ -59,7 +59,7 @@ def test_products_use_tensor_cores_but_never_tf32(compiled):
 
 
 def test_angles_do_not_use_the_rough_cosine(compiled):
-    assert [facts["rough_angles"] for facts in compiled if facts["kernel"] == "kv._angles"] == [False]
+    assert {facts["rough_angles"] for facts in compiled if facts["kernel"] == "kv._angles"} == {False}
 
 
 def test_attention_sums_a_trees_tiles_as_it_sums_committed_ones(compiled):

@@ -8,6 +8,7 @@ import re
 import sys
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 import triton
@@ -17,6 +18,7 @@ from triton.runtime.jit import JITFunction
 from outrider.batch import PAGE_SIZE, Batch, Tree
 from outrider.ops.cuda import TritonOps
 from outrider.ops.interface import WEIGHT_TYPES, KvHeads, Norm, RowFilters, Weights
+from outrider.ops.self_check import _exercise
 
 RUN = JITFunction.run
 META = torch.device("meta")
@@ -72,6 +74,12 @@ def others():
     attend(EXACT, 3, 24, torch.float32)
 
 
+def self_check():
+    """Every start on a GPU depends on these small shapes."""
+    with patch.object(torch.Tensor, "__int__", lambda token: 0):
+        _exercise(DEFAULT, "bfloat16")
+
+
 def pretend(capability, note):
     """Send every launch down Triton's own path as far as the compiled kernel, and hand that to `note`."""
     driver = SimpleNamespace(
@@ -98,7 +106,8 @@ def describe(kernel, compiled):
 
 
 def main():
-    workloads = {f"{num_rows} rows": partial(llama_8b, num_rows) for num_rows in (1, 64, 3, 48)} | {"others": others}
+    workloads = {f"{num_rows} rows": partial(llama_8b, num_rows) for num_rows in (1, 64, 3, 48)}
+    workloads |= {"others": others, "self-check": self_check}
     seen = set()
 
     def note(workload, kernel, compiled):
