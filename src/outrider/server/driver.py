@@ -115,7 +115,7 @@ class Driver:
         try:
             while self._read_inbox():
                 if self._is_busy():
-                    self._step()
+                    self._advance(self._runner.engine.step)
                 self._send()
         except ChildProcessError as error:
             self._die(f"{error}; restart the server", str(error))
@@ -163,7 +163,8 @@ class Driver:
         self._abort(job)
 
     def _abort_request(self, generation: Generation, request: Request) -> None:
-        self._runner.engine.abort(request)
+        """A pipeline first ends the passes that are under way, in which other answers can gain and end."""
+        self._advance(partial(self._runner.engine.abort, request))
 
     def _abort(self, job: Job) -> None:
         for generation in job.generations:
@@ -171,7 +172,6 @@ class Driver:
                 if self._watches.pop(request, None):
                     self._abort_request(generation, request)
                     self._meters.count_end(request)
-        self._take_ended()
 
     def _take_ended(self) -> list[Request]:
         """The requests of each generation in which an answer has just ended."""
@@ -184,10 +184,10 @@ class Driver:
         self._ended.clear()
         return requests
 
-    def _step(self) -> None:
-        engine, started = self._runner.engine, perf_counter()
-        engine.step()
-        scheduler, now = engine.scheduler, perf_counter()
+    def _advance(self, action: Callable[[], None]) -> None:
+        started = perf_counter()
+        action()
+        scheduler, now = self._runner.engine.scheduler, perf_counter()
         ended = [request for request in self._take_ended() if request.finish_reason] if self._ended else []
         for request in (*scheduler.running, *ended):
             if watch := self._watches.get(request):
