@@ -132,5 +132,5 @@ def test_each_replica_takes_its_own_gpus_and_threads(model, monkeypatch):
     [(assignment, size, rest)] = launched
     assert [assignment.open(member) for member in range(1, size)] == ["cuda:1", "cuda:3", "cuda:5"]
     assert rest["threads"] == 4
-    with pytest.raises(ValueError, match="data_parallel_size 3 needs 6 GPUs from cuda:3"):
+    with pytest.raises(ValueError, match="need 6 GPUs from cuda:3"):
         fleet.Fleet(options, torch.device("cuda:3"))

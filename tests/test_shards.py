@@ -1,8 +1,10 @@
 """The native decoder over real processes. A broken drafter still gives the right text, so drafts are compared too."""
 
+import asyncio
 import os
 import signal
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
@@ -36,6 +38,10 @@ from outrider.llm.shards import runner as runner_module
 from outrider.models.blueprint import NativeBlueprint
 from outrider.models.cut import Cut
 from outrider.models.spec import DecoderSpec
+from outrider.parallel import Crew
+from outrider.server.driver import Job
+from outrider.server.options import ServerOptions
+from outrider.server.service import Service
 
 pytestmark = pytest.mark.usefixtures("no_prior")
 
@@ -179,6 +185,34 @@ def test_passes_overlap_and_an_abort_waits_for_its_own(setups):
         assert request is aborted or request.num_generated == 16
 
 
+def test_the_server_delivers_an_answer_that_ends_while_another_is_aborted(setups):
+    llm = drafting(setups("pipeline").many, [])
+    driver = Service(llm._runner, ServerOptions(names=("m",))).driver
+    generations = [llm._runner.prepare(PROMPTS[1], greedy(count)) for count in (9, 9, 9, 1)]
+    *_, dropped, kept = jobs = [Job([one], streams=False, traces=False, arrival=0.0) for one in generations]
+    step = llm._runner.engine.step
+
+    def step_and_disconnect():
+        step()
+        assert scheduler_of(llm).busy == {one.requests[0] for one in generations[2:]}
+        driver.release(dropped)
+        driver.stop()
+
+    async def ask():
+        for job in jobs:
+            driver.submit(job)
+        driver.run()
+        driver._send()
+        return await asyncio.wait_for(kept.take(), 5)
+
+    llm._runner.engine.step = step_and_disconnect
+    [update] = asyncio.run(ask())
+    assert (update.token_ids, update.finish_reason) == (
+        answer(setups("pipeline").one, PROMPTS[1], greedy(1)).token_ids,
+        "length",
+    )
+
+
 def test_a_pass_is_charged_for_all_stages_to_the_planner_that_sized_it(setups, monkeypatch):
     llm, calls = drafting(setups("pipeline").many, ["lookup"]), []
     link = llm._runner._link
@@ -240,6 +274,16 @@ def test_only_loopback_is_used_and_the_default_group_is_left_alone(setups):
     assert len(sockets) > 9 and {end.ip for one in sockets for end in (one.laddr, one.raddr) if end} == {"127.0.0.1"}
     assert all(os.getsid(process.pid) != os.getsid(0) for process in processes)
     assert not torch.distributed.is_initialized()
+
+
+def test_a_peer_that_cannot_read_the_crews_store_is_refused():
+    store = torch.distributed.HashStore()
+    unread = SimpleNamespace(get=lambda key: bytes(len(store.get(key))))
+    leader, other = Crew(store, 0, 2, 1, None), Crew(store, 1, 2, 1, None)
+    other._greet = lambda rank: Crew._greet(SimpleNamespace(_store=unread, rank=1, world=other.world), rank)
+    with ThreadPoolExecutor() as pool:
+        errors = [future.exception() for future in [pool.submit(crew.connect) for crew in (leader, other)]]
+    assert "in place of rank 1" in str(errors[0]) and "in place of rank 0" in str(errors[1])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

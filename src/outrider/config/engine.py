@@ -99,6 +99,11 @@ class EngineOptions(checks.KnownKeywords):
         return self.speculative_config is None and "auto" in given
 
     @property
+    def num_ranks(self) -> int:
+        """The processes of one engine."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
     def draft_size(self) -> int | None:
         """The `draft_tensor_parallel_size` that was asked for, as an option or in `speculative_config`."""
         return self.draft_tensor_parallel_size or self.speculation.tensor_parallel_size

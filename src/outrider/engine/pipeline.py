@@ -15,6 +15,7 @@ from outrider.engine.planner import Planner
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler
 from outrider.ops import Ops
+from outrider.ops.devices import using
 from outrider.parallel.interrupts import held_interrupts
 from outrider.protocols import Drafter, Model, Taps
 
@@ -60,8 +61,8 @@ class PipelineEngine(Engine):
         scheduler.busy, scheduler.num_lanes = self._busy, len(planners)
 
     def abort(self, request: Request) -> None:
-        """Its pages stay its own until the pass that writes them has ended."""
-        with held_interrupts(), torch.inference_mode():
+        """Its pages stay its own until the pass that writes them has ended, in which others may gain tokens."""
+        with held_interrupts(), using(self.ops.device), torch.inference_mode():
             try:
                 while request in self._busy:
                     self._land()

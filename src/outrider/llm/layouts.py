@@ -6,7 +6,7 @@ from outrider.llm.runner import Runner
 
 
 def open_runner(options: EngineOptions) -> Runner:
-    size = options.data_parallel_size * options.tensor_parallel_size * options.pipeline_parallel_size
+    size = options.data_parallel_size * options.num_ranks
     if size > 1:
         from outrider.parallel import join_torchrun
 
@@ -20,7 +20,7 @@ def open_runner(options: EngineOptions) -> Runner:
 
 def open_engine(options: EngineOptions, sharers: int = 1) -> Runner:
     """One engine, of so many that divide this machine's memory."""
-    if options.tensor_parallel_size * options.pipeline_parallel_size > 1:
+    if options.num_ranks > 1:
         from outrider.llm.shards import open_shards
 
         return open_shards(options, sharers=sharers)

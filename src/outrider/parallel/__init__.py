@@ -2,7 +2,7 @@
 
 from outrider.parallel.crew import Crew
 from outrider.parallel.group import Group, LostRankError
-from outrider.parallel.launch import launch
+from outrider.parallel.launch import first_gpu, launch
 from outrider.parallel.torchrun import join_torchrun
 
-__all__ = ["Crew", "Group", "LostRankError", "join_torchrun", "launch"]
+__all__ = ["Crew", "Group", "LostRankError", "first_gpu", "join_torchrun", "launch"]

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import secrets
 import shutil
 import signal
 import subprocess
@@ -26,6 +27,7 @@ _POLL_SECONDS = 0.02
 _WATCH_SECONDS = 0.25
 _DYING_SECONDS = 2.0  # from a process's sockets closing to its status being known
 _DEFAULT_TIMEOUT = "600"
+_PASSWORD_BYTES = 16
 
 
 class Job(NamedTuple):
@@ -70,8 +72,14 @@ class Crew:
 
     def connect(self) -> None:
         """On the leader, wait until the workers have started. A worker is connected before its entry runs."""
+        if not self.rank:
+            for rank in range(1, self.size):
+                for key in (f"password/0/{rank}", f"password/{rank}/0"):
+                    self._store.set(key, secrets.token_hex(_PASSWORD_BYTES))
         self.meet()
         self.world = self.group("world", range(self.size))
+        for other in [0] if self.rank else range(1, self.size):
+            self._greet(other)
 
     def meet(self) -> None:
         """The leader waits, with no time limit, until every worker has come here. Ctrl-C and a death end the wait."""
@@ -160,6 +168,18 @@ class Crew:
             self._store.set(f"error/{self.rank}", f"{kind}: {error}")
             return False
         return True
+
+    def _greet(self, other: int) -> None:
+        """Any user of the machine can reach a loopback port while a group forms, and pickles will come through it."""
+        own, expected = (
+            torch.tensor(list(self._store.get(f"password/{source}/{to}")), dtype=torch.uint8)
+            for source, to in ((self.rank, other), (other, self.rank))
+        )
+        sent = self.world.send(own, other, kind="password")
+        given = self.world.receive(torch.zeros_like(expected), other).wait()
+        sent.wait()
+        if not torch.equal(given, expected):
+            raise ConnectionError(f"another process has connected in place of rank {other}; start again")
 
     def _holds(self, keys: list[str]) -> bool:
         with self._ending:

@@ -14,6 +14,8 @@ from torch import Tensor
 FOREVER = timedelta(days=3650)
 CPU = torch.device("cpu")
 
+_NCCL_ON_ERROR, _ABORT_KERNELS_ONLY = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
+
 
 class LostRankError(ChildProcessError):
     """Another process has died, or does not answer."""
@@ -132,6 +134,14 @@ class Group:
         self._count("join", x.nbytes * (self.size - 1))
         return torch.cat(self._exchange(x, [(len(x), width) for width in widths]), 1)
 
+    def confirm(self) -> None:
+        """Call before trusting what NCCL has brought. Its aborted kernels end in silence, and leave any numbers."""
+        if self.size == 1 or self.device == CPU:
+            return
+        torch.cuda.current_stream(self.device).synchronize()
+        if (error := self._open().get_error().name) != "SUCCESS":
+            raise self._explain(RuntimeError("Timed out" if error == "TIMEOUT" else f"NCCL reports {error}"))
+
     def close(self) -> None:
         backend, self._backend = self._backend, None
         if backend is not None and self.device != CPU:
@@ -177,4 +187,11 @@ def _nccl(store: dist.Store, rank: int, size: int, loopback: bool, timeout: time
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL takes this from nowhere else
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
-    return dist.ProcessGroupNCCL(store, rank, size, options)
+    # By default, a lost rank makes torch abort this whole process. Each group reads the setting as it is made.
+    before, os.environ[_NCCL_ON_ERROR] = os.environ.get(_NCCL_ON_ERROR), _ABORT_KERNELS_ONLY
+    try:
+        return dist.ProcessGroupNCCL(store, rank, size, options)
+    finally:
+        del os.environ[_NCCL_ON_ERROR]
+        if before is not None:
+            os.environ[_NCCL_ON_ERROR] = before

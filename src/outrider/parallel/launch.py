@@ -53,6 +53,24 @@ def launch(
     return crew
 
 
+def first_gpu(asked: str, device: torch.device, count: int) -> int:
+    """This process's GPU, if `count` ranks can have one each. `device` is what the option `asked` gives one process."""
+    if torchrun.joined() is not None:
+        own = int(os.environ["LOCAL_RANK"])
+        if ":" in asked and device.index != own:
+            raise ValueError(
+                f"device is {asked!r}, but each of torchrun's ranks takes the GPU of its LOCAL_RANK; "
+                "use device 'cuda', and choose the GPUs with CUDA_VISIBLE_DEVICES"
+            )
+        return own
+    if device.index + count > (found := torch.cuda.device_count()):
+        raise ValueError(
+            f"the parallel sizes need {count} GPUs from {device} on, but torch sees {found} in all; "
+            "lower them, span machines with torchrun, or use device 'cpu'"
+        )
+    return device.index
+
+
 def open_store(path: str) -> dist.Store:
     store = dist.FileStore(path, -1)
     store.set_timeout(FOREVER)

@@ -11,7 +11,7 @@ from outrider.config import EngineOptions
 from outrider.llm.replicas.dispatch import Dispatcher
 from outrider.llm.replicas.link import Neighbour, Peer, Rank
 from outrider.llm.replicas.worker import Assignment, Replica, work
-from outrider.parallel import launch, torchrun
+from outrider.parallel import first_gpu, launch, torchrun
 
 _FAREWELL_SECONDS = 10
 
@@ -20,21 +20,11 @@ class Fleet:
     """Launches the replicas when it is made, and does not wait for them."""
 
     def __init__(self, options: EngineOptions, device: torch.device) -> None:
-        count, size = options.data_parallel_size, options.tensor_parallel_size * options.pipeline_parallel_size
+        count, size = options.data_parallel_size, options.num_ranks
         # torchrun has no rank to spare for the front, which then shares rank 0 with the first replica.
         self._is_apart = torchrun.joined() is None
-        first_gpu = device.index if device.type == "cuda" else None
-        if first_gpu and not self._is_apart:
-            raise ValueError(
-                f"device is {options.device!r}, but each of torchrun's ranks takes the GPU of its LOCAL_RANK; "
-                "use device 'cuda', and choose the GPUs with CUDA_VISIBLE_DEVICES"
-            )
-        if self._is_apart and first_gpu is not None and first_gpu + count * size > torch.cuda.device_count():
-            raise ValueError(
-                f"data_parallel_size {count} needs {count * size} GPUs from cuda:{first_gpu} on, but torch sees "
-                f"{torch.cuda.device_count()} in all; lower it, or span machines with torchrun"
-            )
-        self._assignment = Assignment(options, first_gpu, int(self._is_apart))
+        gpu = first_gpu(options.device, device, count * size) if device.type == "cuda" else None
+        self._assignment = Assignment(options, gpu, int(self._is_apart))
         threads = max(torch.get_num_threads() // count, 1)
         self.crew = launch(work, self._assignment, count + self._is_apart, stride=size, threads=threads)
         self._owner = os.getpid()

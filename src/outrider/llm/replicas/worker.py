@@ -37,8 +37,7 @@ class Assignment(NamedTuple):
     first_member: int  # the crew's rank of replica 0: 1 if the front is a process apart, or 0 under torchrun
 
     def open(self, member: int) -> Runner:
-        options = self.options
-        size = options.tensor_parallel_size * options.pipeline_parallel_size
+        options, size = self.options, self.options.num_ranks
         if self.first_member:
             sharers, offset = options.data_parallel_size, (member - 1) * size
         else:

@@ -94,7 +94,9 @@ class Rank:
             incoming.wait()
 
     def project(self, key: int, x: Tensor) -> Tensor:
-        return self.ops.alone("project", key, x)
+        logits = self.ops.alone("project", key, x)
+        self.team.confirm()
+        return logits
 
     def look_up(self, key: int, tokens: Tensor) -> Tensor:
         return self.ops.alone("look_up", key, tokens)
@@ -138,8 +140,9 @@ class Rank:
         started = perf_counter()
         taps = Taps(layers[known:], states[known:].transpose(0, 1)) if layers[known:] else None
         stream = type(model).forward(model, batch, cache, taps, stream)
-        if self.cut.num_stages > 1 and self.ops.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
+        if self.cut.num_stages > 1:  # this also waits for a GPU, so that the seconds are true
+            self.team.confirm()
+            self.pipe.confirm()
         return stream, states, seconds + perf_counter() - started
 
     def _empty(self, *shape: int) -> Tensor:

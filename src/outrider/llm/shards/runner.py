@@ -22,7 +22,7 @@ from outrider.llm.shards.worker import Orders, serve
 from outrider.models.blueprint import Progress
 from outrider.models.draft_source import ModelSource
 from outrider.ops import Ops
-from outrider.parallel import Crew, launch, torchrun
+from outrider.parallel import Crew, first_gpu, launch, torchrun
 from outrider.protocols import Drafter, Model
 
 
@@ -30,7 +30,7 @@ class ShardedRunner(Runner):
     """`blueprint` and `drafters` describe the whole; `cache_shape` and the engine are the leader's."""
 
     def __init__(self, options: EngineOptions, sharers: int = 1) -> None:
-        self._size = options.tensor_parallel_size * options.pipeline_parallel_size
+        self._size = options.num_ranks
         self._sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if torchrun.joined() else sharers * self._size
         self._crew: Crew | None = None  # on the runner that started it, and not on those that share its weights
         self._link: Link | None = None
@@ -73,14 +73,7 @@ class ShardedRunner(Runner):
         device = super()._choose_device()
         if device.type != "cuda":
             return device
-        if torchrun.joined():
-            return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        if device.index + self._size > (found := torch.cuda.device_count()):
-            raise ValueError(
-                f"tensor_parallel_size and pipeline_parallel_size need {self._size} GPUs from {device} on, but torch "
-                f"sees {found}; lower them, or use device 'cpu'"
-            )
-        return device
+        return torch.device("cuda", first_gpu(self.options.device, device, self._size))
 
     def _plan_drafters(self) -> DrafterPlan:
         """Every split is checked here, before any worker starts."""
