@@ -242,14 +242,15 @@ def test_a_stopped_replica_holds_up_only_its_own_batch(model, pair, slow):
     assert token_ids(others) == expected[:3]
 
 
-def test_sharded_replicas_give_the_tokens_of_one_process_and_end_together(model):
+def test_sharded_replicas_give_the_tokens_of_one_process_and_end_together(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     prompts = [ids(random_tokens(20, seed)) for seed in range(4)]
     with LLM(model, drafter="ngram", data_parallel_size=2, tensor_parallel_size=2) as llm:
         assert token_ids(llm.generate(prompts, greedy(12))) == token_ids(plain(model).generate(prompts, greedy(12)))
         assert routed(llm) == [2, 2]
         replicas = processes(llm)
         shards = [child for replica in replicas for child in replica.children()]
-        assert len(shards) == 2
+        assert len(shards) == len(list(tmp_path.glob("outrider-*/outrider-*"))) == 2
         with ThreadPoolExecutor(2) as threads:
             waiting = [threads.submit(llm.generate, prompt, ENDLESS) for prompt in "ab"]
             wait_until(lambda: llm._runner.dispatcher.status().num_running == 2, "both to start")
@@ -262,6 +263,7 @@ def test_sharded_replicas_give_the_tokens_of_one_process_and_end_together(model)
         wait_until(lambda: all(map(is_gone, shards)), "the shards to end")
         with pytest.raises(ChildProcessError, match="replica 1 has stopped"):
             llm.generate("a")
+    assert not list(tmp_path.glob("outrider-*"))
 
 
 def test_the_server_answers_from_both_replicas_until_one_dies(model, tmp_path):

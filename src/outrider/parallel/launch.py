@@ -38,6 +38,7 @@ def launch(
     crew.threads = threads or max(torch.get_num_threads() // size, 1)
     environment = {name: value for name, value in os.environ.items() if name != torchrun.MARK}
     environment |= dict.fromkeys(_THREAD_VARIABLES, str(crew.threads))
+    environment["TMPDIR"] = folder  # a worker that is killed cannot remove the folder of its own workers
     environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)
     # In a session of its own, a worker does not hear the terminal's Ctrl-C.
     command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), str(os.getpid()), folder]
