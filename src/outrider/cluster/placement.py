@@ -39,17 +39,17 @@ class ClusterRequest:
         checks.optional_integer("--ray-cpus", self.num_cpus, 1)
 
     def num_local_cpus(self, options: EngineOptions, num_threads: int) -> int:
-        return max(num_threads, (self.num_engines or 1) * (self.num_cpus or num_ranks(options)))
+        return max(num_threads, (self.num_engines or 1) * (self.num_cpus or options.num_ranks))
 
     def check(self, options: EngineOptions) -> None:
         if options.device.startswith("cuda:"):
             raise ValueError(f"Ray assigns the GPUs, so device cannot be {options.device!r}; use cuda")
-        if self.num_cpus is not None and self.num_cpus < (ranks := num_ranks(options)):
+        if self.num_cpus is not None and self.num_cpus < (ranks := options.num_ranks):
             raise ValueError(f"an engine of {ranks} ranks needs as many CPUs, not {self.num_cpus}; raise --ray-cpus")
 
     def place(self, options: EngineOptions, nodes: Nodes) -> Placement:
         """On GPUs, as many engines as fit. On CPUs, one for each node, as its batch shares one read of the weights."""
-        ranks = num_ranks(options)
+        ranks = options.num_ranks
         on_gpus = options.device == "cuda" or (options.device == "auto" and any(node.get("GPU") for node in nodes))
         least = Placement(self.num_engines or 1, self.num_cpus or ranks, ranks * on_gpus)
         if (room := least.room(nodes)) < least.num_engines:
@@ -64,10 +64,6 @@ class ClusterRequest:
         largest = int(max(node.get("CPU", 0) for node in nodes))
         choices = (Placement(num_engines, cpus, 0) for cpus in range(largest, ranks - 1, -1))
         return next(choice for choice in choices if choice.room(nodes) >= num_engines)
-
-
-def num_ranks(options: EngineOptions) -> int:
-    return options.tensor_parallel_size * options.pipeline_parallel_size
 
 
 def live_nodes() -> Nodes:

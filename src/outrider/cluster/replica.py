@@ -11,9 +11,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from outrider.cluster.recipe import Recipe
 from outrider.server.app import create_app
 from outrider.server.options import ServerOptions
+from outrider.server.process import SWITCH_SECONDS
 from outrider.server.service import Service
-
-_SWITCH_SECONDS = 1e-3  # the longest that the engine waits for the interpreter after each kernel call
 
 
 class Replica:
@@ -53,5 +52,5 @@ def _run(recipe: Recipe, options: ServerOptions, started: Future[Service]) -> No
         started.set_exception(error)
         return
     started.set_result(service)
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    sys.setswitchinterval(SWITCH_SECONDS)
     service.driver.run()

@@ -12,7 +12,7 @@ from typing import Any
 from ray import serve
 from ray.exceptions import RayError
 
-from outrider.cluster.placement import ClusterRequest, Placement, num_ranks
+from outrider.cluster.placement import ClusterRequest, Placement
 from outrider.cluster.recipe import Recipe
 from outrider.cluster.replica import Replica
 from outrider.config import EngineOptions, checks
@@ -48,7 +48,7 @@ def application(args: Mapping[str, Any]) -> Any:
     ClusterRequest("auto", engine.data_parallel_size, num_cpus).check(engine)
     if num_cpus is None and engine.device == "cpu":
         raise ValueError("on CPUs the application needs each replica's threads, as in: ray_cpus=8")
-    ranks = num_ranks(engine)
+    ranks = engine.num_ranks
     placement = Placement(engine.data_parallel_size, num_cpus or ranks, ranks * (engine.device == "cuda"))
     return bind(Recipe.of(engine, placement), placement, options, on_loopback=True)
 

@@ -217,7 +217,7 @@ class Runner:
 
     def _queues_steps(self, ops: Ops) -> bool:
         """Whether to use the device's own engine. It cannot span ranks, which are told of each pass by the host."""
-        return self.options.tensor_parallel_size * self.options.pipeline_parallel_size == 1 and runs_on_device(ops)
+        return self.options.num_ranks == 1 and runs_on_device(ops)
 
     def _make_drafter(self, model: Model, ops: Ops) -> Drafter | None:
         return self.drafters.build(ops, model, self.tokenizer, self._memory.num_pages)

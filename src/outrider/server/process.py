@@ -17,7 +17,7 @@ from outrider.server.listener import BACKLOG, is_loopback
 from outrider.server.options import ServerOptions
 from outrider.server.service import Service
 
-_SWITCH_SECONDS = 1e-3  # the longest that the engine waits for the interpreter after each kernel call
+SWITCH_SECONDS = 1e-3  # the longest that the engine waits for the interpreter after each kernel call
 _FAREWELL_SECONDS = 2  # for clients to read the error that ends an overlong drain
 
 
@@ -78,7 +78,7 @@ class Server:
         once the teams outnumber the cores their workers sleep between kernels.
         """
         self._http.announce = announce
-        sys.setswitchinterval(_SWITCH_SECONDS)
+        sys.setswitchinterval(SWITCH_SECONDS)
         gc.freeze()
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self._http.stop())
