@@ -1,16 +1,11 @@
-"""Wires the parts together, and drives the engine for `LLM` and the command line."""
+"""Wires the parts of one engine together, for `LLM` and the command line."""
 
 import gc
 import logging
 import random
-import threading
-import weakref
-from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from copy import copy
 from dataclasses import replace
-from functools import partial
-from time import perf_counter, sleep
 from typing import Any, Self
 
 import torch
@@ -22,13 +17,13 @@ from outrider.drafters import DrafterPlan
 from outrider.engine.loop import Engine
 from outrider.engine.pages import PagePool
 from outrider.engine.planner import AdaptivePlanner, FixedPlanner, Planner
-from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler, pages_for
 from outrider.llm.assembly import NULL_PAGES, build_engine, runs_on_device, static_bytes
 from outrider.llm.budget import MemoryBudget, MemoryNeeds, free_gpu_bytes, plan_memory, warn_of_limits
 from outrider.llm.generation import Generation
 from outrider.llm.intake import Intake
 from outrider.llm.prompts import Messages, Prompt
+from outrider.llm.turns import Turns
 from outrider.models.blueprint import Blueprint, NativeBlueprint, Progress, open_model
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.draft_source import HeadSource, ModelSource
@@ -41,7 +36,6 @@ from outrider.text.tokenizer import Tokenizer
 _log = logging.getLogger("outrider")
 
 _CLOSED = "this LLM is closed; create a new one"
-_HANDOVER_SECONDS = 2e-4  # for a waiting thread to wake and take the lock
 
 
 class Runner:
@@ -73,9 +67,7 @@ class Runner:
 
     def _reset(self) -> None:
         self._seeds = random.Random(self.options.seed)
-        self._lock = threading.Lock()
-        self._blocked: set[int] = set()  # threads that wait for the lock
-        self._abandoned: deque[Request] = deque()
+        self._turns = Turns()
         self._engine: Engine | None = None
 
     def load(self, progress: Progress = lambda done, total: None) -> None:
@@ -250,6 +242,10 @@ class Runner:
             raise ValueError(_CLOSED)
         return engine
 
+    @property
+    def open_engine(self) -> Engine | None:
+        return self._engine
+
     def check_open(self) -> None:
         if self._engine is None:
             raise ValueError(_CLOSED)
@@ -277,42 +273,7 @@ class Runner:
         At most `concurrency` are in the engine at once. First-token times count from `arrival`, or else from when
         each one enters. Closing the generator aborts the rest. Several runs may share the engine, from any threads.
         """
-        queue, active = deque(generations), set[Generation]()
-        # Weak, since a cycle through its answers would keep a generation's hidden states until the next collection.
-        ended: list[weakref.ref[Generation]] = []
-        try:
-            while queue or active:
-                if self._blocked:  # locks are not fair: without a pause, this thread may keep it for many steps
-                    sleep(_HANDOVER_SECONDS)
-                self._blocked.add(threading.get_ident())
-                with self._lock:
-                    self._blocked.discard(threading.get_ident())
-                    self._abort_abandoned()
-                    while queue and len(active) < (concurrency or 2 * self.options.max_num_seqs):
-                        active.add(generation := queue.popleft())
-                        on_end = partial(ended.append, weakref.ref(generation))
-                        self.submit(generation, on_end, arrival or perf_counter())
-                    if not ended:  # another run's steps may have done the work
-                        self.engine.step()
-                    finished = [g for g in dict.fromkeys(ref() for ref in ended) if g and g.finished and g in active]
-                    ended.clear()
-                    active.difference_update(finished)
-                yield finished
-        finally:
-            # The garbage collector can close a generator in the middle of a step, even on the stepping thread.
-            # So never wait for the lock here: if it is taken, the next step does the aborting.
-            self._blocked.discard(threading.get_ident())
-            self._abandoned.extend([request for generation in active for request in generation.requests])
-            if self._lock.acquire(blocking=False):
-                try:
-                    self._abort_abandoned()
-                finally:
-                    self._lock.release()
-
-    def _abort_abandoned(self) -> None:
-        while self._abandoned and (engine := self._engine):
-            engine.abort(self._abandoned[0])
-            self._abandoned.popleft()
+        return self._turns.run(self, generations, concurrency or 2 * self.options.max_num_seqs, arrival)
 
     def submit(self, generation: Generation, ended: Callable[[], None], arrival: float) -> None:
         """Queue a generation, between steps. `ended` is called at least once for each of its answers."""
