@@ -103,7 +103,7 @@ def test_answers_fit_the_exact_distribution(small_model, filters, guess):
 def test_the_fit_would_catch_an_engine_that_accepts_every_draft(small_model, monkeypatch):
     real = loop.accept
 
-    def accept_everything(ops, request, tree, logits):
+    def accept_everything(ops, request, tree, logits, picks):
         for token in tree.tokens[1:]:
             request.append(token, drafted=True)
         real(ops, request, Tree.chain(tree.tokens[-1:]), logits[-1:])
