@@ -503,7 +503,7 @@ def test_target_and_head_share_a_simulated_gpu(model, tmp_path, monkeypatch):
     recipe = json.dumps(SMALL | {"num_answers": 3, "max_tokens": 4})
     flags = ["--output", tmp_path, "--steps", 2, "--recipe", recipe, "--raw", "--disk-budget", 0, "--no-speed"]
     flags += ["--device", "cuda", "--enforce-eager"]  # graphs cannot be simulated
-    flags += ["--kv-cache-memory-bytes", 2**21]
+    flags += ["--max-num-batched-tokens", 16, "--max-num-seqs", 4]
     with simulated_gpu(2**32):
         assert command(model, *flags) == 0
         assert command(model, *flags) == 0  # which restores the state
