@@ -38,6 +38,7 @@ class Ensemble(Drafter):
         self.taps = tuple(sorted({tap for drafter in learned for tap in drafter.taps}))
         self.scratch_slots = len(shape or ()) + SPARE_SLOTS if learned else 0
         self._matching = [guide] if guide else matching
+        self.num_top_tokens = max((drafter.num_top_tokens for drafter in self._matching), default=0)
         self._panel = Panel(learned, self._matching, guided=guide is not None)
         self._accounts = [Account(drafter.streamed_bytes / target_bytes) for drafter in learned]
         self._watches = [Watch(drafter.name) for drafter in learned]

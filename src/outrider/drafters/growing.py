@@ -56,6 +56,7 @@ class Growing(Drafter):
         room: DeviceRoom,
     ) -> None:
         self._head, self._matching, self._on_host, self._graphs = head, matching, on_host, room.graphs
+        self.num_top_tokens = on_host.num_top_tokens
         self.buckets = buckets_up_to(
             [1 << power for power in range(room.max_sequences.bit_length() + 1)], room.max_sequences
         )

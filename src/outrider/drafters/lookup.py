@@ -21,7 +21,6 @@ SCORER_PATH = Path(__file__).parent / "data" / "scorer.npy"
 
 class LookupDrafter(MatchingDrafter):
     calibrated = True
-
     num_top_tokens = NUM_TOP_TOKENS
 
     def __init__(self, ops: Ops, corpus_tokens: int, prior: Future[Any] | None) -> None:

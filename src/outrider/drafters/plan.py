@@ -27,7 +27,6 @@ from outrider.drafters.matching import MatchingDrafter, NgramDrafter, SuffixDraf
 from outrider.drafters.opinions import OpinionReader
 from outrider.drafters.prior import Encoder, OwnPrior, read_prior, start_indexing
 from outrider.drafters.small_model import SmallModel
-from outrider.drafters.sparse import NUM_TOP_TOKENS
 from outrider.graphs import DeviceRoom
 from outrider.models.blueprint import Blueprint
 from outrider.models.decoder import Decoder
@@ -121,7 +120,6 @@ class DrafterPlan:
         if room and isinstance(head, Stepwise) and can_grow(head, target.vocab_size, shape, bool(matching)):
             seeder = Ensemble(matching) if len(matching) > 1 else next(iter(matching), None)
             drafter = Growing(ops, target, head, seeder, drafter, shape, room)
-        drafter.num_top_tokens = NUM_TOP_TOKENS if guide or "lookup" in names else 0
         return drafter
 
     def load(

@@ -4,7 +4,7 @@ from outrider.cache import Cache, CacheShape
 from outrider.drafters import DrafterPlan
 from outrider.drafters.prior import Encoder
 from outrider.engine.device import DeviceEngine
-from outrider.engine.planner import AdaptivePlanner, FixedPlanner
+from outrider.engine.planner import Planner
 from outrider.engine.scheduler import Scheduler
 from outrider.engine.verifier import BUCKETS
 from outrider.graphs import DeviceRoom, Graphs
@@ -32,6 +32,7 @@ def build_engine(
     ops: Ops,
     shape: CacheShape,
     scheduler: Scheduler,
+    planner: Planner,
     drafters: DrafterPlan,
     encoder: Encoder,
     *,
@@ -40,9 +41,7 @@ def build_engine(
     enforce_eager: bool = False,
 ) -> DeviceEngine:
     """For ops that `runs_on_device`. On a GPU it is warmed up."""
-    num_pages, fixed = scheduler.pool.num_pages, drafters.speculation.shape
-    planner = AdaptivePlanner() if fixed is None else FixedPlanner(fixed)
-    graphs, num_pages = Graphs.on(ops, enforce_eager=enforce_eager), num_pages + NULL_PAGES
+    graphs, num_pages = Graphs.on(ops, enforce_eager=enforce_eager), scheduler.pool.num_pages + NULL_PAGES
     most = min(max_num_seqs, scheduler.max_rows)
     room = DeviceRoom(graphs, most, max_model_len, sees_trees=shape.stateful)
     drafter = drafters.build(ops, model, encoder, num_pages, room)

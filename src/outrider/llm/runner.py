@@ -196,7 +196,7 @@ class Runner:
     def _start(self, model: Model, ops: Ops) -> None:
         scheduler = self._make_scheduler()
         if self._queues_steps(ops):
-            parts = model, ops, self._cache_shape, scheduler, self.drafters, self.tokenizer
+            parts = model, ops, self._cache_shape, scheduler, self._make_planner(), self.drafters, self.tokenizer
             self._engine = build_engine(
                 *parts,
                 max_model_len=self.max_model_len,
