@@ -12,10 +12,10 @@ namespace outrider {
 using Int = std::int64_t;
 
 constexpr Int kPageSize = 16;  // slots in a page of the KV cache
-constexpr Int kGroup = 64;     // inputs that share an int8 scale; every format pads its inputs to a multiple of it
+constexpr Int kGroup = 64;     // inputs that share an integer's scale; every format pads its inputs to a multiple of it
 constexpr Int kMaxHeadDim = 512;
 
-enum Type : Int { kFloat32, kBFloat16, kFloat16, kInt8 };
+enum Type : Int { kFloat32, kBFloat16, kFloat16, kInt8, kInt4 };
 
 constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
 constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
@@ -29,7 +29,8 @@ struct PackArgs {
     const void* source;
     Int source_type, num_outputs, num_inputs;
     Int first, run, period;
-    char* packed;  // zeroed
+    const float* balance;  // optional, [num_inputs]: multiplies each row first
+    char* packed;          // zeroed
     Int type, num_threads;
 };
 
@@ -38,6 +39,7 @@ struct LinearArgs {
     Int num_rows, num_inputs;
     const float* gain;  // optional: RMS-normalise x first
     double eps;
+    const float* balance;  // optional, [num_inputs]: then multiplies each row
     const char* packed;
     Int type;
     const float* bias;  // optional, in packed column order

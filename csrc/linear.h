@@ -25,6 +25,7 @@ void prepare_row(const LinearArgs& args, const float* x, const Inputs& inputs, I
             OUTRIDER_UNROLL
             for (int i = 0; i < kGroupVectors; ++i) group.v[i] = group.v[i] * inverse * gain.v[i];
         }
+        if (args.balance) multiply_group(group, args.balance, g * kGroup, args.num_inputs);
         Product::prepare(group, inputs, g * inputs.num_rows + row);
     }
 }
@@ -86,15 +87,18 @@ void linear_with(const LinearArgs& args) {
 }
 
 #ifdef OUTRIDER_TILES
-using Int8Kernel = Int8OnTiles;
+template <Int Type>
+using IntegerKernel = IntegersOnTiles<Type>;
 using BFloatKernel = BFloatOnTiles;
 #else
-using Int8Kernel = OnVectors<Int8Product>;
+template <Int Type>
+using IntegerKernel = OnVectors<IntegerProduct<Type>>;
 using BFloatKernel = OnVectors<FloatProduct<kBFloat16>>;
 #endif
 
 void linear(const LinearArgs& args) {
-    if (args.type == kInt8) return linear_with<Int8Kernel>(args);
+    if (args.type == kInt8) return linear_with<IntegerKernel<kInt8>>(args);
+    if (args.type == kInt4) return linear_with<IntegerKernel<kInt4>>(args);
     if (args.type == kBFloat16) return linear_with<BFloatKernel>(args);
     if (args.type == kFloat16) return linear_with<OnVectors<FloatProduct<kFloat16>>>(args);
     linear_with<OnVectors<FloatProduct<kFloat32>>>(args);

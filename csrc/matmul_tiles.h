@@ -69,30 +69,35 @@ OUTRIDER_INLINE void prefetch_range(const char* start, Int bytes) {
     for (Int i = 0; i < bytes; i += 64) prefetch(start + i);
 }
 
-struct Int8OnTiles : Int8Product {
+template <Int Type>
+struct IntegersOnTiles : IntegerProduct<Type> {
     using Session = TileSession;
+    using Product = IntegerProduct<Type>;
 
     static void multiply(const char* block, const Inputs& inputs, F* sums) {
         // Integer sums are exact and both routes scale them alike, so this choice cannot change a bit.
-        if (inputs.num_rows <= kTileRows) return OnVectors<Int8Product>::multiply(block, inputs, sums);
-        constexpr Int kBytes = block_bytes(kInt8);
+        if (inputs.num_rows <= kTileRows) return OnVectors<Product>::multiply(block, inputs, sums);
+        constexpr Int kBytes = block_bytes(Type);
         const Int share = ceil_div(kBytes, inputs.num_rows);
         I products[kAmxRows * kTileCols];
+        alignas(64) char buffer[block_bytes(kInt8)];
         for (Int group = 0; group < inputs.num_groups; ++group, block += kBytes) {
             F weight_scales[kTileCols];
-            for (int col = 0; col < kTileCols; ++col) weight_scales[col] = weight_scale(block, col);
+            for (int col = 0; col < kTileCols; ++col) weight_scales[col] = Product::weight_scale(block, col);
+            const char* weights = Product::share(block, buffer);
+            memory_barrier(weights);
             const Int at = group * inputs.num_rows;
             for (Int first = 0; first < inputs.num_rows; first += kAmxRows) {
                 zero_tiles();
-                OUTRIDER_TILE_PRODUCTS(_tile_dpbsud, inputs.values + (at + first) * kInputBytes, kInputBytes, block);
+                OUTRIDER_TILE_PRODUCTS(_tile_dpbsud, inputs.values + (at + first) * kGroup, kGroup, weights);
                 store_tiles(products);
                 for (Int row = first; row < min(first + kAmxRows, inputs.num_rows); ++row) {
-                    prefetch_range(block + prefetch_distance(kType) + row * share, share);
+                    prefetch_range(block + prefetch_distance(Type) + row * share, share);
                     const ActivationScale scale = inputs.scales[at + row];
                     OUTRIDER_UNROLL
                     for (int col = 0; col < kTileCols; ++col) {
                         const I exact = products[(row - first) * kTileCols + col] + scale.start;
-                        add_scaled(sums[row * kTileCols + col], exact, weight_scales[col], scale.step);
+                        Product::add_scaled(sums[row * kTileCols + col], exact, weight_scales[col], scale.step);
                     }
                 }
             }

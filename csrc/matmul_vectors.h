@@ -3,6 +3,8 @@
 // Each output of each row is one chain of operations in input order, whichever tile the row falls in.
 #pragma once
 
+#include <type_traits>
+
 #include "packing.h"
 
 namespace outrider {
@@ -19,7 +21,7 @@ constexpr bool kTunedForZen = false;
 // Activations in the form that a weight type multiplies: [group][row][kGroup values].
 struct Inputs {
     char* values;
-    ActivationScale* scales;  // [group][row], for int8
+    ActivationScale* scales;  // [group][row], for integers
     Int num_rows, num_groups;
 };
 
@@ -54,6 +56,9 @@ struct FloatProduct {
     static OUTRIDER_INLINE void prepare(const Group& group, const Inputs& inputs, Int at) {
         write(inputs.values + at * kInputBytes, group);
     }
+
+    using Shared = FloatProduct;
+    static OUTRIDER_INLINE const char* share(const char* block, char*) { return block; }
 
     static OUTRIDER_INLINE F weights(const char* step, int input, int col) {
         if constexpr (kType == kFloat32) return read<F>(step + col * sizeof(F));
@@ -91,16 +96,37 @@ struct FloatProduct {
     }
 };
 
-struct Int8Product {
-    static constexpr Int kType = kInt8, kInputBytes = kGroup, kSteps = steps_in_block(kInt8),
+template <Int WeightType>
+struct IntegerProduct {
+    static constexpr Int kType = WeightType, kInputBytes = kGroup, kSteps = steps_in_block(kType),
                          kPrefetchSteps = kSteps + 1;
+    static constexpr int kParts = kType == kInt4 ? 2 : 1;  // of a step, each four inputs
 
     static OUTRIDER_INLINE void prepare(const Group& group, const Inputs& inputs, Int at) {
-        inputs.scales[at] = quantize_activations(group, inputs.values + at * kInputBytes);
+        inputs.scales[at] = quantize_activations<kType>(group, inputs.values + at * kInputBytes);
+    }
+
+    static OUTRIDER_INLINE I weights(const char* step, int part, int col) {
+        const U bytes = read<U>(step + col * sizeof(U));
+        return (I)(kType == kInt4 ? bytes >> 4 * part & 0x0F0F0F0F : bytes);
+    }
+
+    // Tiles that share an int4 block do not each unpack it: they read it from `buffer`, laid out as int8.
+    using Shared = IntegerProduct<kInt8>;
+    static OUTRIDER_INLINE const char* share(const char* block, char* buffer) {
+        if constexpr (kType == kInt8) return block;
+        OUTRIDER_UNROLL
+        for (Int i = 0; i < kParts * kSteps; ++i) {
+            OUTRIDER_UNROLL
+            for (int col = 0; col < kTileCols; ++col)
+                write(buffer + i * kStepBytes + col * sizeof(I), weights(block + i / 2 * kStepBytes, i % 2, col));
+        }
+        std::memcpy(buffer + scales_offset(kInt8), block + scales_offset(kInt4), 2 * kPanel);
+        return buffer;
     }
 
     static OUTRIDER_INLINE F weight_scale(const char* block, int col) {
-        return load(reinterpret_cast<const BFloat*>(block + kSteps * kStepBytes) + col * kLanes);
+        return load(reinterpret_cast<const BFloat*>(block + scales_offset(kType)) + col * kLanes);
     }
 
     static OUTRIDER_INLINE void add_scaled(F& sum, I products, F weight_scale, float step) {
@@ -119,14 +145,19 @@ struct Int8Product {
         }
         const auto multiply = [&](Int step) __attribute__((always_inline)) {
             ahead.step();
-            I w[kTileCols];
             OUTRIDER_UNROLL
-            for (int col = 0; col < kTileCols; ++col) w[col] = read<I>(block + step * kStepBytes + col * sizeof(I));
-            OUTRIDER_UNROLL
-            for (int row = 0; row < Rows; ++row) {
-                const I four = splat(read<std::int32_t>(x + row * kGroup + 4 * step));
+            for (int part = 0; part < kParts; ++part) {
+                const char* bytes = block + step * kStepBytes;
+                if (part && Rows > 4) asm volatile("" : "+r"(bytes));  // reload: no registers are left to hold them
+                I w[kTileCols];
                 OUTRIDER_UNROLL
-                for (int col = 0; col < kTileCols; ++col) acc[row][col] = dot(acc[row][col], w[col], four);
+                for (int col = 0; col < kTileCols; ++col) w[col] = weights(bytes, part, col);
+                OUTRIDER_UNROLL
+                for (int row = 0; row < Rows; ++row) {
+                    const I four = splat(read<std::int32_t>(x + row * kGroup + 4 * (kParts * step + part)));
+                    OUTRIDER_UNROLL
+                    for (int col = 0; col < kTileCols; ++col) acc[row][col] = dot(acc[row][col], w[col], four);
+                }
             }
         };
         if constexpr (kTunedForZen && Rows == 4) {
@@ -151,21 +182,24 @@ struct Int8Product {
 };
 
 // The rows are cut into tiles of Rows, and then of Rows - 1, so that no tile is nearly empty.
-template <class Product, int Rows, int Lines>
+template <class Product, int Rows, int Lines, bool Shares = true>
 __attribute__((noinline)) void multiply_tiles(const char* block, const Inputs inputs, F* sums, Int num_tiles) {
     constexpr Int kBytes = block_bytes(Product::kType);
     constexpr int kLevel = kBytes > 8192 ? 2 : kPrefetchLevel;  // two larger blocks would fill the first level
     const Int full_rows = (inputs.num_rows - num_tiles * (Rows - 1)) * Rows;
-    const Int stride = ceil_div(kBytes, num_tiles * Product::kPrefetchSteps);
+    using Tiles = std::conditional_t<Shares, typename Product::Shared, Product>;
+    const Int stride = ceil_div(kBytes, num_tiles * Tiles::kPrefetchSteps);
+    alignas(64) char buffer[block_bytes(kInt8)];
     for (Int group = 0; group < inputs.num_groups; ++group, block += kBytes) {
         Prefetcher<Lines, kLevel, (kTunedForZen && Rows <= 2)> ahead{block + prefetch_distance(Product::kType), stride};
         const Int at = group * inputs.num_rows;
+        const char* weights = Shares ? Product::share(block, buffer) : block;
         Int row = 0;
         for (; row < full_rows; row += Rows)
-            Product::template tile<Rows>(block, inputs, at + row, sums + row * kTileCols, ahead);
-        if constexpr (Rows > 1) {
+            Tiles::template tile<Rows>(weights, inputs, at + row, sums + row * kTileCols, ahead);
+        if constexpr (Shares) {
             for (; row < inputs.num_rows; row += Rows - 1)
-                Product::template tile<Rows - 1>(block, inputs, at + row, sums + row * kTileCols, ahead);
+                Tiles::template tile<Rows - 1>(weights, inputs, at + row, sums + row * kTileCols, ahead);
         }
     }
 }
@@ -182,7 +216,7 @@ struct OnVectors : Product {
         const Int num_tiles = ceil_div(inputs.num_rows, kTileRows);
         with_constant<kTileRows>(ceil_div(inputs.num_rows, num_tiles), [&](auto rows) {
             constexpr int kRows = decltype(rows)::value;
-            if (num_tiles == 1) return multiply_tiles<Product, kRows, kLines>(panel, inputs, sums, num_tiles);
+            if (num_tiles == 1) return multiply_tiles<Product, kRows, kLines, false>(panel, inputs, sums, num_tiles);
             if constexpr (2 * kRows > kTileRows) {
                 if (num_tiles < 4)
                     return multiply_tiles<Product, kRows, (kLines + 1) / 2>(panel, inputs, sums, num_tiles);

@@ -1,8 +1,9 @@
 // The layout of packed weights, and the kernel that writes it.
 //
 // A matrix is a list of panels of kPanel outputs. A panel is a list of blocks of kGroup inputs, and a block a list of
-// steps that hold four bytes for each output: one float32, two 16-bit floats or four int8. An int8 block ends with
-// a bfloat16 scale for each output. A matmul therefore reads memory in one straight line.
+// steps that hold four bytes for each output: one float32, two 16-bit floats, four int8, or eight int4 of which the
+// first four are the low nibbles. A block of integers ends with a bfloat16 scale for each output. A matmul therefore
+// reads memory in one straight line.
 #pragma once
 
 #include "quantize.h"
@@ -14,8 +15,11 @@ namespace {
 constexpr Int kPanel = kTileCols * kLanes;
 constexpr Int kStepBytes = 4 * kPanel;
 
-constexpr Int steps_in_block(Int type) { return type == kFloat32 ? kGroup : type == kInt8 ? kGroup / 4 : kGroup / 2; }
-constexpr Int block_bytes(Int type) { return steps_in_block(type) * kStepBytes + (type == kInt8 ? 2 * kPanel : 0); }
+constexpr Int steps_in_block(Int type) {
+    return kGroup / (type == kFloat32 ? 1 : type == kInt8 ? 4 : type == kInt4 ? 8 : 2);
+}
+constexpr Int scales_offset(Int type) { return steps_in_block(type) * kStepBytes; }
+constexpr Int block_bytes(Int type) { return scales_offset(type) + (type == kInt8 || type == kInt4 ? 2 * kPanel : 0); }
 
 // Copies one output's inputs into a block, `Unit` bytes at a time.
 template <int Unit, int Bytes>
@@ -38,8 +42,16 @@ OUTRIDER_INLINE void pack_group(const Group& group, Int type, char* block, Int c
     if (type == kBFloat16) return pack_floats<BFloat, 4>(group, block, column);
     if (type == kFloat16) return pack_floats<Half, 2>(group, block, column);
     char values[kGroup];
-    write(block + steps_in_block(kInt8) * kStepBytes + 2 * column, quantize_weights(group, values));
-    scatter<4, kGroup>(values, block, column);
+    char* scale = block + scales_offset(type) + 2 * column;
+    if (type == kInt8) {
+        write(scale, quantize_weights(group, values));
+        return scatter<4, kGroup>(values, block, column);
+    }
+    write(scale, quantize_weights_to_int4(group, values));
+    std::uint32_t steps[kGroup / 8];
+    for (int i = 0; i < kGroup / 8; ++i)
+        steps[i] = read<std::uint32_t>(values + 8 * i) | read<std::uint32_t>(values + 8 * i + 4) << 4;
+    scatter<4, sizeof steps>(steps, block, column);
 }
 
 template <class Source>
@@ -63,7 +75,9 @@ void pack_from(const PackArgs& args) {
                     const Source* later = source + (first + kRows) * args.num_inputs + (group * kRows + i) * kGroup;
                     for (Int line = 0; line < kGroup; line += 64 / sizeof(Source)) prefetch<2>(later + line);
                     char* block = args.packed + (columns[i] / kPanel * num_groups + group) * bytes;
-                    pack_group(load_group(row, group * kGroup, args.num_inputs), args.type, block, columns[i] % kPanel);
+                    Group values = load_group(row, group * kGroup, args.num_inputs);
+                    if (args.balance) multiply_group(values, args.balance, group * kGroup, args.num_inputs);
+                    pack_group(values, args.type, block, columns[i] % kPanel);
                 }
             }
         }

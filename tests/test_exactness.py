@@ -32,7 +32,7 @@ from outrider.config import MAX_TREE_NODES
 from outrider.ops import kernel_sets
 
 WEIGHT_TYPES = {name: {"dtype": name} for name in ("float32", "bfloat16", "float16")}
-WEIGHT_TYPES["int8"] = {"quantization": "int8"}
+WEIGHT_TYPES |= {name: {"quantization": name} for name in ("int8", "int4")}
 DRAFTERS = {
     "right": Chain,
     "wrong": partial(Chain, wrong_at=1),

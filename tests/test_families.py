@@ -65,7 +65,13 @@ def test_float32_matches_transformers(tmp_path, monkeypatch, variant, back_end):
 
 
 @pytest.mark.parametrize(
-    ("options", "most"), [({"dtype": "float16"}, 0.005), ({"dtype": "bfloat16"}, 0.03), ({"quantization": "int8"}, 0.1)]
+    ("options", "most"),
+    [
+        ({"dtype": "float16"}, 0.005),
+        ({"dtype": "bfloat16"}, 0.03),
+        ({"quantization": "int8"}, 0.1),
+        ({"quantization": "int4"}, 0.7),
+    ],
 )
 @pytest.mark.parametrize("family", FAMILIES)
 def test_narrow_weights_stay_close(tmp_path, family, options, most):

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from outrider.batch import PAGE_SIZE, Batch, Tree, slot_of
 from outrider.ops import KvHeads, Norm, kernel_sets
 from outrider.ops.cpu import CpuOps
-from outrider.ops.interface import WEIGHT_TYPES
+from outrider.ops.interface import FLOAT_TYPES, WEIGHT_TYPES
 from outrider.ops.reference import ReferenceOps
 from outrider.ops.self_check import find_fault
 
@@ -85,7 +85,7 @@ class Layer:
 
 def assert_matches_twin(ops, layer, weight_type):
     actual, expected = layer.on(ops, weight_type)(), layer.on(ops.twin(), weight_type)()
-    if weight_type == "int8" or (weight_type == "bfloat16" and layer.norm):
+    if weight_type not in FLOAT_TYPES or (weight_type == "bfloat16" and layer.norm):
         # An input on the edge between two steps may round either way, which moves its row or its column a little.
         assert torch.isclose(actual, expected, rtol=2e-5, atol=2e-5).float().mean() > 0.85
         assert_close(actual, expected, rtol=0.01, atol=0.01)
@@ -124,7 +124,7 @@ class TestLinear:
 
     @pytest.mark.parametrize("weight_type", ["bfloat16", "float16"])
     def test_weights_round_to_the_nearest_even(self, ops, weight_type):
-        dtype = WEIGHT_TYPES[weight_type]
+        dtype = FLOAT_TYPES[weight_type]
         first, last = torch.tensor([2**-24, 60000.0]).to(dtype).view(torch.int16).tolist()
         bits = torch.arange(first, last, 37, dtype=torch.int16)
         below, above = bits.view(dtype).float(), (bits + 1).view(dtype).float()
@@ -185,7 +185,21 @@ class TestLinear:
         layer.x *= scale
         assert relative_error(layer.on(ops, "int8")(), layer.x @ layer.parts[0].T) < 0.025
 
-    def test_int8_sums_never_overflow(self, ops):
+    @pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
+    def test_int4_is_nearer_than_a_grid_without_search(self, ops, scale):
+        """Sixteen even levels that are fixed for all groups leave a normal weight an error of 0.107 at best."""
+        layer = Layer(32, 256, [256])
+        layer.parts[0] *= scale
+        assert 0.05 < relative_error(layer.on(ops, "int4")(), layer.x @ layer.parts[0].T) < 0.1
+
+    def test_int4_keeps_small_columns_whose_inputs_are_large(self, ops):
+        layer = Layer(32, 256, [256])
+        layer.x[:, 5::32] *= 8
+        layer.parts[0][:, 5::32] /= 8
+        assert relative_error(layer.on(ops, "int4")(), layer.x @ layer.parts[0].T) < 0.1  # 0.16 without the balance
+
+    @pytest.mark.parametrize(("weight_type", "most"), [("int8", 0.04), ("int4", 0.1)])
+    def test_integer_sums_never_overflow(self, ops, weight_type, most):
         """The largest sum is a group times itself, so try the rotated groups that strain each limit on the step."""
         index = torch.arange(64)
         flat = [index < count for count in (1, 2, 3, 4, 7, 8, 16, 31, 32, 33, 63, 64)]
@@ -198,8 +212,9 @@ class TestLinear:
         rotated = torch.stack(groups + [-group for group in groups])
         x = rotated @ torch.tensor(hadamard(64), dtype=torch.float32) / 64
         lengths = x.norm(dim=1)
-        error = ops.linear(x, ops.pack([x], "int8")) - x @ x.T
-        assert (error.abs() / lengths.outer(lengths)).max() < 0.04
+        weights = ops.pack([x, torch.ones(1, 64)], weight_type)  # the last part leaves int4 nothing to balance
+        error = ops.linear(x, weights)[:, :-1] - x @ x.T
+        assert (error.abs() / lengths.outer(lengths)).max() < most
 
     @each_weight_type
     def test_passes_the_self_check(self, ops, weight_type):

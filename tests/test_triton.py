@@ -13,7 +13,7 @@ from outrider.batch import PAGE_SIZE, Batch, Segment, Tree, slot_of
 from outrider.config import SamplingParams
 from outrider.ops import noise, select_ops
 from outrider.ops.cpu import packed_bytes
-from outrider.ops.cuda import TritonOps, int8, matmul, ranking, sampling
+from outrider.ops.cuda import TritonOps, matmul, quantized, ranking, sampling
 from outrider.ops.interface import WEIGHT_TYPES, KvHeads, Norm, RowFilters
 from outrider.ops.memory import lazy_zeros
 from outrider.ops.self_check import find_fault
@@ -89,7 +89,9 @@ def check_attention(ops, batch, kv, num_heads, *options):
     assert_near(result, expected, 2e-3 if kv.data.dtype is torch.float16 else 1e-5)
 
 
-@pytest.mark.parametrize(("weight_type", "exact"), [("bfloat16", False), ("float16", True), ("int8", True)])
+@pytest.mark.parametrize(
+    ("weight_type", "exact"), [("bfloat16", False), ("float16", True), ("int8", True), ("int4", True)]
+)
 def test_the_self_check_passes(weight_type, exact):
     assert find_fault(triton_ops(exact), weight_type) is None
 
@@ -107,7 +109,7 @@ def test_the_interpreter_is_refused_on_a_gpu(monkeypatch):
     ("gated", "biased", "normed", "added"), [(1, 1, 1, 1), (0, 1, 0, 0), (0, 0, 0, 1), (0, 0, 1, 0)]
 )
 def test_linear(weight_type, exact, gated, biased, normed, added, monkeypatch):
-    monkeypatch.setattr(int8, "_PACKED_AT_ONCE", 2000)
+    monkeypatch.setattr(quantized, "_PACKED_AT_ONCE", 2000)
     ops, sizes = triton_ops(exact), [35, 35] if gated else [20, 7, 14]
     parts, biases = [torch.randn(size, 200) / 14 for size in sizes], [torch.randn(size) for size in sizes] * biased
     weights, twin_weights = (side.pack(parts, weight_type, biases, bool(gated)) for side in (ops, ops.twin()))

@@ -54,7 +54,7 @@ def test_products_use_tensor_cores_but_never_tf32(compiled):
         ("attention._attend", "f16"),
         ("matmul._multiply", "bf16"),
         ("matmul._multiply", "f16"),
-        ("int8._multiply", "s8"),
+        ("quantized._multiply", "s8"),
     }
 
 

@@ -16,8 +16,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from outrider.batch import PAGE_SIZE, Batch, Tree
+from outrider.ops.cpu import packed_bytes
 from outrider.ops.cuda import TritonOps
-from outrider.ops.interface import WEIGHT_TYPES, KvHeads, Norm, RowFilters, Weights
+from outrider.ops.interface import FLOAT_TYPES, KvHeads, Norm, RowFilters, Weights
 from outrider.ops.self_check import _exercise
 
 RUN = JITFunction.run
@@ -33,10 +34,16 @@ def empty(*shape, dtype=torch.float32):
 def linear(ops, weight_type, num_rows, num_inputs, num_outputs, *, gated):
     """A gated layer has a norm and a bias, and any other a residual."""
     num_columns = num_outputs * (1 + gated)
-    shape = (num_columns * num_inputs // 64 * 66,) if weight_type == "int8" else (num_columns, num_inputs)
-    data, bias = empty(*shape, dtype=WEIGHT_TYPES[weight_type]), empty(num_columns) if gated else None
+    shape = (
+        (num_columns, num_inputs)
+        if weight_type in FLOAT_TYPES
+        else (packed_bytes(num_columns, num_inputs, weight_type),)
+    )
+    data, bias = empty(*shape, dtype=FLOAT_TYPES.get(weight_type, torch.int8)), empty(num_columns) if gated else None
     extras = (Norm(empty(num_inputs), 1e-5), None) if gated else (None, empty(num_rows, num_outputs))
-    ops.linear(empty(num_rows, num_inputs), Weights(data, bias, weight_type, num_inputs, num_outputs, gated), *extras)
+    scales = empty(num_inputs) if weight_type == "int4" else None
+    weights = Weights(data, bias, weight_type, num_inputs, num_outputs, gated, input_scales=scales)
+    ops.linear(empty(num_rows, num_inputs), weights, *extras)
 
 
 def cache(num_rows, head_dim=128, dtype=torch.float16):
@@ -65,6 +72,7 @@ def llama_8b(num_rows):
 def others():
     linear(EXACT, "float16", 3, 4096, 128256, gated=False)
     linear(DEFAULT, "float32", 3, 576, 1536, gated=True)
+    linear(DEFAULT, "int4", 8, 4096, 14336, gated=True)
     linear(DEFAULT, "int8", 512, 4096, 14336, gated=True)
     batch, kv = cache(3, 80, torch.float32)
     DEFAULT.rope_and_store(empty(3, 48 * 80), empty(3, 80), (Norm(empty(80), 1e-6),) * 2, batch, kv)

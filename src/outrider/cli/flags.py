@@ -44,7 +44,7 @@ SAMPLING_FLAGS: dict[str, tuple[Any, str | None, str]] = {
     "trace": (bool, None, "Report every verification step."),
 }
 ENGINE_FLAGS: dict[str, tuple[Any, str | None, str]] = {
-    "quantization": (str, "int8", "Quantise the weights as they load."),
+    "quantization": (str, "int8|int4", "Quantise the weights as they load."),
     "dtype": (str, "TYPE", "The weights' type: auto, float32, bfloat16 or float16."),
     "drafter": (
         list[str],

@@ -32,7 +32,7 @@ class EngineOptions(checks.KnownKeywords):
         speculative_token_tree: Draft a fixed tree, given as rank paths or as vLLM's string.
         speculative_config: vLLM's dict or JSON, in place of the three options above.
         dtype: The weights' type: "auto" (the checkpoint's), "float32", "bfloat16" or "float16".
-        quantization: "int8" quantises the weights as they load.
+        quantization: "int8" or "int4" quantises the weights as they load.
         device: "cpu", "cuda" or "cuda:N". "auto" is CUDA where torch sees a GPU.
         gpu_memory_utilization: The share of a GPU's memory for the weights, the working buffers and the KV cache.
         enforce_eager: Use no CUDA graphs.
@@ -124,8 +124,8 @@ class EngineOptions(checks.KnownKeywords):
     def _normalised(self) -> dict[str, object]:
         # torch's dtypes and devices are read through str(), which needs no import of torch.
         dtype = "auto" if self.dtype is None else str(self.dtype).removeprefix("torch.")
-        if self.quantization not in (None, "int8"):
-            raise checks.invalid("quantization", "'int8' or left out", self.quantization)
+        if self.quantization not in (None, "int8", "int4"):
+            raise checks.invalid("quantization", "'int8', 'int4' or left out", self.quantization)
         if checks.optional_text("revision", self.revision) == "":
             raise checks.invalid("revision", "a branch, tag or commit", self.revision)
         if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", str(self.device)):

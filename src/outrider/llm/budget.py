@@ -74,7 +74,7 @@ def plan_memory(
     fixed += num_seqs * request_bytes
     least = pages_for(min(length, _LEAST_CONTEXT)) * page_bytes * num_engines
     if fixed + least > available:
-        remedy = "" if options.quantization else "use quantization 'int8', "
+        remedy = {None: "use quantization 'int8', ", "int8": "use quantization 'int4', "}.get(options.quantization, "")
         raise ValueError(
             f"the model needs {_size(fixed + least)} of {room.name}, {_size(weight_bytes)} of it for weights, but "
             f"{_size(available)} is available{room.why}; {remedy}{room.remedy}, lower max_num_batched_tokens, "

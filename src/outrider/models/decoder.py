@@ -15,6 +15,7 @@ from outrider.models.spec import DecoderSpec
 from outrider.models.split_ops import SplitOps
 from outrider.ops import Ops
 from outrider.ops.cpu import packed_bytes
+from outrider.ops.interface import head_type
 from outrider.protocols import Taps
 
 _EMBEDDING = "model.embed_tokens"
@@ -107,7 +108,7 @@ def weight_bytes(spec: DecoderSpec, weight_type: str, cut: Cut = WHOLE) -> int:
         intermediate_size=len(cut.inner(spec.intermediate_size)),
     )
     layer = sum(packed_bytes(shape[0], shape[1], weight_type) for shape in own.layer_shapes().values() if shape[1:])
-    head = packed_bytes(len(_own_tokens(spec, cut)), spec.hidden_size, weight_type) if cut.is_last else 0
+    head = packed_bytes(len(_own_tokens(spec, cut)), spec.hidden_size, head_type(weight_type)) if cut.is_last else 0
     table = len(_table_rows(spec, cut)) * spec.hidden_size * (4 if spec.dtype == "float32" else 2)
     return layer * len(cut.layers(spec.num_layers)) + head + table
 

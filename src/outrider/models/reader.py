@@ -11,9 +11,10 @@ from outrider.models.layer import DecoderLayer
 from outrider.models.spec import DecoderSpec
 from outrider.models.split_ops import SplitOps
 from outrider.ops import Norm, Ops, Weights
-from outrider.ops.interface import WEIGHT_TYPES
+from outrider.ops.interface import head_type, table_copy
 
 _BY_INPUTS = ("o_proj", "down_proj")
+_HEADS = ("lm_head", "embed_tokens")
 
 
 class NamedTensors(Protocol):
@@ -57,16 +58,14 @@ class WeightReader:
     def linear(self, *names: str, gated: bool = False) -> Weights:
         load = self._checkpoint.load if self._cut.size == 1 else self._load_own
         biases = [load(f"{name}.bias") for name in names if f"{name}.bias" in self._checkpoint.tensors]
-        weights = self._ops.pack([load(f"{name}.weight") for name in names], self._weight_type, biases, gated)
+        weight_type = head_type(self._weight_type) if names[0].endswith(_HEADS) else self._weight_type
+        weights = self._ops.pack([load(f"{name}.weight") for name in names], weight_type, biases, gated)
         self.num_packed_bytes += weights.data.nbytes
         return weights if self._cut.size == 1 else self._as_part(names[0], weights)
 
     def embedding(self, name: str, rows: range | None = None) -> Tensor:
-        # A copy, because a mapped file that is overwritten later would change the model or crash the process.
         table = self._checkpoint.load(f"{name}.weight")
-        table = table if rows is None else take(table, rows)
-        narrows = self._weight_type in ("bfloat16", "float16")
-        return table.to(self._ops.device, WEIGHT_TYPES[self._weight_type] if narrows else table.dtype, copy=True)
+        return table_copy(table if rows is None else take(table, rows), self._weight_type, self._ops.device)
 
     def _load_own(self, name: str) -> Tensor:
         tensor, cut, head_dim = self._checkpoint.load(name), self._cut, self._spec.head_dim
@@ -87,4 +86,4 @@ class WeightReader:
         return ops.summed(own) if module in _BY_INPUTS else own
 
     def _is_split_head(self, module: str) -> bool:
-        return module in ("lm_head", "embed_tokens") and not self._cut.whole_tables
+        return module in _HEADS and not self._cut.whole_tables

@@ -12,20 +12,28 @@ from torch import Tensor, float32, get_num_threads
 
 from outrider.batch import Batch
 from outrider.ops import tape
+from outrider.ops.grids import balance_of
 from outrider.ops.interface import GROUP, WEIGHT_TYPES, Filters, KvHeads, Norm, RowFilters, Tapes, TopTokens, Weights
 from outrider.ops.memory import Arena
 from outrider.ops.reference import ReferenceOps
 
 Kernels = Mapping[str, Callable[..., None]]
 
-_TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+_TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_WEIGHT_CODES = {name: code for code, name in enumerate(WEIGHT_TYPES)}
+_GROUP_BYTES = {
+    "float32": 4 * GROUP,
+    "bfloat16": 2 * GROUP,
+    "float16": 2 * GROUP,
+    "int8": GROUP + 2,
+    "int4": GROUP // 2 + 2,
+}
 _NO_NORM = (None, 0.0)
 _MOST_TAPES = 512
 
 
 def packed_bytes(num_outputs: int, num_inputs: int, weight_type: str) -> int:
-    group_bytes = GROUP + 2 if weight_type == "int8" else GROUP * WEIGHT_TYPES[weight_type].itemsize
-    return num_outputs * -(-num_inputs // GROUP) * group_bytes
+    return num_outputs * -(-num_inputs // GROUP) * _GROUP_BYTES[weight_type]
 
 
 class CpuOps:
@@ -54,17 +62,19 @@ class CpuOps:
         num_columns = -(-num_outputs // run) * self._panel
         data = self._arena.take(packed_bytes(num_columns, num_inputs, weight_type))
         bias = torch.zeros(num_columns, dtype=float32) if biases else None
+        balance = balance_of(parts[-1]) if weight_type == "int4" else None
         for index, part in enumerate(parts):
             first = index * run if gated else sum(sizes[:index])
             source = (part.float() if part.dtype == torch.float64 else part).contiguous()
             self._kernels["pack"](
-                source, _TYPE_CODES[source.dtype], *source.shape, first, run, self._panel,
-                data, _TYPE_CODES[WEIGHT_TYPES[weight_type]], get_num_threads(),
+                source, _TYPE_CODES[source.dtype], *source.shape, first, run, self._panel, balance,
+                data, _WEIGHT_CODES[weight_type], get_num_threads(),
             )  # fmt: skip
             if bias is not None:
                 rows = torch.arange(len(part))
                 bias[first + rows // run * self._panel + rows % run] = biases[index].float()
-        return Weights(data, bias, weight_type, num_inputs, num_outputs, gated)
+        input_scales = None if balance is None else balance.reciprocal()
+        return Weights(data, bias, weight_type, num_inputs, num_outputs, gated, input_scales=input_scales)
 
     def linear(self, x: Tensor, weights: Weights, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
         num_rows, num_inputs = x.shape
@@ -72,8 +82,8 @@ class CpuOps:
         assert add_to is None or add_to.shape == (num_rows, weights.num_outputs)
         out = self._empty(num_rows, weights.num_outputs) if add_to is None else add_to
         self._kernels["linear"](
-            x, num_rows, num_inputs, *(norm or _NO_NORM),
-            weights.data, _TYPE_CODES[WEIGHT_TYPES[weights.weight_type]], weights.bias, weights.gated,
+            x, num_rows, num_inputs, *(norm or _NO_NORM), weights.input_scales,
+            weights.data, _WEIGHT_CODES[weights.weight_type], weights.bias, weights.gated,
             out, weights.num_outputs, add_to is not None, get_num_threads(),
         )  # fmt: skip
         return out

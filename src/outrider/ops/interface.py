@@ -1,7 +1,7 @@
 """What a back end provides. Activations are contiguous float32 throughout."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -9,11 +9,23 @@ from torch import Tensor
 
 from outrider.batch import Batch
 
-WEIGHT_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "int8": torch.int8}
+FLOAT_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+WEIGHT_TYPES = (*FLOAT_TYPES, "int8", "int4")  # in the order of the kernels' codes
 MAX_HEAD_WIDTH = 512
-GROUP = 64  # inputs that share an int8 scale
+GROUP = 64  # inputs that share an integer's scale
 
 Tapes = dict[Hashable, Any]
+
+
+def table_copy(table: Tensor, weight_type: str, device: torch.device) -> Tensor:
+    """Of an embedding table: a mapped file that is overwritten later would change the model or crash the process."""
+    narrows = weight_type in ("bfloat16", "float16")
+    return table.to(device, FLOAT_TYPES[weight_type] if narrows else table.dtype, copy=True)
+
+
+def head_type(weight_type: str) -> str:
+    """For an LM head, whose error no later layer averages out."""
+    return "int8" if weight_type == "int4" else weight_type
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +38,7 @@ class Weights:
     num_inputs: int
     num_outputs: int
     gated: bool
+    input_scales: Tensor | None = field(default=None, kw_only=True)  # for int4: they undo `grids.balance_of`
 
 
 class Norm(NamedTuple):

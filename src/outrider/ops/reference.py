@@ -1,7 +1,6 @@
 """Each op in plain torch: its definition, and the twin that every kernel is tested against. Not row-invariant."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
 from itertools import pairwise
 
 import torch
@@ -10,9 +9,9 @@ from torch.nn.functional import pad, silu
 
 from outrider.batch import PAGE_SIZE, Batch
 from outrider.ops import noise
-from outrider.ops.interface import GROUP, WEIGHT_TYPES, Filters, KvHeads, Norm, RowFilters, Tapes, TopTokens, Weights
+from outrider.ops.grids import balance_of, int4_grid, int8_grid
+from outrider.ops.interface import FLOAT_TYPES, GROUP, Filters, KvHeads, Norm, RowFilters, Tapes, TopTokens, Weights
 
-_NARROW_LENGTH = 178  # see csrc/quantize.h
 _HALF_MAX = 65504
 
 
@@ -32,15 +31,24 @@ class ReferenceOps:
     ) -> Weights:
         data = torch.cat([part.to(self.device) for part in parts]).float()
         num_outputs, num_inputs = data.shape
-        data = self._quantize(data, False) if weight_type == "int8" else data.to(WEIGHT_TYPES[weight_type]).float()
+        scales = None
+        if weight_type == "int4":
+            balance = balance_of(parts[-1]).to(self.device)
+            data, scales = _joined(*int4_grid(data * balance)), balance.reciprocal()
+        elif weight_type == "int8":
+            data = _joined(*int8_grid(data, False, self._narrow_sums))
+        else:
+            data = data.to(FLOAT_TYPES[weight_type]).float()
         bias = torch.cat([part.to(self.device) for part in biases]).float() if biases else None
-        return Weights(data, bias, weight_type, num_inputs, num_outputs // (1 + gated), gated)
+        return Weights(data, bias, weight_type, num_inputs, num_outputs // (1 + gated), gated, input_scales=scales)
 
     def linear(self, x: Tensor, weights: Weights, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
         if norm is not None:
             x = _rms_norm(x, norm)
-        if weights.weight_type == "int8":
-            x = self._quantize(x, True) / GROUP
+        if weights.input_scales is not None:
+            x = _joined(*int8_grid(x * weights.input_scales, True)) / GROUP
+        elif weights.weight_type == "int8":
+            x = _joined(*int8_grid(x, True, self._narrow_sums)) / GROUP
         elif weights.weight_type == "bfloat16" and self._bfloat16_inputs:
             x = x.bfloat16().float()
         y = torch.nn.functional.linear(x, weights.data, weights.bias)
@@ -48,10 +56,6 @@ class ReferenceOps:
             gate, up = y.chunk(2, dim=-1)
             y = silu(gate) * up
         return y if add_to is None else y + add_to
-
-    def _quantize(self, x: Tensor, is_activation: bool) -> Tensor:
-        integers, steps = int8_grid(x, is_activation, self._narrow_sums)
-        return (integers * steps).flatten(1)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return _rms_norm(x, norm)
@@ -170,20 +174,8 @@ class ReferenceOps:
         return keys[..., : kv.head_dim], values[..., : kv.head_dim]
 
 
-def int8_grid(x: Tensor, is_activation: bool, narrow_sums: bool = False) -> tuple[Tensor, Tensor]:
-    """Rotate each group and round it to its int8 grid: [rows, groups, GROUP] integers, and each group's step."""
-    groups = pad(x, (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP)) @ _hadamard().to(x.device)
-    sizes = groups.abs()
-    if narrow_sums and is_activation:
-        sizes = sizes.unflatten(2, (-1, 2)).sum(3)
-    step = sizes.amax(2, keepdim=True) / 127
-    if narrow_sums:
-        lengths = groups.unflatten(2, (-1, 2, 2)).square().sum((2, 4)).sqrt()
-        step = step.maximum(lengths.amax(2, keepdim=True) / _NARROW_LENGTH)
-    step = step.clamp_min(1e-15)
-    if not is_activation:  # stored as a bfloat16, rounded up
-        step = ((step.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
-    return (groups * step.reciprocal()).round(), step
+def _joined(integers: Tensor, steps: Tensor) -> Tensor:
+    return (integers * steps).flatten(1)
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -200,9 +192,3 @@ def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=2)
     first, second = heads.chunk(2, dim=2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
-
-
-@cache
-def _hadamard() -> Tensor:
-    signs = [[(-1) ** (row & column).bit_count() for column in range(GROUP)] for row in range(GROUP)]
-    return torch.tensor(signs, dtype=torch.float32)

@@ -72,4 +72,5 @@ class Experts:
         ours = self._run(
             x, chosen, shares.float(), lambda rows, weights: ops.linear(rows.to(ops.device), weights).cpu()
         )
-        return gives(lambda: module.forward(x, chosen, shares).float(), ours, 0.1)
+        tolerance = 0.4 if self._downs[0].weight_type == "int4" else 0.1
+        return gives(lambda: module.forward(x, chosen, shares).float(), ours, tolerance)

@@ -11,10 +11,10 @@ from outrider.models.hosted import behaviour, experts
 from outrider.models.hosted.context import ATTRIBUTE, Context
 from outrider.models.hosted.stand_in import StandIn
 from outrider.ops import Norm, Ops, Weights
-from outrider.ops.interface import WEIGHT_TYPES
+from outrider.ops.interface import FLOAT_TYPES, head_type, table_copy
 
 _SCAN_ROWS = 32  # state-space layers pad every pass to whole chunks, and only rounding depends on their size
-_TYPE_NAMES = {dtype: name for name, dtype in WEIGHT_TYPES.items()}
+_TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 
 
 class Matmuls:
@@ -52,10 +52,11 @@ class Packer:
         """One module at a time, each dropping its original weights. It is tried on the CPU, and only then moved."""
         modules, device = list(root.modules()), self._context.ops.device
         routed = {count for module in modules if isinstance(count := getattr(module, "num_experts", None), int)}
+        head = root.get_output_embeddings() if hasattr(type(root), "get_output_embeddings") else None  # type: ignore[operator]
         for done, module in enumerate(modules, 1):
             module.__dict__[ATTRIBUTE] = self._context
             if not isinstance(module._parameters.get("weight"), StandIn):
-                self._pack_matrices(module, routed)
+                self._pack_matrices(module, routed, module is head)
             _to_float32(module)
             if (norm := behaviour.as_rms_norm(module)) is not None:
                 norm = norm._replace(gain=norm.gain.to(device))
@@ -66,7 +67,7 @@ class Packer:
             progress(done, len(modules))
         self._tables.clear()
 
-    def _pack_matrices(self, module: nn.Module, routed: set[int]) -> None:
+    def _pack_matrices(self, module: nn.Module, routed: set[int], is_head: bool) -> None:
         ops = self._context.ops
         if isinstance(module, nn.Embedding) and "weight" in module._parameters:
             self._pack_table(module)
@@ -74,7 +75,7 @@ class Packer:
             # A router's near ties decide which experts run, so it is never quantised.
             stored = _TYPE_NAMES.get(matrix.dtype, "float32")
             weight_type = stored if len(matrix) in routed else self._weight_type
-            weights = ops.pack([matrix.detach()], weight_type, _biases(module))
+            weights = ops.pack([matrix.detach()], head_type(weight_type) if is_head else weight_type, _biases(module))
             self._install(module, weights)
             _stand_in(module, ops, weights, transposed=not isinstance(module, nn.Linear))
         elif (layers := behaviour.as_swiglu(module)) is not None:
@@ -93,11 +94,9 @@ class Packer:
     def _pack_table(self, module: nn.Embedding) -> None:
         original, device = module.weight, self._context.ops.device
         if id(original) not in self._tables:
-            # A copy, because a mapped file that is overwritten later would change the model or crash the process.
-            narrows = self._weight_type in ("bfloat16", "float16")
             table = original.detach()
             if table.is_contiguous():  # a sketch's is a view of a few numbers
-                table = table.to(device, WEIGHT_TYPES[self._weight_type] if narrows else table.dtype, copy=True)
+                table = table_copy(table, self._weight_type, device)
             stand_in = StandIn.of(table.shape, device, table.float, lambda ids: table[ids].float())
             self._tables[id(original)] = original, stand_in
         module._parameters["weight"] = self._tables[id(original)][1]  # type: ignore[assignment]

@@ -12,11 +12,12 @@ from torch import Tensor
 from triton import JITFunction
 
 from outrider.batch import PAGE_SIZE, Batch
-from outrider.ops.cuda import attention, int8, matmul, ranking, sampling
+from outrider.ops.cuda import attention, matmul, quantized, ranking, sampling
 from outrider.ops.cuda import kv as pages
 from outrider.ops.cuda.launch import INTERPRETED
 from outrider.ops.cuda.norm import normalize
-from outrider.ops.interface import WEIGHT_TYPES, Filters, KvHeads, Norm, RowFilters, Tapes, TopTokens, Weights
+from outrider.ops.grids import balance_of
+from outrider.ops.interface import FLOAT_TYPES, Filters, KvHeads, Norm, RowFilters, Tapes, TopTokens, Weights
 from outrider.ops.noise import signed
 from outrider.ops.reference import ReferenceOps
 
@@ -53,16 +54,18 @@ class TritonOps:
     ) -> Weights:
         num_inputs, sizes = parts[0].shape[1], [len(part) for part in parts]
         assert all(part.shape[1] == num_inputs for part in parts) and (not gated or sizes == [sizes[0]] * 2)
-        if weight_type == "int8":
-            data = int8.pack([part.detach() for part in parts], self.device)
+        balance = balance_of(parts[-1]).to(self.device) if weight_type == "int4" else None
+        if weight_type not in FLOAT_TYPES:
+            data = quantized.pack([part.detach() for part in parts], self.device, balance)
         else:
-            data = torch.empty(sum(sizes), num_inputs, dtype=WEIGHT_TYPES[weight_type], device=self.device)
+            data = torch.empty(sum(sizes), num_inputs, dtype=FLOAT_TYPES[weight_type], device=self.device)
             for rows, part in zip(data.split(sizes), parts, strict=True):
                 rows.copy_(part.detach())
             if self._uses_library(weight_type):
                 matmul.adds_in_place(data.device, data.dtype)  # asked now, since a graph's capture cannot wait for it
         bias = torch.cat([part.detach().to(self.device, torch.float32) for part in biases]) if biases else None
-        return Weights(data, bias, weight_type, num_inputs, sum(sizes) // (1 + gated), gated)
+        scales = None if balance is None else balance.reciprocal()
+        return Weights(data, bias, weight_type, num_inputs, sum(sizes) // (1 + gated), gated, input_scales=scales)
 
     def _uses_library(self, weight_type: str) -> bool:
         """Never for float32, which a setting of the whole process could turn into TF32."""
@@ -73,8 +76,8 @@ class TritonOps:
         assert norm is None or norm.gain.shape == (weights.num_inputs,)
         assert add_to is None or add_to.shape == (len(x), weights.num_outputs)
         x, add_to = x.contiguous(), None if add_to is None else add_to.contiguous()
-        if weights.weight_type == "int8":
-            return int8.linear(x, weights, norm, add_to)
+        if weights.weight_type not in FLOAT_TYPES:
+            return quantized.linear(x, weights, norm, add_to)
         multiply = matmul.library if self._uses_library(weights.weight_type) else matmul.fixed_tiles
         return multiply(normalize(x, norm, weights.data.dtype), weights, add_to)
 

@@ -1,0 +1,70 @@
+"""How weights and activations are rounded to integers, in torch. csrc/quantize.h explains the grids."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from outrider.ops.interface import GROUP
+
+_NARROW_LENGTH = 178
+_INT4_REACHES = (7.0, 7.4, 7.8, 8.15, 8.5, 8.9, 9.4, 10.0)
+_SAMPLED_ROWS = 256
+_MOST_BALANCE = 8
+
+
+def int8_grid(x: Tensor, is_activation: bool, narrow_sums: bool = False) -> tuple[Tensor, Tensor]:
+    """Rotate each group and round it to its int8 grid: [rows, groups, GROUP] integers, and each group's step."""
+    groups = _rotated(x)
+    sizes = groups.abs()
+    if narrow_sums and is_activation:
+        sizes = sizes.unflatten(2, (-1, 2)).sum(3)
+    step = sizes.amax(2, keepdim=True) / 127
+    if narrow_sums:
+        lengths = groups.unflatten(2, (-1, 2, 2)).square().sum((2, 4)).sqrt()
+        step = step.maximum(lengths.amax(2, keepdim=True) / _NARROW_LENGTH)
+    step = step.clamp_min(1e-15)
+    if not is_activation:  # stored as a bfloat16, rounded up
+        step = ((step.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
+    return (groups * step.reciprocal()).round(), step
+
+
+def int4_grid(weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The same for integers from -8 to 7, on whichever of a few grids has the least squared error."""
+    groups = _rotated(weights)
+    above, below = groups.amax(2, keepdim=True), -groups.amin(2, keepdim=True).clamp_max(-1e-15)
+    unit = torch.where(above > below, -above, below).reciprocal()
+    groups = groups * unit
+    best_reach, best_fit, best_step = torch.full_like(unit, _INT4_REACHES[0]), unit * 0, unit * 0
+    for reach in _INT4_REACHES:
+        levels = (groups * reach).clamp(-8, 7).round()
+        product = (levels * groups).sum(2, keepdim=True)
+        step = product / levels.square().sum(2, keepdim=True).clamp_min(1)
+        better = product * step > best_fit
+        best_reach, best_step = best_reach.masked_fill(better, reach), torch.where(better, step, best_step)
+        best_fit = torch.where(better, product * step, best_fit)
+    step = best_step / unit + groups[..., :1] * 0
+    return (groups * best_reach).clamp(-8, 7).round(), step.bfloat16().float()
+
+
+def balance_of(matrix: Tensor) -> Tensor:
+    """[inputs] factors that enlarge small columns before rounding to int4. The inputs are divided by them.
+
+    Rounding adds the same noise to every weight of a group, so it hurts most where the input is large. No data is at
+    hand to say where that is, but training leaves a trace: the value and up projections have small columns there.
+    Given the last part of a fused layer, this halves the error of attention's inputs, and costs no bits.
+    """
+    sample = matrix.detach()[:: max(len(matrix) // _SAMPLED_ROWS, 1)].cpu().double()
+    sizes = sample.square().sum(0).sqrt()
+    return (sizes.median() / sizes).nan_to_num(1.0).clamp(1, _MOST_BALANCE).bfloat16().float()
+
+
+def _rotated(x: Tensor) -> Tensor:
+    return pad(x, (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP)) @ _hadamard().to(x.device)
+
+
+@cache
+def _hadamard() -> Tensor:
+    signs = [[(-1) ** (row & column).bit_count() for column in range(GROUP)] for row in range(GROUP)]
+    return torch.tensor(signs, dtype=torch.float32)
