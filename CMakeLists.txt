@@ -1,6 +1,27 @@
 cmake_minimum_required(VERSION 3.18...3.30)
-project(outrider LANGUAGES CXX)
+project(outrider LANGUAGES NONE)
 
+set(OUTRIDER_KERNEL_SETS "" CACHE STRING "The kernel sets to build besides portable, such as avx2; empty for all")
+option(OUTRIDER_SANITIZE "Build with AddressSanitizer and UBSan, for tests/test_sanitizers.py" OFF)
+
+if(NOT DEFINED CMAKE_CXX_COMPILER)
+  include(CheckLanguage)
+  check_language(CXX)
+  set(compiler "${CMAKE_CXX_COMPILER}")
+  # The check's answer would lose the arguments of a CXX such as "ccache g++".
+  unset(CMAKE_CXX_COMPILER)
+  unset(CMAKE_CXX_COMPILER CACHE)
+  if(NOT compiler)
+    message(FATAL_ERROR "Outrider needs a C++ compiler (GCC or Clang), and found none that works. "
+                        "Install one, then try again:\n"
+                        "  Debian, Ubuntu: sudo apt install g++\n"
+                        "  Fedora, RHEL:   sudo dnf install gcc-c++\n"
+                        "  macOS:          xcode-select --install && brew install libomp\n"
+                        "  Windows:        use WSL\n"
+                        "If you have one, name it in the environment, as in CXX=clang++.")
+  endif()
+endif()
+enable_language(CXX)
 if(MSVC)
   message(FATAL_ERROR "Outrider's kernels need GCC or Clang. On Windows, install it under WSL.")
 endif()
@@ -11,15 +32,36 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 include(CheckCXXCompilerFlag)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+if(NOT Python_FOUND)
+  message(FATAL_ERROR "Outrider needs the headers of Python 3.11 or later. Install them, then try again:\n"
+                      "  Debian, Ubuntu: sudo apt install python3-dev\n"
+                      "  Fedora, RHEL:   sudo dnf install python3-devel")
+endif()
 find_package(nanobind CONFIG REQUIRED)
 # Torch is imported first, so the loader gives this module torch's OpenMP runtime, and both use one pool of threads.
 # On macOS it would load a second runtime, which aborts the process, so there the symbols are left for torch's to fill.
+if(APPLE)
+  list(APPEND CMAKE_PREFIX_PATH /opt/homebrew/opt/libomp)  # Homebrew keeps it out of the usual folders
+endif()
 find_package(OpenMP COMPONENTS CXX)
+if(NOT OpenMP_CXX_FOUND)
+  message(WARNING "OpenMP was not found, so the kernels will use one core. Install libomp, or build with GCC.")
+endif()
+
+if(OUTRIDER_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  # Unrolled and instrumented, the kernels would take minutes to compile.
+  set(checks -Og -g1 ${sanitizers} -D_GLIBCXX_ASSERTIONS)
+  set(scratch tests/emulation/scratch.cpp)
+else()
+  set(scratch csrc/scratch.cpp)
+endif()
 
 file(GLOB lookup_sources CONFIGURE_DEPENDS csrc/lookup/*.cpp)
-nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/dispatch.cpp csrc/scratch.cpp ${lookup_sources})
-target_compile_options(_native PRIVATE -fno-math-errno)
+nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/dispatch.cpp ${scratch} ${lookup_sources})
+target_compile_options(_native PRIVATE -fno-math-errno ${checks})
+target_link_options(_native PRIVATE ${sanitizers})
 
 function(use_openmp target)
   if(OpenMP_CXX_FOUND AND APPLE)
@@ -37,6 +79,10 @@ endif()
 
 # One copy of the kernels for each instruction set that the compiler knows. The processor picks at run time.
 function(add_kernel_set name)
+  string(REPLACE "_" "-" public_name ${name})
+  if(OUTRIDER_KERNEL_SETS AND NOT name STREQUAL "portable" AND NOT public_name IN_LIST OUTRIDER_KERNEL_SETS)
+    return()
+  endif()
   string(JOIN " " flags ${ARGN})
   check_cxx_compiler_flag("${flags}" compiles_${name})
   if(NOT compiles_${name})
@@ -45,7 +91,7 @@ function(add_kernel_set name)
   add_library(kernels_${name} OBJECT csrc/kernel_set.cpp)
   # A multiply and add that the compiler fused in one tile shape and not in another would break row invariance.
   target_compile_options(kernels_${name} PRIVATE ${ARGN} -O2 -ftree-vectorize -ffp-contract=off -fno-math-errno
-                                                 -fno-strict-aliasing)
+                                                 -fno-strict-aliasing ${checks})
   target_compile_definitions(kernels_${name} PRIVATE OUTRIDER_ISA_HEADER="isa/${name}.h" OUTRIDER_SET=set_${name})
   use_openmp(kernels_${name})
   target_link_libraries(_native PRIVATE kernels_${name})
@@ -63,5 +109,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernel_set(neon -march=armv8.2-a+dotprod)
 endif()
+foreach(public_name IN LISTS OUTRIDER_KERNEL_SETS)
+  string(REPLACE "-" "_" name ${public_name})
+  if(NOT TARGET kernels_${name})
+    message(FATAL_ERROR "OUTRIDER_KERNEL_SETS names ${public_name}, which this compiler cannot build. The sets are "
+                        "portable; avx2, avx512-bw, avx512-vnni and amx on x86-64; and neon on Arm.")
+  endif()
+endforeach()
 
 install(TARGETS _native LIBRARY DESTINATION outrider)

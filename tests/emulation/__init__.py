@@ -29,7 +29,8 @@ def _compile(compiler, *arguments):
 
 def _runner_sources(name):
     header = f'-DOUTRIDER_ISA_HEADER="isa/{name.replace("-", "_")}.h"'
-    return [f"-I{CSRC}", header, "-DOUTRIDER_SET=set", CSRC / "kernel_set.cpp", HERE / "runner.cpp"]
+    sources = [CSRC / "kernel_set.cpp", HERE / "runner.cpp", HERE / "scratch.cpp"]
+    return [f"-I{CSRC}", header, "-DOUTRIDER_SET=set", *sources]
 
 
 def build_neon(folder):

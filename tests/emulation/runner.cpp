@@ -62,13 +62,6 @@ void serve(const Kernel& kernel) {
 
 }  // namespace
 
-// Unlike the module's, this scratch memory has no slack and is full of NaNs each time.
-void* scratch(int slot, std::size_t bytes) {
-    thread_local void* buffers[2];
-    std::free(buffers[slot]);
-    return buffers[slot] = std::memset(allocate(bytes), 0xFF, bytes);
-}
-
 }  // namespace outrider
 
 int main() {
