@@ -25,6 +25,8 @@ from outrider.models.blueprint import open_model
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.decoder import Decoder
 from outrider.models.hosted import model as hosted_model
+from outrider.models.hosted.packing import Matmuls
+from outrider.models.hosted.stand_in import StandIn
 from outrider.protocols import Taps
 
 pytestmark = pytest.mark.usefixtures("no_prior")
@@ -91,6 +93,17 @@ def test_narrow_weights_stay_close(tmp_path, model_type):
     """These sharp random models magnify int8's error, but unrelated logits would be off by about 4."""
     folder = make_architecture(tmp_path, model_type, dtype=torch.bfloat16)
     assert typical_error(folder) < 0.03 and 1e-3 < typical_error(folder, quantization="int8") < 1
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "qwen3_moe"])
+def test_int4_takes_every_matrix_but_the_head(tmp_path, model_type):
+    folder = make_architecture(tmp_path, model_type, dtype=torch.bfloat16)
+    module = comparison.open_llm(folder, dtype="auto", quantization="int4")._runner.engine.model.module
+    packed = {part: part.forward.layers for part in module.modules() if isinstance(part.forward, Matmuls)}
+    assert [weights.weight_type for weights in packed.pop(module.lm_head)] == ["int8"]
+    assert {weights.weight_type for layers in packed.values() for weights in layers} == {"int4"}
+    assert all(isinstance(weight, StandIn) for weight in module.parameters() if weight.ndim == 3)  # the experts
+    assert typical_error(folder, quantization="int8") < typical_error(folder, quantization="int4") < 3
 
 
 def test_int8_loses_no_more_than_on_the_native_path(tiny):

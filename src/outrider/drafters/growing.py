@@ -11,6 +11,7 @@ from outrider.cache import Cache
 from outrider.config import Shape
 from outrider.drafters.heads import Stepwise
 from outrider.drafters.levels import Layout, Levels
+from outrider.drafters.opinions import NEARLY_GREEDY
 from outrider.drafters.scratch import free_slots
 from outrider.drafters.watch import Watch
 from outrider.graphs import DeviceRoom, PaddedBatch, bucket_of, buckets_up_to
@@ -23,7 +24,6 @@ _LEAST_SEED = 0.03  # the head does better than any less likely guess
 _FREE_ROWS = 64  # in a pass of the head
 _MOST_DEPTH, _MOST_FAN, _MOST_SLOTS = 32, 32, 256  # of a fixed shape; the host grows a larger one
 _MOST_BACKLOG = 32  # rows whose states wait in the device's memory while the head rests
-_NEARLY_GREEDY = 1e-3
 _GREEDY = (1.0, torch.inf, torch.inf, 0.0, 0.0)  # temperature, top_k, top_p, min_p, and whether there is noise
 
 
@@ -132,7 +132,7 @@ class Growing(Drafter):
                 seed.parents,
             )
             host["seed_scores"][index, : len(seed)] = 1
-            if (params := request.params).temperature > _NEARLY_GREEDY:
+            if (params := request.params).temperature > NEARLY_GREEDY:
                 top_k = min(params.top_k, 2**30) if params.top_k > 0 else torch.inf
                 host["filters"][index] = params.temperature, top_k, params.top_p, params.min_p, 1
                 host["keys"][index], sampled = signed(request.noise_key), True

@@ -14,10 +14,10 @@ from torch import Tensor
 from outrider.batch import PAGE_SIZE, Batch
 from outrider.cache import Cache
 from outrider.config import Shape
+from outrider.drafters.opinions import SAMPLED_CANDIDATES
 from outrider.models.heads import StepHead
 from outrider.ops import Ops
 
-_SAMPLED_CANDIDATES = 32  # noise seldom lifts a token from further down
 _HOPELESS = -1e4  # the log-probability of an offer that holds nothing; minus infinity marks no offer at all
 
 
@@ -178,7 +178,7 @@ class Levels:
             self._given[name].repeat_interleave(repeats, 0) for name in ("filters", "keys", "starts")
         )
         temperature, top_k, top_p, min_p, noisy = filters[..., None].unbind(1)
-        top = self._ops.top_tokens(logits / temperature, min(max(fan, _SAMPLED_CANDIDATES), logits.shape[1]))
+        top = self._ops.top_tokens(logits / temperature, min(max(fan, SAMPLED_CANDIDATES), logits.shape[1]))
         tokens, probs = top.tokens if ids is None else ids[top.tokens].int(), top.logprobs.exp()
         ranks = torch.arange(probs.shape[1], device=probs.device)
         dropped = (probs < min_p * probs[:, :1]) | (probs.cumsum(1) - probs >= top_p) | (ranks >= top_k)

@@ -13,8 +13,8 @@ from outrider.ops.native import core
 from outrider.penalties import adjusted, adjusts_logits
 from outrider.protocols import RequestView
 
-_SAMPLED_CANDIDATES = 32  # noise seldom lifts a token from further down
-_NEARLY_GREEDY = 1e-3
+SAMPLED_CANDIDATES = 32  # noise seldom lifts a token from further down
+NEARLY_GREEDY = 1e-3
 
 
 class OpinionReader:
@@ -34,8 +34,8 @@ class OpinionReader:
             history = request.num_prompt_tokens, request.stop_tokens, request.bans if params.bad_words else None
             logits, token_ids = torch.stack([adjusted(row, params, known + path, *history) for row, path in rows]), None
         logits = _masked(logits, token_ids, request, paths)
-        sampled = params.temperature > _NEARLY_GREEDY
-        wanted = min(max(count, _SAMPLED_CANDIDATES) if sampled else count, logits.shape[1])
+        sampled = params.temperature > NEARLY_GREEDY
+        wanted = min(max(count, SAMPLED_CANDIDATES) if sampled else count, logits.shape[1])
         top = self._ops.top_tokens(logits / params.temperature if sampled else logits, wanted)
         tokens = top.tokens if token_ids is None else torch.where(top.tokens < 0, -1, token_ids[top.tokens])
         opinions = []
