@@ -41,6 +41,14 @@ def integer(name: str, value: object, low: int | None = None, high: int | None =
     raise invalid(name, f"an integer{_bounds(low, high)}", value)
 
 
+def json_integer(digits: str) -> int:
+    """For `parse_int`. Python refuses thousands of digits, with advice that only a programmer can follow."""
+    try:
+        return int(digits)
+    except ValueError:
+        raise ValueError(f"a number has {len(digits):,} digits; shorten it") from None
+
+
 def optional_integer(name: str, value: object, low: int | None = None, high: int | None = None) -> int | None:
     return None if value is None else integer(name, value, low, high)
 

@@ -162,6 +162,10 @@ def _layer_ids(value: object) -> tuple[int, ...] | None:
     return layers
 
 
+def _is_id(key: object) -> bool:
+    return isinstance(key, str) and key.isdecimal() and len(key) < 20
+
+
 def _logit_bias(value: object) -> dict[int, float] | None:
     if value is None:
         return None
@@ -170,7 +174,7 @@ def _logit_bias(value: object) -> dict[int, float] | None:
     biases = {}
     for key, bias in value.items():
         # JSON objects have only string keys.
-        token = checks.integer("each key of logit_bias", int(key) if str(key).isdecimal() else key, 0)
+        token = checks.integer("each key of logit_bias", int(key) if _is_id(key) else key, 0)
         if token in biases:
             raise ValueError(f"logit_bias gives token {token} twice; keep one entry")
         biases[token] = checks.number(f"logit_bias[{token}]", bias, -MAX_LOGIT_BIAS, MAX_LOGIT_BIAS)

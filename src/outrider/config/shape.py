@@ -4,6 +4,7 @@ A node is written as its path of ranks from the root: (0, 1) is the second choic
 """
 
 import ast
+import re
 
 from outrider.config import checks
 
@@ -11,6 +12,8 @@ Shape = tuple[tuple[int, ...], ...]
 
 MAX_TREE_NODES = 255
 
+# Python's parser takes hundreds of bytes for each character, and evaluates sums. The longest chain needs half of this.
+_SPELLING = re.compile(r"[-\s\d,()\[\]]{0,200000}")
 _TREE = "speculative_token_tree"
 _WANTED = "a list of rank paths such as [(0,), (1,), (0, 0)]"
 
@@ -31,7 +34,7 @@ def fixed_shape(num_speculative_tokens: object, speculative_token_tree: object) 
 def _read_tree(tree: object) -> Shape:
     if isinstance(tree, str):
         try:
-            tree = ast.literal_eval(tree.strip())
+            tree = ast.literal_eval(tree.strip()) if _SPELLING.fullmatch(tree) else tree
         except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
             raise checks.invalid(_TREE, _WANTED, tree) from None
     nodes = checks.items(_TREE, tree, _WANTED)

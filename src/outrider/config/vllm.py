@@ -42,7 +42,7 @@ _READ_BY = {
     "suffix_decoding_corpus_tokens": ("suffix", "lookup"),
 }
 # These tune vLLM's own machinery, and cannot change the distribution of the text.
-_IDLE_KEYS = (
+_TUNING_KEYS = (
     "attention_backend",
     "code_revision",
     "disable_padded_drafter_batch",
@@ -69,7 +69,7 @@ _IDLE_KEYS = (
     "use_local_argmax_reduction",
     "xpress_topc",
 )
-IDLE_KEYS = (*_IDLE_KEYS, _DRAFT_SIZE)  # where nothing drafts
+IDLE_KEYS = (*_TUNING_KEYS, _DRAFT_SIZE)  # where nothing drafts
 _LOSSY_KEYS = (
     "fly_entropy_threshold",
     "fly_entropy_top_k",
@@ -100,7 +100,7 @@ def from_speculative_config(value: object) -> Speculation:
         subfolder=subfolder,
         tensor_parallel_size=checks.optional_integer(f"speculative_config: {_DRAFT_SIZE}", config.get(_DRAFT_SIZE), 1),
     )
-    idle = [key for key in config if key in _IDLE_KEYS or drafter not in _READ_BY.get(key, (drafter,))]
+    idle = [key for key in config if key in _TUNING_KEYS or drafter not in _READ_BY.get(key, (drafter,))]
     count = "suffix_decoding_max_cached_requests"
     if config.get(count) and count not in idle:  # The corpus is bounded in tokens, so only 0 has a meaning.
         idle.append(count)
@@ -121,7 +121,7 @@ def warn_of_idle(keys: list[str]) -> None:
 def _parsed(name: str, value: object, example: str) -> dict[str, Any]:
     if isinstance(value, str):
         try:
-            value = json.loads(value)
+            value = json.loads(value, parse_int=checks.json_integer)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{name} is not valid JSON ({error}); write it like {example}") from None
     if not isinstance(value, Mapping):

@@ -9,6 +9,9 @@ import torch
 from outrider.config import checks
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+MAX_POSITIONS = 2**63 - 1
+
+_EXTREME = 1e12  # no model has a scaling setting near this or its inverse, and beyond them floats can overflow
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,8 @@ class RopeSpec:
             return replace(spec, factor=_positive(settings, "factor"))
         positions = config.get("max_position_embeddings")
         key = "original_max_position_embeddings"
-        spec = replace(spec, original_positions=checks.integer(key, config.get(key) or settings.get(key, positions), 1))
+        original = checks.integer(key, config.get(key) or settings.get(key, positions), 1, MAX_POSITIONS)
+        spec = replace(spec, original_positions=original)
         return spec._with_llama3(settings) if kind == "llama3" else spec._with_yarn(settings, positions)
 
     def _with_llama3(self, settings: dict[str, Any]) -> Self:
@@ -61,13 +65,13 @@ class RopeSpec:
         if "factor" in settings:
             factor = _positive(settings, "factor")
         else:
-            factor = checks.integer("max_position_embeddings", positions, 1) / self.original_positions
+            factor = checks.integer("max_position_embeddings", positions, 1, MAX_POSITIONS) / self.original_positions
         return replace(
             self,
             factor=factor,
             attention_factor=_yarn_attention_factor(settings, factor),
-            slow_turns=checks.positive("RoPE's beta_slow", settings.get("beta_slow") or self.slow_turns),
-            fast_turns=checks.positive("RoPE's beta_fast", settings.get("beta_fast") or self.fast_turns),
+            slow_turns=_positive(settings, "beta_slow") if settings.get("beta_slow") else self.slow_turns,
+            fast_turns=_positive(settings, "beta_fast") if settings.get("beta_fast") else self.fast_turns,
             truncate=checks.flag("RoPE's truncate", settings.get("truncate", True)),
         )
 
@@ -123,7 +127,10 @@ def _settings(config: dict[str, Any]) -> dict[str, Any]:
 def _positive(settings: dict[str, Any], key: str) -> float:
     if key not in settings:
         raise ValueError(f"the RoPE scaling settings lack {key!r}; add it to rope_scaling or rope_parameters")
-    return checks.positive(f"RoPE's {key}", settings[key])
+    value = checks.positive(f"RoPE's {key}", settings[key])
+    if not 1 / _EXTREME <= value <= _EXTREME:
+        raise checks.invalid(f"RoPE's {key}", f"from {1 / _EXTREME:g} to {_EXTREME:g}", value)
+    return value
 
 
 def _yarn_attention_factor(settings: dict[str, Any], factor: float) -> float:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 from outrider.config import checks
-from outrider.models.rope import RopeSpec
+from outrider.models.rope import MAX_POSITIONS, RopeSpec
 
 MAX_HEAD_DIM = 256
+
+_MAX_LAYERS = 4096  # tables with a row for each layer are made before any tensor is checked
 
 # What Transformers' config classes assume for a key that config.json leaves out.
 _COMMON = {
@@ -101,7 +103,7 @@ class DecoderSpec:
         if config["hidden_act"] not in ("silu", "swish"):
             raise ValueError(f"hidden_act {config['hidden_act']!r} is not supported; use a model with SiLU")
         num_heads, num_kv_heads, head_dim = _heads(config)
-        num_layers = _count(config, "num_hidden_layers")
+        num_layers = _count(config, "num_hidden_layers", _MAX_LAYERS)
         rope = RopeSpec.from_config(config, head_dim)
         biased = family in ("llama", "qwen3") and checks.flag("attention_bias", config["attention_bias"])
         return cls(
@@ -113,7 +115,7 @@ class DecoderSpec:
             num_kv_heads=num_kv_heads,
             head_dim=head_dim,
             norm_eps=checks.number("rms_norm_eps", config["rms_norm_eps"], 0),
-            max_positions=rope.usable_positions(_count(config, "max_position_embeddings")),
+            max_positions=rope.usable_positions(_count(config, "max_position_embeddings", MAX_POSITIONS)),
             tied=checks.flag("tie_word_embeddings", config["tie_word_embeddings"]),
             qkv_bias=biased or family == "qwen2",
             out_bias=biased,
@@ -197,8 +199,8 @@ def refuse_quantized(config: dict[str, Any]) -> None:
         )
 
 
-def _count(config: dict[str, Any], key: str) -> int:
-    return checks.integer(key, config[key], 1)
+def _count(config: dict[str, Any], key: str, most: int | None = None) -> int:
+    return checks.integer(key, config[key], 1, most)
 
 
 def _heads(config: dict[str, Any]) -> tuple[int, int, int]:

@@ -22,6 +22,7 @@ _SIGNATURES = {
     b"{\\rtf": "rich text",
 }
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a]")
+_DOS_ENDING = re.compile(r"\r(?<!\r\r)\r*+\n")  # tried once for each run of returns, so that time stays linear
 
 
 class LineError(ValueError):
@@ -46,7 +47,7 @@ def read_text(path: Path) -> str:
         if data.startswith(signature):
             raise ValueError(f"is {kind}, not plain text; unpack it, or export it as CSV or JSON Lines")
 
-    text = re.sub(r"\r*\n|\r", "\n", _decode(data)) if b"\r" in data else _decode(data)
+    text = _DOS_ENDING.sub("\n", _decode(data)).replace("\r", "\n")
     # Files joined end to end keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
     if control := _CONTROL.search(text):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from outrider.text.file_text import LineError, read_text
-from outrider.text.prompt_json import json_rows
+from outrider.text.prompt_json import TOO_DEEP, json_rows
 from outrider.text.prompt_rows import PromptRow, parse_row
 from outrider.text.prompt_tables import Header, find_header, table_rows
 
@@ -36,6 +36,8 @@ def read_prompts(path: Path, *, keep_answers: bool = False) -> list[PromptRow]:
                 row, options = parse_row(line, value, keep_answers=keep_answers)
             except ValueError as error:
                 raise LineError(line, str(error)) from None
+            except RecursionError:  # just shallow enough to be parsed, and too deep to be compared or quoted
+                raise LineError(line, TOO_DEEP) from None
             rows.append(row)
             unused |= options
     except ValueError as error:

@@ -5,8 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from outrider.config import checks
 from outrider.text.file_text import LineError
 from outrider.text.prompt_rows import PROMPT_FIELDS, READ_FIELDS, field_name, is_conversation
+
+TOO_DEEP = "the JSON is nested too deeply; flatten it"
 
 _WRAPPERS = ("prompts", "questions", "data", "rows", "items", "examples", "records", "requests", "instances")
 _GAP = re.compile(r"[\s,:]*")
@@ -47,7 +50,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _values(text: str, position: int, closer: str | None = None) -> Iterator[tuple[int, Any]]:
     """The offset and value of each JSON value from `position`, up to `closer` or the end."""
-    decoder = json.JSONDecoder(object_pairs_hook=_object)
+    decoder = json.JSONDecoder(object_pairs_hook=_object, parse_int=checks.json_integer)
     while True:
         gap = _GAP.match(text, position)
         assert gap is not None
@@ -64,7 +67,7 @@ def _values(text: str, position: int, closer: str | None = None) -> Iterator[tup
 def _fault(text: str, start: int, error: Exception) -> LineError:
     line = text.count("\n", 0, start) + 1
     if isinstance(error, RecursionError):
-        return LineError(line, "the JSON is nested too deeply; flatten it")
+        return LineError(line, TOO_DEEP)
     if not isinstance(error, json.JSONDecodeError):
         return LineError(line, str(error))
     # A cut-off row is noticed only on the line after it. In a document of many lines, the place noticed is the best.

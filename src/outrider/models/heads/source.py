@@ -16,6 +16,7 @@ from outrider.models.heads.dflash_format import read_dflash
 from outrider.models.heads.eagle_format import read_eagle, read_eagle3
 from outrider.models.heads.parts import Wiring
 from outrider.models.heads.step import Eagle3Head, EagleHead, StepHead
+from outrider.models.heads.tables import EMBEDDING, LM_HEAD
 from outrider.models.heads.vocabulary import read_token_ids
 from outrider.models.reader import WeightReader
 from outrider.models.rope import RopeSpec
@@ -26,7 +27,6 @@ from outrider.protocols import Model
 
 logger = logging.getLogger("outrider")
 
-_EMBEDDING, _LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 _TARGET_EMBEDDING = "model.embed_tokens.weight"
 _COMPARED_ROWS = 1024
 
@@ -71,10 +71,10 @@ class HeadSource:
             design = read_eagle3(checkpoint, spec) if kind == "eagle3" else read_eagle(checkpoint, spec)
         token_ids = read_token_ids(checkpoint, spec.vocab_size)
         width, shapes = design.decoder.hidden_size, dict(design.shapes)
-        if _EMBEDDING in checkpoint.tensors or width != spec.hidden_size:
-            shapes[_EMBEDDING] = (spec.vocab_size, width)
-        if _LM_HEAD in checkpoint.tensors or width != spec.hidden_size or token_ids is not None:
-            shapes[_LM_HEAD] = (spec.vocab_size if token_ids is None else len(token_ids), width)
+        if EMBEDDING in checkpoint.tensors or width != spec.hidden_size:
+            shapes[EMBEDDING] = (spec.vocab_size, width)
+        if LM_HEAD in checkpoint.tensors or width != spec.hidden_size or token_ids is not None:
+            shapes[LM_HEAD] = (spec.vocab_size if token_ids is None else len(token_ids), width)
         checkpoint.require(shapes, ignore=["^d2t$", "^t2d$", r"rotary_emb\.inv_freq$"])
         if design.guessed_taps:
             logger.warning(
@@ -104,7 +104,7 @@ class HeadSource:
         """About what the loaded head takes. Stored copies of the target's tables count, though `load` drops them."""
         total = 0
         for name, info in self.checkpoint.tensors.items():
-            if name == _EMBEDDING:
+            if name == EMBEDDING:
                 total += info.shape[0] * info.shape[1] * 2 if weight_type.endswith("16") else info.num_bytes
             elif len(info.shape) == 2:
                 copies = 2 if self.kind == "dflash" and name.endswith(("k_proj.weight", "v_proj.weight")) else 1
@@ -115,14 +115,14 @@ class HeadSource:
         design = self.design
         reader = WeightReader(self.checkpoint, design.decoder, ops, weight_type)
         own = self.own_tables()
-        table = reader.embedding("embed_tokens") if _EMBEDDING in own else None
+        table = reader.embedding("embed_tokens") if EMBEDDING in own else None
         wiring = Wiring(
             ops=ops,
             taps=self.taps,
             rope=self.rope,
             token_ids=None if self.token_ids is None else self.token_ids.to(ops.device),
             embed=target.embed if table is None else lambda tokens: table.index_select(0, tokens).float(),
-            lm_head=reader.linear("lm_head") if _LM_HEAD in own else target.head,
+            lm_head=reader.linear("lm_head") if LM_HEAD in own else target.head,
             logit_scale=design.logit_scale,
             target_norm=target.final_norm,
         )
@@ -138,8 +138,8 @@ class HeadSource:
         """The names of its embedding and LM head, but for those that it shares with the target."""
         if not self.target.tensors:
             self.target.fetch_weights()
-        target_head = _LM_HEAD if _LM_HEAD in self.target.tensors else _TARGET_EMBEDDING
-        pairs = ((_EMBEDDING, _TARGET_EMBEDDING), (_LM_HEAD, target_head))
+        target_head = LM_HEAD if LM_HEAD in self.target.tensors else _TARGET_EMBEDDING
+        pairs = ((EMBEDDING, _TARGET_EMBEDDING), (LM_HEAD, target_head))
         return [name for name, theirs in pairs if self._has_own(name, theirs)]
 
     def _has_own(self, name: str, target_name: str) -> bool:
