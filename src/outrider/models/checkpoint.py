@@ -8,8 +8,9 @@ from typing import Any, Self
 import torch
 
 from outrider.config import checks
+from outrider.files import read_json
 from outrider.models import hub
-from outrider.models.weights import TensorInfo, find_weight_files, load_tensor, read_json, read_tensor_infos
+from outrider.models.weights import TensorInfo, find_weight_files, load_tensor, read_tensor_infos
 
 __all__ = ["Checkpoint", "TensorInfo"]
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants, errors
 
-from outrider.models.weights import find_weight_files, read_json
+from outrider.files import read_json
+from outrider.models.weights import find_weight_files
 
 _TIMEOUT_SECONDS = 10
 _SMALL_FILE = re.compile(

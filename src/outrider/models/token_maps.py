@@ -4,7 +4,7 @@ import filecmp
 from pathlib import Path
 from typing import NamedTuple
 
-from outrider.models.weights import read_json
+from outrider.files import read_json
 
 _REMEDY = "use a draft model with the target's tokenizer"
 

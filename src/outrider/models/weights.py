@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from outrider.files import check_present, read_json
+
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -31,7 +33,6 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_LFS_POINTER = b"version https://git-lfs"
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 # A map holds a file descriptor, so norm gains and biases, which are many and kept for long, are read instead.
 _MIN_MAPPED_BYTES = 256 * 1024
@@ -52,18 +53,6 @@ class TensorInfo:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in one of a checkpoint's files."""
-    _check_present(path)
-    try:
-        value = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON ({error}); correct it, or {_FETCH_AGAIN}") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{path} does not hold a JSON object; correct it, or {_FETCH_AGAIN}")
-    return value
-
-
 def find_weight_files(folder: Path, files: Collection[str]) -> list[str]:
     """The one set of weights to use among `files`, in Transformers' order of preference. An index is in `folder`."""
     for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin")):
@@ -81,7 +70,7 @@ def find_weight_files(folder: Path, files: Collection[str]) -> list[str]:
 
 def read_tensor_infos(path: Path) -> dict[str, TensorInfo]:
     """The tensors in a weights file, once it is known to be whole. Reads none of their data."""
-    _check_present(path)
+    check_present(path)
     if path.suffix != ".safetensors":
         return {name: TensorInfo(tuple(t.shape), t.dtype, path) for name, t in _map_pytorch_file(path).items()}
     size = path.stat().st_size
@@ -94,10 +83,14 @@ def read_tensor_infos(path: Path) -> dict[str, TensorInfo]:
         entries = json.loads(header)
         entries.pop("__metadata__", None)
         infos = {name: _read_entry(name, entry, path, start) for name, entry in entries.items()}
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
         raise ValueError(f"{path} has an unreadable header ({error}); {_FETCH_AGAIN}") from None
-    end = start + sum(info.num_bytes for info in infos.values())
-    if size != end or any((info.offset or 0) + info.num_bytes > size for info in infos.values()):
+    end = start
+    for info in sorted(infos.values(), key=lambda info: (info.offset, info.num_bytes)):
+        if info.offset != end:
+            raise ValueError(f"{path} is damaged: its tensors overlap or leave gaps; {_FETCH_AGAIN}")
+        end += info.num_bytes
+    if size != end:
         state = "cut off" if size < end else "damaged"
         raise ValueError(f"{path} is {state}: it has {size:,} bytes and its header describes {end:,}; {_FETCH_AGAIN}")
     return infos
@@ -123,18 +116,6 @@ def load_tensor(name: str, info: TensorInfo) -> torch.Tensor:
     return torch.frombuffer(pages, dtype=info.dtype, offset=lead).view(info.shape)
 
 
-def _check_present(path: Path) -> None:
-    try:
-        with path.open("rb") as file:
-            opening = file.read(len(_LFS_POINTER))
-    except FileNotFoundError:
-        raise ValueError(f"{path} is missing; download or copy the whole model again") from None
-    except OSError as error:
-        raise ValueError(f"{path} cannot be read ({error.strerror}); check it and its permissions") from None
-    if opening == _LFS_POINTER:
-        raise ValueError(f"{path} is a git-lfs pointer, not the file itself; run `git lfs pull` in {path.parent}")
-
-
 def _indexed_shards(index: Path) -> list[str]:
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not shards:
@@ -150,7 +131,8 @@ def _read_entry(name: str, entry: dict[str, Any], path: Path, start: int) -> Ten
         raise ValueError(f"tensor {name} has the unknown type {entry['dtype']}")
     first, last = entry["data_offsets"]
     info = TensorInfo(tuple(entry["shape"]), _DTYPES[entry["dtype"]], path, start + first)
-    if any(type(value) is not int or value < 0 for value in (first, *info.shape)) or last - first != info.num_bytes:
+    sizes_fit = all(type(value) is int and 0 <= value < 2**63 for value in (first, last, *info.shape))
+    if not sizes_fit or last - first != info.num_bytes:
         raise ValueError(f"the shape and offsets of tensor {name} disagree")
     return info
 
