@@ -104,7 +104,7 @@ def is_idle(llm):
 
 def small_pool(llm, num_pages):
     """The options that give a model like this one so many pages."""
-    page_bytes = llm._runner._cache_shape.page_bytes
+    page_bytes = llm._runner.cache_shape.page_bytes
     return {"kv_cache_memory_bytes": num_pages * page_bytes, "max_model_len": num_pages * PAGE_SIZE}
 
 

@@ -238,7 +238,7 @@ def test_row_costs_are_timed_in_graphs_where_there_are_any(model, monkeypatch):
     with gpu():
         assert bool(num_graphs()) == REAL
     monkeypatch.setenv("OUTRIDER_OPS", "reference")
-    monkeypatch.setattr("outrider.llm.runner.runs_on_device", lambda ops: True)
+    monkeypatch.setattr("outrider.llm.assembly.runs_on_device", lambda ops: True)
     assert num_graphs(device="cpu", enforce_eager=False) == 2
 
 

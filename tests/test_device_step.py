@@ -86,7 +86,7 @@ def on_device(folder, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OUTRIDER_OPS", "triton" if REAL else "reference")
         patch.delenv("OUTRIDER_ISA", raising=False)
-        patch.setattr("outrider.llm.runner.runs_on_device", lambda ops: True)
+        patch.setattr("outrider.llm.assembly.runs_on_device", lambda ops: True)
         llm = LLM(folder, device="cuda" if REAL else "cpu", **SMALL | options)
     assert isinstance(llm._runner.engine, DeviceEngine)
     return llm, llm._runner.engine
@@ -317,7 +317,7 @@ def test_the_host_takes_over_a_heads_state_when_only_a_steered_request_is_left(t
 def test_a_head_drafts_the_same_after_resting_preemption_and_prefix_hits(target, heads, plain, monkeypatch):
     options = {"drafter": heads["eagle"], "num_speculative_tokens": 2}
     host = on_host(target, **options)
-    page_bytes = host._runner._cache_shape.page_bytes + host._runner.drafters.page_bytes
+    page_bytes = host._runner.cache_shape.page_bytes + host._runner.drafters.page_bytes
     seven_pages = 15 * page_bytes // 2  # a GPU also counts the state that is kept for each
     llm, engine = on_device(target, **options, kv_cache_memory_bytes=seven_pages, max_model_len=96)
     prompts, params = [PROMPTS[2]] * 2, [greedy(56, temperature=1.0, seed=seed, trace=True) for seed in (1, 2)]

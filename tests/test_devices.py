@@ -107,19 +107,19 @@ def test_a_model_too_large_for_the_gpu_is_refused_before_its_weights(tmp_path):
 
 
 def test_the_pool_is_what_the_weights_and_a_pass_really_leave(model, monkeypatch, caplog):
-    monkeypatch.setattr("outrider.llm.assembly._GRAPH_BYTES", 0)
+    monkeypatch.setattr("outrider.llm.gpu_budget._GRAPH_BYTES", 0)
 
     def pool_bytes(taken, peak, num_engines=1, **options):
         with simulated_gpu(GB) as gpu:
             runner = runner_of(model, max_num_batched_tokens=8, gpu_memory_utilization=0.4, **options)
             runner.share_gpu(num_engines)
-            warm_up = runner._warm_up
+            try_pass = runner._gpu._try_pass
 
             def hungry(*args):
                 gpu.free_bytes, gpu.peak_bytes = GB - taken, peak
-                warm_up(*args)
+                try_pass(*args)
 
-            monkeypatch.setattr(runner, "_warm_up", hungry)
+            monkeypatch.setattr(runner._gpu, "_try_pass", hungry)
             late = runner.prepare(ids([3] * 40_000), greedy(1))
             runner.load()
             num_pages = runner.engine.scheduler.pool.num_pages

@@ -156,7 +156,7 @@ def test_pages_that_the_drafter_never_wrote_are_not_trusted(target, drafter):
 
 def test_preemption_and_reused_pages_leave_the_drafts_unchanged(target, drafter):
     runner = LLM(target, drafter=drafter)._runner
-    memory = 9 * (runner._cache_shape.page_bytes + runner.drafters.page_bytes)
+    memory = 9 * (runner.cache_shape.page_bytes + runner.drafters.page_bytes)
     llm = LLM(target, drafter=drafter, speculative_token_tree=BUSH, kv_cache_memory_bytes=memory, max_model_len=100)
     assert scheduler_of(llm).pool.num_pages == 9
     with draft_logits() as rows:

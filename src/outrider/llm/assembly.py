@@ -1,19 +1,23 @@
-"""Puts an engine together for a device that runs ahead of the host."""
+"""Puts an engine together on a loaded model: for the host, or for a device that runs ahead of it."""
+
+from dataclasses import dataclass
 
 from outrider.cache import Cache, CacheShape
+from outrider.config import EngineOptions
 from outrider.drafters import DrafterPlan
 from outrider.drafters.prior import Encoder
 from outrider.engine.device import DeviceEngine
-from outrider.engine.planner import Planner
+from outrider.engine.loop import Engine
+from outrider.engine.pages import PagePool
+from outrider.engine.pipeline import PipelineEngine, Stages
+from outrider.engine.planner import AdaptivePlanner, FixedPlanner, Planner
 from outrider.engine.scheduler import Scheduler
-from outrider.engine.verifier import BUCKETS
 from outrider.graphs import DeviceRoom, Graphs
+from outrider.llm.budget import MemoryBudget
 from outrider.ops import Ops
 from outrider.protocols import Model
 
 NULL_PAGES = 1  # after the pool's, in every cache on a device
-
-_GRAPH_BYTES = 256 << 20  # a generous guess at what the driver holds for the graphs themselves
 
 
 def runs_on_device(ops: Ops) -> bool:
@@ -21,32 +25,44 @@ def runs_on_device(ops: Ops) -> bool:
     return ops.device.type == "cuda" or ops.name.startswith("triton")
 
 
-def static_bytes(vocab_size: int, hidden_size: int, intermediate_size: int, max_rows: int, num_taps: int = 3) -> int:
-    """About what a device's engine holds beside its weights, its caches and the temporaries of one eager pass."""
-    logits_and_pool = min(max_rows, BUCKETS[-1]) * (3 * vocab_size + 3 * intermediate_size + 12 * hidden_size)
-    return 4 * (logits_and_pool + 3 * max_rows * num_taps * hidden_size) + _GRAPH_BYTES
+@dataclass(frozen=True)
+class Assembly:
+    options: EngineOptions
+    memory: MemoryBudget
+    shape: CacheShape
+    drafters: DrafterPlan
+    encoder: Encoder
 
+    def engine(self, model: Model, ops: Ops) -> Engine:
+        return self._device_engine(model, ops) if runs_on_device(ops) else self.host_engine(model, ops)
 
-def build_engine(
-    model: Model,
-    ops: Ops,
-    shape: CacheShape,
-    scheduler: Scheduler,
-    planner: Planner,
-    drafters: DrafterPlan,
-    encoder: Encoder,
-    *,
-    max_model_len: int,
-    max_num_seqs: int,
-    enforce_eager: bool = False,
-) -> DeviceEngine:
-    """For ops that `runs_on_device`. On a GPU it is warmed up."""
-    graphs, num_pages = Graphs.on(ops, enforce_eager=enforce_eager), scheduler.pool.num_pages + NULL_PAGES
-    most = min(max_num_seqs, scheduler.max_rows)
-    room = DeviceRoom(graphs, most, max_model_len, sees_trees=shape.stateful)
-    drafter = drafters.build(ops, model, encoder, num_pages, room)
-    parts = model, ops, Cache(ops, shape, num_pages), scheduler, drafter, planner, graphs
-    engine = DeviceEngine(*parts, max_sequences=most, max_length=max_model_len)
-    if ops.device.type == "cuda":
-        engine.warm_up()
-    return engine
+    def host_engine(self, model: Model, ops: Ops, stages: Stages | None = None) -> Engine:
+        """Passes run eagerly and the host accepts. With `stages`, it is the engine of a pipeline's last one."""
+        num_pages = self.memory.num_pages
+        drafter = self.drafters.build(ops, model, self.encoder, num_pages)
+        parts = model, ops, Cache(ops, self.shape, num_pages), self._scheduler(), drafter
+        if stages is None:
+            return Engine(*parts, self._planner())
+        return PipelineEngine(*parts, [self._planner() for _ in range(self.options.pipeline_parallel_size)], stages)
+
+    def _device_engine(self, model: Model, ops: Ops) -> DeviceEngine:
+        """On a GPU it is warmed up."""
+        memory, graphs = self.memory, Graphs.on(ops, enforce_eager=self.options.enforce_eager)
+        num_pages, most = memory.num_pages + NULL_PAGES, min(memory.max_num_seqs, self.options.max_num_batched_tokens)
+        room = DeviceRoom(graphs, most, memory.max_model_len, sees_trees=self.shape.stateful)
+        drafter = self.drafters.build(ops, model, self.encoder, num_pages, room)
+        parts = model, ops, Cache(ops, self.shape, num_pages), self._scheduler(), drafter, self._planner(), graphs
+        engine = DeviceEngine(*parts, max_sequences=most, max_length=memory.max_model_len)
+        if ops.device.type == "cuda":
+            engine.warm_up()
+        return engine
+
+    def _scheduler(self) -> Scheduler:
+        options, memory = self.options, self.memory
+        pool = PagePool(memory.num_pages, memory.num_warm_pages)
+        shares_prefixes = options.enable_prefix_caching and not self.shape.stateful
+        return Scheduler(pool, memory.max_num_seqs, options.max_num_batched_tokens, shares_prefixes)
+
+    def _planner(self) -> Planner:
+        shape = self.drafters.speculation.shape
+        return AdaptivePlanner() if shape is None else FixedPlanner(shape)

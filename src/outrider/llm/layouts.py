@@ -1,7 +1,6 @@
 """The runner for a layout of processes."""
 
 from outrider.config import EngineOptions
-from outrider.llm.budget import MemoryBudget, plan_memory
 from outrider.llm.runner import Runner
 
 
@@ -12,30 +11,16 @@ def open_runner(options: EngineOptions) -> Runner:
 
         join_torchrun(size)
     if options.data_parallel_size > 1:
-        from outrider.llm.replicas import open_replicas
+        from outrider.llm.replicas.front import Front
 
-        return open_replicas(options)
+        return Front(options)
     return open_engine(options)
 
 
 def open_engine(options: EngineOptions, sharers: int = 1) -> Runner:
     """One engine, of so many that divide this machine's memory."""
     if options.num_ranks > 1:
-        from outrider.llm.shards import open_shards
+        from outrider.llm.shards.runner import ShardedRunner
 
-        return open_shards(options, sharers=sharers)
-    return Runner(options) if sharers == 1 else _Sharer(options, sharers)
-
-
-def failure_of(runner: Runner) -> str | None:
-    """Why its worker processes have stopped, if it has any. Any thread may ask."""
-    return runner.failure() if hasattr(runner, "failure") else None
-
-
-class _Sharer(Runner):
-    def __init__(self, options: EngineOptions, sharers: int) -> None:
-        self._sharers = sharers
-        super().__init__(options)
-
-    def _plan_memory(self) -> MemoryBudget:
-        return plan_memory(self.options, self._memory_needs(), self.device, self._sharers)
+        return ShardedRunner(options, sharers)
+    return Runner(options, sharers)

@@ -5,22 +5,17 @@ import logging
 import random
 from collections.abc import Callable, Generator, Iterable
 from copy import copy
-from dataclasses import replace
 from typing import Any, Self
 
 import torch
 
-from outrider.batch import Batch, Tree
-from outrider.cache import Cache, CacheShape
 from outrider.config import EngineOptions, SamplingParams
 from outrider.drafters import DrafterPlan
 from outrider.engine.loop import Engine
-from outrider.engine.pages import PagePool
-from outrider.engine.planner import AdaptivePlanner, FixedPlanner, Planner
-from outrider.engine.scheduler import Scheduler, pages_for
-from outrider.llm.assembly import NULL_PAGES, build_engine, runs_on_device, static_bytes
-from outrider.llm.budget import MemoryBudget, MemoryNeeds, free_gpu_bytes, plan_memory, warn_of_limits
+from outrider.llm.assembly import Assembly
+from outrider.llm.budget import MemoryBudget, MemoryNeeds, plan_memory, warn_of_limits
 from outrider.llm.generation import Generation
+from outrider.llm.gpu_budget import GpuBudget
 from outrider.llm.intake import Intake
 from outrider.llm.prompts import Messages, Prompt
 from outrider.llm.turns import Turns
@@ -29,7 +24,7 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.draft_source import HeadSource, ModelSource
 from outrider.ops import Ops, select_ops
 from outrider.ops.devices import LOADING, choose_device, named_back_end, using
-from outrider.protocols import Drafter, Model
+from outrider.protocols import Model
 from outrider.text.processor import Processor
 from outrider.text.tokenizer import Tokenizer
 
@@ -41,25 +36,29 @@ _CLOSED = "this LLM is closed; create a new one"
 class Runner:
     """Starts in two stages, so that bad options and prompts fail before the wait for the weights."""
 
-    def __init__(self, options: EngineOptions) -> None:
-        self.options, trusted = options, options.trust_remote_code
+    def __init__(self, options: EngineOptions, sharers: int = 1) -> None:
+        """`sharers` processes like this one divide the machine's memory."""
+        self.options, self._sharers, trusted = options, sharers, options.trust_remote_code
         self.device = self._choose_device()
         self.checkpoint = Checkpoint.open(options.model, revision=options.revision)
-        blueprint = self.blueprint = self._open_blueprint()
+        blueprint = self.blueprint = open_model(
+            self.checkpoint, options.model_impl, trust_remote_code=trusted, max_model_len=options.max_model_len
+        )
         spec = self.spec = blueprint.spec
-        dtype = options.dtype
-        if dtype == "auto":
-            dtype = spec.dtype if spec.dtype in ("bfloat16", "float16") else "float32"
-        self.weight_type = options.quantization or dtype
-        shape = self._cache_shape = blueprint.cache_shape(dtype if options.dtype != "auto" else self.weight_type)
+        stated = spec.dtype if options.dtype == "auto" else options.dtype
+        self.dtype = stated if stated in ("bfloat16", "float16") else "float32"  # before any quantisation
+        self.weight_type = options.quantization or self.dtype
+        shape = self.cache_shape = blueprint.cache_shape(self.weight_type if options.dtype == "auto" else self.dtype)
         if shape.stateful:
             _check_options_for_chains(options)
         self.drafters = self._plan_drafters()
         _check_batch_invariance(options, blueprint)
-        self._num_engines, self._drafter_bytes, self._free_before = 1, self.drafters.weight_bytes, 0
-        self._needs, self._memory = self._memory_needs(), self._plan_memory()
-        if self.device.type != "cuda":
-            warn_of_limits(options, self._needs, self._memory)
+        needs, self._memory = self._memory_needs(), self._plan_memory()
+        self._gpu: GpuBudget | None = None
+        if self.device.type == "cuda":
+            self._gpu = GpuBudget(options, self.device, spec, needs, self.drafters.weight_bytes)
+        else:
+            warn_of_limits(options, needs, self._memory)
         self.max_model_len = self._memory.max_model_len
         self.tokenizer = Tokenizer.load(self.checkpoint.folder, trust_remote_code=trusted)
         self.intake = self._make_intake()
@@ -74,20 +73,20 @@ class Runner:
         """Read the weights, downloading them if need be. `progress` hears of each layer."""
         with using(self.device, LOADING):
             ops = self._select_ops()
-            if self.device.type == "cuda":
-                self._free_before = free_gpu_bytes(self.device)
-                self._plan_gpu_memory(self._needs)
+            if self._gpu is not None:
+                self._gpu.before_loading()
             self.checkpoint.fetch_weights()
             model = self._load_model(ops, progress)
         with using(self.device, "while the engine started"):
-            self._adopt(self._settle_memory(model, ops))
-            self._start(model, ops)
+            if self._gpu is not None:
+                self._adopt(self._measure_memory(self._gpu, model, ops))
+            self._engine = self._make_engine(model, ops)
 
     def share_gpu(self, num_engines: int) -> None:
         """Before `load`: leave room for so many engines at once, this one and those that `with_drafters` makes."""
-        if self.device.type == "cuda":
-            self._num_engines = num_engines
-            self._adopt(self._plan_gpu_memory(self._needs))
+        if self._gpu is not None:
+            self._gpu.num_engines = num_engines
+            self._adopt(self._gpu.estimated())
 
     def with_drafters(self, drafters: DrafterPlan) -> Self:
         """A runner with its own engine, caches and drafter, on the same weights. It is loaded if this one is."""
@@ -98,7 +97,7 @@ class Runner:
             if self.device.type == "cuda":
                 gc.collect()  # the caches of earlier ones
             with using(self.device, "while another engine started"):
-                other._start(engine.model, engine.ops)
+                other._engine = other._make_engine(engine.model, engine.ops)
         return other
 
     def _choose_device(self) -> torch.device:
@@ -112,17 +111,11 @@ class Runner:
             _log.warning("this run is on the CPU, where gpu_memory_utilization does nothing; see kv_cache_memory_bytes")
         return device
 
-    def _open_blueprint(self) -> Blueprint:
-        options, trusted = self.options, self.options.trust_remote_code
-        return open_model(
-            self.checkpoint, options.model_impl, trust_remote_code=trusted, max_model_len=options.max_model_len
-        )
-
     def _plan_drafters(self) -> DrafterPlan:
-        return DrafterPlan(self.options, self.blueprint, self.weight_type, self._cache_shape.dtype)
+        return DrafterPlan(self.options, self.blueprint, self.weight_type, self.cache_shape.dtype)
 
     def _memory_needs(self) -> MemoryNeeds:
-        spec, shape, kept_state_bytes = self.spec, self._cache_shape, 0
+        spec, shape, kept_state_bytes = self.spec, self.cache_shape, 0
         if self.device.type == "cuda":  # a head keeps the target's states at each page's last token; MTP reads one
             heads = [source for source in self.drafters.sources if not isinstance(source, ModelSource)]
             kept_state_bytes = (
@@ -137,7 +130,7 @@ class Runner:
         )
 
     def _plan_memory(self) -> MemoryBudget:
-        return plan_memory(self.options, self._memory_needs(), self.device)
+        return plan_memory(self.options, self._memory_needs(), self.device, self._sharers)
 
     def _select_ops(self) -> Ops:
         return select_ops(self.weight_type, self.device, self.options.batch_invariant)
@@ -145,36 +138,8 @@ class Runner:
     def _load_model(self, ops: Ops, progress: Progress) -> Model:
         return self.blueprint.load(ops, self.weight_type, progress)
 
-    def _settle_memory(self, model: Model, ops: Ops) -> MemoryBudget:
-        """The final budget, now that the model can be tried."""
-        if self.device.type != "cuda":
-            return self._memory
-        torch.cuda.reset_peak_memory_stats(self.device)
-        self._warm_up(model, ops)
-        peak = torch.cuda.max_memory_allocated(self.device) - torch.cuda.memory_allocated(self.device)
-        weight_bytes = max(self._free_before - free_gpu_bytes(self.device), 0) + self._drafter_bytes
-        row_bytes = max(peak // self.options.max_num_batched_tokens, self._needs.row_bytes)
-        budget = self._plan_gpu_memory(replace(self._needs, weight_bytes=weight_bytes, row_bytes=row_bytes))
-        warn_of_limits(self.options, self._needs, budget)
-        return budget
-
-    def _plan_gpu_memory(self, needs: MemoryNeeds) -> MemoryBudget:
-        spec, options, count = self.spec, self.options, self._num_engines
-        static = static_bytes(spec.vocab_size, spec.hidden_size, spec.intermediate_size, options.max_num_batched_tokens)
-        needs = replace(
-            needs,
-            weight_bytes=needs.weight_bytes + (count - 1) * self._drafter_bytes,
-            buffer_bytes=count * (static + NULL_PAGES * needs.page_bytes),
-        )
-        return plan_memory(options, needs, self.device, num_engines=count, free_bytes=self._free_before or None)
-
-    @torch.inference_mode()
-    def _warm_up(self, model: Model, ops: Ops) -> None:
-        """The largest pass, on a cache of its own."""
-        num_rows = min(self.options.max_num_batched_tokens, self.max_model_len)
-        pages = list(range(pages_for(num_rows)))
-        batch = Batch.build([(Tree.chain([0] * num_rows), 0, pages)], ops.device)
-        model.logits(model.forward(batch, Cache(ops, self._cache_shape, len(pages))))
+    def _measure_memory(self, gpu: GpuBudget, model: Model, ops: Ops) -> MemoryBudget:
+        return gpu.measured(model, ops, self.cache_shape, self.max_model_len)
 
     def _adopt(self, memory: MemoryBudget) -> None:
         self._memory = memory
@@ -193,48 +158,8 @@ class Runner:
             num_tapped_layers=spec.num_layers if spec.has_taps else None,
         )
 
-    def _start(self, model: Model, ops: Ops) -> None:
-        scheduler = self._make_scheduler()
-        if self._queues_steps(ops):
-            parts = model, ops, self._cache_shape, scheduler, self._make_planner(), self.drafters, self.tokenizer
-            self._engine = build_engine(
-                *parts,
-                max_model_len=self.max_model_len,
-                max_num_seqs=self._memory.max_num_seqs,
-                enforce_eager=self.options.enforce_eager,
-            )
-        else:
-            drafter = self._make_drafter(model, ops)
-            self._engine = self._make_engine(model, ops, self._make_cache(ops), scheduler, drafter)
-
-    def _queues_steps(self, ops: Ops) -> bool:
-        """Whether to use the device's own engine. It cannot span ranks, which are told of each pass by the host."""
-        return self.options.num_ranks == 1 and runs_on_device(ops)
-
-    def _make_drafter(self, model: Model, ops: Ops) -> Drafter | None:
-        return self.drafters.build(ops, model, self.tokenizer, self._memory.num_pages)
-
-    def _make_cache(self, ops: Ops) -> Cache:
-        return Cache(ops, self._cache_shape, self._memory.num_pages)
-
-    def _make_scheduler(self) -> Scheduler:
-        options, memory = self.options, self._memory
-        pool = PagePool(memory.num_pages, memory.num_warm_pages)
-        shares_prefixes = options.enable_prefix_caching and not self._cache_shape.stateful
-        return Scheduler(pool, memory.max_num_seqs, options.max_num_batched_tokens, shares_prefixes)
-
-    def _make_planner(self) -> Planner:
-        shape = self.drafters.speculation.shape
-        return AdaptivePlanner() if shape is None else FixedPlanner(shape)
-
-    def _make_engine(
-        self, model: Model, ops: Ops, cache: Cache, scheduler: Scheduler, drafter: Drafter | None
-    ) -> Engine:
-        return Engine(model, ops, cache, scheduler, drafter, self._make_planner())
-
-    @property
-    def cache_shape(self) -> CacheShape:
-        return self._cache_shape
+    def _make_engine(self, model: Model, ops: Ops) -> Engine:
+        return Assembly(self.options, self._memory, self.cache_shape, self.drafters, self.tokenizer).engine(model, ops)
 
     @property
     def engine(self) -> Engine:
@@ -245,6 +170,10 @@ class Runner:
     @property
     def open_engine(self) -> Engine | None:
         return self._engine
+
+    def failure(self) -> str | None:
+        """Why its worker processes have stopped, if it has any. Any thread may ask."""
+        return None
 
     def check_open(self) -> None:
         if self._engine is None:

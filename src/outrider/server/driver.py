@@ -13,7 +13,6 @@ from time import perf_counter
 
 from outrider.engine.request import Request
 from outrider.llm.generation import Generation
-from outrider.llm.layouts import failure_of
 from outrider.llm.runner import Runner
 from outrider.llm.updates import Follower, Status, Update
 from outrider.server.errors import ApiError, internal_error
@@ -80,10 +79,10 @@ class Driver:
 
     @property
     def is_dead(self) -> bool:
-        return self._death is not None or failure_of(self._runner) is not None
+        return self._death is not None or self._runner.failure() is not None
 
     def check_alive(self) -> None:
-        if self._death is None and (why := failure_of(self._runner)):  # a worker has died while the engine was idle
+        if self._death is None and (why := self._runner.failure()):  # a worker has died while the engine was idle
             self._die(f"{why}; restart the server", why)
         if self._death is not None:
             raise ApiError(self._death, status=503)

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import fcntl
 import logging
 import os
 import tempfile
@@ -17,7 +16,7 @@ import torch
 from safetensors.torch import save
 
 from outrider.config.extraction import LAYERS_NAME, Extraction
-from outrider.files import atomic_path
+from outrider.files import atomic_path, try_lock
 from outrider.llm.generation import Generation
 from outrider.llm.prompts import check_layers
 from outrider.llm.runner import Runner
@@ -53,9 +52,7 @@ class StateStore:
                 f"kv_transfer_config: shared_storage_path {settings.folder} cannot be written ({error.strerror}); "
                 "choose another folder"
             ) from None
-        dtype = runner.spec.dtype if runner.options.dtype == "auto" else runner.options.dtype
-        self._dtype = dtype if dtype in ("bfloat16", "float16") else "float32"
-        self._settings = settings
+        self._dtype, self._settings = runner.dtype, settings
         self._threads = ThreadPoolExecutor(settings.num_threads, "outrider-states")
 
     def order(self, body: GenerationRequest, num_prompts: int) -> Order:
@@ -118,12 +115,8 @@ def _locked(path: Path) -> Iterator[None]:
     """The file stays after a success, because vLLM's reader opens it without looking first."""
     handle = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ApiError(f"{_PATH_FIELD} is locked; try again, or choose another", _PATH_FIELD, 409) from None
-        except OSError:
-            pass  # some network file systems have no locks, and the response waits for the write anyway
+        if not try_lock(handle):
+            raise ApiError(f"{_PATH_FIELD} is locked; try again, or choose another", _PATH_FIELD, 409)
         try:
             yield
         except OSError:

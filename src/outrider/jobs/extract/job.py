@@ -65,8 +65,7 @@ class ExtractJob:
         self.plan = plan_samples(runner, source, rows, template, params, regenerate=regenerate)
         self.failures: dict[int, str] = {}
         self._runner, self._source, self._params = runner, source, params
-        dtype = runner.spec.dtype if runner.options.dtype == "auto" else runner.options.dtype
-        self._dtype = dtype if dtype in ("bfloat16", "float16") else "float32"
+        self._dtype = runner.dtype
         self._run = {
             name: value
             for name, value in describe_run(runner, rows, template, params, b"").items()

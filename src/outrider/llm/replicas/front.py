@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import Any, NoReturn
@@ -40,9 +41,7 @@ class Front(Runner):
             for link in self.dispatcher.links:
                 link.send(Load())
             length = min(ready.max_model_len for ready in self._gather(Ready, progress))
-        if length != self.max_model_len:
-            self.max_model_len = length
-            self.intake = self._make_intake()
+        self._adopt(replace(self._memory, max_model_len=length))
         self._is_loaded = True
 
     @property

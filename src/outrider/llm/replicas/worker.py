@@ -116,7 +116,7 @@ class Replica:
             try:
                 self._inbox.get(timeout=_IDLE_SECONDS)()
             except Empty:
-                if why := layouts.failure_of(self._runner):
+                if why := self._runner.failure():
                     raise LostRankError(why) from None
         while not self._inbox.empty():
             self._inbox.get()()

@@ -7,13 +7,12 @@ from typing import ClassVar, Self, cast
 
 import torch
 
-from outrider.cache import Cache
 from outrider.config import EngineOptions
 from outrider.drafters import DrafterPlan
 from outrider.engine.loop import Engine
-from outrider.engine.pipeline import PipelineEngine
-from outrider.engine.scheduler import Scheduler
-from outrider.llm.budget import MemoryBudget, MemoryNeeds, plan_memory
+from outrider.llm.assembly import Assembly
+from outrider.llm.budget import MemoryBudget, MemoryNeeds
+from outrider.llm.gpu_budget import GpuBudget
 from outrider.llm.runner import Runner
 from outrider.llm.shards.drafters import Divider
 from outrider.llm.shards.link import Link
@@ -23,18 +22,19 @@ from outrider.models.blueprint import Progress
 from outrider.models.draft_source import ModelSource
 from outrider.ops import Ops
 from outrider.parallel import Crew, first_gpu, launch, torchrun
-from outrider.protocols import Drafter, Model
+from outrider.protocols import Model
 
 
 class ShardedRunner(Runner):
     """`blueprint` and `drafters` describe the whole; `cache_shape` and the engine are the leader's."""
 
     def __init__(self, options: EngineOptions, sharers: int = 1) -> None:
+        """`sharers` engines like this one divide the machine's memory."""
         self._size = options.num_ranks
-        self._sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if torchrun.joined() else sharers * self._size
+        processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if torchrun.joined() else sharers * self._size
         self._crew: Crew | None = None  # on the runner that started it, and not on those that share its weights
         self._link: Link | None = None
-        super().__init__(options)
+        super().__init__(options, processes)
 
     def load(self, progress: Progress = lambda done, total: None) -> None:
         self.checkpoint.fetch_weights()
@@ -55,7 +55,6 @@ class ShardedRunner(Runner):
         return other
 
     def failure(self) -> str | None:
-        """Why the workers have stopped, if they have. Any thread may ask."""
         return None if (link := self._link) is None else link.failure()
 
     def reports(self) -> list[Report]:
@@ -77,12 +76,12 @@ class ShardedRunner(Runner):
 
     def _plan_drafters(self) -> DrafterPlan:
         """Every split is checked here, before any worker starts."""
-        options, plan, whole = self.options, super()._plan_drafters(), self._cache_shape
+        options, plan, whole = self.options, super()._plan_drafters(), self.cache_shape
         feeds = self.blueprint.takes_images or any(not isinstance(source, ModelSource) for source in plan.sources)
         cuts = [cut_of(options, rank, feeds) for rank in range(0, self._size, options.tensor_parallel_size)]
         self._cut, self._parts = cuts[0], [self.blueprint.part(cut) for cut in cuts]
         self._shapes = [replace(whole, layers=part.cache_shape("float32").layers) for part in self._parts]
-        self._cache_shape = self._shapes[0]
+        self.cache_shape = self._shapes[0]
         self._divider = Divider(options, self._cut, self._parts[0])
         return plan
 
@@ -96,9 +95,6 @@ class ShardedRunner(Runner):
             weight_bytes=max([weights[0] + drafters.weight_bytes, *weights[1:]]),
             page_bytes=max([pages[0] + drafters.page_bytes, *pages[1:]]),
         )
-
-    def _plan_memory(self) -> MemoryBudget:
-        return plan_memory(self.options, self._memory_needs(), self.device, self._sharers)
 
     def _select_ops(self) -> Ops:
         ops, crew = super()._select_ops(), self._crew
@@ -120,31 +116,21 @@ class ShardedRunner(Runner):
         model.streamed_bytes = sum(report.streamed_bytes for report in link.reports(model)[:: self._cut.size])
         return model
 
-    def _settle_memory(self, model: Model, ops: Ops) -> MemoryBudget:
-        own = super()._settle_memory(model, ops)
-        if self.device.type != "cuda" or self._link is None:
-            return own
-        least = min(report.free_gpu_bytes for report in self._link.reports(model))
-        taken = max(self._free_before - least, 0) + self._drafter_bytes
-        tightest = self._plan_gpu_memory(replace(self._needs, weight_bytes=taken))
+    def _measure_memory(self, gpu: GpuBudget, model: Model, ops: Ops) -> MemoryBudget:
+        assert self._link is not None
+        own = super()._measure_memory(gpu, model, ops)
+        tightest = gpu.given_free(min(report.free_gpu_bytes for report in self._link.reports(model)))
         return min(own, tightest, key=lambda budget: budget.num_pages)
 
-    def _make_drafter(self, model: Model, ops: Ops) -> Drafter | None:
-        assert self._link is not None
-        plan = self._divider.divided(self.drafters, self._link.load_drafter)
-        drafter = plan.build(ops, model, self.tokenizer, self._memory.num_pages)
-        self._link.check()  # doing without MTP layers that cannot be loaded is no remedy if a worker fell over them
-        return drafter
-
-    def _make_engine(
-        self, model: Model, ops: Ops, cache: Cache, scheduler: Scheduler, drafter: Drafter | None
-    ) -> Engine:
-        """On GPUs too, passes run eagerly and the host accepts."""
-        assert self._link is not None
-        if self._cut.num_stages == 1:
-            return Engine(model, ops, cache, scheduler, drafter, self._make_planner())
-        planners = [self._make_planner() for _ in range(self._cut.num_stages)]
-        return PipelineEngine(model, ops, cache, scheduler, drafter, planners, self._link)
+    def _make_engine(self, model: Model, ops: Ops) -> Engine:
+        """The host's, on GPUs too, since it is the host that tells the other ranks of each pass."""
+        link = self._link
+        assert link is not None
+        drafters = self._divider.divided(self.drafters, link.load_drafter)
+        assembly = Assembly(self.options, self._memory, self.cache_shape, drafters, self.tokenizer)
+        engine = assembly.host_engine(model, ops, link if self._cut.num_stages > 1 else None)
+        link.check()  # doing without MTP layers that cannot be loaded is no remedy if a worker fell over them
+        return engine
 
 
 class _Threads:
