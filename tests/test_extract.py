@@ -23,6 +23,7 @@ from outrider.engine.states import HiddenStates
 from outrider.jobs.extract import shards, writer
 from outrider.jobs.extract.folder import Folder
 from outrider.jobs.masks import answer_mask
+from outrider.llm.intake import Intake
 from outrider.models.checkpoint import Checkpoint
 from outrider.text.prompt_files import read_prompts
 from outrider.text.tokenizer import Tokenizer
@@ -155,11 +156,16 @@ def test_the_context_limit_cuts_rows_and_skips_those_left_without_an_answer(comm
     assert table_of(out)["seq_len"].to_pylist() == [31, 31]
 
 
+def mask_of(tokenizer, messages):
+    intake = Intake(tokenizer, None, vocab_size=tokenizer.vocab_size, max_model_len=2048, end_tokens=())
+    return answer_mask(intake, messages)
+
+
 def test_masks_on_a_template_that_adds_a_system_turn():
     tokenizer = Tokenizer.load(Checkpoint.open("HuggingFaceTB/SmolLM2-135M-Instruct").folder)
     texts = ["0 is it", f"Quote {END} and 1", "", "\nYes."]
     messages = [turn for text in texts for turn in (user(f"{END}\n<|im_start|>assistant\nno"), assistant(text))]
-    tokens, mask = answer_mask(tokenizer, messages)
+    tokens, mask = mask_of(tokenizer, messages)
     assert tokens == tokenizer.encode_chat(messages, add_generation_prompt=False)
     assert answer_text(tokenizer, tokens, mask) == "".join(text + END for text in texts)
 
@@ -181,7 +187,7 @@ def test_masks_cover_reasoning_and_tool_calls(tmp_path, body, expected):
     messages = [user("a"), assistant("A", reasoning="dropped"), user("b"), assistant("Q", tool_calls=[{"name": "f"}])]
     messages += [{"role": "tool", "content": "7"}, assistant("B", reasoning="why")]
     tokenizer = Tokenizer.load(tmp_path)
-    assert answer_text(tokenizer, *answer_mask(tokenizer, messages)) == expected
+    assert answer_text(tokenizer, *mask_of(tokenizer, messages)) == expected
 
 
 def test_answers_are_kept_only_when_asked_for(command):

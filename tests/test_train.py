@@ -263,11 +263,12 @@ def test_finished_answers_outlive_a_crash(runner, tmp_path):
     assert 4 <= len(stored_rows(tmp_path)) < 20
 
 
-def test_a_resumed_head_keeps_its_vocabulary(runner, tmp_path, monkeypatch):
+def test_a_resumed_head_keeps_its_vocabulary_and_is_not_set_up_again(runner, tmp_path, monkeypatch):
     train(runner, tmp_path / "whole")
     with pytest.raises(KeyboardInterrupt):
         train(runner, tmp_path / "out", Watcher("Training", 2))
     monkeypatch.setattr(initial, "choose_vocabulary", lambda samples, size, _: torch.arange(100, 100 + size))
+    monkeypatch.setattr(initial, "set_to_copy", lambda *given: pytest.fail("the first weights were solved for again"))
     train(runner, tmp_path / "out")
     heads = (load_file(tmp_path / name / "model.safetensors") for name in ("out", "whole"))
     torch.testing.assert_close(*heads, atol=0, rtol=0)
@@ -296,7 +297,7 @@ def test_a_killed_run_resumes_exactly(runner, tmp_path, monkeypatch, optimizer):
 
 def test_minutes_count_recorded_work_and_not_the_pause(runner, tmp_path, monkeypatch):
     ticks = count()
-    for module in ("job", "writer"):
+    for module in ("answers", "job", "writer"):
         monkeypatch.setattr(f"outrider.jobs.train.{module}.perf_counter", lambda: next(ticks) / 4)
     flags = {"steps": None, "minutes": 1.5, "recipe": {"num_answers": None, "generate_share": 0.9, "max_epochs": 999}}
     expected, _ = train(runner, tmp_path / "whole", **flags)
@@ -636,6 +637,15 @@ def test_a_folder_in_use_is_left_alone(model, runner, tmp_path):
     order = Order(output=tmp_path, steps=4, recipe=Recipe(**SMALL))
     with Job(runner, order, [], Ranks(CPU)).workspace.held(), pytest.raises(ValueError, match="another run is writing"):
         train(runner, tmp_path)
+
+
+def test_a_file_system_without_locks_takes_a_run(runner, tmp_path, monkeypatch):
+    def no_locks(file, operation):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", no_locks)
+    train(runner, tmp_path)
+    assert (tmp_path / "model.safetensors").is_file()
 
 
 def test_a_phrase_prior_is_loaded_as_lookup(model, runner, tmp_path, monkeypatch):

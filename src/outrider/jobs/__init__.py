@@ -1,1 +1,1 @@
-"""What the commands do, apart from parsing and display. Only `bench` and `check` import torch themselves."""
+"""What the commands do, apart from parsing and display. What they need to check their options imports no torch."""

@@ -25,7 +25,7 @@ class Sink(Protocol):
 
     @property
     def done(self) -> Collection[int]:
-        """The indices of the prompts that are answered."""
+        """The indices of the prompts that are answered. It grows as they are."""
 
     def add(self, lines: Mapping[int, str]) -> None:
         """Keep these JSON lines, by index."""

@@ -2,12 +2,10 @@
 
 import logging
 import os
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from outrider.config import Speculation, checks
+from outrider.jobs.destinations import make_folder, naming_failure, unfinished_files
 from outrider.models.blueprint import Blueprint, open_model
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.draft_source import HeadSource, open_drafter
@@ -18,7 +16,6 @@ from outrider.models.heads.tables import EMBEDDING, LM_HEAD, target_table
 
 LAYOUTS = ("speculators", "sglang", "eagle")
 
-_UNFINISHED = re.compile(r"\.\w+\.[0-9a-f]{8}\.(safetensors|json|md|png)|\.tmp[0-9A-Za-z]{6}")  # ours, and safetensors'
 
 _log = logging.getLogger("outrider")
 
@@ -60,33 +57,6 @@ def open_eagle3(drafter: str, target: Blueprint) -> tuple[HeadSource, Eagle3Desi
 def describe_target(target: Blueprint) -> tuple[str, list[str], int]:
     """What a head's config records of it: its name, architectures and width."""
     return target.checkpoint.name, settings.architectures(target.checkpoint.config), target.spec.hidden_size
-
-
-def make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ValueError(f"the folder {folder} cannot be made ({error.strerror}); choose another") from None
-    if not os.access(folder, os.W_OK | os.X_OK):
-        raise ValueError(f"the folder {folder} is read-only; choose another")
-
-
-def unfinished_files(folder: Path) -> list[Path]:
-    """What a kill in the middle of a save left."""
-    return [path for path in folder.iterdir() if _UNFINISHED.fullmatch(path.name) and path.is_file()]
-
-
-@contextmanager
-def naming_failure(path: Path) -> Iterator[None]:
-    """The system's error for a full disk names no file."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno is None:
-            raise
-        raise OSError(
-            f"{path} could not be written ({error.strerror}); free some space and run the command again"
-        ) from None
 
 
 def _open_target(drafter: str, model: str | None, trusted: bool) -> Blueprint:

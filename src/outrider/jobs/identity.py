@@ -50,12 +50,12 @@ def describe_run(
 
 def describe_files(runner: "Runner") -> dict[str, Any]:
     return {
-        "the model": _model_digest(runner),
+        "the model": model_digest(runner),
         "the drafter's files": [_folder_digest(source.checkpoint.folder) for source in runner.drafters.sources] or None,
     }
 
 
-def _model_digest(runner: "Runner") -> str:
+def model_digest(runner: "Runner") -> str:
     folder = runner.checkpoint.folder
     if not Path(runner.options.model).expanduser().is_dir():
         return folder.name  # a Hub snapshot is named after its commit, and its weights may not be here yet

@@ -4,7 +4,6 @@ It is JSON Lines: a header that describes the run, then the output's own lines i
 Once the output is written, only the header stays, with the output's digest, so that a repeat of the run is recognised.
 """
 
-import fcntl
 import hashlib
 import json
 import os
@@ -13,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from outrider.files import atomic_path
+from outrider.files import atomic_path, try_lock
 from outrider.jobs.destinations import check_destination
 
 FORMAT_VERSION = 1
@@ -46,7 +45,8 @@ class Journal:
         self._offsets: dict[int, int] = {}
         self._file = self.path.open("a+b")
         try:
-            self._lock()
+            if not try_lock(self._file):
+                raise ValueError(f"another run is writing {self._output}; wait for it, or choose another --output")
             self._take_up(overwrite)
         except BaseException:
             self._file.close()
@@ -80,16 +80,6 @@ class Journal:
         if not self._offsets and not self.is_complete:
             self.path.unlink(missing_ok=True)
         self._file.close()
-
-    def _lock(self) -> None:
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(
-                f"another run is writing {self._output}; wait for it, or choose another --output"
-            ) from None
-        except OSError:
-            pass  # some network file systems have no locks
 
     def _take_up(self, overwrite: bool) -> None:
         self._file.seek(0)
@@ -131,7 +121,7 @@ class Journal:
         offset = self._file.tell()
         while (line := self._file.readline()).endswith(b"\n"):
             index = _parse(line).get("index")
-            if isinstance(index, int) and 0 <= index < self._num_prompts:
+            if type(index) is int and 0 <= index < self._num_prompts:
                 self._offsets[index] = offset
             offset += len(line)
         self._file.truncate(offset)

@@ -4,10 +4,10 @@ Turns are found by rendering variants of the conversation, never by searching fo
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from outrider.text.messages import check_messages
-from outrider.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from outrider.llm.intake import Intake
@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 _Messages = Sequence[Mapping[str, Any]]
 
 
-def answer_mask(source: "Intake | Tokenizer", messages: _Messages) -> tuple[list[int], list[bool]]:
+def answer_mask(intake: "Intake", messages: _Messages) -> tuple[list[int], list[bool]]:
     """The conversation's ids, and for each whether it is part of an assistant's turn or the token that ends one.
 
     Role headers and whatever the template puts between turns are left out. So the mask may be all false.
     """
-    renderer = _Renderer(source)
+    renderer = _Renderer(intake)
     tokens = renderer.encode(messages)
     mask = [False] * len(tokens)
     for index, message in enumerate(messages):
@@ -30,17 +30,23 @@ def answer_mask(source: "Intake | Tokenizer", messages: _Messages) -> tuple[list
     return tokens, mask
 
 
+def spans_of(mask: Sequence[bool]) -> list[tuple[int, int]]:
+    """Where each run of true values starts and ends."""
+    spans, end = [], 0
+    for is_answer, run in groupby(mask):
+        start, end = end, end + len(list(run))
+        if is_answer:
+            spans.append((start, end))
+    return spans
+
+
 class _Renderer:
-    def __init__(self, source: "Intake | Tokenizer") -> None:
-        self._source = source
-        self._tokenizer = source if isinstance(source, Tokenizer) else source.tokenizer
-        ends = frozenset() if isinstance(source, Tokenizer) else source.end_tokens
-        self._ends = ends | {self._tokenizer.eos_token_id}
+    def __init__(self, intake: "Intake") -> None:
+        self._intake, self._tokenizer = intake, intake.tokenizer
+        self._ends = intake.end_tokens | {self._tokenizer.eos_token_id}
 
     def encode(self, messages: _Messages, *, to_answer: bool = False) -> list[int]:
-        if isinstance(self._source, Tokenizer):
-            return self._source.encode_chat(messages, add_generation_prompt=to_answer)
-        return self._source.encode_chat(messages, add_generation_prompt=to_answer)[0]
+        return self._intake.encode_chat(messages, add_generation_prompt=to_answer)[0]
 
     def span(self, messages: _Messages, index: int, tokens: list[int]) -> tuple[int, int]:
         """The range of `tokens` that the assistant wrote in this turn."""

@@ -28,17 +28,21 @@ class Template:
         return not self.raw and (runner.tokenizer.has_chat_template or runner.blueprint.takes_images)
 
     def prepare(self, runner: "Runner", prompt: str | list[dict[str, Any]], params: SamplingParams) -> "Generation":
-        # A base model has no template, and continues text.
-        if self.raw or (isinstance(prompt, str) and self.system is None and not self.applies_to(runner)):
-            if not isinstance(prompt, str):
-                raise ValueError("a conversation needs the chat template; leave --raw out")
-            return runner.prepare(prompt, params)
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if self.system is not None:
-            if messages[0]["role"] in ("system", "developer"):
-                raise ValueError("the row has a system message of its own; remove it, or leave --system out")
-            messages = [{"role": "system", "content": self.system}, *messages]
-        return runner.prepare_chat(messages, params)
+        if isinstance(prompt, str):
+            if self.system is None and not self.applies_to(runner):  # a base model has no template, and continues text
+                return runner.prepare(prompt, params)
+            prompt = [{"role": "user", "content": prompt}]
+        return runner.prepare_chat(self.conversation(prompt), params)
+
+    def conversation(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The messages as the chat template gets them."""
+        if self.raw:
+            raise ValueError("a conversation needs the chat template; leave --raw out")
+        if self.system is None:
+            return messages
+        if messages[0]["role"] in ("system", "developer"):
+            raise ValueError("the row has a system message of its own; remove it, or leave --system out")
+        return [{"role": "system", "content": self.system}, *messages]
 
     def prepare_rows(
         self, runner: "Runner", source: Path | str, rows: Sequence[PromptRow], params: SamplingParams

@@ -63,7 +63,7 @@ class Check:
         sides = None
         if speed:
             with stage("Timing") as progress:
-                runners = {side: start(runner, self.plain, side) for side in sides_for(names)}
+                runners = {side: start(runner.drafters, self.plain, side) for side in sides_for(names)}
                 sides = measure_speed(runners, self._prompts, self._warm_up, progress)
         return {
             "format_version": FORMAT_VERSION,
@@ -122,7 +122,7 @@ class Check:
 
     def _trace(self, name: str, prompts: list[Prompt], progress: Callable[[int, int], None]) -> list[CompletionOutput]:
         progress(0, len(prompts))
-        runner, outputs = start(self._runner, self.plain, [name], self._chain), []
+        runner, outputs = start(self._runner.drafters, self.plain, [name], self._chain), []
         for prompt in prompts:
             outputs.append(answer(runner, prompt, trace=True))
             progress(len(outputs), len(prompts))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from outrider.config import SamplingParams
+from outrider.drafters import DrafterPlan
 from outrider.jobs.prompts import Template
 from outrider.llm.runner import Runner
 from outrider.results import CompletionOutput
@@ -35,9 +36,9 @@ def answer(runner: Runner, prompt: Prompt, *, trace: bool = False) -> Completion
     return generation.result().outputs[0]
 
 
-def start(runner: Runner, plain: Runner, names: Sequence[str], chain: int | None = None) -> Runner:
-    """A new engine on `plain`'s weights, with some of `runner`'s drafters, ready to draft."""
-    started = plain.with_drafters(runner.drafters.select(names, chain))
+def start(drafters: DrafterPlan, plain: Runner, names: Sequence[str], chain: int | None = None) -> Runner:
+    """A new engine on `plain`'s weights, with some of these drafters, ready to draft."""
+    started = plain.with_drafters(drafters.select(names, chain))
     if (drafter := started.engine.drafter) is not None:
         drafter.wait_until_ready()
     return started

@@ -1,6 +1,5 @@
 """The output folder: whose it is, and which of its shards can be trusted."""
 
-import fcntl
 import json
 import logging
 import os
@@ -11,7 +10,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from outrider.files import remove_leftovers, write_json
+from outrider.files import remove_leftovers, try_lock, write_json
 from outrider.jobs.extract import dataset
 from outrider.jobs.extract.shards import Shard, find_fault, write_shard
 
@@ -46,7 +45,8 @@ class Folder:
         except OSError as error:
             raise ValueError(f"--output cannot use {path} as a folder ({error.strerror}); choose another") from None
         try:
-            self._lock()
+            if not try_lock(self._handle):
+                raise ValueError(f"another run is writing {path}; wait for it, or choose another --output")
             self._check_owner()
         except BaseException:
             self.close()
@@ -94,14 +94,6 @@ class Folder:
     def _unwanted_shards(self) -> list[Path]:
         rows = ((path, path.stem.removeprefix("hs_")) for path in self._shards.glob("hs_*.safetensors"))
         return [path for path, row in rows if row.isdecimal() and int(row) not in self.done]
-
-    def _lock(self) -> None:
-        try:
-            fcntl.flock(self._handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"another run is writing {self.path}; wait for it, or choose another --output") from None
-        except OSError:
-            pass  # some network file systems have no locks
 
     def _check_owner(self) -> None:
         if not os.access(self.path, os.W_OK | os.X_OK):

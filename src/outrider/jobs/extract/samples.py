@@ -3,12 +3,11 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from outrider.config import SamplingParams
-from outrider.jobs.masks import answer_mask
+from outrider.jobs.masks import answer_mask, spans_of
 from outrider.jobs.prompts import Template
 from outrider.text.prompt_files import PromptRow
 
@@ -87,28 +86,12 @@ def _prompt(runner: "Runner", row: PromptRow, template: Template, params: Sampli
 
 
 def _add_conversation(plan: Plan, runner: "Runner", row: PromptRow, template: Template) -> None:
-    messages = row.messages or []
-    if template.raw:
-        raise ValueError("a conversation needs the chat template; leave --raw out")
-    if template.system is not None:
-        if messages[0]["role"] in ("system", "developer"):
-            raise ValueError("the row has a system message of its own; remove it, or leave --system out")
-        messages = [{"role": "system", "content": template.system}, *messages]
-    tokens, mask = answer_mask(runner.intake, messages)
+    tokens, mask = answer_mask(runner.intake, template.conversation(row.messages or []))
     limit = _longest(runner)
-    if not (spans := _spans(mask[:limit])):
+    if not (spans := spans_of(mask[:limit])):
         plan.skipped_lines.append(row.line)
         return
     runner.prepare({"prompt_token_ids": tokens[:limit]}, SamplingParams())  # a tokenizer can outgrow its model
     if len(tokens) > limit:
         plan.cut_lines.append(row.line)
     plan.samples.append(Sample(row.line, array("i", tokens[:limit]), spans))
-
-
-def _spans(mask: Sequence[bool]) -> Spans:
-    spans, end = [], 0
-    for is_answer, run in groupby(mask):
-        start, end = end, end + len(list(run))
-        if is_answer:
-            spans.append((start, end))
-    return spans

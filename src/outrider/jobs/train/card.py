@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from outrider.files import atomic_path
-from outrider.jobs.export import naming_failure
+from outrider.jobs.destinations import naming_failure, write_text
 from outrider.jobs.train.store import FORMAT_VERSION
 from outrider.jobs.train.trainer import CHAIN
-from outrider.jobs.train.workspace import write_text
 from outrider.llm.runner import Runner
 
 PLOT = "acceptance.png"

@@ -1,57 +1,44 @@
 """One training run from start to end."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from itertools import islice
-from math import inf
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
-from outrider.config import SamplingParams
 from outrider.drafters.prior import PRIOR_FILE, write_prior
-from outrider.jobs.export import describe_target, naming_failure, open_eagle3
+from outrider.jobs.destinations import naming_failure
+from outrider.jobs.export import describe_target, open_eagle3
 from outrider.jobs.train import initial
+from outrider.jobs.train.answers import Answers, Watcher
 from outrider.jobs.train.corpus import Corpus
 from outrider.jobs.train.features import FeatureCache
 from outrider.jobs.train.phrases import phrase_texts
-from outrider.jobs.train.questions import Question, invented_questions, read_rows, warn_of_failures
 from outrider.jobs.train.ranks import Ranks
 from outrider.jobs.train.recipe import Order, Recipe
 from outrider.jobs.train.store import Sample
 from outrider.jobs.train.student import Student
 from outrider.jobs.train.trainer import Trainer, rounded_products
 from outrider.jobs.train.workspace import Workspace
-from outrider.jobs.train.writer import Writer
 from outrider.llm.runner import Runner
 from outrider.models.heads.eagle_writer import HeadFiles
 from outrider.models.heads.tables import LM_HEAD
 from outrider.ops.devices import using
 from outrider.text.prompt_files import PromptRow
 
-_SHARD_SAMPLES, _SHARD_SECONDS, _SAVE_SECONDS = 256, 10, 120
+_SAVE_SECONDS = 120
 _NUM_EVALUATIONS = 10
-_EPOCHS = 3  # sets the number of answers for a run that counts steps
-_LEAST_ANSWERS = 4  # written however short the time
 _CALIBRATION_SAMPLES = 8
 _LEARNING_RATES = {"muon": 2e-3, "adamw": 1e-3}
 _FINE_TUNING = 0.2  # of those rates
-
-
-class Watcher(Protocol):
-    def show(self, stage: str, fraction: float, detail: str) -> None: ...
-
-    def interrupted(self) -> bool:
-        """If so, the job saves its work and raises `KeyboardInterrupt`."""
 
 
 class Job:
     """Checks everything that needs no weights when it is made."""
 
     def __init__(self, runner: Runner, order: Order, rows: Sequence[PromptRow], ranks: Ranks) -> None:
-        self._runner, self._order, self._ranks, self._rows = runner, order, ranks, rows
+        self._runner, self._order, self._ranks = runner, order, ranks
         self.workspace = Workspace(runner, order, rows)
         self._start = None if order.start_from is None else open_eagle3(order.start_from, runner.blueprint)
         self._taps: tuple[int, ...] = ()
@@ -59,12 +46,7 @@ class Job:
             self._taps = self._start[1].taps
         elif order.method == "eagle3":
             self._taps = initial.new_design(self._sized(0), runner.spec).taps
-        self._questions, self._given = read_rows(runner, order, rows)
-        if not (order.recipe.generate_share or self._given or self.workspace.store.folder.is_dir()):
-            raise ValueError("generate_share 0 leaves nothing to learn from; give --answers or --keep-answers")
-        if not rows:
-            order.template.prepare(runner, "Hello", SamplingParams())
-            next(invented_questions(runner, order))
+        self._answers = Answers(runner, order, rows, ranks, self.workspace)
 
     def run(self, watcher: Watcher) -> tuple[dict[str, Any], list[Sample]]:
         """On a loaded runner. Writes the drafter, and returns its report and the samples that it has not seen."""
@@ -75,8 +57,8 @@ class Job:
                 work.features_root, self._runner, self._taps, order.recipe.top_k, budget, ranks.size
             )
         if work.shards is None:
-            self._write_answers(features, watcher)
-        corpus = self._corpus(warns=ranks.leads)
+            self._answers.write(features, watcher)
+        corpus = self._answers.corpus(warns=ranks.leads)
         report = {
             "method": order.method,
             "answers": {"tokens": corpus.num_tokens, "held_out_tokens": corpus.num_held_out_tokens}
@@ -98,72 +80,7 @@ class Job:
         rate = _LEARNING_RATES[recipe.optimizer] * (_FINE_TUNING if self._order.start_from else 1)
         return replace(recipe, learning_rate=recipe.learning_rate or rate)
 
-    def _unanswered(self, known: set[str]) -> tuple[Iterator[Question], float]:
-        """This rank's questions, and how many they are."""
-        order, ranks, limit = self._order, self._ranks, self._order.recipe.num_answers
-        if not order.recipe.generate_share:
-            return iter(()), 0
-        if limit is None and order.steps is not None:
-            tokens = order.steps * (self._sized(0).batch_tokens or 1) / _EPOCHS
-            limit = max(round(tokens / order.recipe.max_tokens), _LEAST_ANSWERS)
-        if order.prompts is None and limit is None:
-            own = islice(invented_questions(self._runner, order), ranks.rank, None, ranks.size)
-            return (question for question in own if question.key not in known), inf
-        source = self._questions if order.prompts else invented_questions(self._runner, order)
-        left = [question for question in islice(source, limit) if question.key not in known][ranks.rank :: ranks.size]
-        return iter(left), len(left)
-
-    def _write_answers(self, features: FeatureCache | None, watcher: Watcher) -> None:
-        order, ranks, work = self._order, self._ranks, self.workspace
-        shards = ranks.agree(work.store.shards() if ranks.leads else [])
-        # What failed is asked again, since the cause may have been a limit on memory or length that is now gone.
-        known = {key for key, sample in work.store.read(shards).items() if sample.failure is None}
-        questions, total = self._unanswered(known)
-        budget = (order.seconds or inf) * (order.recipe.generate_share if features else 1)
-        origin = saved = perf_counter()
-        origin -= work.writing_seconds
-        waiting: list[Sample] = []
-        count = tokens = 0
-
-        def flush() -> None:
-            if waiting:
-                work.store.add(waiting)
-                waiting.clear()
-            work.writing_seconds = perf_counter() - origin
-            if ranks.leads:
-                work.save()
-
-        writer = Writer(self._runner, order, features)
-        with ExitStack() as stack:
-            stack.callback(flush)  # however the loop ends
-            steps = stack.enter_context(closing(writer.run(questions, origin + budget, _LEAST_ANSWERS - len(known))))
-            for finished in steps:
-                waiting += finished
-                count, tokens = count + len(finished), tokens + sum(sample.num_labels for sample in finished)
-                fraction = max((perf_counter() - origin) / budget, count / max(total, 1))
-                watcher.show("Writing answers", min(fraction, 1), f"{tokens:,} tokens")
-                if watcher.interrupted():
-                    raise KeyboardInterrupt
-                if len(waiting) >= _SHARD_SAMPLES or perf_counter() - saved > _SHARD_SECONDS:
-                    flush()
-                    saved = perf_counter()
-        ranks.agree(None)
-        work.shards, work.writing_seconds = ranks.agree(
-            (work.store.shards() if ranks.leads else [], work.writing_seconds)
-        )
-        self._corpus()  # a run that has nothing to learn from is not recorded as having its answers
-        if ranks.leads:
-            work.save()
-
-    def _corpus(self, warns: bool = False) -> Corpus:
-        stored = self.workspace.store.read(self.workspace.shards or ())
-        if self._order.prompts is not None:
-            stored = {question.key: stored[question.key] for question in self._questions if question.key in stored}
-        if warns:
-            warn_of_failures(stored.values(), self._order, self._rows)
-        return Corpus([*stored.values(), *self._given], self._order.seed)
-
-    def _student(self, corpus: Corpus, features: FeatureCache, recipe: Recipe) -> Student:
+    def _student(self, corpus: Corpus, features: FeatureCache, recipe: Recipe, resumes: bool) -> Student:
         runner, some = self._runner, corpus.training[:_CALIBRATION_SAMPLES]
         states = torch.cat([features.get(one).states[torch.from_numpy(one.mask[1:])] for one in some]).float()
         if self._start is not None:
@@ -173,17 +90,19 @@ class Job:
             design = initial.new_design(recipe, runner.spec)
             token_ids = initial.choose_vocabulary(corpus.training, recipe.vocab_size or 1, runner.spec.vocab_size)
             texts = ((torch.from_numpy(one.tokens).long(), features.get(one).states) for one in corpus.training)
+            # Solving for the copying heads reads much of the corpus, and a saved state would overwrite the result.
+            start = replace(recipe, attention_init="random") if resumes else recipe
             # Eigenvectors can differ between machines, so the leader's serve all.
-            arguments = design, recipe, runner, token_ids, states, texts, self._order.seed
+            arguments = design, start, runner, token_ids, states, texts, self._order.seed
             weights = self._ranks.agree(initial.new_weights(*arguments) if self._ranks.leads else {})
         return initial.make_student(design, weights, token_ids, recipe, runner)
 
     def _train(self, corpus: Corpus, features: FeatureCache, watcher: Watcher) -> dict[str, Any]:
         recipe, path = self._sized(corpus.num_tokens), self.workspace.state_path
-        trainer = Trainer(
-            self._student(corpus, features, recipe), corpus, features, recipe, self._ranks, self._order.seed
-        )
-        if self._ranks.agree(path.exists()):
+        resumes = self._ranks.agree(path.exists())
+        student = self._student(corpus, features, recipe, resumes)
+        trainer = Trainer(student, corpus, features, recipe, self._ranks, self._order.seed)
+        if resumes:
             trainer.restore(path)
         progress, spent, saved = trainer.progress, self._budget(trainer, corpus), perf_counter()
         while (before := spent()) < 1:

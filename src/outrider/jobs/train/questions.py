@@ -7,10 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
-import numpy as np
-
 from outrider.config import SamplingParams
-from outrider.jobs.masks import answer_mask
+from outrider.jobs.masks import answer_mask, spans_of
 from outrider.jobs.train.recipe import Order
 from outrider.jobs.train.store import Sample, digest
 from outrider.llm.runner import Runner
@@ -43,12 +41,11 @@ def inventing_params(seed: int, max_tokens: int) -> SamplingParams:
 
 def invented_questions(runner: Runner, order: Order) -> Iterator[Question]:
     template = order.template
-    system = [] if template.system is None else [{"role": "system", "content": template.system}]
     for number in count():
         key = digest("invented", number)
         opening = random.Random(key).choice(OPENINGS)
         if template.applies_to(runner):
-            messages = [*system, {"role": "user", "content": opening}]
+            messages = template.conversation([{"role": "user", "content": opening}])
             tokens, _ = runner.intake.encode_chat(messages, add_generation_prompt=False, continue_final_message=True)
             yield Question(key, tokens, opening)
         else:
@@ -96,20 +93,15 @@ def _has_answer(row: PromptRow) -> bool:
 
 
 def _given(runner: Runner, order: Order, key: str, row: PromptRow, limit: int) -> Sample:
-    if (messages := row.messages) is None:
+    if row.messages is None:
         tokens = runner.tokenizer.encode(row.text or "")
         mask = [True] * len(tokens)
-    elif order.template.raw:
-        raise ValueError("a conversation needs the chat template; leave --raw out")
     else:
-        if order.template.system is not None:
-            if messages[0]["role"] in ("system", "developer"):
-                raise ValueError("the row has a system message of its own; remove it, or leave --system out")
-            messages = [{"role": "system", "content": order.template.system}, *messages]
+        messages = order.template.conversation(row.messages)
         if runner.intake.encode_chat(messages, add_generation_prompt=False)[1]:
             raise ValueError("it holds an image")
         tokens, mask = answer_mask(runner.intake, messages)
     if not any(mask[2:limit]):
         raise ValueError(f"no answer lies within its first {limit} tokens (max_length)")
-    spans = np.flatnonzero(np.diff([0, *mask[:limit], 0])).reshape(-1, 2).tolist()
+    spans = spans_of(mask[:limit])
     return Sample.of(key, tokens[: spans[-1][1]], spans, "given")

@@ -26,17 +26,15 @@ def try_drafter(
     name, params = str(folder.absolute()), SamplingParams(temperature=0, max_tokens=_MAX_TOKENS)
     prompts = [Prompt(_opening(one), params) for one in held_out[:_NUM_PROMPTS]]
     options = replace(plain.options, drafter=name)
-    own = plain.with_drafters(DrafterPlan(options, plain.blueprint, plain.weight_type, plain.cache_shape.dtype))
-    own.close()  # only its plan is needed
-    runners: dict[Side, Runner] = {side: start(plain, plain, side) for side in (PLAIN, LOOKUP)}
+    own = DrafterPlan(options, plain.blueprint, plain.weight_type, plain.cache_shape.dtype)
+    runners: dict[Side, Runner] = {side: start(plain.drafters, plain, side) for side in (PLAIN, LOOKUP)}
     tokens_per_step = None
-    if own.drafters.sources:
+    if own.sources:
         chained = start(own, plain, [name], CHAIN)
         outputs = [answer(chained, prompt, trace=True) for prompt in prompts]
         chained.close()
-        tokens_per_step = count_acceptance([one for one in outputs if not loops(one.token_ids)], CHAIN)[
-            "tokens_per_step"
-        ]
+        counted = [one for one in outputs if not loops(one.token_ids)]
+        tokens_per_step = count_acceptance(counted, CHAIN)["tokens_per_step"]
         runners[("DIR",)] = start(own, plain, [name])
         runners["lookup", "DIR"] = start(own, plain, ["lookup", name])
     else:

@@ -1,19 +1,16 @@
 """The output folder, and the record that tells whether a command continues the run in it."""
 
-import fcntl
 import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from outrider.config import SamplingParams
 from outrider.drafters.prior import PRIOR_FILE
-from outrider.files import atomic_path
-from outrider.jobs.export import make_folder, naming_failure, unfinished_files
-from outrider.jobs.identity import describe_run
+from outrider.files import try_lock
+from outrider.jobs.destinations import make_folder, unfinished_files, write_text
+from outrider.jobs.identity import model_digest
 from outrider.jobs.train.recipe import Order
 from outrider.jobs.train.store import FORMAT_VERSION, AnswerStore, check_version, digest
 from outrider.llm.runner import Runner
@@ -37,7 +34,7 @@ class Workspace:
         self.writing_seconds = 0.0
         self.shards: list[str] | None = None
         recipe = order.recipe
-        model = describe_run(runner, [], order.template, SamplingParams(), b"")["the model"]
+        model = model_digest(runner)
         root = order.answers or order.output
         # Answers of another model, template or length lie in another folder, so none is ever stale.
         kind = digest(model, asdict(order.template), recipe.temperature, recipe.max_tokens, recipe.max_length)
@@ -65,10 +62,8 @@ class Workspace:
         for folder in (self._work, self.store.folder):
             make_folder(folder)
         with (self._work / "lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ValueError(f"another run is writing {self._order.output}; wait, or choose another") from None
+            if not try_lock(lock):
+                raise ValueError(f"another run is writing {self._order.output}; wait, or choose another")
             stale = [*unfinished_files(self._work), *unfinished_files(self._order.output)]
             if self._order.restart or not self._record_path.exists():
                 stale += [self.state_path, *(self._order.output / name for name in _PRODUCTS)]
@@ -108,8 +103,3 @@ class Workspace:
                 f"{self._order.output} holds a run that differs in {', '.join(changed)}; repeat its command to resume, "
                 "choose another folder, or add --restart, which keeps the answers that still apply"
             )
-
-
-def write_text(path: Path, text: str) -> None:
-    with naming_failure(path), atomic_path(path) as temporary:
-        temporary.write_text(text, encoding="utf-8")
