@@ -14,6 +14,7 @@ from tiny_mtp import load_target, mtp_logits, random_mtp, save_mtp
 from transformers import AutoModelForCausalLM, LlamaConfig, modeling_layers
 
 from outrider import LLM
+from outrider.cli.check_report import format_report
 
 pytestmark = pytest.mark.usefixtures("no_prior")
 
@@ -171,5 +172,9 @@ def test_a_model_without_mtp_and_an_old_transformers(tmp_path, monkeypatch, capl
 def test_check_describes_the_layers(tmp_path):
     folder, _, _ = with_mtp(tmp_path, "one")
     arguments = ["check", str(folder), "--drafter", "mtp", "--limit", "2", "--max-tokens", "16", "--json", "--no-speed"]
-    [report] = json.loads(outrider(*arguments).out)["drafters"]
+    whole = json.loads(outrider(*arguments).out)
+    [report] = whole["drafters"]
     assert report["fit"]["kind"] == "mtp" and report["verdict"] == "low"
+    assert "Fits: MTP layers" in format_report(whole)
+    whole["target"]["rope_base"] = report["fit"]["rope_base"] = None  # as for a model with learned positions
+    assert "RoPE base: none (the target's is none)" in format_report(whole)

@@ -1,8 +1,8 @@
 """A benchmark's report as text."""
 
-from collections.abc import Sequence
 from typing import Any
 
+from outrider.cli.tables import number, sampling_of, table
 from outrider.cli.terminal import counted
 
 _HEADINGS = (
@@ -34,10 +34,9 @@ def _row_costs(report: dict[str, Any]) -> list[str]:
 
 
 def _comparison(report: dict[str, Any]) -> list[str]:
-    sampling, overall, concurrency = report["sampling"], report["overall"], report["concurrency"]
-    mode = f"temperature {sampling['temperature']:g}" if sampling["temperature"] else "greedy"
+    overall, concurrency = report["overall"], report["concurrency"]
     title = (
-        f"Drafter {' + '.join(report['drafters']) or 'none'}, {mode}, up to {sampling['max_tokens']} new tokens, "
+        f"Drafter {' + '.join(report['drafters']) or 'none'}, {sampling_of(report)}, "
         f"{counted(concurrency, 'request')} at a time"
     )
     tasks = report["tasks"].items() if len(report["tasks"]) > 1 else ()
@@ -68,16 +67,3 @@ def _cells(task: str, figures: dict[str, Any]) -> tuple[str, ...]:
         number(None if None in waits else waits, "{0[0]:.2f}, {0[1]:.2f} s"),
         "yes" if figures["identical"] else "NO",
     )
-
-
-def number(value: object, form: str) -> str:
-    return "-" if value is None else form.format(value)
-
-
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Never wrapped or cut to the terminal's width, so that it can be pasted whole."""
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return [
-        "  ".join([row[0].ljust(first), *(cell.rjust(width) for cell, width in zip(row[1:], widths, strict=True))])
-        for row in rows
-    ]

@@ -2,18 +2,22 @@
 
 from typing import Any
 
-from outrider.cli.bench_report import number, table
+from outrider.cli.tables import number, sampling_of, table
 from outrider.cli.terminal import counted
 
-_KINDS = {"eagle": "EAGLE head", "eagle3": "EAGLE-3 head", "dflash": "DFlash head", "draft_model": "draft model"}
+_KINDS = {
+    "eagle": "EAGLE head",
+    "eagle3": "EAGLE-3 head",
+    "dflash": "DFlash head",
+    "draft_model": "draft model",
+    "mtp": "MTP layers",
+}
 
 
 def format_report(report: dict[str, Any]) -> str:
-    sampling = report["sampling"]
-    mode = f"temperature {sampling['temperature']:g}" if sampling["temperature"] else "greedy"
     lines = [
         f"{report['model']}, {report['weight_type']} weights",
-        f"{counted(report['num_prompts'], 'prompt')}, {mode}, up to {sampling['max_tokens']} new tokens",
+        f"{counted(report['num_prompts'], 'prompt')}, {sampling_of(report)}",
     ]
     for drafter in report["drafters"]:
         body = [*_fit(drafter, report["target"]), "", *_acceptance(drafter["acceptance"]), *_diagnosis(drafter)]
@@ -30,7 +34,7 @@ def _fit(drafter: dict[str, Any], target: dict[str, Any]) -> list[str]:
     lines = [
         f"Fits: {_KINDS[fit['kind']]}, {fit['layout']} layout, {fit['num_parameters'] / 1e6:,.1f}M parameters "
         f"({fit['size_ratio']:.1%} of the target's)",
-        f"RoPE base: {fit['rope_base']:,.10g} (the target's is {target['rope_base']:,.10g})",
+        f"RoPE base: {_rope_base(fit)} (the target's is {_rope_base(target)})",
         f"Vocabulary: {fit['vocab_size']:,} tokens (the target has {target['vocab_size']:,})",
     ]
     if (coverage := drafter["vocabulary_coverage"]) is not None:
@@ -38,8 +42,13 @@ def _fit(drafter: dict[str, Any], target: dict[str, Any]) -> list[str]:
     if fit["taps"]:
         taps = ", ".join(map(str, fit["taps"]))
         lines.append(f"Taps: the stream after {taps} of the target's {target['num_layers']} layers")
+    if fit["taps"] and fit["kind"] != "mtp":
         lines.append(f"Made for: {fit['trained_for'] or 'not recorded'}")
     return lines
+
+
+def _rope_base(model: dict[str, Any]) -> str:
+    return "none" if model["rope_base"] is None else f"{model['rope_base']:,.10g}"
 
 
 def _acceptance(acceptance: dict[str, Any]) -> list[str]:

@@ -1,10 +1,10 @@
-"""`--ray`, for `generate`, `extract` and `serve`."""
+"""Where the engines of `generate`, `extract` and `serve` run: here, or with `--ray` on a cluster."""
 
 import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Sized
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -55,8 +55,34 @@ def open_for(request: ClusterRequest | None, options: EngineOptions) -> "Runner"
     return open_runner(options) if request is None else _open_front(request, options)
 
 
+def run_job(
+    request: ClusterRequest | None,
+    runner: "Runner",
+    run: Callable[["Engines | None"], Generator[None, None, None]],
+    done: Sized,
+    total: int,
+    description: str,
+    *,
+    show_bar: bool = True,
+) -> None:
+    """Step a job here or on Ray, showing how `done` grows. Ctrl-C ends it between two steps."""
+    from outrider.llm.progress import progress_bar
+
+    with (
+        _started(request, runner) as (engines, interrupted),
+        progress_bar(description, enabled=show_bar) as progress,
+        closing(run(engines)) as steps,
+    ):
+        progress(shown := len(done), total)
+        for _ in steps:
+            if interrupted.is_set():
+                raise KeyboardInterrupt
+            if len(done) > shown:
+                progress(shown := len(done), total)
+
+
 @contextmanager
-def started(request: ClusterRequest | None, runner: "Runner") -> Iterator[tuple["Engines | None", threading.Event]]:
+def _started(request: ClusterRequest | None, runner: "Runner") -> Iterator[tuple["Engines | None", threading.Event]]:
     """Ray's engines, or None once the runner itself is loaded; and the Ctrl-C that a job looks for between steps."""
     if request is None:
         load_weights(runner)

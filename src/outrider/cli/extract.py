@@ -1,6 +1,7 @@
 """`outrider extract`"""
 
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,16 +9,14 @@ import typer
 
 from outrider.cli import terminal
 from outrider.cli.answer import DEFAULT_MAX_TOKENS
-from outrider.cli.cluster import Ray, RayCpus, open_for, ray_request, started
+from outrider.cli.cluster import Ray, RayCpus, open_for, ray_request, run_job
 from outrider.cli.flags import Flags, Model, Raw, System, with_shared_flags
-from outrider.cluster.placement import ClusterRequest
 from outrider.jobs.prompts import Template
 from outrider.text.prompt_files import read_prompts
 
 if TYPE_CHECKING:
     from outrider.jobs.extract.folder import Folder
     from outrider.jobs.extract.job import ExtractJob, Totals
-    from outrider.llm.runner import Runner
 
 _NOT_STORED = ("n", "logprobs", "prompt_logprobs", "trace", "skip_special_tokens", "include_stop_str_in_output")
 _MOST_NAMED = 5
@@ -69,7 +68,7 @@ def extract(
         try:
             if len(folder.done) < len(job.plan.samples):
                 _check_space(job, folder)
-                _work(runner, cluster, job, folder)
+                run_job(cluster, runner, partial(job.run, folder), folder.done, len(job.plan.samples), "Extracting")
             totals = job.finish(folder)
         except KeyboardInterrupt:
             terminal.note(f"Interrupted. {_kept(job, folder)}")
@@ -118,22 +117,6 @@ def _check_space(job: "ExtractJob", folder: "Folder") -> None:
         )
     if most > free:
         terminal.note("Long answers would fill the disk. The run would then stop, and could be resumed.")
-
-
-def _work(runner: "Runner", cluster: ClusterRequest | None, job: "ExtractJob", folder: "Folder") -> None:
-    from outrider.llm.progress import progress_bar
-
-    with (
-        started(cluster, runner) as (engines, interrupted),
-        progress_bar("Extracting") as progress,
-        closing(job.run(folder, engines)) as steps,
-    ):
-        progress(shown := len(folder.done), len(job.plan.samples))
-        for _ in steps:
-            if interrupted.is_set():
-                raise KeyboardInterrupt
-            if len(folder.done) > shown:
-                progress(shown := len(folder.done), len(job.plan.samples))
 
 
 def _kept(job: "ExtractJob", folder: "Folder") -> str:

@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,7 +11,7 @@ import typer
 
 from outrider.cli import terminal
 from outrider.cli.answer import DEFAULT_MAX_TOKENS, default_limit_note, fills_context, speed_line, stream_answer
-from outrider.cli.cluster import Ray, RayCpus, open_for, ray_request, started
+from outrider.cli.cluster import Ray, RayCpus, open_for, ray_request, run_job
 from outrider.cli.flags import Flags, Model, Raw, System, with_shared_flags
 from outrider.cli.startup import load_weights, open_runner
 from outrider.cluster.placement import ClusterRequest
@@ -162,30 +163,13 @@ def _answer_file(
         try:
             if len(sink.done) < len(rows):
                 # On a terminal the answers themselves show progress, and a bar would be drawn over them.
-                _work(runner, cluster, job, sink, len(rows), show_bar=output is not None or not sys.stdout.isatty())
+                show_bar = output is not None or not sys.stdout.isatty()
+                run_job(cluster, runner, partial(job.run, sink), sink.done, len(rows), "Generating", show_bar=show_bar)
             sink.finish()
         except KeyboardInterrupt:
             terminal.note(f"Interrupted with {len(sink.done):,} of {len(rows):,} prompts answered. {advice}")
             raise
     _summarise(job, limit_is_default)
-
-
-def _work(
-    runner: "Runner", cluster: ClusterRequest | None, job: BatchJob, sink: Sink, num_prompts: int, *, show_bar: bool
-) -> None:
-    from outrider.llm.progress import progress_bar
-
-    with (
-        started(cluster, runner) as (engines, interrupted),
-        progress_bar("Generating", enabled=show_bar) as progress,
-        closing(job.run(sink, engines)) as steps,
-    ):
-        progress(shown := len(sink.done), num_prompts)
-        for _ in steps:
-            if interrupted.is_set():
-                raise KeyboardInterrupt
-            if len(sink.done) > shown:
-                progress(shown := len(sink.done), num_prompts)
 
 
 def _summarise(job: BatchJob, limit_is_default: bool) -> None:

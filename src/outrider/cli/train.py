@@ -1,11 +1,8 @@
 """`outrider train`"""
 
 import gc
-import sys
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
-from time import perf_counter
 from typing import Annotated, Any
 
 import typer
@@ -14,18 +11,19 @@ from outrider.cli import terminal
 from outrider.cli.flags import SAMPLING_FLAGS, Flags, Model, Raw, System, with_shared_flags
 from outrider.cli.interrupts import deferred_interrupt, exit_on_interrupt
 from outrider.cli.startup import load_weights, open_runner
+from outrider.cli.train_display import Display
 from outrider.config import EngineOptions
+from outrider.config.engine import PARALLEL_SIZES
 from outrider.jobs.prompts import Template
 from outrider.jobs.train.recipe import Order, Recipe
 from outrider.text.prompt_files import read_prompts
 
 _DRAFTING = ("drafter", "num_speculative_tokens", "speculative_token_tree", "speculative_config")
-_PARALLEL = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "draft_tensor_parallel_size")
+_PARALLEL = (*PARALLEL_SIZES, "draft_tensor_parallel_size")
 _HELPS = {
     "device": "Where the target runs and the head trains: auto, cpu, cuda or cuda:N.",
     "gpu_memory_utilization": "Share of the GPU's memory for the target (0.5). The head trains in the rest.",
 }
-_REDRAW_SECONDS = 0.2
 
 
 def _option(metavar: str | None, text: str, *names: str) -> Any:
@@ -96,7 +94,7 @@ def _run(options: EngineOptions, order: Order) -> None:
                 stack.enter_context(job.workspace.held())
             load_weights(runner)
             try:
-                with deferred_interrupt() as pressed, closing(_Display(pressed.is_set, ranks.leads)) as display:
+                with deferred_interrupt() as pressed, closing(Display(pressed.is_set, ranks.leads)) as display:
                     report, held_out = job.run(display)
             except KeyboardInterrupt:
                 if ranks.leads:
@@ -111,41 +109,3 @@ def _run(options: EngineOptions, order: Order) -> None:
         finally:  # the drafter is finished, whatever becomes of its timing
             terminal.write(write_card(order.output, runner, report))
     terminal.note(f"Use it with --drafter {order.output}")
-
-
-class _Display:
-    """A bar on a terminal, and elsewhere a line for each tenth of a stage."""
-
-    def __init__(self, interrupted: Callable[[], bool], visible: bool) -> None:
-        self.interrupted, self._visible = interrupted, visible
-        self._bar: Any = None
-        self._logged, self._drawn = ("", 0), 0.0
-
-    def show(self, stage: str, fraction: float, detail: str) -> None:
-        if not self._visible:
-            return
-        if not sys.stderr.isatty():
-            if self._logged != (mark := (stage, int(fraction * 10))):
-                self._logged = mark
-                terminal.note(f"{stage}, {fraction:.0%}: {detail}")
-        elif perf_counter() - self._drawn > _REDRAW_SECONDS:
-            self._bar = self._bar or _open_bar()
-            self._bar.update(0, description=stage, completed=fraction, detail=detail, refresh=True)
-            self._drawn = perf_counter()
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.stop()
-
-
-def _open_bar() -> Any:
-    from rich import progress
-    from rich.console import Console
-
-    columns = (progress.BarColumn(20), progress.TaskProgressColumn(), "{task.fields[detail]}")
-    bar = progress.Progress(
-        "{task.description}", *columns, console=Console(stderr=True), transient=True, auto_refresh=False
-    )
-    bar.add_task("", total=1, detail="")
-    bar.start()
-    return bar
