@@ -89,6 +89,15 @@ def test_the_prompt_is_the_processors(llava, llm):
         assert llm.chat(messages, greedy(1))[0].prompt_token_ids == list(expected)
 
 
+def test_a_lone_prompt_is_processed_once_and_a_waiting_one_again(llm, monkeypatch):
+    calls, real = [], Processor._process
+    monkeypatch.setattr(Processor, "_process", lambda *given: calls.append(1) or real(*given))
+    chats = [about(make_image(seed)) for seed in (5, 6)]
+    alone = [llm.chat(chat, greedy(8, cache_salt="alone"))[0] for chat in chats]
+    assert len(calls) == 2 and token_ids(alone[:1]) != token_ids(alone[1:])
+    assert token_ids(llm.chat(chats, greedy(8, cache_salt="together"))) == token_ids(alone) and len(calls) == 5
+
+
 def test_two_images_under_one_text_share_no_page_but_one_image_does(llava, llm, monkeypatch):
     tower, passes = llm._runner.engine.model.module.model.vision_tower, []
     monkeypatch.setattr(tower, "forward", lambda *a, real=tower.forward, **k: passes.append(1) or real(*a, **k))

@@ -1,7 +1,7 @@
 """A vision-language model's prompts: its chat template, and the processor that makes room for each image."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -21,6 +21,11 @@ class Pictures:
     digest: bytes  # of the pixels
     add_special_tokens: bool
 
+    @property
+    def key(self) -> Hashable:
+        """All that the processor's result depends on."""
+        return self.text, self.digest, self.add_special_tokens
+
 
 class Processor:
     def __init__(self, folder: Path, tokenizer: Tokenizer, trust_remote_code: bool) -> None:
@@ -28,6 +33,8 @@ class Processor:
         self._template = _read_template(folder)
         self._backend: Any = None  # loaded for the first image: text needs none of its dependencies
         self._lock = threading.Lock()
+        # Those of the prompt that was checked last, which as a rule is the next to run.
+        self._latest: tuple[Hashable, dict[str, Any]] | None = None
 
     def encode_chat(
         self,
@@ -53,37 +60,33 @@ class Processor:
 
     def encode(self, text: str, sources: Found, *, add_special_tokens: bool) -> tuple[list[int], Pictures]:
         """The ids of a text that holds the model's mark for each image."""
-        inputs, digest = self._process(text, sources, add_special_tokens)
-        return inputs["input_ids"][0].tolist(), Pictures(text, sources, digest, add_special_tokens)
+        images, digest = _open(sources)
+        pictures = Pictures(text, sources, digest, add_special_tokens)
+        inputs = self._process(pictures, images)
+        self._latest = pictures.key, inputs
+        return inputs["input_ids"][0].tolist(), pictures
 
     def inputs(self, pictures: Pictures) -> dict[str, Any]:
         """What the model's own forward pass takes for this prompt."""
-        inputs, digest = self._process(pictures.text, pictures.sources, pictures.add_special_tokens)
+        images, digest = _open(pictures.sources)
         if digest != pictures.digest:
             raise ValueError("an image changed while its prompt was waiting; send the prompt again")
-        return inputs
+        if (latest := self._latest) is not None and latest[0] == pictures.key:
+            self._latest = None
+            return latest[1]
+        return self._process(pictures, images)
 
-    def _process(self, text: str, sources: Found, add_special_tokens: bool) -> tuple[dict[str, Any], bytes]:
-        from outrider.text.images import MAX_IMAGES, open_image
-
-        if len(sources) > MAX_IMAGES:
-            raise ValueError(f"the prompt has {len(sources)} images, and the limit is {MAX_IMAGES}; send fewer")
-        images, digest = [open_image(source, name) for name, source in sources], sha256()
-        for image in images:
-            digest.update(f"{image.size}".encode())
-            digest.update(image.tobytes())
+    def _process(self, pictures: Pictures, images: list[Any]) -> dict[str, Any]:
+        options = {"add_special_tokens": pictures.add_special_tokens, "return_tensors": "pt"}
         with self._lock:
             backend = self._backend = self._backend or self._load()
             try:
-                inputs = backend(
-                    text=[text], images=[images], add_special_tokens=add_special_tokens, return_tensors="pt"
-                )
+                return dict(backend(text=[pictures.text], images=[images], **options))
             except Exception as error:  # each processor has checks of its own
                 raise ValueError(
                     f"the model's processor refused the images ({error}); check their sizes, and that the text "
                     "holds the model's image mark once for each"
                 ) from None
-        return dict(inputs), digest.digest()
 
     def _load(self) -> Any:
         from transformers import AutoProcessor
@@ -97,6 +100,19 @@ class Processor:
         if getattr(backend, "image_processor", None) is None:
             raise ValueError(f"{self._folder} has no image processor (preprocessor_config.json); download it again")
         return backend
+
+
+def _open(sources: Found) -> tuple[list[Any], bytes]:
+    """The images, and a digest of their pixels."""
+    from outrider.text.images import MAX_IMAGES, open_image
+
+    if len(sources) > MAX_IMAGES:
+        raise ValueError(f"the prompt has {len(sources)} images, and the limit is {MAX_IMAGES}; send fewer")
+    images, digest = [open_image(source, name) for name, source in sources], sha256()
+    for image in images:
+        digest.update(f"{image.size}".encode())
+        digest.update(image.tobytes())
+    return images, digest.digest()
 
 
 def _read_template(folder: Path) -> str | None:
