@@ -16,9 +16,10 @@ from starlette.types import Scope, Send
 
 from outrider import __version__
 from outrider.server.errors import ApiError, json_response
+from outrider.server.exchange import Exchange
 from outrider.server.guard import HostCheck, KeyCheck
 from outrider.server.protocol import Body, ChatRequest, CompletionRequest, DetokenizeRequest, Object, TokenizeRequest
-from outrider.server.service import Exchange, Service
+from outrider.server.service import Service
 
 STATIC = Path(__file__).parent / "static"
 
@@ -113,9 +114,8 @@ def _add_status(app: FastAPI, service: Service) -> None:
 
 
 def _add_page(app: FastAPI) -> None:
-    page = _Page(directory=STATIC, check_dir=False)
-    if STATIC.is_dir():
-        app.mount("/static", page)
+    page = _Page(directory=STATIC)
+    app.mount("/static", page)
 
     @app.get("/", include_in_schema=False)
     async def index(request: Request) -> Response:

@@ -3,22 +3,23 @@
 import asyncio
 import re
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from outrider.llm.runner import Runner
 from outrider.llm.updates import Update
 from outrider.server.body import IgnoredFields, parse_body, read_body
 from outrider.server.conversation import Conversation
 from outrider.server.driver import Driver, Job
-from outrider.server.errors import ApiError, internal_error, json_response, refusal
+from outrider.server.errors import ApiError, json_response
+from outrider.server.exchange import as_api_error, naming_fields, while_connected
 from outrider.server.logprobs import Spelling
 from outrider.server.media import Fetcher
 from outrider.server.metrics import Meters
@@ -44,20 +45,6 @@ _STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
-
-
-class Exchange(Response):
-    """Hands the connection to a function that answers in its own time."""
-
-    def __init__(self, answer: Callable[[Request, Send], Awaitable[None]]) -> None:
-        super().__init__()
-        self._answer = answer
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await self._answer(Request(scope, receive), send)
-        except Exception as error:
-            await _as_api_error(error).response()(scope, receive, send)
 
 
 class Service:
@@ -88,23 +75,23 @@ class Service:
 
     async def chat(self, request: Request, send: Send) -> None:
         arrival, body = perf_counter(), await self._body(request, ChatRequest)
-        async with _while_connected(request.receive):
+        async with while_connected(request.receive):
             with self._places(body.n, "n"):
-                with _naming_fields(body, "messages"):
+                with naming_fields(body, "messages"):
                     plan = await self._plan(self._preparer.chat, body, await self._conversation(body.messages))
                 await self._answer(request, send, body, plan, arrival)
 
     async def completion(self, request: Request, send: Send) -> None:
         arrival, body = perf_counter(), await self._body(request, CompletionRequest)
-        async with _while_connected(request.receive):
+        async with while_connected(request.receive):
             with self._places(body.n * len(prompts_of(body)), "prompt"):
-                with _naming_fields(body, "prompt"):
+                with naming_fields(body, "prompt"):
                     plan = await self._plan(self._preparer.completion, body)
                 await self._answer(request, send, body, plan, arrival)
 
     async def render(self, request: Request, send: Send) -> None:
         body = await self._body(request, ChatRequest)
-        with self._places(1, "messages"), _naming_fields(body, "messages"):
+        with self._places(1, "messages"), naming_fields(body, "messages"):
             tokens, _, _ = await self._work(self._preparer.chat_prompt, body, await self._conversation(body.messages))
             fields = {"model": body.model or self.options.names[0], "token_ids": tokens}
             response = await self._work(json_response, fields, 200, self._ignored.headers(body))
@@ -114,7 +101,7 @@ class Service:
         body = await self._body(request, TokenizeRequest)
         if (body.prompt is None) == (body.messages is None):
             raise ApiError("give either prompt or messages", "prompt")
-        with self._places(1, "prompt"), _naming_fields(body, "prompt" if body.messages is None else "messages"):
+        with self._places(1, "prompt"), naming_fields(body, "prompt" if body.messages is None else "messages"):
             if body.messages is None:
                 tokens = await self._work(self._preparer.encode, body.prompt, body.add_special_tokens is not False)
             else:
@@ -231,7 +218,7 @@ class Service:
                 updates = await self._take(job, writer, order)
                 data = writer.events(updates) if job.num_open else await self._write(writer.events, updates)
         except Exception as error:
-            data = event(_as_api_error(error).body()) + DONE
+            data = event(as_api_error(error).body()) + DONE
         await send({"type": "http.response.body", "body": data})
 
 
@@ -243,38 +230,3 @@ def _driver_for(runner: Runner, meters: Meters) -> Driver:
 
     assert isinstance(runner, Front)
     return ReplicaDriver(runner, meters)
-
-
-@asynccontextmanager
-async def _while_connected(receive: Receive) -> AsyncIterator[None]:
-    """Cancel the block when the client leaves, and with it any work that still waits for a thread."""
-
-    async def watch(scope: asyncio.Timeout) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        scope.reschedule(0)
-
-    try:
-        async with asyncio.timeout(None) as scope:
-            watcher = asyncio.create_task(watch(scope))
-            try:
-                yield
-            finally:
-                watcher.cancel()
-    except TimeoutError:
-        raise ApiError("the client has left") from None
-
-
-@contextmanager
-def _naming_fields(body: ModelRequest, prompt_field: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise refusal(error, type(body).model_fields, prompt_field) from None
-    except RecursionError:
-        raise ApiError(f"{prompt_field} hold JSON text that is nested too deeply; flatten it", prompt_field) from None
-
-
-def _as_api_error(error: Exception) -> ApiError:
-    """Its traceback would keep the request's memory in a reference cycle."""
-    return error.with_traceback(None) if isinstance(error, ApiError) else internal_error(error)
