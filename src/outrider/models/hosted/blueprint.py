@@ -119,7 +119,8 @@ class HostedBlueprint:
         return probe.cache_shape(self.layout, kv_type(dtype))
 
     def weight_bytes(self, weight_type: str) -> int:
-        table_bytes = 2 if weight_type.endswith("16") or (weight_type == "int8" and "16" in str(self.spec.dtype)) else 4
+        # Under quantisation, an embedding table keeps the checkpoint's type.
+        table_bytes = 2 if "16" in (weight_type if "float" in weight_type else str(self.spec.dtype)) else 4
         total = self._sketch_ops.packed_bytes(weight_type)
         for weight in self.sketch.parameters():
             if not isinstance(weight, StandIn) or weight.dense is not None:
