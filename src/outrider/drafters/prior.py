@@ -27,6 +27,7 @@ PRIOR_FILE = "prior.json.xz"  # what makes a folder a user's own prior
 _FORMAT_VERSION = 1
 _INDEX_VERSION = 1
 _MOST_TOKENS = 2_000_000  # a small vocabulary spells the text in many more
+_MOST_BYTES = 1 << 28  # of a user's prior, unpacked
 _TEXTS_PER_CALL = 256
 _BREAK = -1
 _log = logging.getLogger("outrider")
@@ -56,12 +57,18 @@ def read_prior(name: str) -> OwnPrior | None:
     if not os.path.isfile(path):
         return None
     try:
-        content = json.loads(lzma.decompress(path.read_bytes()))
+        with lzma.open(path) as file:
+            unpacked = file.read(_MOST_BYTES + 1)
+        content = json.loads(unpacked) if len(unpacked) <= _MOST_BYTES else {}
         if (version := content["format_version"]) == _FORMAT_VERSION:
-            return OwnPrior(path.parent, [str(text) for text in content["texts"]])
-    except (OSError, lzma.LZMAError, ValueError, KeyError, TypeError):
+            if not isinstance(texts := content["texts"], list):
+                raise TypeError
+            SEPARATOR.join(texts).encode()  # raises unless each is valid text
+            return OwnPrior(path.parent, texts)
+    except (OSError, EOFError, lzma.LZMAError, ValueError, KeyError, TypeError, RecursionError):
         raise ValueError(
-            f"drafter {name!r}: {path} is damaged or unreadable; write it again with outrider train --method lookup"
+            f"drafter {name!r}: {path} is damaged, unreadable or too large; "
+            "write it again with outrider train --method lookup"
         ) from None
     raise ValueError(f"drafter {name!r}: {path} has format version {version}, not {_FORMAT_VERSION}; upgrade Outrider")
 
