@@ -12,11 +12,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from time import perf_counter
 from typing import Any, NamedTuple
 
-import torch
 import transformers
+from peers.workers.hugging_face import text_inputs, timed_generate
 
 from outrider import LLM, SamplingParams
 from outrider.jobs.bench.figures import loops
@@ -35,19 +34,6 @@ class Answer(NamedTuple):
 
 
 Side = Callable[[Generation], Answer]
-
-
-class Clock:
-    """A streamer. It is handed the prompt first."""
-
-    def __init__(self) -> None:
-        self.times = [perf_counter()]
-
-    def put(self, tokens: Any) -> None:
-        self.times.append(perf_counter())
-
-    def end(self) -> None:
-        pass
 
 
 def our_side(llm: LLM, speculate: bool) -> Side:
@@ -70,7 +56,7 @@ def their_side(llm: LLM, settings: list[str], cache_length: int) -> Side:
     )
     dtype = next((name for name in settings if "float" in name), runner.options.dtype)
     model = auto.from_pretrained(runner.checkpoint.folder, dtype=dtype)
-    options: dict[str, Any] = {"do_sample": False, "eos_token_id": sorted(runner.intake.end_tokens)}
+    options: dict[str, Any] = {"eos_token_id": sorted(runner.intake.end_tokens)}
     if "lookup" in settings:
         options["prompt_lookup_num_tokens"] = LOOKUP_TOKENS
     if {"static", "compile"} & set(settings):
@@ -84,14 +70,11 @@ def their_side(llm: LLM, settings: list[str], cache_length: int) -> Side:
         options["compile_config"]._compile_all_devices = True
 
     def run(prompt: Generation) -> Answer:
-        tokens = torch.tensor([prompt.prompt_token_ids])
-        inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+        inputs = text_inputs(prompt.prompt_token_ids)
         if prompt.pictures:
             inputs = runner.intake._processor.inputs(prompt.pictures)
-        clock = Clock()
-        text = model.generate(**inputs, max_new_tokens=prompt.params.max_tokens, streamer=clock, **options)
-        started, _, first, *rest = clock.times
-        return Answer(text[0, tokens.shape[1] :].tolist(), first - started, max([first, *rest]) - first)
+        reply = timed_generate(model, inputs, max_new_tokens=prompt.params.max_tokens, **options)
+        return Answer(reply["answers"][0], reply["first_token_seconds"], reply["decode_seconds"])
 
     return run
 

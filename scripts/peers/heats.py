@@ -1,0 +1,165 @@
+"""What is measured for each row of the table."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from peers import figures, quality
+from peers.kit import Kit
+from peers.prompts import Prompts, Tokens
+from peers.results import Record
+from peers.settings import OURS, TRANSFORMERS, Setting, draft_settings, ours, paged, plain_settings
+from peers.tune import Tuner, Winners
+from peers.turns import Entrant, Judge, Track, Work
+
+HEATS = ("tune", "int8", "int4", "medium", "prefill", "throughput", "context", "overhead", "scaling", "quality")
+PREFILL_TOKENS, CONCURRENCY, CONTEXT_TOKENS = 1000, 32, 4000
+_TUNING_PREFILL_TOKENS, _BATCH_TOKENS, _SCALING_PROMPTS = 256, 64, 100
+_CONTEXT_PROMPTS, _SPARE_CONTEXT_PROMPTS = 4, 2
+_IN_REACH = 0.7  # of the fastest peer's speed: a peer gets further turns
+
+
+@dataclass(frozen=True)
+class Heats:
+    kit: Kit
+    track: Track
+    prompts: Prompts
+    engines: list[str]
+    large: str
+    medium_model: str
+    small: str
+    max_tokens: int
+    limit: int
+
+    def check(self, heat: str) -> None:
+        for setting in self._peer_settings(heat):
+            self.kit.check(setting)
+        for setting in self._scored().values() if heat == "quality" else ():
+            self.kit.check(setting, scoring=True)
+
+    def run(self, heat: str) -> None:
+        step: Callable[[], None] = getattr(self, f"_{heat}")
+        step()
+
+    def _tune(self) -> None:
+        for contest in self._contests:
+            self._winners(contest)
+        self._best_prefill()
+
+    def _int8(self) -> None:
+        peers = self._winners("int8")
+        self._decode(
+            "int8",
+            {
+                "plain": ours(self.large, 8, "none"),
+                "default": ours(self.large, 8),
+                "lookup + small": ours(self.large, 8, ["lookup", self.small]),
+                "peer plain": peers.plain,
+                "peer speculative": peers.speculative,
+            },
+        )
+
+    def _int4(self) -> None:
+        peer = self._winners("int4").best
+        choices = [ours(self.large, 4), ours(self.large, 4, ["lookup", self.small])]
+        if not (ranked := self._tuner.fastest("int4/ours", choices)):
+            self.track.results.forget("tune/int4/ours")
+            raise ValueError("Outrider did not run in int4; the errors are above")
+        self._decode("int4", {"ours": ranked[0], "peer": peer})
+
+    def _medium(self) -> None:
+        self._decode("medium", {"ours": ours(self.medium_model, 8), "peer": self._winners("medium").best})
+
+    def _prefill(self) -> None:
+        jobs = self._one_each(self.prompts.long(3, PREFILL_TOKENS), 1)
+        self._against_peers("prefill", self._best_prefill(), jobs, figures.prefill)
+
+    def _throughput(self) -> None:
+        """Many rows are bound by arithmetic, as a prefill is, so each engine keeps its best setting for that."""
+        batching = [setting for setting in self._best_prefill() if setting.engine != TRANSFORMERS]
+        prompts, length = self.prompts.short(2 * CONCURRENCY), min(_BATCH_TOKENS, self.max_tokens)
+        jobs = [{"prompts": prompts[start::2], "max_tokens": length, "exact": True} for start in range(2)]
+        peers = [replace(paged(setting), concurrency=CONCURRENCY) for setting in batching]
+        self._against_peers("throughput", peers, jobs[: self.limit], figures.throughput)
+
+    def _context(self) -> None:
+        setting, wanted = ours(self.large, 8, "lookup"), min(_CONTEXT_PROMPTS, self.limit)
+        entrants = {"lookup": Entrant(setting), "plain": Entrant(setting, {"speculate": False})}
+        prompts = self.prompts.long(wanted + _SPARE_CONTEXT_PROMPTS, CONTEXT_TOKENS)
+        jobs = [{"prompts": [prompt], "max_tokens": self.max_tokens} for prompt in prompts]
+        self.track.run("context", entrants, jobs, lambda turns, names: names * (len(figures.usable(turns)) < wanted))
+
+    def _overhead(self) -> None:
+        drafters = {"default": "auto", "plain": "none"}
+        entrants = {name: Entrant(ours(self.medium_model, 8, one, profile=True)) for name, one in drafters.items()}
+        self.track.run("overhead", entrants, self._one_each(self.prompts.benchmark[:12], self.max_tokens))
+
+    def _scaling(self) -> None:
+        """Peak memory needs a process for each run."""
+        many = sorted(self.prompts.short(_SCALING_PROMPTS, spare=False), key=len)
+        for number in range(min(2, self.limit)):
+            sizes = {
+                "prompts": {"1x": many[4 + number :: 10], "10x": many},
+                "context": {
+                    "1x": self.prompts.long(2, CONTEXT_TOKENS // 10)[number:][:1],
+                    "10x": self.prompts.long(2, CONTEXT_TOKENS)[number:][:1],
+                },
+            }
+            for kind, batches in sizes.items():
+                for size, prompts in batches.items():
+                    job = {"prompts": prompts, "max_tokens": min(_BATCH_TOKENS, self.max_tokens), "exact": True}
+                    self.track.run(f"scaling/{kind}/{size}/{number}", {"ours": Entrant(ours(self.small, 8))}, [job])
+
+    def _quality(self) -> None:
+        results = self.track.results
+        prompts = self.prompts.short(quality.NUM_PROMPTS, spare=False)
+        length = min(quality.MAX_TOKENS, self.max_tokens)
+        for name, setting in self._scored().items():
+            if not figures.runs_of(results.of("quality"), name):
+                scores = quality.Reference(self.kit, self.large, prompts, length).compare(setting)
+                results.add({"heat": "quality", "sides": {name: scores}})
+
+    def _scored(self) -> dict[str, Setting]:
+        names = [name for name in quality.WEIGHTS if "float" not in name]
+        settings = {name: quality.scoring_setting(self.large, name) for name in names}
+        return {name: setting for name, setting in settings.items() if setting.engine in (OURS, *self.engines)}
+
+    @property
+    def _contests(self) -> dict[str, tuple[str, int]]:
+        return {"int8": (self.large, 8), "int4": (self.large, 4), "medium": (self.medium_model, 8)}
+
+    @property
+    def _tuner(self) -> Tuner:
+        return Tuner(self.track, self.engines, self.prompts.tuning(), self.max_tokens)
+
+    def _winners(self, contest: str) -> Winners:
+        return self._tuner.decoding(contest, *self._contests[contest], self.small)
+
+    def _best_prefill(self) -> list[Setting]:
+        return self._tuner.prefill(self.large, self.prompts.long(2, _TUNING_PREFILL_TOKENS))
+
+    def _peer_settings(self, heat: str) -> Iterator[Setting]:
+        contests = [contest for name, contest in self._contests.items() if heat in (name, "tune")]
+        for engine in self.engines:
+            if heat in ("prefill", "throughput"):
+                yield from plain_settings(engine, self.large, 8)
+            for contest in contests:
+                for setting in plain_settings(engine, *contest)[:1]:
+                    yield from draft_settings(setting, self.small)
+
+    def _one_each(self, prompts: list[Tokens], max_tokens: int) -> list[Work]:
+        return [{"prompts": [prompt], "max_tokens": max_tokens} for prompt in prompts[: self.limit]]
+
+    def _decode(self, heat: str, settings: dict[str, Setting]) -> None:
+        entrants = {name: Entrant(setting) for name, setting in settings.items()}
+        self.track.run(heat, entrants, self._one_each(self.prompts.benchmark, self.max_tokens))
+
+    def _against_peers(self, heat: str, peers: list[Setting], jobs: list[Work], measure: figures.Measure) -> None:
+        entrants = {"ours": Entrant(ours(self.large, 8))} | {peer.engine: Entrant(peer) for peer in peers}
+        judge: Judge = partial(_drop_slow_peers, measure)
+        self.track.run(heat, entrants, jobs, judge)
+
+
+def _drop_slow_peers(measure: figures.Measure, turns: list[Record], names: list[str]) -> list[str]:
+    kept = figures.leaders(turns, [name for name in names if name != "ours"], _IN_REACH, measure)
+    return [name for name in names if name == "ours" or name in kept]

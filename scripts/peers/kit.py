@@ -1,0 +1,100 @@
+"""Where the peers and their model files are, and how a side is started from them."""
+
+import argparse
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from peers.llama_server import LlamaServer
+from peers.processes import Side, Worker
+from peers.settings import LLAMA, OPENVINO, OURS, TRANSFORMERS, Setting
+
+
+@dataclass(frozen=True)
+class Kit:
+    threads: int
+    openvino_python: Path | None = None
+    llama_cpp: Path | None = None
+    models: Path | None = None
+
+    @staticmethod
+    def add_flags(parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("--openvino-python", type=Path, help="a Python that has openvino-genai")
+        parser.add_argument("--llama-cpp", type=Path, help="the folder with llama-server and libllama.so")
+        parser.add_argument("--models", type=Path, help="the folder of the peers' model files")
+        parser.add_argument("--threads", type=positive, help="for every side; by default, one for each processor")
+
+    @classmethod
+    def from_flags(cls, flags: argparse.Namespace) -> Self:
+        if sys.platform != "linux":
+            raise ValueError("this needs Linux, which can end a stopped worker when its parent dies")
+        return cls(flags.threads or len(os.sched_getaffinity(0)), flags.openvino_python, flags.llama_cpp, flags.models)
+
+    def check(self, setting: Setting, *, scoring: bool = False) -> None:
+        """Fail now for what is missing, rather than an hour in."""
+        if setting.engine in (OPENVINO, LLAMA):
+            self._program(setting.engine, scoring)
+            for model, weights in filter(None, [(setting.model, setting.weights), setting.draft]):
+                self.model_file(setting.engine, model, weights)
+
+    def start(self, setting: Setting, *, scoring: bool = False) -> Side:
+        engine, options = setting.engine, setting.options
+        if engine == OURS:
+            weights = {"quantization" if setting.weights.startswith("int") else "dtype": setting.weights}
+            return self._worker(sys.executable, "ours", model=setting.model, **weights, **options)
+        if engine == TRANSFORMERS:
+            return self._worker(sys.executable, "hugging_face", model=setting.model, dtype=setting.weights, **options)
+        program, model = self._program(engine, scoring), self.model_file(engine, setting.model, setting.weights)
+        draft = setting.draft and str(self.model_file(engine, *setting.draft))
+        if engine == OPENVINO:
+            sizes = {"concurrency": setting.concurrency, "cores": psutil.cpu_count(logical=False) or 1}
+            return self._worker(str(program), "genai", model=str(model), draft=draft, **sizes, **options)
+        if scoring:
+            return self._worker(sys.executable, "libllama", library=str(program), model=str(model))
+        return LlamaServer(
+            program, model, self.threads, setting.concurrency, options | ({"-md": draft} if draft else {})
+        )
+
+    def model_file(self, engine: str, model: str, weights: str) -> Path:
+        if self.models is None:
+            raise ValueError(f"{engine} needs its own model files; give their folder with --models")
+        stem = self.models / Path(model).name
+        if engine == LLAMA:
+            path = needed = Path(f"{stem}-{weights}.gguf")
+            command = (
+                f"python convert_hf_to_gguf.py CHECKPOINT_FOLDER --outtype bf16 --outfile {stem}-bf16.gguf && "
+                f"llama-quantize {stem}-bf16.gguf {path} {weights}"
+            )
+        else:
+            path = Path(f"{stem}-openvino-{weights}")
+            needed, groups = path / "openvino_model.bin", " --group-size 64 --ratio 1.0" if weights == "int4" else ""
+            command = (
+                f"optimum-cli export openvino -m {model} --task text-generation-with-past "
+                f"--weight-format {weights}{groups} {path}"
+            )
+        if not needed.is_file():
+            raise ValueError(f"{needed} is missing; make it with: {command}")
+        return path
+
+    def _program(self, engine: str, scoring: bool) -> Path:
+        if engine == OPENVINO:
+            flag, path, wanted = "--openvino-python", self.openvino_python, "a Python that has openvino-genai"
+        else:
+            name = "libllama.so" if scoring else "llama-server"
+            flag, path, wanted = "--llama-cpp", self.llama_cpp and self.llama_cpp / name, f"the folder that has {name}"
+        if path is None or not path.is_file():
+            raise ValueError(f"{engine} was not found{f' at {path}' if path else ''}; give {wanted} with {flag}")
+        return path.absolute()
+
+    def _worker(self, python: str, name: str, **options: Any) -> Side:
+        return Worker(python, f"peers.workers.{name}", self.threads, **options)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)

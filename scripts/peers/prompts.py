@@ -1,0 +1,63 @@
+"""The token ids that every side is given. Nothing is tuned or warmed up on the benchmark's own rows."""
+
+from itertools import takewhile
+from pathlib import Path
+
+from outrider.jobs.bench.prompts import ARTICLE, WARM_UP, task_of
+from outrider.models.checkpoint import Checkpoint
+from outrider.text.prompt_files import read_prompts
+from outrider.text.tokenizer import Tokenizer
+
+Tokens = list[int]
+
+NUM_BENCHMARK_ROWS = 48
+_SHORT, _LONG = 128, 300  # tokens
+_REQUEST = "\n\nThat was the last document. Now write one paragraph on each document, saying what it reports."
+
+
+class Prompts:
+    def __init__(self, path: Path, model: str) -> None:
+        self._path, self._tokenizer = path, Tokenizer.load(Checkpoint.open(model).folder)
+        # A drafter would know the answer to a repeated prompt by heart.
+        rows = {tuple(self._chat(row.messages or row.text or "")): row for row in read_prompts(path)}
+        self._all, self._rows = [list(tokens) for tokens in rows], list(rows.values())
+        self._spare = range(NUM_BENCHMARK_ROWS, len(rows))
+        self.benchmark = self._all[:NUM_BENCHMARK_ROWS]
+        self.warm_up = self._chat(WARM_UP)
+
+    def tuning(self) -> list[Tokens]:
+        """A passage to draw on, then the first short prompts of two tasks: maths and chat, where the file has them."""
+        short = [index for index in self._spare if len(self._all[index]) <= _SHORT]
+        firsts = {task_of(self._rows[index]): index for index in reversed(short)}
+        chosen = dict.fromkeys([*(firsts[task] for task in ("math_reasoning", "chat") if task in firsts), *short])
+        others = self._enough([self._all[index] for index in chosen], 2, "short rows after the benchmark's")
+        return [self._chat(f"Summarize: {ARTICLE}"), *others]
+
+    def short(self, count: int, *, spare: bool = True) -> list[Tokens]:
+        found = [tokens for tokens in self._all[NUM_BENCHMARK_ROWS if spare else 0 :] if len(tokens) <= _SHORT]
+        return self._enough(found, count, "short rows after the benchmark's" if spare else "short rows")
+
+    def long(self, count: int, length: int) -> list[Tokens]:
+        """Prompts of exactly this length, which ask about documents. No two share a document."""
+        found: list[Tokens] = []
+        documents: list[str] = []
+        for index in self._spare:
+            if len(self._all[index]) < _LONG or len(found) == count:
+                continue
+            row = self._rows[index]
+            text = row.text or (row.messages or [])[-1]["content"]
+            documents.append(f"Document {len(documents) + 1}:\n{text.removeprefix('Summarize: ')}")
+            if len(tokens := self._chat("\n\n".join(documents) + _REQUEST)) >= length:
+                pairs = zip(reversed(tokens), reversed(self._chat("a" + _REQUEST)), strict=False)
+                tail = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+                found.append(tokens[: length - tail] + tokens[-tail:])
+                documents = []
+        return self._enough(found, count, f"prompts of {length} tokens, made of long rows after the benchmark's,")
+
+    def _chat(self, prompt: str | list[dict]) -> Tokens:
+        return self._tokenizer.encode_chat([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+
+    def _enough(self, found: list[Tokens], count: int, what: str) -> list[Tokens]:
+        if len(found) < count:
+            raise ValueError(f"{count} {what} are needed, but {self._path} gives {len(found)}; use a longer file")
+        return found[:count]

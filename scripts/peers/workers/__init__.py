@@ -1,0 +1,1 @@
+"""One engine in one process each. A worker may run in another Python, so it imports only its own engine."""
