@@ -94,7 +94,7 @@ def test_the_table_sets_us_against_the_tuned_peers(peers, tmp_path):
     assert best[3:5] == ["12.0 tokens/s: OpenVINO GenAI int8, draft S int8, num_assistant_tokens=5", "2.50x"]
     assert row(text, "Our best int4")[2] == "30.0 tokens/s"
     assert row(text, "Prefill")[3:5] == ["100.0 tokens/s: llama.cpp Q8_0, -fa on, -lm none", "1.90x"]
-    assert row(text, "prefill | Transformers float32 | 1 of")[2] == "1 of 3"
+    assert row(text, "prefill | Transformers")[2] == "1 of 3"
     assert row(text, "Lookup against plain")[4:] == ["1.58x", "1.58 to 1.58", "4", "won"]
     assert row(text, "Share of a step")[2::5] == ["12.0%", "lost"]
     assert row(text, "Mean KL")[-1] == "not measured"

@@ -60,7 +60,7 @@ def _draw(axes: Any, title: str, names: list[str], turns: list[Record], small: s
     axes.set_title(f"{title}, {len(turns)} prompts", loc="left", fontsize=10, color=_FAINT)
     axes.invert_yaxis()
     axes.set_xticks([])
-    axes.tick_params(length=0)
+    axes.tick_params(length=0, pad=8)
     axes.spines[:].set_visible(False)
 
 

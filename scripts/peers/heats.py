@@ -62,8 +62,8 @@ class Heats:
     def _int4(self) -> None:
         peer = self._winners("int4").best
         choices = [ours(self.large, 4), ours(self.large, 4, ["lookup", self.small])]
-        if not (ranked := self._tuner.fastest("int4/ours", choices)):
-            self.track.results.forget("tune/int4/ours")
+        if not (ranked := self._tuner.fastest("int4/choice", choices)):
+            self.track.results.forget("int4/choice")
             raise ValueError("Outrider did not run in int4; the errors are above")
         self._decode("int4", {"ours": ranked[0], "peer": peer})
 

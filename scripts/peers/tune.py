@@ -56,8 +56,8 @@ class Tuner:
             raise ValueError(f"no peer ran both plain and speculative in {name}; the errors are above, and in --report")
         return Winners(firsts[0], firsts[1], ranked[0])
 
-    def fastest(self, name: str, settings: list[Setting]) -> list[Setting]:
-        return self._race(f"tune/{name}", settings, self._jobs(self.prompts, _FINAL_TOKENS), lambda _, names: names)
+    def fastest(self, heat: str, settings: list[Setting]) -> list[Setting]:
+        return self._race(heat, settings, self._jobs(self.prompts, _FINAL_TOKENS), lambda _, names: names)
 
     def prefill(self, model: str, prompts: list[Tokens]) -> list[Setting]:
         """Each engine's best."""
