@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from scripted import alone, greedy, ids, plain, random_tokens
 from tiny import FAMILIES, make_model
 from transformers import AutoModelForCausalLM
@@ -77,6 +78,17 @@ def test_float32_matches_transformers(tmp_path, monkeypatch, variant, back_end):
 def test_narrow_weights_stay_close(tmp_path, family, options, most):
     ours, theirs, _ = compare(make_model(tmp_path, family), random_tokens(40), **options)
     assert most / 30 < (ours - theirs).norm() / theirs.norm() < most
+
+
+def test_int4_spares_the_head_and_the_layer_of_a_massive_neuron(tmp_path):
+    folder = make_model(tmp_path, "llama")
+    tensors = load_file(f"{folder}/model.safetensors")
+    for name in "gate", "up":
+        tensors[f"model.layers.1.mlp.{name}_proj.weight"][3] *= 5
+    save_file(tensors, f"{folder}/model.safetensors")
+    model = plain(folder, quantization="int4")._runner.engine.model
+    assert [layer.down.weight_type for layer in model._layers[:2]] == ["int4", "int8"]
+    assert (model._layers[1].gate_up.weight_type, model.head.weight_type) == ("int4", "int8")
 
 
 @pytest.mark.parametrize("file", ["config.json", "generation_config.json"])

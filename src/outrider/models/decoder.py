@@ -15,7 +15,7 @@ from outrider.models.spec import DecoderSpec
 from outrider.models.split_ops import SplitOps
 from outrider.ops import Ops
 from outrider.ops.cpu import packed_bytes
-from outrider.ops.interface import head_type
+from outrider.ops.grids import head_type
 from outrider.protocols import Taps
 
 _EMBEDDING = "model.embed_tokens"

@@ -11,7 +11,8 @@ from outrider.models.layer import DecoderLayer
 from outrider.models.spec import DecoderSpec
 from outrider.models.split_ops import SplitOps
 from outrider.ops import Norm, Ops, Weights
-from outrider.ops.interface import head_type, table_copy
+from outrider.ops.grids import down_type, head_type
+from outrider.ops.interface import table_copy
 
 _BY_INPUTS = ("o_proj", "down_proj")
 _HEADS = ("lm_head", "embed_tokens")
@@ -48,17 +49,17 @@ class WeightReader:
             out=self.linear(f"{attention}.o_proj"),
             mlp_norm=self.norm(f"{prefix}.post_attention_layernorm"),
             gate_up=self.linear(f"{mlp}.gate_proj", f"{mlp}.up_proj", gated=True),
-            down=self.linear(f"{mlp}.down_proj"),
+            down=self.linear(f"{mlp}.down_proj", weight_type=self._down_type(mlp)),
         )
 
     def norm(self, name: str) -> Norm:
         gain = self._checkpoint.load(f"{name}.weight").to(self._ops.device, torch.float32, copy=True)
         return Norm(gain, float(self._spec.norm_eps))
 
-    def linear(self, *names: str, gated: bool = False) -> Weights:
-        load = self._checkpoint.load if self._cut.size == 1 else self._load_own
+    def linear(self, *names: str, gated: bool = False, weight_type: str | None = None) -> Weights:
+        load = self._load_own
         biases = [load(f"{name}.bias") for name in names if f"{name}.bias" in self._checkpoint.tensors]
-        weight_type = head_type(self._weight_type) if names[0].endswith(_HEADS) else self._weight_type
+        weight_type = weight_type or (head_type(self._weight_type) if names[0].endswith(_HEADS) else self._weight_type)
         weights = self._ops.pack([load(f"{name}.weight") for name in names], weight_type, biases, gated)
         self.num_packed_bytes += weights.data.nbytes
         return weights if self._cut.size == 1 else self._as_part(names[0], weights)
@@ -67,8 +68,13 @@ class WeightReader:
         table = self._checkpoint.load(f"{name}.weight")
         return table_copy(table if rows is None else take(table, rows), self._weight_type, self._ops.device)
 
+    def _down_type(self, mlp: str) -> str:
+        return down_type(self._weight_type, (self._load_own(f"{mlp}.{name}_proj.weight") for name in ("gate", "up")))
+
     def _load_own(self, name: str) -> Tensor:
         tensor, cut, head_dim = self._checkpoint.load(name), self._cut, self._spec.head_dim
+        if cut.size == 1:
+            return tensor
         module = name.split(".")[-2]
         axis = int(module in _BY_INPUTS)
         if axis == tensor.ndim:  # a bias, which must enter the sum once

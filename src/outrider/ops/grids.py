@@ -1,5 +1,6 @@
 """How weights and activations are rounded to integers, in torch. csrc/quantize.h explains the grids."""
 
+from collections.abc import Iterable
 from functools import cache
 
 import torch
@@ -10,7 +11,8 @@ from outrider.ops.interface import GROUP
 
 _NARROW_LENGTH = 178
 _INT4_REACHES = (7.0, 7.4, 7.8, 8.15, 8.5, 8.9, 9.4, 10.0)
-_SAMPLED_ROWS = 256
+_SAMPLED = 256  # rows that stand for all of them
+_MASSIVE = 10  # times the median; in SmolLM2 such layers have 11 to 58, and the others at most 8
 _MOST_BALANCE = 8
 
 
@@ -55,9 +57,27 @@ def balance_of(matrix: Tensor) -> Tensor:
     hand to say where that is, but training leaves a trace: the value and up projections have small columns there.
     Given the last part of a fused layer, this halves the error of attention's inputs, and costs no bits.
     """
-    sample = matrix.detach()[:: max(len(matrix) // _SAMPLED_ROWS, 1)].cpu().double()
+    sample = matrix.detach()[:: max(len(matrix) // _SAMPLED, 1)].cpu().double()
     sizes = sample.square().sum(0).sqrt()
     return (sizes.median() / sizes).nan_to_num(1.0).clamp(1, _MOST_BALANCE).bfloat16().float()
+
+
+def head_type(weight_type: str) -> str:
+    """For an LM head, whose error no later layer averages out."""
+    return "int8" if weight_type == "int4" else weight_type
+
+
+def down_type(weight_type: str, gate_and_up: Iterable[Tensor]) -> str:
+    """For the down projection after these two.
+
+    In a few layers, one neuron gives the first token a value a thousand times the usual, and int4's noise times that
+    value would spoil the token that every other attends to. Such a neuron has long rows in both matrices.
+    """
+    if weight_type != "int4":
+        return weight_type
+    gate, up = (matrix.detach().norm(dim=1).float() for matrix in gate_and_up)
+    strengths = gate * up
+    return "int8" if strengths.max() > _MASSIVE * strengths.median() else "int4"
 
 
 def _rotated(x: Tensor) -> Tensor:

@@ -23,11 +23,6 @@ def table_copy(table: Tensor, weight_type: str, device: torch.device) -> Tensor:
     return table.to(device, FLOAT_TYPES[weight_type] if narrows else table.dtype, copy=True)
 
 
-def head_type(weight_type: str) -> str:
-    """For an LM head, whose error no later layer averages out."""
-    return "int8" if weight_type == "int4" else weight_type
-
-
 @dataclass(frozen=True, slots=True)
 class Weights:
     """A linear layer, in the layout of the back end that packed it."""

@@ -11,7 +11,8 @@ from outrider.models.hosted import behaviour, experts
 from outrider.models.hosted.context import ATTRIBUTE, Context
 from outrider.models.hosted.stand_in import StandIn
 from outrider.ops import Norm, Ops, Weights
-from outrider.ops.interface import FLOAT_TYPES, head_type, table_copy
+from outrider.ops.grids import down_type, head_type
+from outrider.ops.interface import FLOAT_TYPES, table_copy
 
 _SCAN_ROWS = 32  # state-space layers pad every pass to whole chunks, and only rounding depends on their size
 _TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
@@ -81,7 +82,8 @@ class Packer:
         elif (layers := behaviour.as_swiglu(module)) is not None:
             gate, up, down = layers
             first = ops.pack([gate.weight.detach(), up.weight.detach()], self._weight_type, _biases(gate, up), True)
-            self._install(module, first, ops.pack([down.weight.detach()], self._weight_type, _biases(down)))
+            weight_type = down_type(self._weight_type, (gate.weight, up.weight))
+            self._install(module, first, ops.pack([down.weight.detach()], weight_type, _biases(down)))
             for layer in layers:
                 layer._parameters["weight"] = StandIn.of(layer.weight.shape, ops.device, _gone)  # type: ignore[assignment]
         elif (names := experts.matrix_names(module)) is not None:
