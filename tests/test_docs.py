@@ -38,7 +38,7 @@ from outrider.jobs.train.recipe import Recipe
 from outrider.server.process import Server
 
 NOT_RUN = {
-    r"^pip ": "installs",
+    r"^(pip |python -m build$)": "installs or compiles",
     r"^(pytest|\.ci/run)\b": "runs these tests",
     r"^git diff$": "needs a change to describe; the next command is given one",
     r" --ray |^serve run |serve\.run\(": "starts or joins a Ray cluster",
@@ -130,7 +130,7 @@ def parse_command(words):
             if launch.training_script_args[0] != "train":
                 num_ranks = int(launch.nnodes) * int(launch.nproc_per_node)
                 assert math.prod(getattr(options, name) for name in PARALLEL_SIZES) == num_ranks
-        case ["python", path, *arguments]:
+        case ["python", path, *arguments] if path.startswith("scripts/"):
             parse_script(path, arguments)
         case ["serve", "run", target, *settings]:
             module, name = target.split(":")
@@ -143,7 +143,7 @@ def parse_command(words):
         case ["pytest" | ".ci/run", *_]:
             assert all((ROOT / word.partition("::")[0]).exists() for word in words if "/" in word)
         case _:
-            assert words[0] in ("git", "lm_eval"), "no parser for this program"
+            assert words[0] in ("git", "lm_eval") or words == ["python", "-m", "build"], "no parser for this program"
 
 
 class Reader:
