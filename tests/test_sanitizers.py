@@ -1,0 +1,83 @@
+"""Builds the module with AddressSanitizer and UBSan, and runs the tests of the C++ on it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from building import ROOT, build_tools_path
+from conftest import unavailable
+
+from outrider.ops import kernel_sets
+from outrider.ops.interface import WEIGHT_TYPES
+
+FASTEST = next(iter(kernel_sets()))  # test_kernels.py runs on every set; whole generations are too slow for that
+TESTS = [
+    "sanitized.py",
+    "test_kernels.py",
+    "test_drafters.py",
+    *(f"test_exactness.py::test_each_kernel_set_and_weight_type[{FASTEST}-{name}]" for name in WEIGHT_TYPES),
+    f"test_exactness.py::test_a_sliding_window_follows_depth_and_not_slot[{FASTEST}-8]",
+    "test_exactness.py::test_the_largest_tree_over_a_long_context",
+    "test_exactness.py::test_the_number_of_threads_changes_no_bit",
+    "test_learned_drafters.py::test_lookup_lets_one_pass_of_a_draft_model_advance_several_levels",
+    "test_learned_drafters.py::test_padded_vocabularies_work_either_way",
+]
+STATISTICAL = "test_samples_fit_the_exact_distribution"  # slow, and it reaches no new code
+
+
+def run(*command, **environment):
+    result = subprocess.run(
+        command, cwd=ROOT / "tests", env=os.environ | environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+    output = result.stdout.decode(errors="replace")
+    if result.returncode:
+        pytest.fail(output, pytrace=False)
+    return output.strip()
+
+
+def runtime(name):
+    path = Path(run("g++", f"-print-file-name={name}"))
+    return str(path) if path.is_absolute() else unavailable(f"needs GCC's {name}")
+
+
+def build(folder):
+    import nanobind
+
+    options = {
+        "CMAKE_CXX_COMPILER": "g++",
+        "Python_EXECUTABLE": sys.executable,
+        "nanobind_DIR": nanobind.cmake_dir(),
+        "OUTRIDER_SANITIZE": "ON",
+        "OUTRIDER_KERNEL_SETS": ";".join(kernel_sets()),
+    }
+    defines = [f"-D{name}={value}" for name, value in options.items()]
+    run("cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", *defines, PATH=build_tools_path())
+    run("cmake", "--build", folder, PATH=build_tools_path())
+    [module] = folder.glob("_native*.so")
+    return module
+
+
+def run_tests(module, folder):
+    return run(
+        *(sys.executable, "-m", "pytest", "-p", "sanitized", "-p", "no:cacheprovider", f"--basetemp={folder}"),
+        "--capture=sys",  # a report goes straight to the descriptor, and would die with the process if captured
+        *("--verbose", "-k", f"not {STATISTICAL}", *TESTS),
+        OUTRIDER_SANITIZED_MODULE=str(module),
+        # Python does not link the C++ library, and AddressSanitizer must find it at the start to follow exceptions.
+        LD_PRELOAD=f"{runtime('libasan.so')} {runtime('libstdc++.so')}",
+        ASAN_OPTIONS="detect_leaks=0:handle_abort=1:malloc_context_size=2",
+        UBSAN_OPTIONS="print_stacktrace=1",
+        OMP_WAIT_POLICY="passive",
+        PYTEST_ADDOPTS="",
+        PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's runtime as Linux does")
+@pytest.mark.skipif(not os.environ.get("OUTRIDER_TEST_ALL"), reason="compiles for minutes; set OUTRIDER_TEST_ALL=1")
+def test_the_kernels_and_the_lookup_drafters_pass_under_sanitizers(tmp_path):
+    output = run_tests(build(tmp_path / "build"), tmp_path / "tests")
+    for name in kernel_sets():
+        assert f"test_threads_change_no_bit[{name}] PASSED" in output
