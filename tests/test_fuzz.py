@@ -229,6 +229,10 @@ def test_only_a_short_text_of_whole_numbers_is_parsed_as_a_tree(tree):
         fixed_shape(None, tree)
 
 
+def test_a_tree_may_hold_comments():
+    assert fixed_shape(None, "[[0],  # the first choice\n [0, 0]]") == ((0,), (0, 0))
+
+
 def test_the_longest_chain_can_be_written_out():
     chain = fixed_shape(MAX_TREE_NODES, None)
     assert fixed_shape(None, repr(list(chain))) == chain

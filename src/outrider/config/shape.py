@@ -13,7 +13,7 @@ Shape = tuple[tuple[int, ...], ...]
 MAX_TREE_NODES = 255
 
 # Python's parser takes hundreds of bytes for each character, and evaluates sums. The longest chain needs half of this.
-_SPELLING = re.compile(r"[-\s\d,()\[\]]{0,200000}")
+_SPELLING = re.compile(r"(?:[-+\s\d,()\[\]]|#[^\r\n]{0,1000}+){0,200000}+")
 _TREE = "speculative_token_tree"
 _WANTED = "a list of rank paths such as [(0,), (1,), (0, 0)]"
 
