@@ -8,13 +8,14 @@ from peers import figures, quality
 from peers.kit import Kit
 from peers.prompts import Prompts, Tokens
 from peers.results import Record
-from peers.settings import OURS, TRANSFORMERS, Setting, draft_settings, ours, paged, plain_settings
+from peers.settings import OURS, TRANSFORMERS, Setting, at_four_bits, draft_settings, ours, paged, plain_settings
 from peers.tune import Tuner, Winners
-from peers.turns import Entrant, Judge, Track, Work
+from peers.turns import Entrant, Track, Work
 
 HEATS = ("tune", "int8", "int4", "medium", "prefill", "throughput", "context", "overhead", "scaling", "quality")
 PREFILL_TOKENS, CONCURRENCY, CONTEXT_TOKENS = 1000, 32, 4000
-_TUNING_PREFILL_TOKENS, _BATCH_TOKENS, _SCALING_PROMPTS = 256, 64, 100
+_CONTESTS = ("int8", "int4", "medium")
+_BATCH_TOKENS, _SCALING_PROMPTS = 64, 100
 _CONTEXT_PROMPTS, _SPARE_CONTEXT_PROMPTS = 4, 2
 _IN_REACH = 0.7  # of the fastest peer's speed: a peer gets further turns
 
@@ -42,9 +43,8 @@ class Heats:
         step()
 
     def _tune(self) -> None:
-        for contest in self._contests:
+        for contest in _CONTESTS:
             self._winners(contest)
-        self._best_prefill()
 
     def _int8(self) -> None:
         peers = self._winners("int8")
@@ -125,27 +125,27 @@ class Heats:
         return {name: setting for name, setting in settings.items() if setting.engine in (OURS, *self.engines)}
 
     @property
-    def _contests(self) -> dict[str, tuple[str, int]]:
-        return {"int8": (self.large, 8), "int4": (self.large, 4), "medium": (self.medium_model, 8)}
-
-    @property
     def _tuner(self) -> Tuner:
         return Tuner(self.track, self.engines, self.prompts.tuning(), self.max_tokens)
 
     def _winners(self, contest: str) -> Winners:
-        return self._tuner.decoding(contest, *self._contests[contest], self.small)
+        """The plain options concern attention and activations, so those found at 8 bits serve at 4."""
+        plain = self._tuner.plain(*(("medium", self.medium_model) if contest == "medium" else ("int8", self.large)))
+        return self._tuner.winners(contest, at_four_bits(plain) if contest == "int4" else plain, self.small)
 
     def _best_prefill(self) -> list[Setting]:
-        return self._tuner.prefill(self.large, self.prompts.long(2, _TUNING_PREFILL_TOKENS))
+        return self._tuner.prefill("int8", self.large)
 
     def _peer_settings(self, heat: str) -> Iterator[Setting]:
-        contests = [contest for name, contest in self._contests.items() if heat in (name, "tune")]
-        for engine in self.engines:
-            if heat in ("prefill", "throughput"):
-                yield from plain_settings(engine, self.large, 8)
-            for contest in contests:
-                for setting in plain_settings(engine, *contest)[:1]:
-                    yield from draft_settings(setting, self.small)
+        """Enough of them to name every file that the heat reads."""
+        large, medium = (
+            [plain_settings(engine, model)[0] for engine in self.engines] for model in (self.large, self.medium_model)
+        )
+        if heat in ("int4", "prefill", "throughput"):
+            yield from large
+        for contest, bases in {"int8": large, "int4": at_four_bits(large), "medium": medium}.items():
+            for base in bases if heat in (contest, "tune") else ():
+                yield from draft_settings(base, self.small)
 
     def _one_each(self, prompts: list[Tokens], max_tokens: int) -> list[Work]:
         return [{"prompts": [prompt], "max_tokens": max_tokens} for prompt in prompts[: self.limit]]
@@ -156,8 +156,7 @@ class Heats:
 
     def _against_peers(self, heat: str, peers: list[Setting], jobs: list[Work], measure: figures.Measure) -> None:
         entrants = {"ours": Entrant(ours(self.large, 8))} | {peer.engine: Entrant(peer) for peer in peers}
-        judge: Judge = partial(_drop_slow_peers, measure)
-        self.track.run(heat, entrants, jobs, judge)
+        self.track.run(heat, entrants, jobs, partial(_drop_slow_peers, measure))
 
 
 def _drop_slow_peers(measure: figures.Measure, turns: list[Record], names: list[str]) -> list[str]:

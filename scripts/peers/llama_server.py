@@ -61,7 +61,7 @@ class LlamaServer(Process):
 
     def _request(self, route: str, body: dict[str, Any] | None = None) -> Any:
         with closing(HTTPConnection(_HOST, self._port)) as connection:
-            connection.request("POST" if body else "GET", route, body and json.dumps(body))
+            connection.request("POST" if body else "GET", route, json.dumps(body) if body else None)
             response = connection.getresponse()
             if response.status != 200:
                 raise HTTPException(response.read())

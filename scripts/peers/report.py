@@ -7,6 +7,7 @@ from peers import figures, quality, targets
 from peers.results import Record, Results
 from peers.targets import Row
 
+_SIDES_HEADER = ["Heat", "Side", "Turns timed", "Tokens/s", "First token", "With prefill", "Same text as plain"]
 _PLAIN_TWINS = {"default": "plain", "lookup + small": "plain", "lookup": "plain", "peer speculative": "peer plain"}
 
 
@@ -18,7 +19,7 @@ def markdown(results: Results) -> str:
         f"{targets.model_names(results)[0]} unless another is named, greedy, up to {conditions['max_tokens']} new "
         f"tokens. {conditions['cpu']}, threads: {conditions['threads']}. {'; '.join(versions)}",
         _table(targets.HEADER, targets.rows(results)),
-        _table(["Heat", "Side", "Turns timed", "Tokens/s", "First token", "Same text as plain"], _sides(results)),
+        _table(_SIDES_HEADER, _sides(results)),
         _table(["Tuning", "Best of its kind", "Settings tried", "Tokens/s", "In the final"], _finalists(results)),
         _table(["Weights", "Positions", "Mean KL from float32", "Same top token"], _qualities(results)),
         _table(["Setting that failed", "Error"], ([run["setting"], run["error"]] for run in runs if "error" in run)),
@@ -35,12 +36,13 @@ def _sides(results: Results) -> Iterator[Row]:
             shares_prefill = heat == "context"
             label = f"{run['setting']} ({name})" if shares_prefill else run["setting"]
             count, speed = f"{len(timed)} of {len(turns)}", f"{figures.speed(timed, name):.1f}"
-            yield [heat, label, count, speed, "" if shares_prefill else f"{wait:.2f} s", _same_text(turns, name)]
+            whole = [f"{wait:.2f} s", f"{figures.speed(timed, name, figures.throughput):.1f}"]
+            yield [heat, label, count, speed, *(["", ""] if shares_prefill else whole), _same_text(turns, name)]
     for heat, measure in (("prefill", figures.prefill), ("throughput", figures.throughput)):
         turns = results.of(heat)
         for name, run in turns[0]["sides"].items() if turns else ():
             count = f"{len(figures.runs_of(turns, name))} of {len(turns)}"
-            yield [heat, run["setting"], count, f"{figures.speed(turns, name, measure):.1f}", "", ""]
+            yield [heat, run["setting"], count, f"{figures.speed(turns, name, measure):.1f}", "", "", ""]
 
 
 def _same_text(turns: list[Record], name: str) -> str:
@@ -52,20 +54,17 @@ def _same_text(turns: list[Record], name: str) -> str:
 
 
 def _finalists(results: Results) -> Iterator[Row]:
-    """Speeds in different knock-outs come from different prompts. The final's are side by side."""
+    """Speeds in different races come from different prompts. Those of a final were taken side by side."""
     for heat in dict.fromkeys(turn["heat"] for turn in results.records if turn["heat"].startswith("tune/")):
-        contest, turns = heat.split("/")[1], results.of(heat)
         if heat.endswith("/final"):
             continue
-        measure, final = (
-            figures.prefill if contest == "prefill" else figures.decoding,
-            results.of(f"tune/{contest}/final"),
-        )
-        for best in figures.ranking(turns, measure)[:1]:
-            speeds = [f"{figures.speed(turns, best, measure):.1f}", ""]
-            if both := figures.shared(final, best, *(winner := figures.ranking(final)[:1])):
-                speeds[1] = f"{figures.ratio(both, best, *winner).value:.2f}x, prompts: {len(both)}"
-            yield [contest, best, str(len(turns[0]["sides"])), *speeds]
+        contest, turns = heat.split("/")[1], results.of(heat)
+        final = results.of(f"tune/{contest}/final")
+        winner = figures.ranking(final)[:1]
+        for best in figures.ranking(turns)[:1]:
+            both = figures.shared(final, best, *winner) if winner else []
+            behind = f"{figures.ratio(both, best, winner[0]).value:.2f}x, prompts: {len(both)}" if both else ""
+            yield [contest, best, str(len(turns[0]["sides"])), f"{figures.speed(turns, best):.1f}", behind]
 
 
 def _qualities(results: Results) -> Iterator[Row]:

@@ -36,15 +36,20 @@ def ours(model: str, bits: int, drafter: str | list[str] = "auto", **options: An
     return Setting(OURS, model, WEIGHTS[OURS][bits], {"drafter": drafter, **options})
 
 
-def plain_settings(engine: str, model: str, bits: int) -> list[Setting]:
+def plain_settings(engine: str, model: str) -> list[Setting]:
+    """At 8 bits."""
     if engine == TRANSFORMERS:  # it has no quantised type for the CPU without further packages
-        return [Setting(engine, model, dtype) for dtype in ("float32", "bfloat16") if bits == 8]
+        return [Setting(engine, model, dtype) for dtype in ("float32", "bfloat16")]
     stateful, wide = {"ATTENTION_BACKEND": "SDPA"}, {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 128}
     choices: dict[str, list[dict[str, Any]]] = {
         OPENVINO: [{}, wide, stateful, stateful | wide, wide | {"KV_CACHE_PRECISION": "f16"}],
-        LLAMA: [{"-fa": "off", "-lm": "none"}, {"-fa": "on", "-lm": "none"}, {"-fa": "off", "-lm": "mmap"}],
+        LLAMA: [{"-fa": "off", "-lm": "none"}, {"-fa": "on", "-lm": "none"}],
     }
-    return [Setting(engine, model, WEIGHTS[engine][bits], options) for options in choices[engine]]
+    return [Setting(engine, model, WEIGHTS[engine][8], options) for options in choices[engine]]
+
+
+def at_four_bits(settings: list[Setting]) -> list[Setting]:
+    return [replace(one, weights=WEIGHTS[one.engine][4]) for one in settings if one.engine in WEIGHTS]
 
 
 def paged(setting: Setting) -> Setting:

@@ -49,7 +49,7 @@ def _race(
     one: str,
     other: str,
     measure: Measure = figures.decoding,
-    against="",
+    against: str = "",
 ) -> Row:
     if not (turns := figures.shared(turns, one, other)):
         return _missing(title, f"{target}x")

@@ -3,17 +3,17 @@
 from dataclasses import dataclass
 
 from peers import figures
-from peers.figures import Measure, leaders
+from peers.figures import leaders
 from peers.prompts import Tokens
 from peers.results import Record
 from peers.settings import TRANSFORMERS, Setting, draft_settings, lookup_settings, plain_settings
-from peers.turns import Entrant, Judge, Track, Work
+from peers.turns import Entrant, Judge, Track, Work, everyone
 
-_HEAT_TOKENS, _FINAL_TOKENS, _FEW_TOKENS = 32, 48, 12
-_CLOSE = 0.9  # of the leader's speed: the runner-up gets a second prompt
-_IN_REACH = 0.7  # of the leader's speed: a finalist goes on
-_OUTCLASSED = 0.6
-_SHORT_PREFILL = 64  # tokens, for Transformers, whose bfloat16 can be very slow
+_HEAT_TOKENS, _FINAL_TOKENS, _FEW_TOKENS = 32, 48, 8
+# As shares of the leader's speed:
+_CLOSE = 0.9  # a plain runner-up gets a second prompt
+_IN_REACH = 0.7  # a finalist goes on
+_OUTCLASSED = 0.6  # Transformers goes no further, since in float32 it takes the time and memory of three finalists
 
 
 @dataclass(frozen=True)
@@ -30,60 +30,67 @@ class Tuner:
     prompts: list[Tokens]  # a passage, then two short ones
     max_tokens: int
 
-    def decoding(self, name: str, model: str, bits: int, small: str) -> Winners:
-        """An engine's best plain setting is the base of its speculative ones. The best of each kind meet last."""
-        passage, short, _ = self.prompts
-        plain, speculative, paces = [], [], {}
+    def plain(self, contest: str, model: str) -> list[Setting]:
+        """Each engine's fastest at 8 bits, unless it is outclassed."""
+        paces = []
         for engine in self.engines:
-            heat, length = f"tune/{name}/{engine}", _FEW_TOKENS if engine == TRANSFORMERS else _HEAT_TOKENS
-            jobs, by_passage = self._jobs([short, passage], length), self._jobs([passage, short], length)
-            for base in self._knock_out(f"{heat}/plain", plain_settings(engine, model, bits), jobs):
-                plain.append(base)
-                paces[engine] = figures.speed(self.track.results.of(f"{heat}/plain"), str(base))
-                speculative += self._knock_out(f"{heat}/lookup", lookup_settings(base), by_passage)
-                speculative += self._knock_out(f"{heat}/draft", draft_settings(base, small), jobs)
-        # In float32 it takes the memory of three other finalists.
-        if paces.get(TRANSFORMERS, 0) < _OUTCLASSED * max(paces.values(), default=0):
-            plain, speculative = ([one for one in kind if one.engine != TRANSFORMERS] for kind in (plain, speculative))
-        kinds = [[str(setting) for setting in kind] for kind in (plain, speculative)]
+            entrants, turns = self._plain_race(contest, engine, model)
+            paces += [(entrants[name], figures.speed(turns, name)) for name in figures.ranking(turns)[:1]]
+        least = _OUTCLASSED * max((pace for _, pace in paces), default=0)
+        return [setting for setting, pace in paces if setting.engine != TRANSFORMERS or pace >= least]
+
+    def prefill(self, contest: str, model: str) -> list[Setting]:
+        """Each engine's fastest at reading the first prompt of the plain race."""
+        races = [self._plain_race(contest, engine, model) for engine in self.engines]
+        return [entrants[name] for entrants, turns in races for name in figures.ranking(turns[:1], figures.prefill)[:1]]
+
+    def winners(self, contest: str, plain: list[Setting], small: str) -> Winners:
+        """The plain settings are the bases of speculative ones, and the best of each kind meet in a final."""
+        passage, short, other = self.prompts
+        speculative = []
+        for base in plain:
+            kinds = {"lookup": (lookup_settings(base), passage), "draft": (draft_settings(base, small), short)}
+            for kind, (settings, prompt) in kinds.items():
+                jobs = self._jobs([prompt], _HEAT_TOKENS)
+                speculative += self._rank(f"tune/{contest}/{base.engine}/{kind}", settings, jobs)[:1]
+        classes = [[str(setting) for setting in settings] for settings in (plain, speculative)]
 
         def judge(turns: list[Record], names: list[str]) -> list[str]:
-            return [name for kind in kinds for name in leaders(turns, [n for n in kind if n in names], _IN_REACH)]
+            within = _IN_REACH if len(turns) > 1 else 0  # the passage alone would favour lookup
+            return [name for one in classes for name in leaders(turns, [n for n in one if n in names], within)]
 
-        ranked = self._race(f"tune/{name}/final", plain + speculative, self._jobs(self.prompts, _FINAL_TOKENS), judge)
-        firsts = [next((setting for setting in ranked if setting in kind), None) for kind in (plain, speculative)]
+        jobs = self._jobs([passage, other, short], _FINAL_TOKENS)
+        ranked = self._rank(f"tune/{contest}/final", plain + speculative, jobs, judge)
+        firsts = [next((setting for setting in ranked if setting in one), None) for one in (plain, speculative)]
         if firsts[0] is None or firsts[1] is None:
-            raise ValueError(f"no peer ran both plain and speculative in {name}; the errors are above, and in --report")
+            raise ValueError(
+                f"no peer ran both plain and speculative in {contest}; --report shows their errors. "
+                "Mend those, and use --only tune --again"
+            )
         return Winners(firsts[0], firsts[1], ranked[0])
 
     def fastest(self, heat: str, settings: list[Setting]) -> list[Setting]:
-        return self._race(heat, settings, self._jobs(self.prompts, _FINAL_TOKENS), lambda _, names: names)
-
-    def prefill(self, model: str, prompts: list[Tokens]) -> list[Setting]:
-        """Each engine's best."""
-        best = []
-        for engine in self.engines:
-            jobs = self._jobs([one[:_SHORT_PREFILL] if engine == TRANSFORMERS else one for one in prompts], 1)
-            best += self._knock_out(f"tune/prefill/{engine}", plain_settings(engine, model, 8), jobs, figures.prefill)
-        return best
+        return self._rank(heat, settings, self._jobs(self.prompts, _FINAL_TOKENS))
 
     def _jobs(self, prompts: list[Tokens], length: int) -> list[Work]:
         return [{"prompts": [prompt], "max_tokens": min(length, self.max_tokens)} for prompt in prompts]
 
-    def _knock_out(
-        self, heat: str, settings: list[Setting], jobs: list[Work], measure: Measure = figures.decoding
-    ) -> list[Setting]:
-        """The winner, unless all fail."""
-
+    def _plain_race(self, contest: str, engine: str, model: str) -> tuple[dict[str, Setting], list[Record]]:
         def judge(turns: list[Record], names: list[str]) -> list[str]:
-            close = leaders(turns, names, _CLOSE, measure)[:2]
+            close = leaders(turns, names, _CLOSE)[:2]
             return close if len(close) > 1 else []
 
-        return self._race(heat, settings, jobs, judge, measure)[:1]
+        slow = engine == TRANSFORMERS
+        jobs = self._jobs(self.prompts[1:2], _FEW_TOKENS) if slow else self._jobs(self.prompts[:2], _HEAT_TOKENS)
+        return self._race(f"tune/{contest}/{engine}/plain", plain_settings(engine, model), jobs, judge)
+
+    def _rank(self, heat: str, settings: list[Setting], jobs: list[Work], judge: Judge = everyone) -> list[Setting]:
+        entrants, turns = self._race(heat, settings, jobs, judge)
+        return [entrants[name] for name in figures.ranking(turns)]
 
     def _race(
-        self, heat: str, settings: list[Setting], jobs: list[Work], judge: Judge, measure: Measure = figures.decoding
-    ) -> list[Setting]:
-        entrants = {str(setting): Entrant(setting) for setting in settings}
-        turns = self.track.run(heat, entrants, jobs, judge, may_fail=True)
-        return [entrants[name].setting for name in figures.ranking(turns, measure)]
+        self, heat: str, settings: list[Setting], jobs: list[Work], judge: Judge
+    ) -> tuple[dict[str, Setting], list[Record]]:
+        named = {str(setting): setting for setting in settings}
+        entrants = {name: Entrant(setting) for name, setting in named.items()}
+        return named, self.track.run(heat, entrants, jobs, judge, may_fail=True)

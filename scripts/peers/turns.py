@@ -17,6 +17,10 @@ _WARM_UP_TOKENS = 6
 _OUR_WARM_UP_TOKENS = 48  # the planner learns the price of a row as it goes; `outrider bench` gives it as many
 
 
+def everyone(turns: list[Record], names: list[str]) -> list[str]:
+    return names
+
+
 @dataclass(frozen=True)
 class Entrant:
     """Entrants with equal settings share one process, and so its prefix cache."""
@@ -36,7 +40,7 @@ class Track:
         heat: str,
         entrants: Mapping[str, Entrant],
         jobs: Sequence[Work],
-        judge: Judge = lambda turns, names: names,
+        judge: Judge = everyone,
         *,
         may_fail: bool = False,
     ) -> list[Record]:
