@@ -40,6 +40,7 @@ def rows(results: Results) -> Iterator[Row]:
     for kind in ("prompts", "context"):
         yield _growth(results, kind, "Time", "seconds", 1, "s")
         yield _growth(results, kind, "Peak memory", "peak_bytes", 1e6, "MB")
+    yield _growth(results, "context", "Decoding time alone", "decode_seconds", 1, "s")
 
 
 def _race(
