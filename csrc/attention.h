@@ -96,7 +96,7 @@ class AttentionTile {
         page += kPagesAhead;
         if (page < end_page_) return in_values ? head_.values(pages_[page]) : head_.keys(pages_[page]);
         page = pages_[min(page - end_page_ + first, end_page_ - 1)];
-        return in_values ? head_.keys(page + args_.cache.num_pages) : head_.values(page);
+        return in_values ? head_.keys(page) + args_.cache.head_stride : head_.values(page);
     }
 
     template <int Rows>

@@ -70,7 +70,8 @@ struct RopeAnglesArgs {
 // Keys are stored [width, slot] and values [slot, width], so that neither product needs a sum across lanes.
 struct CacheLayer {
     void* data;
-    Int type, num_kv_heads, num_pages, head_dim;
+    Int type, num_kv_heads, head_dim;
+    Int head_stride, page_stride, value_offset;  // of the first three axes, in elements
 };
 
 struct RopeAndStoreArgs {

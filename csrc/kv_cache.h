@@ -10,13 +10,15 @@ namespace {
 template <class T>
 struct CacheHead {
     T* data;
-    Int width;
+    Int width, page_stride, value_offset;
 
-    CacheHead(const CacheLayer& cache, Int head) : width(round_up(cache.head_dim, 16)) {
-        data = static_cast<T*>(cache.data) + head * cache.num_pages * 2 * kPageSize * width;
-    }
-    T* keys(Int page) const { return data + page * 2 * kPageSize * width; }
-    T* values(Int page) const { return keys(page) + kPageSize * width; }
+    CacheHead(const CacheLayer& cache, Int head)
+        : data(static_cast<T*>(cache.data) + head * cache.head_stride),
+          width(round_up(cache.head_dim, 16)),
+          page_stride(cache.page_stride),
+          value_offset(cache.value_offset) {}
+    T* keys(Int page) const { return data + page * page_stride; }
+    T* values(Int page) const { return keys(page) + value_offset; }
     T* key(Int slot) const { return keys(slot / kPageSize) + slot % kPageSize; }  // elements lie kPageSize apart
     T* value(Int slot) const { return values(slot / kPageSize) + slot % kPageSize * width; }
 

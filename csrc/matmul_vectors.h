@@ -11,7 +11,7 @@ namespace outrider {
 namespace {
 
 // Two choices that gain on AMD's Zen 3, and that only the AVX2 set makes: scattered prefetches where there are few rows
-// and so time to spare, and an unrolled int8 loop for tiles of four rows.
+// and so time to spare, and an integer loop of four steps, since a core that is shared runs short of issue slots first.
 #ifdef OUTRIDER_TUNED_FOR_ZEN
 constexpr bool kTunedForZen = true;
 #else
@@ -29,22 +29,32 @@ struct Inputs {
 constexpr Int prefetch_distance(Int type) { return block_bytes(type) + (kPrefetchLevel == 1 ? 2048 : 12288); }
 
 // The tiles that share a block also share the requests for a later one, so that memory stays busy while they compute.
-template <int Lines, int Level, bool Scatter>
+template <int Lines, int Level, int Scatter>
 struct Prefetcher {
+    static constexpr Int kLead = 40000;
     const char* next;
     Int stride;
 
     OUTRIDER_INLINE void step() {
         OUTRIDER_UNROLL
         for (int line = 0; line < Lines; ++line) prefetch<Level>(next + 64 * line);
-        if constexpr (Scatter) prefetch<2>(scattered(next + 40000));
+        if constexpr (Scatter == 1) prefetch<2>(scattered(next + kLead));
         next += stride;
     }
 
+    // The scattered lines of four steps at once. That takes fewer instructions, but suits memory a little less.
+    OUTRIDER_INLINE void four_steps() const {
+        if constexpr (Scatter == 4) {
+            const char* first = scattered(next + kLead, ~3);
+            OUTRIDER_UNROLL
+            for (int stream = 0; stream < 4; ++stream) prefetch<2>(first + (stream << 13));
+        }
+    }
+
     // Walks each 32 KB as four interleaved streams. Some processors fetch a sixth faster that way than along one.
-    static OUTRIDER_INLINE const void* scattered(const char* address) {
-        const auto bits = reinterpret_cast<std::uintptr_t>(address), line = bits >> 6 & 511;
-        return reinterpret_cast<const void*>(bits >> 15 << 15 | (line & 3) << 13 | line >> 2 << 6);
+    static OUTRIDER_INLINE const char* scattered(const char* address, int mask = ~0) {
+        const auto bits = reinterpret_cast<std::uintptr_t>(address), line = bits >> 6 & 511 & mask;
+        return reinterpret_cast<const char*>(bits >> 15 << 15 | (line & 3) << 13 | line >> 2 << 6);
     }
 };
 
@@ -160,13 +170,14 @@ struct IntegerProduct {
                 }
             }
         };
-        if constexpr (kTunedForZen && Rows == 4) {
+        constexpr Int kUnrolled = kTunedForZen && (Rows > 2 || kType == kInt4) ? 4 : 1;
+        OUTRIDER_NO_UNROLL
+        for (Int first = 0; first < kSteps; first += kUnrolled) {
+            ahead.four_steps();
             OUTRIDER_UNROLL
-            for (Int step = 0; step < kSteps; ++step) multiply(step);
-        } else {
-            OUTRIDER_NO_UNROLL
-            for (Int step = 0; step < kSteps; ++step) multiply(step);
+            for (Int step = 0; step < kUnrolled; ++step) multiply(first + step);
         }
+        ahead.four_steps();
         ahead.step();
         F weight_scales[kTileCols];
         OUTRIDER_UNROLL
@@ -188,10 +199,11 @@ __attribute__((noinline)) void multiply_tiles(const char* block, const Inputs in
     constexpr int kLevel = kBytes > 8192 ? 2 : kPrefetchLevel;  // two larger blocks would fill the first level
     const Int full_rows = (inputs.num_rows - num_tiles * (Rows - 1)) * Rows;
     using Tiles = std::conditional_t<Shares, typename Product::Shared, Product>;
-    const Int stride = ceil_div(kBytes, num_tiles * Tiles::kPrefetchSteps);
+    const Int stride = ceil_div(kBytes, (Shares ? num_tiles : 1) * Tiles::kPrefetchSteps);
+    constexpr int kScatter = !kTunedForZen || Shares || Rows > 5 ? 0 : Rows > 2 || Product::kType == kInt4 ? 4 : 1;
     alignas(64) char buffer[block_bytes(kInt8)];
     for (Int group = 0; group < inputs.num_groups; ++group, block += kBytes) {
-        Prefetcher<Lines, kLevel, (kTunedForZen && Rows <= 2)> ahead{block + prefetch_distance(Product::kType), stride};
+        Prefetcher<Lines, kLevel, kScatter> ahead{block + prefetch_distance(Product::kType), stride};
         const Int at = group * inputs.num_rows;
         const char* weights = Shares ? Product::share(block, buffer) : block;
         Int row = 0;

@@ -223,7 +223,9 @@ class TestLinear:
 
 def poisoned_cache(num_heads, num_pages, head_dim, kv_type):
     width = -(-head_dim // 16) * 16
-    return KvHeads(torch.full((num_heads, num_pages, 2, PAGE_SIZE * width), NAN, dtype=kv_type), head_dim)
+    return KvHeads(
+        torch.full((num_heads, 2, num_pages, PAGE_SIZE * width), NAN, dtype=kv_type).transpose(1, 2), head_dim
+    )
 
 
 def copy_of(kv):

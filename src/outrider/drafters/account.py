@@ -13,7 +13,8 @@ _PROBING_SHARE = 0.01  # of the time
 _ALLOWANCE = 3.0  # in plain steps: at the start, and the most that is kept while the drafter pays
 _FIRST_YIELDS = (0.8, 0.55, 0.55)  # by the pass's number in its step; the last also covers later ones
 _SERIES = 2  # a step's passes together are worth about this many times the first
-_MOST_AT_STAKE = 0.25  # plain steps for each step left: an answer may end before catching up is repaid
+# Plain steps for each step left. A good drafter saves a fifth of lookup's time, and an answer may end early.
+_MOST_AT_STAKE = 0.14
 _RECENT = 0.06
 _IDLE_STEPS = 8
 

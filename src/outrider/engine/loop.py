@@ -142,7 +142,8 @@ class Engine:
         for item in work:
             if item.request.finish_reason:
                 self._retire(item.request)
-        self.planner.charge(one.load, step_seconds, draft_seconds)
+        if self.drafter is not None:
+            self.planner.charge(one.load, step_seconds, draft_seconds)
 
     def _draft(self, work: list[Work]) -> tuple[list[Work], float]:
         started = perf_counter()

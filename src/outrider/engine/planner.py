@@ -19,6 +19,10 @@ _CHECKING_SHARE = 0.003  # of the time may go on plain steps, which are the yard
 _RECENT = 0.05
 _FIRST_CHECK = 5  # steps
 _MAX_CREDIT = 4  # steps' worth of time
+# After a pass has emptied the caches, learning and pricing take 0.4 ms. So once this many steps are known, short steps
+# share one lesson and one set of prices.
+_KNOWN_STEPS = 64
+_LESSON_SECONDS = 0.05
 
 
 class Planner(Protocol):
@@ -81,6 +85,8 @@ class AdaptivePlanner:
         self._tokens, self._time = 1.0, 1.0
         self._market: Market | None = None  # this step's
         self._num_bought = 0  # likewise
+        self._unlearned_seconds = 0.0
+        self._prices: dict[tuple[int, ...], tuple[list[float], Market]] = {}  # since the last lesson
 
     @property
     def _usual_gain(self) -> float:
@@ -88,20 +94,28 @@ class AdaptivePlanner:
 
     def seed(self, seconds: Mapping[int, float], padded: bool) -> None:
         self._cost.seed(seconds, padded)
+        self._prices.clear()
 
     def budget(self, load: Load, contexts: Sequence[int], free_rows: int) -> Budget | None:
         if self._credit < 0 or self._checking_credit > max(self._usual_gain - 1, 0.05):
             self._checking_credit = 0.0
             return None
+        key = load.num_rows, len(contexts), free_rows, load.context >> 8
+        if key not in self._prices:
+            self._prices = {key: self._price(load, contexts, free_rows)}
+        min_probs, market = self._prices[key]
+        self._market = Market(market.row_costs, market.tokens_per_second, market.plain_seconds)
+        return Budget(min_probs, market=self._market)
+
+    def _price(self, load: Load, contexts: Sequence[int], free_rows: int) -> tuple[list[float], Market]:
         seconds = self._cost.seconds(load, min(free_rows, _MAX_NODES * len(contexts)), sum(contexts) / len(contexts))
         rate = self._usual_gain * load.num_rows / seconds[0]  # a prompt's row counts as a token
         costs = (seconds - seconds[0]) * rate
-        self._market = Market(costs.tolist(), float(rate), float(seconds[0]))
         # A dear row may lead to cheaper ones. And the drafter's claims may be too modest, so it is asked for more.
         cheapest = np.minimum.accumulate(np.diff(costs)[::-1])[::-1]
         min_probs = np.minimum(np.maximum(0.7 * cheapest, _LEAST_PROB), 0.7)
         spread = np.minimum(np.arange(min(len(cheapest), _MAX_NODES)) * len(contexts), len(cheapest) - 1)
-        return Budget(min_probs[spread].tolist(), market=self._market)
+        return min_probs[spread].tolist(), Market(costs.tolist(), float(rate), float(seconds[0]))
 
     def choose(self, proposals: Sequence[Tree], free_rows: int) -> list[Tree]:
         market = self._market
@@ -142,8 +156,17 @@ class AdaptivePlanner:
             self._usual_draft_share += 0.3 * (share - self._usual_draft_share)
         self._credit = min(self._credit + _PROBING_SHARE + self._tokens / self._time - 1 - share, _MAX_CREDIT)
         if load is not None:
-            self._cost.observe(load, seconds)
+            self._learn(load, seconds)
             self._usual_tokens += _RECENT * (self._tokens - self._usual_tokens)
             self._usual_time += _RECENT * (self._time * (1 + min(draft_seconds / seconds, 1)) - self._usual_time)
             self._checking_credit += math.inf if self._cost.num_observations == _FIRST_CHECK else _CHECKING_SHARE
         self._tokens, self._time, self._market = 1.0, 1.0, None
+
+    def _learn(self, load: Load, seconds: float) -> None:
+        # Whether a step is a lesson must not depend on its own time, or slow steps would be favoured.
+        is_check = self._market is None and self._credit >= 0 and self._usual_gain > 1
+        if is_check or self._unlearned_seconds >= _LESSON_SECONDS or self._cost.num_observations < _KNOWN_STEPS:
+            self._cost.observe(load, seconds)
+            self._unlearned_seconds = 0.0
+            self._prices.clear()
+        self._unlearned_seconds += seconds

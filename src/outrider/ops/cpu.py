@@ -211,6 +211,6 @@ def _empty(num_rows: int, width: int) -> Tensor:
     return torch.empty(num_rows, width, dtype=float32)
 
 
-def _cache_words(kv: KvHeads) -> tuple[Tensor, int, int, int, int]:
-    num_heads, num_pages, _, _ = kv.data.shape
-    return kv.data, _TYPE_CODES[kv.data.dtype], num_heads, num_pages, kv.head_dim
+def _cache_words(kv: KvHeads) -> tuple[Tensor, int, int, int, int, int, int]:
+    head_stride, page_stride, value_offset, _ = kv.data.stride()
+    return kv.data, _TYPE_CODES[kv.data.dtype], len(kv.data), kv.head_dim, head_stride, page_stride, value_offset

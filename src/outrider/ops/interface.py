@@ -47,7 +47,8 @@ class KvHeads(NamedTuple):
     """The cached keys and values of some heads: one layer's, or all layers' together.
 
     `data` is [heads, pages, 2, PAGE_SIZE * width], width being `head_dim` rounded up to 16. A page holds its keys as
-    [width, slot], then its values as [slot, width]. The Triton kernels keep both as [slot, width].
+    [width, slot], then its values as [slot, width]. The Triton kernels keep both as [slot, width], and need
+    `data` contiguous; the others follow the strides of its first three axes.
     """
 
     data: Tensor
