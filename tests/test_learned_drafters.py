@@ -245,6 +245,13 @@ def test_padded_vocabularies_work_either_way(tmp_path, target_size, draft_size, 
     assert all(len(step.tokens) == len(BUSH) + 1 for step in output.steps[:20])
 
 
+def test_only_a_much_smaller_draft_model_runs_in_int4(tmp_path):
+    target = make_model(tmp_path / "target", num_hidden_layers=12)
+    for num_layers, weight_type in (1, "int4"), (6, "int8"):
+        llm = LLM(target, drafter=make_model(tmp_path / weight_type, num_hidden_layers=num_layers))
+        assert llm._runner.engine.drafter.learned[0]._model._layers[0].qkv.weight_type == weight_type
+
+
 @pytest.fixture
 def own_prior():
     pass

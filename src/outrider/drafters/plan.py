@@ -40,7 +40,7 @@ _Prior = Callable[[], Future[Any]]  # starts indexing at its first call
 _log = logging.getLogger("outrider")
 
 _MATCHING = ("lookup", "ngram", "suffix")
-_DRAFT_MODEL_TYPE = "int8"
+_MUCH_SMALLER = 4  # times
 
 
 class DrafterPlan:
@@ -64,6 +64,7 @@ class DrafterPlan:
             speculation = replace(speculation, drafters=tuple(dict.fromkeys((*speculation.drafters, "mtp"))))
         self.speculation, self._needs_mtp = speculation, wants_mtp
         self._weight_type, self._kv_dtype = weight_type, kv_dtype
+        self._target_size = target.spec.num_parameters
 
     def select(self, names: Sequence[str], chain: int | None = None) -> Self:
         """A plan for some of these drafters, or any that match text, with a fixed chain or else planned trees."""
@@ -83,7 +84,7 @@ class DrafterPlan:
             if not isinstance(source, ModelSource):
                 total += source.weight_bytes(self._weight_type)
             elif not source.is_target:
-                total += source.blueprint.weight_bytes(_DRAFT_MODEL_TYPE)
+                total += source.blueprint.weight_bytes("int8")  # the larger of its types
         return total
 
     @property
@@ -137,13 +138,18 @@ class DrafterPlan:
                     )
                 return Blockwise(source.name, head, own_cache, reader, room)
             return Stepwise(source.name, head, own_cache, reader)
-        model = target if source.is_target else source.blueprint.load(ops, _DRAFT_MODEL_TYPE)
+        model = target if source.is_target else source.blueprint.load(ops, self._type_of(source, ops))
         size, cut = min(model.vocab_size, target.vocab_size), None
         if not source.is_target and isinstance(model, Decoder) and size > 1.5 * NUM_FREQUENT:
             cut = _cut_head(ops, source, model, size, prior())
         if room and not own_cache.shape.stateful:
             model = cast(Model, CapturedModel(model, own_cache, room))
         return SmallModel(source.name, model, cut, own_cache, reader, source.spec.max_positions)
+
+    def _type_of(self, source: ModelSource, ops: Ops) -> str:
+        """A much smaller model errs far more than int4 does, which then only shortens its passes. No GPU was timed."""
+        is_small = _MUCH_SMALLER * source.spec.num_parameters <= self._target_size
+        return "int4" if is_small and ops.device.type == "cpu" else "int8"
 
     def _matching(self, name: str, ops: Ops, prior: _Prior) -> MatchingDrafter:
         speculation = self.speculation
@@ -157,7 +163,7 @@ class DrafterPlan:
         if not isinstance(source, ModelSource):
             return source.cache_shape(self._kv_dtype)
         exact = source.is_target and self._kv_dtype == torch.float32
-        return source.blueprint.cache_shape("float32" if exact else _DRAFT_MODEL_TYPE)
+        return source.blueprint.cache_shape("float32" if exact else "int8")
 
 
 def _take_prior(speculation: Speculation) -> tuple[Speculation, OwnPrior | None]:
