@@ -198,6 +198,11 @@ class TestLinear:
         layer.parts[0][:, 5::32] /= 8
         assert relative_error(layer.on(ops, "int4")(), layer.x @ layer.parts[0].T) < 0.1  # 0.16 without the balance
 
+    def test_int4_does_not_enlarge_a_column_that_the_last_part_lacks(self, ops):
+        layer = Layer(32, 256, [256, 64])
+        layer.parts[1][:, ::4] = 0
+        assert relative_error(layer.on(ops, "int4")()[:, :256], layer.x @ layer.parts[0].T) < 0.1
+
     @pytest.mark.parametrize(("weight_type", "most"), [("int8", 0.04), ("int4", 0.1)])
     def test_integer_sums_never_overflow(self, ops, weight_type, most):
         """The largest sum is a group times itself, so try the rotated groups that strain each limit on the step."""

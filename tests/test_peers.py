@@ -90,10 +90,10 @@ def test_the_table_sets_us_against_the_tuned_peers(peers, tmp_path):
     # One peer loops on one of the twelve prompts, which then counts for nobody.
     assert row(text, "int8 plain")[1:] == ["1.1x", "12.0 tokens/s", plain, "1.20x", "1.20 to 1.20", "11", "won"]
     assert row(text, "int8 with the default")[4::3] == ["1.90x", "lost"]
-    best = row(text, "Our best int8")
+    best = row(text, "The same, against")
     assert best[3:5] == ["12.0 tokens/s: OpenVINO GenAI int8, draft S int8, num_assistant_tokens=5", "2.50x"]
     assert row(text, "Our best int4")[2] == "30.0 tokens/s"
-    assert row(text, "Prefill")[3:5] == ["100.0 tokens/s: llama.cpp Q8_0, -fa on, -lm none", "1.90x"]
+    assert row(text, "Prefill")[3:5] == ["100.0 tokens/s: llama.cpp Q8_0, -fa on, -lm none", "1.20x"]
     assert row(text, "prefill | Transformers")[2] == "1 of 3"
     assert row(text, "Lookup against plain")[4:] == ["1.58x", "1.58 to 1.58", "4", "won"]
     assert row(text, "Share of a step")[2::5] == ["12.0%", "lost"]

@@ -72,7 +72,8 @@ class Heats:
 
     def _prefill(self) -> None:
         jobs = self._one_each(self.prompts.long(3, PREFILL_TOKENS), 1)
-        self._against_peers("prefill", self._best_prefill(), jobs, figures.prefill)
+        rehearsal = {"prompts": self.prompts.tuning()[:1], "max_tokens": 2}
+        self._against_peers("prefill", self._best_prefill(), jobs, figures.prefill, rehearsal)
 
     def _throughput(self) -> None:
         """Many rows are bound by arithmetic, as a prefill is, so each engine keeps its best setting for that."""
@@ -80,7 +81,8 @@ class Heats:
         prompts, length = self.prompts.short(2 * CONCURRENCY), min(_BATCH_TOKENS, self.max_tokens)
         jobs = [{"prompts": prompts[start::2], "max_tokens": length, "exact": True} for start in range(2)]
         peers = [replace(paged(setting), concurrency=CONCURRENCY) for setting in batching]
-        self._against_peers("throughput", peers, jobs[: self.limit], figures.throughput)
+        rehearsal = {"prompts": [self.track.warm_up[-4:]] * CONCURRENCY, "max_tokens": 6}
+        self._against_peers("throughput", peers, jobs[: self.limit], figures.throughput, rehearsal)
 
     def _context(self) -> None:
         setting, wanted = ours(self.large, 8, "lookup"), min(_CONTEXT_PROMPTS, self.limit)
@@ -154,9 +156,12 @@ class Heats:
         entrants = {name: Entrant(setting) for name, setting in settings.items()}
         self.track.run(heat, entrants, self._one_each(self.prompts.benchmark, self.max_tokens))
 
-    def _against_peers(self, heat: str, peers: list[Setting], jobs: list[Work], measure: figures.Measure) -> None:
-        entrants = {"ours": Entrant(ours(self.large, 8))} | {peer.engine: Entrant(peer) for peer in peers}
-        self.track.run(heat, entrants, jobs, partial(_drop_slow_peers, measure))
+    def _against_peers(
+        self, heat: str, peers: list[Setting], jobs: list[Work], measure: figures.Measure, rehearsal: Work
+    ) -> None:
+        """No side speculates, since text that is forced past its end would flatter a drafter."""
+        entrants = {"ours": Entrant(ours(self.large, 8, "none"))} | {peer.engine: Entrant(peer) for peer in peers}
+        replace(self.track, rehearsal=rehearsal).run(heat, entrants, jobs, partial(_drop_slow_peers, measure))
 
 
 def _drop_slow_peers(measure: figures.Measure, turns: list[Record], names: list[str]) -> list[str]:

@@ -21,11 +21,12 @@ def model_names(results: Results) -> list[str]:
 def rows(results: Results) -> Iterator[Row]:
     _, medium, small = model_names(results)
     int8, plain = usable(results.of("int8")), "against the fastest peer's plain"
-    best = max("plain", "default", "lookup + small", key=lambda name: speed(int8, name))
     yield _race(f"int8 plain, {plain}", 1.1, int8, "plain", "peer plain")
     yield _race(f"int8 with the default drafter, {plain}", 2.0, int8, "default", "peer plain")
     yield _race(f"int8 with lookup + {small}, {plain}", 2.6, int8, "lookup + small", "peer plain")
-    yield _race("Our best int8, against any peer's best speculation", 2.0, int8, best, "peer speculative")
+    yield _race(
+        "The same, against any peer's best speculation at 8 bits", 2.0, int8, "lookup + small", "peer speculative"
+    )
     yield _race("Our best int4, against any peer's best at 4 bits", 1.6, usable(results.of("int4")), "ours", "peer")
     yield _divergence(results.of("quality"))
     yield _field(f"Prefill of {PREFILL_TOKENS:,} tokens", results.of("prefill"), figures.prefill)

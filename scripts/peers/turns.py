@@ -8,13 +8,13 @@ from typing import Any
 from peers.processes import Side, SideError
 from peers.prompts import Tokens
 from peers.results import Record, Results
-from peers.settings import OURS, Setting
+from peers.settings import TRANSFORMERS, Setting
 
 Work = dict[str, Any]  # the arguments of a worker's `generate`
 Judge = Callable[[list[Record], list[str]], list[str]]  # from the turns so far: who stays in
 
-_WARM_UP_TOKENS = 6
-_OUR_WARM_UP_TOKENS = 48  # the planner learns the price of a row as it goes; `outrider bench` gives it as many
+_WARM_UP_TOKENS = 48  # our planner learns the price of a row as it goes; `outrider bench` gives it as many
+_SLOW_WARM_UP_TOKENS = 6
 
 
 def everyone(turns: list[Record], names: list[str]) -> list[str]:
@@ -34,6 +34,7 @@ class Track:
     results: Results
     start: Callable[[Setting], Side]
     warm_up: Tokens
+    rehearsal: Work = field(default_factory=dict)  # changes the warm-up, for jobs of other shapes
 
     def run(
         self,
@@ -75,8 +76,10 @@ class Track:
         try:
             if (side := sides.get(repr(setting))) is None:
                 side = sides[repr(setting)] = self.start(setting)
-                length = _OUR_WARM_UP_TOKENS if setting.engine == OURS else _WARM_UP_TOKENS
-                side.call("generate", prompts=[self.warm_up], max_tokens=length, exact=True)
+                length = _SLOW_WARM_UP_TOKENS if setting.engine == TRANSFORMERS else _WARM_UP_TOKENS
+                side.call(
+                    "generate", **({"prompts": [self.warm_up], "max_tokens": length} | self.rehearsal), exact=True
+                )
             reply = side.call("generate", **job, **entrant.extra)
         except SideError as error:
             if not may_fail:

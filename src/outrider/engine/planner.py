@@ -84,7 +84,7 @@ class AdaptivePlanner:
         self._usual_tokens, self._usual_time = 1.5, 1.0
         self._tokens, self._time = 1.0, 1.0
         self._market: Market | None = None  # this step's
-        self._num_bought = 0  # likewise
+        self._num_plain_rows, self._num_bought = 1, 0  # likewise
         self._unlearned_seconds = 0.0
         self._prices: dict[tuple[int, ...], tuple[list[float], Market]] = {}  # since the last lesson
 
@@ -104,6 +104,7 @@ class AdaptivePlanner:
         if key not in self._prices:
             self._prices = {key: self._price(load, contexts, free_rows)}
         min_probs, market = self._prices[key]
+        self._num_plain_rows = load.num_rows
         self._market = Market(market.row_costs, market.tokens_per_second, market.plain_seconds)
         return Budget(min_probs, market=self._market)
 
@@ -142,7 +143,7 @@ class AdaptivePlanner:
         assert market is not None
         plain_step = market.tokens_per_second * market.plain_seconds
         self._num_bought = min(self._num_bought + num_rows, len(market.row_costs) - 1)
-        self._tokens += tokens / plain_step * self._usual_gain
+        self._tokens += tokens / self._num_plain_rows
         self._time = 1 + market.row_costs[self._num_bought] / plain_step
 
     def score(self, outcomes: Sequence[tuple[Tree, Sequence[int]]]) -> None:

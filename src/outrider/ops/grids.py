@@ -59,7 +59,7 @@ def balance_of(matrix: Tensor) -> Tensor:
     """
     sample = matrix.detach()[:: max(len(matrix) // _SAMPLED, 1)].cpu().double()
     sizes = sample.square().sum(0).sqrt()
-    return (sizes.median() / sizes).nan_to_num(1.0).clamp(1, _MOST_BALANCE).bfloat16().float()
+    return (sizes.median() / sizes).nan_to_num(1.0, posinf=1.0).clamp(1, _MOST_BALANCE).bfloat16().float()
 
 
 def head_type(weight_type: str) -> str:

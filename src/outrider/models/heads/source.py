@@ -23,6 +23,7 @@ from outrider.models.rope import RopeSpec
 from outrider.models.spec import ModelSpec
 from outrider.ops import Ops
 from outrider.ops.cpu import packed_bytes
+from outrider.ops.grids import head_type
 from outrider.protocols import Model
 
 logger = logging.getLogger("outrider")
@@ -108,7 +109,9 @@ class HeadSource:
                 total += info.shape[0] * info.shape[1] * 2 if weight_type.endswith("16") else info.num_bytes
             elif len(info.shape) == 2:
                 copies = 2 if self.kind == "dflash" and name.endswith(("k_proj.weight", "v_proj.weight")) else 1
-                total += copies * packed_bytes(info.shape[0], info.shape[1], weight_type)
+                total += copies * packed_bytes(
+                    info.shape[0], info.shape[1], head_type(weight_type) if name == LM_HEAD else weight_type
+                )
         return total
 
     def load(self, ops: Ops, target: Model, weight_type: str) -> StepHead | BlockHead:

@@ -121,7 +121,7 @@ class HostedBlueprint:
     def weight_bytes(self, weight_type: str) -> int:
         # Under quantisation, an embedding table keeps the checkpoint's type.
         table_bytes = 2 if "16" in (weight_type if "float" in weight_type else str(self.spec.dtype)) else 4
-        total = self._sketch_ops.packed_bytes(weight_type)
+        total = self._sketch_ops.packed_bytes(weight_type, self.layout.vocab_size)
         for weight in self.sketch.parameters():
             if not isinstance(weight, StandIn) or weight.dense is not None:
                 total += 4 * weight.numel()

@@ -10,6 +10,7 @@ from torch.nn import functional
 from outrider.models.hosted.behaviour import gives, sample
 from outrider.models.hosted.context import Context
 from outrider.ops import Weights
+from outrider.ops.grids import down_type
 
 
 def matrix_names(module: nn.Module) -> tuple[str, str] | None:
@@ -30,12 +31,13 @@ class Experts:
         gate, up = trial.chunk(2, dim=-1)
         self._fused = module.has_gate and gives(lambda: self._activate(trial), functional.silu(gate) * up)
 
-        def pack(name: str, index: int, matrix: Tensor, parts: int) -> Weights:
+        def pack(name: str, index: int, matrix: Tensor, parts: int, weight_type: str) -> Weights:
             biases = getattr(module, f"{name}_bias")[index].detach().chunk(parts) if module.has_bias else ()
             return context.ops.pack(matrix.chunk(parts), weight_type, biases, gated=parts == 2)
 
-        self._ups = [pack(names[0], index, matrix, 1 + self._fused) for index, matrix in enumerate(ups)]
-        self._downs = [pack(names[1], index, matrix, 1) for index, matrix in enumerate(downs)]
+        self._ups = [pack(names[0], index, matrix, 1 + self._fused, weight_type) for index, matrix in enumerate(ups)]
+        types = [down_type(weight_type, matrix.chunk(2)) if self._fused else weight_type for matrix in ups]
+        self._downs = [pack(names[1], index, matrix, 1, types[index]) for index, matrix in enumerate(downs)]
         self.num_experts = len(self._ups)
         self.num_bytes = sum(weights.data.nbytes for weights in (*self._ups, *self._downs))
 
@@ -72,5 +74,5 @@ class Experts:
         ours = self._run(
             x, chosen, shares.float(), lambda rows, weights: ops.linear(rows.to(ops.device), weights).cpu()
         )
-        tolerance = 0.4 if self._downs[0].weight_type == "int4" else 0.1
+        tolerance = 0.4 if self._ups[0].weight_type == "int4" else 0.1
         return gives(lambda: module.forward(x, chosen, shares).float(), ours, tolerance)

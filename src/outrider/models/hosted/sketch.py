@@ -14,6 +14,7 @@ from torch.nn.functional import silu
 
 from outrider.ops import Norm, Ops, Weights
 from outrider.ops.cpu import packed_bytes
+from outrider.ops.grids import head_type
 
 _LARGEST_FILLED = 1 << 16  # elements; a larger matrix is a view of a short random vector
 _NUM_MAPS = 8  # for each shape
@@ -51,8 +52,9 @@ class SketchOps:
             return silu(gate) * up
         return y
 
-    def packed_bytes(self, weight_type: str) -> int:
-        return sum(packed_bytes(*shape, weight_type) for shape in self._shapes)
+    def packed_bytes(self, weight_type: str, vocab_size: int) -> int:
+        types = {vocab_size: head_type(weight_type)}
+        return sum(packed_bytes(*shape, types.get(shape[0], weight_type)) for shape in self._shapes)
 
 
 def fill(model: Any) -> None:
