@@ -248,7 +248,7 @@ def test_too_little_memory_is_found_before_the_weights(tmp_path, no_weights, mon
         plain(folder, quantization="int8", max_model_len=131072)
     assert 10_000 < Runner(EngineOptions(folder, drafter="none", quantization="int8")).max_model_len < 30_000
     monkeypatch.setattr(budget, "available_memory", lambda: 4 * 10**9)
-    with pytest.raises(ValueError, match=r"4\.0 GB is available; free some memory.* smaller model"):
+    with pytest.raises(ValueError, match=r"4\.0 GB is available; use quantization 'int4', free.* smaller model"):
         plain(folder, quantization="int8")
 
 

@@ -40,6 +40,7 @@ _Prior = Callable[[], Future[Any]]  # starts indexing at its first call
 _log = logging.getLogger("outrider")
 
 _MATCHING = ("lookup", "ngram", "suffix")
+_DRAFT_MODEL_TYPE = "int8"
 _MUCH_SMALLER = 4  # times
 
 
@@ -84,7 +85,7 @@ class DrafterPlan:
             if not isinstance(source, ModelSource):
                 total += source.weight_bytes(self._weight_type)
             elif not source.is_target:
-                total += source.blueprint.weight_bytes("int8")  # the larger of its types
+                total += source.blueprint.weight_bytes(_DRAFT_MODEL_TYPE)  # or less, in int4
         return total
 
     @property
@@ -149,7 +150,7 @@ class DrafterPlan:
     def _type_of(self, source: ModelSource, ops: Ops) -> str:
         """A much smaller model errs far more than int4 does, which then only shortens its passes. No GPU was timed."""
         is_small = _MUCH_SMALLER * source.spec.num_parameters <= self._target_size
-        return "int4" if is_small and ops.device.type == "cpu" else "int8"
+        return "int4" if is_small and ops.device.type == "cpu" else _DRAFT_MODEL_TYPE
 
     def _matching(self, name: str, ops: Ops, prior: _Prior) -> MatchingDrafter:
         speculation = self.speculation
@@ -163,7 +164,7 @@ class DrafterPlan:
         if not isinstance(source, ModelSource):
             return source.cache_shape(self._kv_dtype)
         exact = source.is_target and self._kv_dtype == torch.float32
-        return source.blueprint.cache_shape("float32" if exact else "int8")
+        return source.blueprint.cache_shape("float32" if exact else _DRAFT_MODEL_TYPE)
 
 
 def _take_prior(speculation: Speculation) -> tuple[Speculation, OwnPrior | None]:
