@@ -75,6 +75,15 @@ def test_drafting_resumes_when_it_pays_again():
     assert gain > 2.5 and rate > 0.7
 
 
+def test_rows_are_bought_again_soon_after_a_busy_spell():
+    gains = []
+    for steps in range(30, 40):
+        planner = AdaptivePlanner()
+        simulate(planner, lambda rows: 0.005 + 0.007 * rows, 0.4, steps=steps, draft_seconds=0.0005)
+        gains.append(simulate(planner, lambda rows: machine(12)(rows) / 4, 0.4, steps=300, draft_seconds=0.0005)[0])
+    assert min(gains) > 1.3
+
+
 def test_a_batch_that_is_bound_by_arithmetic_is_not_slowed():
     gain, _ = simulate(AdaptivePlanner(), machine(6), 0.5, requests=32, draft_seconds=0.003)
     assert gain > 0.97

@@ -19,10 +19,14 @@ _CHECKING_SHARE = 0.003  # of the time may go on plain steps, which are the yard
 _RECENT = 0.05
 _FIRST_CHECK = 5  # steps
 _MAX_CREDIT = 4  # steps' worth of time
-# After a pass has emptied the caches, learning and pricing take 0.4 ms. So once this many steps are known, short steps
-# share one lesson and one set of prices.
-_KNOWN_STEPS = 64
+# After a pass has emptied the caches, learning and pricing take 0.4 ms. So a size that has just taught the cost
+# model does not teach it again, and the prices stand until some step does.
 _LESSON_SECONDS = 0.05
+# If a busy spell has made rows look dear, none is bought to correct that. So now and then a few go on sale.
+_SALE_PRICE = 0.25
+_LEAST_SALE_STEPS, _MOST_SALE_STEPS = 12.0, 150.0  # between sales, which grow rarer while they change nothing
+_FEW_ROWS = 4
+_RECORDED_ROWS = 8  # up to this size, a first pass is no guide: it also records itself, which costs as much as its rows
 
 
 class Planner(Protocol):
@@ -85,8 +89,11 @@ class AdaptivePlanner:
         self._tokens, self._time = 1.0, 1.0
         self._market: Market | None = None  # this step's
         self._num_plain_rows, self._num_bought = 1, 0  # likewise
-        self._unlearned_seconds = 0.0
-        self._prices: dict[tuple[int, ...], tuple[list[float], Market]] = {}  # since the last lesson
+        self._num_steps, self._clock = 0, 0.0  # and their seconds
+        self._taught_at: dict[int, float] = {}  # by rows
+        self._small_steps, self._sale_steps = 0, _LEAST_SALE_STEPS
+        self._discount = 1.0  # of this step's prices; the credit is charged in full
+        self._prices: dict[tuple[float, ...], tuple[list[float], Market]] = {}  # since the last lesson
 
     @property
     def _usual_gain(self) -> float:
@@ -100,7 +107,11 @@ class AdaptivePlanner:
         if self._credit < 0 or self._checking_credit > max(self._usual_gain - 1, 0.05):
             self._checking_credit = 0.0
             return None
-        key = load.num_rows, len(contexts), free_rows, load.context >> 8
+        self._discount = 1.0
+        if self._small_steps >= self._sale_steps:
+            self._discount, self._small_steps, free_rows = _SALE_PRICE, 0, min(free_rows, _FEW_ROWS - 1)
+            self._sale_steps = min(1.25 * self._sale_steps, _MOST_SALE_STEPS)
+        key = load.num_rows, len(contexts), free_rows, load.context >> 8, self._discount
         if key not in self._prices:
             self._prices = {key: self._price(load, contexts, free_rows)}
         min_probs, market = self._prices[key]
@@ -111,7 +122,7 @@ class AdaptivePlanner:
     def _price(self, load: Load, contexts: Sequence[int], free_rows: int) -> tuple[list[float], Market]:
         seconds = self._cost.seconds(load, min(free_rows, _MAX_NODES * len(contexts)), sum(contexts) / len(contexts))
         rate = self._usual_gain * load.num_rows / seconds[0]  # a prompt's row counts as a token
-        costs = (seconds - seconds[0]) * rate
+        costs = (seconds - seconds[0]) * (rate * self._discount)
         # A dear row may lead to cheaper ones. And the drafter's claims may be too modest, so it is asked for more.
         cheapest = np.minimum.accumulate(np.diff(costs)[::-1])[::-1]
         min_probs = np.minimum(np.maximum(0.7 * cheapest, _LEAST_PROB), 0.7)
@@ -144,7 +155,7 @@ class AdaptivePlanner:
         plain_step = market.tokens_per_second * market.plain_seconds
         self._num_bought = min(self._num_bought + num_rows, len(market.row_costs) - 1)
         self._tokens += tokens / self._num_plain_rows
-        self._time = 1 + market.row_costs[self._num_bought] / plain_step
+        self._time = 1 + market.row_costs[self._num_bought] / self._discount / plain_step
 
     def score(self, outcomes: Sequence[tuple[Tree, Sequence[int]]]) -> None:
         self._calibration.observe(outcomes)
@@ -160,14 +171,19 @@ class AdaptivePlanner:
             self._learn(load, seconds)
             self._usual_tokens += _RECENT * (self._tokens - self._usual_tokens)
             self._usual_time += _RECENT * (self._time * (1 + min(draft_seconds / seconds, 1)) - self._usual_time)
-            self._checking_credit += math.inf if self._cost.num_observations == _FIRST_CHECK else _CHECKING_SHARE
+            self._checking_credit += math.inf if self._num_steps == _FIRST_CHECK else _CHECKING_SHARE
         self._tokens, self._time, self._market = 1.0, 1.0, None
 
     def _learn(self, load: Load, seconds: float) -> None:
-        # Whether a step is a lesson must not depend on its own time, or slow steps would be favoured.
-        is_check = self._market is None and self._credit >= 0 and self._usual_gain > 1
-        if is_check or self._unlearned_seconds >= _LESSON_SECONDS or self._cost.num_observations < _KNOWN_STEPS:
-            self._cost.observe(load, seconds)
-            self._unlearned_seconds = 0.0
+        self._small_steps += 1
+        if load.num_rows >= _FEW_ROWS and self._discount == 1:
+            self._small_steps, self._sale_steps = 0, _LEAST_SALE_STEPS
+        if load.num_rows not in self._taught_at and 1 < load.num_rows <= _RECORDED_ROWS:
+            self._taught_at[load.num_rows] = -math.inf
             self._prices.clear()
-        self._unlearned_seconds += seconds
+        elif self._clock - self._taught_at.get(load.num_rows, -math.inf) >= _LESSON_SECONDS:
+            self._cost.observe(load, seconds)
+            self._taught_at[load.num_rows] = self._clock
+            self._prices.clear()
+        self._clock += seconds
+        self._num_steps += 1
