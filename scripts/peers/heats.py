@@ -133,7 +133,9 @@ class Heats:
     def _winners(self, contest: str) -> Winners:
         """The plain options concern attention and activations, so those found at 8 bits serve at 4."""
         plain = self._tuner.plain(*(("medium", self.medium_model) if contest == "medium" else ("int8", self.large)))
-        return self._tuner.winners(contest, at_four_bits(plain) if contest == "int4" else plain, self.small)
+        # Three prompts cannot part the peers at 8 bits, and four rows of the table depend on the choice.
+        play_off = [*self.prompts.long(2, 400), *self.prompts.short(6)[2:]] if contest == "int8" else []
+        return self._tuner.winners(contest, at_four_bits(plain) if contest == "int4" else plain, self.small, play_off)
 
     def _best_prefill(self) -> list[Setting]:
         return self._tuner.prefill("int8", self.large)

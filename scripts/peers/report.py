@@ -56,10 +56,10 @@ def _same_text(turns: list[Record], name: str) -> str:
 def _finalists(results: Results) -> Iterator[Row]:
     """Speeds in different races come from different prompts. Those of a final were taken side by side."""
     for heat in dict.fromkeys(turn["heat"] for turn in results.records if turn["heat"].startswith("tune/")):
-        if heat.endswith("/final"):
+        if heat.endswith(("/final", "/play-off")):
             continue
         contest, turns = heat.split("/")[1], results.of(heat)
-        final = results.of(f"tune/{contest}/final")
+        final = results.of(f"tune/{contest}/play-off") or results.of(f"tune/{contest}/final")
         winner = figures.ranking(final)[:1]
         for best in figures.ranking(turns)[:1]:
             both = figures.shared(final, best, *winner) if winner else []

@@ -9,7 +9,7 @@ from peers.results import Record
 from peers.settings import TRANSFORMERS, Setting, draft_settings, lookup_settings, plain_settings
 from peers.turns import Entrant, Judge, Track, Work, everyone
 
-_HEAT_TOKENS, _FINAL_TOKENS, _FEW_TOKENS = 32, 48, 8
+_HEAT_TOKENS, _FINAL_TOKENS, _PLAY_OFF_TOKENS, _FEW_TOKENS = 32, 48, 64, 8
 # As shares of the leader's speed:
 _CLOSE = 0.9  # a plain runner-up gets a second prompt
 _IN_REACH = 0.7  # a finalist goes on
@@ -44,8 +44,11 @@ class Tuner:
         races = [self._plain_race(contest, engine, model) for engine in self.engines]
         return [entrants[name] for entrants, turns in races for name in figures.ranking(turns[:1], figures.prefill)[:1]]
 
-    def winners(self, contest: str, plain: list[Setting], small: str) -> Winners:
-        """The plain settings are the bases of speculative ones, and the best of each kind meet in a final."""
+    def winners(self, contest: str, plain: list[Setting], small: str, play_off: list[Tokens]) -> Winners:
+        """The plain settings are the bases of speculative ones, and the best of each kind meet in a final.
+
+        Those that are still in reach after it go on to the prompts of the `play_off`, which then decide.
+        """
         passage, short, other = self.prompts
         speculative = []
         for base in plain:
@@ -61,6 +64,8 @@ class Tuner:
 
         jobs = self._jobs([passage, other, short], _FINAL_TOKENS)
         ranked = self._rank(f"tune/{contest}/final", plain + speculative, jobs, judge)
+        if play_off:
+            ranked = self._rank(f"tune/{contest}/play-off", ranked, self._jobs(play_off, _PLAY_OFF_TOKENS))
         firsts = [next((setting for setting in ranked if setting in one), None) for one in (plain, speculative)]
         if firsts[0] is None or firsts[1] is None:
             raise ValueError(
