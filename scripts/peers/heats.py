@@ -97,7 +97,7 @@ class Heats:
         self.track.run("overhead", entrants, self._one_each(self.prompts.benchmark[:12], self.max_tokens))
 
     def _scaling(self) -> None:
-        """Peak memory needs a process for each run."""
+        """Peak memory needs a process for each run. Answers are forced to their length, and would flatter a drafter."""
         many = sorted(self.prompts.short(_SCALING_PROMPTS, spare=False), key=len)
         for number in range(min(2, self.limit)):
             sizes = {
@@ -110,7 +110,8 @@ class Heats:
             for kind, batches in sizes.items():
                 for size, prompts in batches.items():
                     job = {"prompts": prompts, "max_tokens": min(_BATCH_TOKENS, self.max_tokens), "exact": True}
-                    self.track.run(f"scaling/{kind}/{size}/{number}", {"ours": Entrant(ours(self.small, 8))}, [job])
+                    entrants = {"ours": Entrant(ours(self.small, 8, "none"))}
+                    self.track.run(f"scaling/{kind}/{size}/{number}", entrants, [job])
 
     def _quality(self) -> None:
         results = self.track.results
