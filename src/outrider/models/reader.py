@@ -57,10 +57,9 @@ class WeightReader:
         return Norm(gain, float(self._spec.norm_eps))
 
     def linear(self, *names: str, gated: bool = False, weight_type: str | None = None) -> Weights:
-        load = self._load_own
-        biases = [load(f"{name}.bias") for name in names if f"{name}.bias" in self._checkpoint.tensors]
+        biases = [self._load_own(f"{name}.bias") for name in names if f"{name}.bias" in self._checkpoint.tensors]
         weight_type = weight_type or (head_type(self._weight_type) if names[0].endswith(_HEADS) else self._weight_type)
-        weights = self._ops.pack([load(f"{name}.weight") for name in names], weight_type, biases, gated)
+        weights = self._ops.pack([self._load_own(f"{name}.weight") for name in names], weight_type, biases, gated)
         self.num_packed_bytes += weights.data.nbytes
         return weights if self._cut.size == 1 else self._as_part(names[0], weights)
 
