@@ -12,14 +12,15 @@ namespace {
 
 constexpr int kPageVectors = kPageSize / kLanes;
 constexpr Int kPagesAhead = 4;
+constexpr int kExpVectors = 4;
 
-// Up to kTileRows queries of one sequence that share a KV head.
-template <class T>
+// Up to kTileRows queries of one sequence that share a KV head. `Cold` says that the head's pages are not yet in
+// the processor's caches.
+template <class T, bool Cold>
 class AttentionTile {
   public:
-    // `cold` says that the head's pages are not yet in the processor's caches.
-    AttentionTile(const AttendArgs& args, Int sequence, Int kv_head, Int first_query, Int size, bool cold)
-        : args_(args), head_(args.cache, kv_head), size_(size), cold_(cold) {
+    AttentionTile(const AttendArgs& args, Int sequence, Int kv_head, Int first_query, Int size)
+        : args_(args), head_(args.cache, kv_head), size_(size) {
         const Int first_row = args.row_starts[sequence], group = args.num_heads / args.cache.num_kv_heads;
         pages_ = args.pages + args.page_starts[sequence];
         const Int first_node = args.node_starts[sequence], num_nodes = args.node_starts[sequence + 1] - first_node;
@@ -67,7 +68,8 @@ class AttentionTile {
             weigh_range<1>(j, shared, query.in_place, own);
             for (Int position = max(query.in_place, query.begin); position < query.end; ++position) {
                 const T* values = value(path(j)[position - committed_]);
-                weigh<1>(scores_ + j * stride_ + position, values, values, 1, own);
+                const Span span = {values, values, 1};
+                weigh<1>(scores_ + j * stride_ + position, &span, 1, own);
             }
             for (Int i = 0; i < vectors; ++i)
                 store_some(query.out + i * kLanes, args_.cache.head_dim - i * kLanes, own[i] / query.total);
@@ -81,6 +83,11 @@ class AttentionTile {
         Int row, begin, end;  // it sees the positions begin..end-1, on the path to this node
         Int in_place;         // positions before this one lie at their own offset
         float sink, total;
+    };
+
+    struct Span {  // values within one page
+        const T *values, *ahead;
+        Int count;
     };
 
     const T* value(Int offset) const {
@@ -103,7 +110,6 @@ class AttentionTile {
     void score() {
         const Int head_dim = args_.cache.head_dim;
         const float scale = args_.scale;
-        const bool cold = cold_;
         float scaled[Rows][kMaxHeadDim];
         for (int j = 0; j < Rows; ++j) {
             for (Int i = 0; i < head_dim; ++i) scaled[j][i] = queries_[j].vector[i] * scale;
@@ -119,12 +125,12 @@ class AttentionTile {
                 ahead[col] = ahead_of(vector / kPageVectors, false) + vector % kPageVectors * kLanes * head_.width;
             }
             F acc[Rows][kTileCols] = {};
-            OUTRIDER_NO_UNROLL
+            OUTRIDER_UNROLL_TWICE
             for (Int i = 0; i < head_dim; ++i) {
                 F k[kTileCols];
                 OUTRIDER_UNROLL
                 for (int col = 0; col < kTileCols; ++col) k[col] = load(keys[col] + i * kPageSize);
-                if (cold && i * kLanes * sizeof(T) % 64 == 0) {
+                if (Cold && i * kLanes * sizeof(T) % 64 == 0) {
                     OUTRIDER_UNROLL
                     for (int col = 0; col < kTileCols; ++col) prefetch(ahead[col] + i * kLanes);
                 }
@@ -169,37 +175,51 @@ class AttentionTile {
         F largest = splat(query.sink), total = {};
         for (Int i = first; i < last; i += kLanes) largest = max(largest, load(scores + i));
         const float shift = max_lanes(largest);
-        for (Int i = first; i < last; i += kLanes) {
-            const F weights = exp(load(scores + i) - shift);
-            store(scores + i, weights);
-            total += weights;
-        }
+        const auto exponentiate = [&](auto count, float* at) {
+            constexpr int kCount = decltype(count)::value;
+            F weights[kCount];
+            OUTRIDER_UNROLL
+            for (int v = 0; v < kCount; ++v) weights[v] = load(at + v * kLanes) - shift;
+            exp_each(weights);
+            OUTRIDER_UNROLL
+            for (int v = 0; v < kCount; ++v) {
+                store(at + v * kLanes, weights[v]);
+                total += weights[v];
+            }
+        };
+        Int i = first;
+        for (; i + kExpVectors * kLanes <= last; i += kExpVectors * kLanes)
+            exponentiate(Constant<kExpVectors>{}, scores + i);
+        for (; i < last; i += kLanes) exponentiate(Constant<1>{}, scores + i);
         query.total = sum_lanes(total) + (args_.sinks ? exp(splat(query.sink - shift))[0] : 0);
     }
 
+    // Sums stay in registers for as many pages as are being prefetched meanwhile.
     template <int Rows>
     void weigh_range(Int j, Int from, Int to, F* sums) const {
         while (from < to) {
-            const Int count = min(to - from, kPageSize - from % kPageSize);
-            const T* values = value(from);
-            weigh<Rows>(scores_ + j * stride_ + from, values, cold_ ? ahead_of(from / kPageSize, true) : values, count,
-                        sums);
-            from += count;
+            const float* weights = scores_ + j * stride_ + from;
+            Span spans[kPagesAhead];
+            Int num_spans = 0;
+            for (; from < to && num_spans < kPagesAhead; from += spans[num_spans++].count) {
+                spans[num_spans] = {value(from), Cold ? ahead_of(from / kPageSize, true) : nullptr,
+                                    min(to - from, kPageSize - from % kPageSize)};
+            }
+            weigh<Rows>(weights, spans, num_spans, sums);
         }
     }
 
     template <int Rows>
-    OUTRIDER_INLINE void weigh(const float* weights, const T* values, const T* ahead, Int count, F* sums) const {
+    OUTRIDER_INLINE void weigh(const float* weights, const Span* spans, Int num_spans, F* sums) const {
         const Int vectors = head_.width / kLanes;
         Int i = 0;
         for (; i + kTileCols <= vectors; i += kTileCols)
-            weigh_columns<Rows, kTileCols>(weights, values + i * kLanes, ahead + i * kLanes, count, sums + i);
-        for (; i < vectors; ++i)
-            weigh_columns<Rows, 1>(weights, values + i * kLanes, ahead + i * kLanes, count, sums + i);
+            weigh_columns<Rows, kTileCols>(weights, spans, num_spans, i * kLanes, sums + i);
+        for (; i < vectors; ++i) weigh_columns<Rows, 1>(weights, spans, num_spans, i * kLanes, sums + i);
     }
 
     template <int Rows, int Cols>
-    OUTRIDER_INLINE void weigh_columns(const float* weights, const T* values, const T* ahead, Int count,
+    OUTRIDER_INLINE void weigh_columns(const float* weights, const Span* spans, Int num_spans, Int column,
                                        F* sums) const {
         const Int width = head_.width, vectors = width / kLanes, stride = stride_;
         F acc[Rows][Cols];
@@ -208,18 +228,25 @@ class AttentionTile {
             OUTRIDER_UNROLL
             for (int col = 0; col < Cols; ++col) acc[j][col] = sums[j * vectors + col];
         }
-        OUTRIDER_NO_UNROLL
-        for (Int i = 0; i < count; ++i, values += width, ahead += width) {
-            OUTRIDER_UNROLL
-            for (unsigned line = 0; line < Cols * kLanes; line += 64 / sizeof(T)) prefetch(ahead + line);
-            F v[Cols];
-            OUTRIDER_UNROLL
-            for (int col = 0; col < Cols; ++col) v[col] = load(values + col * kLanes);
-            OUTRIDER_UNROLL
-            for (int j = 0; j < Rows; ++j) {
+        for (const Span* span = spans; span < spans + num_spans; ++span) {
+            const T* values = span->values + column;
+            const Int ahead = Cold ? span->ahead - span->values : 0;
+            OUTRIDER_UNROLL_TWICE
+            for (const float* end = weights + span->count; weights < end; ++weights, values += width) {
+                if constexpr (Cold) {
+                    OUTRIDER_UNROLL
+                    for (unsigned line = 0; line < Cols * kLanes; line += 64 / sizeof(T))
+                        prefetch(values + ahead + line);
+                }
+                F v[Cols];
                 OUTRIDER_UNROLL
-                for (int col = 0; col < Cols; ++col)
-                    acc[j][col] = fma(v[col], splat(weights[j * stride + i]), acc[j][col]);
+                for (int col = 0; col < Cols; ++col) v[col] = load(values + col * kLanes);
+                OUTRIDER_UNROLL
+                for (int j = 0; j < Rows; ++j) {
+                    OUTRIDER_UNROLL
+                    for (int col = 0; col < Cols; ++col)
+                        acc[j][col] = fma(v[col], splat(weights[j * stride]), acc[j][col]);
+                }
             }
         }
         OUTRIDER_UNROLL
@@ -232,7 +259,6 @@ class AttentionTile {
     const AttendArgs& args_;
     const CacheHead<T> head_;
     const Int size_;
-    const bool cold_;
     const std::int32_t *pages_, *positions_, *parents_;
     Int committed_, num_rows_, begin_ = 0, end_page_, stride_;
     float* scores_;
@@ -261,7 +287,11 @@ void attend_as(const AttendArgs& args) {
             const Int num_tiles = tiles_of(s), num_queries = (args.row_starts[s + 1] - args.row_starts[s]) * group;
             for (Int tile = part * tiles_per_item; tile < min(num_tiles, (part + 1) * tiles_per_item); ++tile) {
                 const Int first = num_queries * tile / num_tiles, size = num_queries * (tile + 1) / num_tiles - first;
-                AttentionTile<T>(args, s, kv_head, first, size, warm != s * num_kv_heads + kv_head).run();
+                if (warm == s * num_kv_heads + kv_head) {
+                    AttentionTile<T, false>(args, s, kv_head, first, size).run();
+                } else {
+                    AttentionTile<T, true>(args, s, kv_head, first, size).run();
+                }
                 warm = s * num_kv_heads + kv_head;
             }
         });

@@ -9,6 +9,7 @@
 
 #define OUTRIDER_INLINE inline __attribute__((always_inline))
 #define OUTRIDER_UNROLL _Pragma("GCC unroll 32")
+#define OUTRIDER_UNROLL_TWICE _Pragma("GCC unroll 2")
 #define OUTRIDER_NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace outrider {
@@ -110,21 +111,32 @@ OUTRIDER_INLINE float max_lanes(F x) {
     return fold(x, [](F a, F b) { return max(a, b); })[0];
 }
 
-// Exactly zero below -64, and for NaN, so that no subnormal number reaches a later product and stalls it.
+// For arguments up to 80. Exactly zero below -64, and for NaN, so that no subnormal number reaches a later product and
+// stalls it. One exponential is a long chain of dependent steps, so several take their steps in turn.
+template <int N>
+OUTRIDER_INLINE void exp_each(F (&x)[N]) {
+    F rounded[N], rest[N], series[N];
+    OUTRIDER_UNROLL
+    for (int i = 0; i < N; ++i) {
+        rounded[i] = fma(x[i], splat(1.44269504f), splat(0x1.8p23f));  // its low bits are the power of two
+        const F power = rounded[i] - 0x1.8p23f;
+        rest[i] = fma(power, splat(2.12194440e-4f), fma(power, splat(-0.693359375f), x[i]));  // ln 2 in two parts
+        series[i] = splat(1.f / 5040);
+    }
+    constexpr float kTerms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
+    OUTRIDER_UNROLL
+    for (int term = 0; term < 7; ++term) {
+        OUTRIDER_UNROLL
+        for (int i = 0; i < N; ++i) series[i] = fma(series[i], rest[i], splat(kTerms[term]));
+    }
+    OUTRIDER_UNROLL
+    for (int i = 0; i < N; ++i) x[i] = x[i] >= -64.f ? (F)((U)series[i] + ((U)rounded[i] << 23)) : F{};
+}
+
 OUTRIDER_INLINE F exp(F x) {
-    const F clamped = min(max(splat(-64.f), x), splat(80.f));
-    const I power = round_to_int(clamped * 1.44269504f);
-    const F n = to_float(power);
-    const F r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), clamped));  // ln 2 in two parts
-    F series = splat(1.f / 5040);
-    series = fma(series, r, splat(1.f / 720));
-    series = fma(series, r, splat(1.f / 120));
-    series = fma(series, r, splat(1.f / 24));
-    series = fma(series, r, splat(1.f / 6));
-    series = fma(series, r, splat(0.5f));
-    series = fma(series, r, splat(1.f));
-    series = fma(series, r, splat(1.f));
-    return x >= -64.f ? (F)((U)series + ((U)power << 23)) : F{};
+    F one[] = {min(x, splat(80.f))};
+    exp_each(one);
+    return one[0];
 }
 
 // What RMS normalisation multiplies a row by.
