@@ -10,6 +10,7 @@ from outrider.batch import Tree
 from outrider.config import Shape
 from outrider.engine.calibration import Calibration
 from outrider.engine.cost import CostModel, Load
+from outrider.engine.lessons import SALE_PRICE, SALE_ROWS, Lessons, Sales
 from outrider.protocols import Budget, Market
 
 _MAX_NODES = 63  # for each request
@@ -19,14 +20,6 @@ _CHECKING_SHARE = 0.003  # of the time may go on plain steps, which are the yard
 _RECENT = 0.05
 _FIRST_CHECK = 5  # steps
 _MAX_CREDIT = 4  # steps' worth of time
-# After a pass has emptied the caches, learning and pricing take 0.4 ms. So a size that has just taught the cost
-# model does not teach it again, and the prices stand until some step does.
-_LESSON_SECONDS = 0.05
-# If a busy spell has made rows look dear, none is bought to correct that. So now and then a few go on sale.
-_SALE_PRICE = 0.25
-_LEAST_SALE_STEPS, _MOST_SALE_STEPS = 12.0, 150.0  # between sales, which grow rarer while they change nothing
-_FEW_ROWS = 4
-_RECORDED_ROWS = 8  # up to this size, a first pass is no guide: it also records itself, which costs as much as its rows
 
 
 class Planner(Protocol):
@@ -89,9 +82,8 @@ class AdaptivePlanner:
         self._tokens, self._time = 1.0, 1.0
         self._market: Market | None = None  # this step's
         self._num_plain_rows, self._num_bought = 1, 0  # likewise
-        self._num_steps, self._clock = 0, 0.0  # and their seconds
-        self._taught_at: dict[int, float] = {}  # by rows
-        self._small_steps, self._sale_steps = 0, _LEAST_SALE_STEPS
+        self._num_steps = 0
+        self._lessons, self._sales = Lessons(self._cost), Sales()
         self._discount = 1.0  # of this step's prices; the credit is charged in full
         self._prices: dict[tuple[float, ...], tuple[list[float], Market]] = {}  # since the last lesson
 
@@ -108,9 +100,8 @@ class AdaptivePlanner:
             self._checking_credit = 0.0
             return None
         self._discount = 1.0
-        if self._small_steps >= self._sale_steps:
-            self._discount, self._small_steps, free_rows = _SALE_PRICE, 0, min(free_rows, _FEW_ROWS - 1)
-            self._sale_steps = min(1.25 * self._sale_steps, _MOST_SALE_STEPS)
+        if self._sales.open_if_due():
+            self._discount, free_rows = SALE_PRICE, min(free_rows, SALE_ROWS)
         key = load.num_rows, len(contexts), free_rows, load.context >> 8, self._discount
         if key not in self._prices:
             self._prices = {key: self._price(load, contexts, free_rows)}
@@ -168,22 +159,11 @@ class AdaptivePlanner:
             self._usual_draft_share += 0.3 * (share - self._usual_draft_share)
         self._credit = min(self._credit + _PROBING_SHARE + self._tokens / self._time - 1 - share, _MAX_CREDIT)
         if load is not None:
-            self._learn(load, seconds)
+            self._num_steps += 1
+            self._sales.note(load.num_rows, at_full_price=self._discount == 1)
+            if self._lessons.offer(load, seconds):
+                self._prices.clear()
             self._usual_tokens += _RECENT * (self._tokens - self._usual_tokens)
             self._usual_time += _RECENT * (self._time * (1 + min(draft_seconds / seconds, 1)) - self._usual_time)
             self._checking_credit += math.inf if self._num_steps == _FIRST_CHECK else _CHECKING_SHARE
         self._tokens, self._time, self._market = 1.0, 1.0, None
-
-    def _learn(self, load: Load, seconds: float) -> None:
-        self._small_steps += 1
-        if load.num_rows >= _FEW_ROWS and self._discount == 1:
-            self._small_steps, self._sale_steps = 0, _LEAST_SALE_STEPS
-        if load.num_rows not in self._taught_at and 1 < load.num_rows <= _RECORDED_ROWS:
-            self._taught_at[load.num_rows] = -math.inf
-            self._prices.clear()
-        elif self._clock - self._taught_at.get(load.num_rows, -math.inf) >= _LESSON_SECONDS:
-            self._cost.observe(load, seconds)
-            self._taught_at[load.num_rows] = self._clock
-            self._prices.clear()
-        self._clock += seconds
-        self._num_steps += 1
