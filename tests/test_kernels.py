@@ -192,11 +192,12 @@ class TestLinear:
         layer.parts[0] *= scale
         assert 0.05 < relative_error(layer.on(ops, "int4")(), layer.x @ layer.parts[0].T) < 0.1
 
-    def test_int4_keeps_small_columns_whose_inputs_are_large(self, ops):
+    @pytest.mark.parametrize(("weight_type", "most"), [("int8", 0.018), ("int4", 0.1)])
+    def test_keeps_small_columns_whose_inputs_are_large(self, ops, weight_type, most):
         layer = Layer(32, 256, [256])
         layer.x[:, 5::32] *= 8
         layer.parts[0][:, 5::32] /= 8
-        assert relative_error(layer.on(ops, "int4")(), layer.x @ layer.parts[0].T) < 0.1  # 0.16 without the balance
+        assert relative_error(layer.on(ops, weight_type)(), layer.x @ layer.parts[0].T) < most
 
     def test_int4_does_not_enlarge_a_column_that_the_last_part_lacks(self, ops):
         layer = Layer(32, 256, [256, 64])
@@ -217,7 +218,7 @@ class TestLinear:
         rotated = torch.stack(groups + [-group for group in groups])
         x = rotated @ torch.tensor(hadamard(64), dtype=torch.float32) / 64
         lengths = x.norm(dim=1)
-        weights = ops.pack([x, torch.ones(1, 64)], weight_type)  # the last part leaves int4 nothing to balance
+        weights = ops.pack([x, torch.ones(1, 64)], weight_type)  # the last part leaves nothing to balance
         error = ops.linear(x, weights)[:, :-1] - x @ x.T
         assert (error.abs() / lengths.outer(lengths)).max() < most
 

@@ -71,6 +71,14 @@ def setups(tmp_path_factory):
         assert not any(psutil.pid_exists(worker.pid) for worker in workers)
 
 
+def evenly_rounded(folder):
+    """In int8, ranks round as one process does only if each has whole groups of inputs, and no column is enlarged."""
+    tensors = load_file(folder / "model.safetensors")
+    even = {name: x.sign() * x.std() if x.ndim == 2 else x.clone() for name, x in tensors.items()}
+    save_file(even, folder / "model.safetensors")
+    return folder
+
+
 def _start(root, layout):
     family, config = MODELS[layout]
     folder = make_model(root / "model", family, num_hidden_layers=DEPTH, vocab_size=VOCAB, **config)
@@ -84,8 +92,7 @@ def _start(root, layout):
         "eagle": make_head(root / "eagle", "eagle", folder),
         "dflash": make_head(root / "dflash", "dflash", folder),
         "odd": make_head(root / "odd", "eagle", folder, num_attention_heads=3, num_key_value_heads=3),
-        # Its weights are int8, whose rounding is one process's only if each rank has whole groups of inputs.
-        "model": make_model(root / "small", seed=1, vocab_size=VOCAB, head_dim=32),
+        "model": evenly_rounded(make_model(root / "small", seed=1, vocab_size=VOCAB, head_dim=32)),
         "itself": folder,
     }
     with pytest.MonkeyPatch.context() as patch:  # workers are often idle for longer than they are told here

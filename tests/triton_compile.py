@@ -41,7 +41,7 @@ def linear(ops, weight_type, num_rows, num_inputs, num_outputs, *, gated):
     )
     data, bias = empty(*shape, dtype=FLOAT_TYPES.get(weight_type, torch.int8)), empty(num_columns) if gated else None
     extras = (Norm(empty(num_inputs), 1e-5), None) if gated else (None, empty(num_rows, num_outputs))
-    scales = empty(num_inputs) if weight_type == "int4" else None
+    scales = None if weight_type in FLOAT_TYPES else empty(num_inputs)
     weights = Weights(data, bias, weight_type, num_inputs, num_outputs, gated, input_scales=scales)
     ops.linear(empty(num_rows, num_inputs), weights, *extras)
 

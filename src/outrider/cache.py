@@ -9,7 +9,7 @@ from torch import Tensor
 
 from outrider.batch import PAGE_SIZE, slot_of
 from outrider.ops import KvHeads, Ops
-from outrider.ops.interface import Tapes
+from outrider.ops.interface import Tapes, as_pages
 from outrider.ops.memory import lazy_zeros
 
 
@@ -53,10 +53,7 @@ class Cache:
             size = PAGE_SIZE * _padded(head_dim)
             num_bytes = sum(counts.values()) * num_pages * 2 * size * shape.dtype.itemsize
             data = lazy_zeros(num_bytes, huge_pages=False, device=ops.device)
-            if ops.name == "triton":
-                data = data.view(shape.dtype).view(-1, num_pages, 2, size)
-            else:  # keys apart from values, so that each of attention's two sweeps reads one straight line
-                data = data.view(shape.dtype).view(-1, 2, num_pages, size).transpose(1, 2)
+            data = as_pages(ops, data.view(shape.dtype), num_pages, size)
             self._all_heads.append(KvHeads(data, head_dim))
             for index, heads in zip(counts, data.split_with_sizes(list(counts.values())), strict=True):
                 layers[index] = KvHeads(heads, head_dim)

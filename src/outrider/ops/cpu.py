@@ -13,7 +13,18 @@ from torch import Tensor, float32, get_num_threads
 from outrider.batch import Batch
 from outrider.ops import tape
 from outrider.ops.grids import balance_of
-from outrider.ops.interface import GROUP, WEIGHT_TYPES, Filters, KvHeads, Norm, RowFilters, Tapes, TopTokens, Weights
+from outrider.ops.interface import (
+    FLOAT_TYPES,
+    GROUP,
+    WEIGHT_TYPES,
+    Filters,
+    KvHeads,
+    Norm,
+    RowFilters,
+    Tapes,
+    TopTokens,
+    Weights,
+)
 from outrider.ops.memory import Arena
 from outrider.ops.reference import ReferenceOps
 
@@ -62,7 +73,7 @@ class CpuOps:
         num_columns = -(-num_outputs // run) * self._panel
         data = self._arena.take(packed_bytes(num_columns, num_inputs, weight_type))
         bias = torch.zeros(num_columns, dtype=float32) if biases else None
-        balance = balance_of(parts[-1]) if weight_type == "int4" else None
+        balance = None if weight_type in FLOAT_TYPES else balance_of(parts[-1])
         for index, part in enumerate(parts):
             first = index * run if gated else sum(sizes[:index])
             source = (part.float() if part.dtype == torch.float64 else part).contiguous()

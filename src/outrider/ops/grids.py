@@ -51,7 +51,7 @@ def int4_grid(weights: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def balance_of(matrix: Tensor) -> Tensor:
-    """[inputs] factors that enlarge small columns before rounding to int4. The inputs are divided by them.
+    """[inputs] factors that enlarge small columns before rounding. The inputs are divided by them.
 
     Rounding adds the same noise to every weight of a group, so it hurts most where the input is large. No data is at
     hand to say where that is, but training leaves a trace: the value and up projections have small columns there.

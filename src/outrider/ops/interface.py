@@ -33,7 +33,7 @@ class Weights:
     num_inputs: int
     num_outputs: int
     gated: bool
-    input_scales: Tensor | None = field(default=None, kw_only=True)  # for int4: they undo `grids.balance_of`
+    input_scales: Tensor | None = field(default=None, kw_only=True)  # for integers: they undo `grids.balance_of`
 
 
 class Norm(NamedTuple):
@@ -156,3 +156,11 @@ class Ops(Protocol):
 
     def top_tokens(self, logits: Tensor, count: int) -> TopTokens:
         """Ties go to the lower id. `count` is at most the vocabulary's size."""
+
+
+def as_pages(ops: Ops, memory: Tensor, num_pages: int, page_size: int) -> Tensor:
+    """Flat memory as `KvHeads.data`, in the order that these ops read best."""
+    if ops.name == "triton":
+        return memory.view(-1, num_pages, 2, page_size)
+    # Keys apart from values, so that each of attention's two sweeps reads one straight line.
+    return memory.view(-1, 2, num_pages, page_size).transpose(1, 2)

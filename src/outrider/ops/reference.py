@@ -32,13 +32,12 @@ class ReferenceOps:
         data = torch.cat([part.to(self.device) for part in parts]).float()
         num_outputs, num_inputs = data.shape
         scales = None
-        if weight_type == "int4":
-            balance = balance_of(parts[-1]).to(self.device)
-            data, scales = _joined(*int4_grid(data * balance)), balance.reciprocal()
-        elif weight_type == "int8":
-            data = _joined(*int8_grid(data, False, self._narrow_sums))
-        else:
+        if weight_type in FLOAT_TYPES:
             data = data.to(FLOAT_TYPES[weight_type]).float()
+        else:
+            balance = balance_of(parts[-1]).to(self.device)
+            data, scales = data * balance, balance.reciprocal()
+            data = _joined(*(int4_grid(data) if weight_type == "int4" else int8_grid(data, False, self._narrow_sums)))
         bias = torch.cat([part.to(self.device) for part in biases]).float() if biases else None
         return Weights(data, bias, weight_type, num_inputs, num_outputs // (1 + gated), gated, input_scales=scales)
 
@@ -46,9 +45,8 @@ class ReferenceOps:
         if norm is not None:
             x = _rms_norm(x, norm)
         if weights.input_scales is not None:
-            x = _joined(*int8_grid(x * weights.input_scales, True)) / GROUP
-        elif weights.weight_type == "int8":
-            x = _joined(*int8_grid(x, True, self._narrow_sums)) / GROUP
+            narrow = self._narrow_sums and weights.weight_type == "int8"
+            x = _joined(*int8_grid(x * weights.input_scales, True, narrow)) / GROUP
         elif weights.weight_type == "bfloat16" and self._bfloat16_inputs:
             x = x.bfloat16().float()
         y = torch.nn.functional.linear(x, weights.data, weights.bias)

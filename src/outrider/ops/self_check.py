@@ -7,7 +7,7 @@ from torch import Tensor
 
 from outrider.batch import PAGE_SIZE, Batch, Tree
 from outrider.config import SamplingParams
-from outrider.ops.interface import KvHeads, Norm, Ops
+from outrider.ops.interface import KvHeads, Norm, Ops, as_pages
 
 
 class Twinned(Ops, Protocol):
@@ -37,9 +37,7 @@ def _exercise(ops: Ops, weight_type: str) -> dict[str, Tensor]:
     weights = ops.pack([random(40, 128) / 8, random(40, 128) / 8], weight_type, gated=True)
     batch = Batch.build([(Tree([0] * 4, [-1, 0, 0, 2], []), 14, [1, 0])], ops.device)
     pages = random(1, 2, 2, PAGE_SIZE * 64).to(torch.float32 if weight_type == "float32" else torch.float16)
-    if ops.name != "triton":  # as the cache lays them out
-        pages = pages.transpose(1, 2).contiguous().transpose(1, 2)
-    kv = KvHeads(pages, 64)
+    kv = KvHeads(as_pages(ops, pages.new_empty(pages.numel()), 2, PAGE_SIZE * 64).copy_(pages), 64)
     angles = ops.rope_angles(batch.positions, random(32), 1.0)
     queries = ops.rope_and_store(random(4, 4 * 64), angles, None, batch, kv)
     logits, filters = random(1, 100), SamplingParams(top_p=0.9)

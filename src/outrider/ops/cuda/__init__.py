@@ -54,9 +54,11 @@ class TritonOps:
     ) -> Weights:
         num_inputs, sizes = parts[0].shape[1], [len(part) for part in parts]
         assert all(part.shape[1] == num_inputs for part in parts) and (not gated or sizes == [sizes[0]] * 2)
-        balance = balance_of(parts[-1]).to(self.device) if weight_type == "int4" else None
+        scales = None
         if weight_type not in FLOAT_TYPES:
-            data = quantized.pack([part.detach() for part in parts], self.device, balance)
+            balance = balance_of(parts[-1]).to(self.device)
+            data = quantized.pack([part.detach() for part in parts], weight_type, balance)
+            scales = balance.reciprocal()
         else:
             data = torch.empty(sum(sizes), num_inputs, dtype=FLOAT_TYPES[weight_type], device=self.device)
             for rows, part in zip(data.split(sizes), parts, strict=True):
@@ -64,7 +66,6 @@ class TritonOps:
             if self._uses_library(weight_type):
                 matmul.adds_in_place(data.device, data.dtype)  # asked now, since a graph's capture cannot wait for it
         bias = torch.cat([part.detach().to(self.device, torch.float32) for part in biases]) if biases else None
-        scales = None if balance is None else balance.reciprocal()
         return Weights(data, bias, weight_type, num_inputs, sum(sizes) // (1 + gated), gated, input_scales=scales)
 
     def _uses_library(self, weight_type: str) -> bool:

@@ -23,13 +23,14 @@ from outrider.ops.interface import GROUP, Norm, Weights
 _GROUP = constexpr(GROUP)
 _BUTTERFLIES = constexpr(GROUP.bit_length() - 1)
 _ROUNDER = constexpr(1.5 * 2**23)  # adding this leaves a float32 no fraction
+_GROUP_BYTES = {"int8": GROUP, "int4": GROUP // 2}  # without the step
 _PACKED_AT_ONCE = 1 << 24  # weights
 _QUANTIZED_AT_ONCE = 16  # groups
 
 
-def pack(parts: Sequence[Tensor], device: torch.device, balance: Tensor | None) -> Tensor:
-    """In int4 if there is a `balance`."""
-    width = GROUP if balance is None else GROUP // 2
+def pack(parts: Sequence[Tensor], weight_type: str, balance: Tensor) -> Tensor:
+    """On the device of `balance`."""
+    width, device = _GROUP_BYTES[weight_type], balance.device
     num_groups, num_columns = triton.cdiv(parts[0].shape[1], GROUP), sum(len(part) for part in parts)
     data = torch.empty(num_groups * num_columns * (width + 2), dtype=torch.int8, device=device)
     values, scales = _values_and_scales(data, num_groups, width)
@@ -37,10 +38,11 @@ def pack(parts: Sequence[Tensor], device: torch.device, balance: Tensor | None) 
     for part in parts:
         for piece in part.split(max(_PACKED_AT_ONCE // part.shape[1], 1)):
             own = slice(end, end := end + len(piece))
-            if balance is None:
-                integers, steps = int8_grid(piece.to(device).float(), is_activation=False)
+            balanced = piece.to(device).float() * balance
+            if weight_type == "int8":
+                integers, steps = int8_grid(balanced, is_activation=False)
             else:
-                integers, steps = int4_grid(piece.to(device).float() * balance)
+                integers, steps = int4_grid(balanced)
                 integers = integers[..., :width] + 8 + 16 * integers[..., width:]
             values[:, own], scales[:, own] = integers.transpose(0, 1), steps[..., 0].T
     return data
@@ -48,7 +50,7 @@ def pack(parts: Sequence[Tensor], device: torch.device, balance: Tensor | None) 
 
 def linear(x: Tensor, weights: Weights, norm: Norm | None, add_to: Tensor | None) -> Tensor:
     num_rows, num_groups = len(x), triton.cdiv(weights.num_inputs, GROUP)
-    width = GROUP if weights.input_scales is None else GROUP // 2
+    width = _GROUP_BYTES[weights.weight_type]
     integers, steps = x.new_empty(num_rows, num_groups, GROUP, dtype=torch.int8), x.new_empty(num_rows, num_groups)
     launch(
         _quantize, (num_rows, triton.cdiv(num_groups, _QUANTIZED_AT_ONCE)),
@@ -82,8 +84,7 @@ def _quantize(
     if gain is not None:
         factor = inverse_rms(x + row * INPUTS + tl.full((1, 1), 0, tl.int32), eps, INPUTS, BLOCK * _GROUP)
         values = values * factor * tl.load(gain + inputs, inputs < INPUTS, 0.0)
-    if input_scales is not None:
-        values = values * tl.load(input_scales + inputs, inputs < INPUTS, 0.0)
+    values = values * tl.load(input_scales + inputs, inputs < INPUTS, 0.0)
     for _ in tl.static_range(_BUTTERFLIES):  # the Hadamard rotation
         even, odd = tl.split(tl.reshape(values, (BLOCK, _GROUP // 2, 2)))
         values = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (BLOCK, _GROUP))
