@@ -42,8 +42,8 @@ def measure(flags: argparse.Namespace, results: Results) -> None:
     digest = hashlib.sha256(json.dumps(prompts.benchmark).encode()).hexdigest()[:16]
     conditions = {"cpu": _cpu_name(), "threads": kit.threads, "prompts": digest, "max_tokens": flags.max_tokens}
     results.begin(conditions | {size: getattr(flags, size) for size in MODELS})
-    for heat in chosen if flags.again else ():
-        results.forget(heat)
+    if flags.again:
+        heats.restart(chosen)
     for heat in chosen:
         heats.run(heat)
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -43,8 +44,8 @@ def pace(setting):
 class Stage:
     """Starts scripted sides, and notes what they are asked."""
 
-    def __init__(self, peers, path, *, fails=lambda setting, prompt: None, limit=48):
-        self.calls, self.open, self.fails = [], [], fails
+    def __init__(self, peers, path, *, fails=lambda setting, prompt: None, limit=48, version="1"):
+        self.calls, self.open, self.fails, self.version = [], [], fails, version
         self.results = peers.results.Results(path)
         self.results.begin(CONDITIONS)
         prompts = SimpleNamespace(
@@ -70,7 +71,7 @@ class Stage:
             return {"answers": [answer] * len(prompts), **times, **native}
 
         self.open.append(setting)
-        return SimpleNamespace(version="1", call=call, close=lambda: self.open.remove(setting))
+        return SimpleNamespace(version=self.version, call=call, close=lambda: self.open.remove(setting))
 
     def timed(self):
         return [(setting, prompt) for setting, prompt in self.calls if 100 <= prompt < 200]
@@ -146,6 +147,26 @@ def test_a_failed_setting_is_reported_and_a_changed_winner_is_not_mixed_in(peers
     stage.results.forget("tune")
     with pytest.raises(ValueError, match=r"begun with other sides.*--again"):
         Stage(peers, path).heats.run("medium")
+    with pytest.raises(ValueError, match=r"no longer wins.*--only medium --again"):
+        Stage(peers, path).heats.run("tune")
+
+
+def test_another_build_does_not_continue_a_heat(peers, tmp_path):
+    Stage(peers, tmp_path / "results.jsonl", limit=2).heats.run("medium")
+    stage = Stage(peers, tmp_path / "results.jsonl", limit=3, version="2")
+    with pytest.raises(ValueError, match="1, not 2; take it from its start with --only medium --again"):
+        stage.heats.run("medium")
+    stage.heats.restart(["medium"])
+    stage.heats.run("medium")
+    assert [turn["sides"]["ours"]["version"] for turn in stage.results.of("medium")] == ["2"] * 3
+
+
+def test_a_restart_that_the_tuning_refuses_keeps_the_old_turns(peers, tmp_path):
+    stage = Stage(peers, tmp_path / "results.jsonl", limit=2)
+    stage.heats.run("int8")
+    with pytest.raises(ValueError, match="--only tune --again"):
+        replace(stage.heats, engines=["llama.cpp"]).restart(["int8"])
+    assert len(stage.results.of("int8")) == 2
 
 
 @pytest.mark.parametrize("text", ["notes", "notes\n", '{"turns": ["Hi"]}\n', '{"format_version": 99}\n'])

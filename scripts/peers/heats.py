@@ -10,7 +10,7 @@ from peers.prompts import Prompts, Tokens
 from peers.results import Record
 from peers.settings import OURS, TRANSFORMERS, Setting, at_four_bits, draft_settings, ours, paged, plain_settings
 from peers.tune import Tuner, Winners
-from peers.turns import Entrant, Track, Work
+from peers.turns import Entrant, Track, Work, start_again
 
 HEATS = ("tune", "int8", "int4", "medium", "prefill", "throughput", "context", "overhead", "scaling", "quality")
 PREFILL_TOKENS, CONCURRENCY, CONTEXT_TOKENS = 1000, 32, 4000
@@ -38,13 +38,27 @@ class Heats:
         for setting in self._scored().values() if heat == "quality" else ():
             self.kit.check(setting, scoring=True)
 
+    def restart(self, heats: list[str]) -> None:
+        """Tuning comes first, so that no turn is set aside if it fails."""
+        if "tune" in heats:
+            self.track.results.forget("tune")
+        for heat in heats:
+            if heat in _CONTESTS:
+                self._winners(heat)
+        for heat in heats:
+            if heat != "tune":
+                self.track.results.forget(heat)
+
     def run(self, heat: str) -> None:
         step: Callable[[], None] = getattr(self, f"_{heat}")
         step()
 
     def _tune(self) -> None:
-        for contest in _CONTESTS:
-            self._winners(contest)
+        for contest, winners in {contest: self._winners(contest) for contest in _CONTESTS}.items():
+            best = {str(winners.plain), str(winners.speculative)}
+            for turn in self.track.results.of(contest)[:1]:
+                if {run["setting"] for run in turn["sides"].values() if run["engine"] != OURS} - best:
+                    raise ValueError(f"{contest} was run against a peer that no longer wins; {start_again(contest)}")
 
     def _int8(self) -> None:
         peers = self._winners("int8")

@@ -58,6 +58,7 @@ class Track:
                     break
                 if number == len(self.results.of(heat)):
                     turn = {name: self._try(sides, entrants[name], job, may_fail) for name in _order(names, number)}
+                    self._check_versions(heat, turn)
                     self.results.add({"heat": heat, "sides": turn})
                     print(f"{heat} {number + 1}/{len(jobs)}: {_summary(turn)}", file=sys.stderr)
                 turns = self.results.of(heat)[: number + 1]
@@ -91,7 +92,18 @@ class Track:
         for turn in self.results.of(heat)[:1]:
             before = {name: run["setting"] for name, run in turn["sides"].items()}
             if before != {name: str(entrant.setting) for name, entrant in entrants.items()}:
-                raise ValueError(f"{heat} was begun with other sides; take it from its start with --only and --again")
+                raise ValueError(f"{heat} was begun with other sides; {start_again(heat)}")
+
+    def _check_versions(self, heat: str, turn: Record) -> None:
+        for first in self.results.of(heat)[:1]:
+            for name, run in turn.items():
+                before, now = first["sides"][name].get("version"), run.get("version")
+                if before and now and before != now:
+                    raise ValueError(f"{heat} was begun with {run['engine']} {before}, not {now}; {start_again(heat)}")
+
+
+def start_again(heat: str) -> str:
+    return f"take it from its start with --only {heat.partition('/')[0]} --again"
 
 
 def _order(names: list[str], number: int) -> Iterator[str]:

@@ -1,6 +1,9 @@
 """Outrider, through its public interface."""
 
+import hashlib
 from collections.abc import Callable
+from importlib import resources
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -41,6 +44,13 @@ class Stopwatch:
         return totals
 
 
+def _build() -> str:
+    """A digest of the installed code, which changes more often than its version."""
+    root = Path(str(resources.files("outrider")))
+    files = sorted(path for path in root.rglob("*") if path.suffix in (".py", ".so"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:8]
+
+
 class Outrider:
     def __init__(self, model: str, threads: int, profile: bool = False, **options: Any) -> None:
         torch.set_num_threads(threads)
@@ -48,7 +58,7 @@ class Outrider:
         engine = self._engine = self._llm._runner.engine
         if engine.drafter is not None:
             engine.drafter.wait_until_ready()
-        self.version = f"{__version__}, {engine.ops.name} kernels"
+        self.version = f"{__version__}, {engine.ops.name} kernels, build {_build()}"
         self._stopwatch = Stopwatch() if profile else None
 
     def generate(self, prompts: list[list[int]], max_tokens: int, exact: bool = False, speculate: bool = True) -> Reply:
