@@ -97,7 +97,7 @@ def always_grow(monkeypatch, engine, depth, num_nodes, num_seeds=0):
     budget = Budget([0.0] * num_seeds, market=Market([0.0] * 256, 1.0, 1.0))
     monkeypatch.setattr(engine.planner, "budget", lambda *args: budget)
     engine.planner.charge = lambda *args: None
-    engine.planner._market = budget.market
+    engine.planner._market, engine.planner._times = budget.market, [1.0] * 256
     monkeypatch.setattr(Sizer, "choose", lambda *args: Size(depth, num_nodes))
 
 

@@ -2,10 +2,12 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from outrider.batch import Tree
-from outrider.engine.cost import Load
+from outrider.engine.cost import CostModel, Load
+from outrider.engine.lessons import Sales
 from outrider.engine.planner import AdaptivePlanner
 
 CONTEXT = 300
@@ -75,13 +77,33 @@ def test_drafting_resumes_when_it_pays_again():
     assert gain > 2.5 and rate > 0.7
 
 
-def test_rows_are_bought_again_soon_after_a_busy_spell():
-    gains = []
+@pytest.mark.parametrize(("requests", "least"), [(1, 1.3), (4, 1.1)])
+def test_rows_are_bought_again_soon_after_a_busy_spell(requests, least):
+    gains, options = [], {"requests": requests, "draft_seconds": 0.0005}
     for steps in range(30, 40):
         planner = AdaptivePlanner()
-        simulate(planner, lambda rows: 0.005 + 0.007 * rows, 0.4, steps=steps, draft_seconds=0.0005)
-        gains.append(simulate(planner, lambda rows: machine(12)(rows) / 4, 0.4, steps=300, draft_seconds=0.0005)[0])
-    assert min(gains) > 1.3
+        simulate(planner, lambda rows: 0.005 + 0.007 * rows, 0.4, steps=steps, **options)
+        gains.append(simulate(planner, lambda rows: machine(12)(rows) / 4, 0.4, steps=300, **options)[0])
+    assert min(gains) > least
+
+
+def test_an_early_interruption_does_not_bend_the_curve():
+    """A curve that rises before two rows, and so hardly after, would keep the planner on four."""
+    cost = CostModel()
+    for rows, delay in [(rows, 1) for rows in (4, 1, 1, 5, 4, 6, 8, 4)] + [(2, 3)]:
+        cost.observe(Load(rows, 1, CONTEXT, rows * CONTEXT), delay * machine(2)(rows))
+    one, two, _, four = np.mean([cost.seconds(Load(1, 1, CONTEXT, CONTEXT), 3, CONTEXT) for _ in range(50)], axis=0)
+    assert two / one < four / two * 1.1
+
+
+def test_a_sale_waits_for_a_buyer_and_reduces_only_the_first_rows():
+    sales, costs = Sales(), np.arange(6.0)
+    assert sales.reduced(costs).tolist() == costs.tolist()
+    for _ in range(100):
+        sales.note(0)
+    assert np.diff(sales.reduced(costs)).tolist() == [0.25, 0.25, 0.25, 1, 1]
+    sales.note(1)
+    assert not sales.is_open
 
 
 def test_a_batch_that_is_bound_by_arithmetic_is_not_slowed():

@@ -21,6 +21,7 @@ _FIRST_TERMS = (6e-5, 8e-6, 5e-3)  # a, b and c, likewise
 _DEVICE_TERMS = (8e-6, 2e-7, 3e-3)  # the same for a GPU and a model of some billions of weights
 _NOISE = 0.05  # of one step's time
 _OUTLIER = 2.5  # standard deviations
+_CREEP = 0.03  # of an outlier goes to the speed, in case it lasts
 _CURIOSITY = 0.8  # of a standard deviation
 
 
@@ -84,7 +85,8 @@ class CostModel:
 
     def observe(self, load: Load, seconds: float) -> None:
         state = self._state
-        spans = np.minimum(np.maximum(math.log(self._padded(load.num_rows)) - _KNOTS[:-1], 0), _WIDTHS)
+        rows = self._padded(load.num_rows)
+        spans = np.minimum(np.maximum(math.log(rows) - _KNOTS[:-1], 0), _WIDTHS)
         curve = math.exp(spans @ state[_SLOPES])
         terms = np.exp(state[_TERMS]) * (load.context, load.row_context, load.num_sequences)
         total = curve + terms.sum()
@@ -92,6 +94,10 @@ class CostModel:
         self.num_observations += 1
         if self.num_observations <= 2:  # the very first step also pays for warming up
             state[0] += surprise
+            return
+        # Dearer than its rows one at a time: believed, it would bend the curve where no later step goes to mend it.
+        if rows > 1 and surprise > math.log((rows + total - curve) / total) + _OUTLIER * _NOISE:
+            state[0] += _CREEP * surprise
             return
         gradient = np.concatenate([[total], curve * spans, terms]) / total
         self._covariance += self._drift
@@ -102,6 +108,6 @@ class CostModel:
         # An interruption only ever makes a step slower, so a step that is surprisingly fast is believed.
         limited = min(surprise, _OUTLIER * math.sqrt(variance))
         state += gain * limited
-        state[0] += 0.03 * (surprise - limited)
+        state[0] += _CREEP * (surprise - limited)
         state[_SLOPES] = np.minimum(np.maximum(state[_SLOPES], 0), 1.5)
         state[_TERMS] = np.minimum(state[_TERMS], 0)

@@ -2,9 +2,11 @@
 
 import math
 
+import numpy as np
+
 from outrider.engine.cost import CostModel, Load
 
-SALE_PRICE, SALE_ROWS = 0.25, 3
+_REBATE, _SALE_ROWS = 0.75, 3
 _LEAST_SALE_STEPS, _MOST_SALE_STEPS = 12.0, 150.0
 _LESSON_SECONDS = 0.05
 _RECORDED_ROWS = 8  # up to this size, a first pass is no guide: it also records itself, which costs as much as its rows
@@ -38,13 +40,21 @@ class Sales:
         self._small_steps = 0
         self._wait = _LEAST_SALE_STEPS  # which grows while sales change nothing
 
-    def open_if_due(self) -> bool:
-        if self._small_steps < self._wait:
-            return False
-        self._small_steps, self._wait = 0, min(1.25 * self._wait, _MOST_SALE_STEPS)
-        return True
+    @property
+    def is_open(self) -> bool:
+        return self._small_steps >= self._wait
 
-    def note(self, num_rows: int, at_full_price: bool) -> None:
-        self._small_steps += 1
-        if num_rows > SALE_ROWS and at_full_price:
+    def reduced(self, costs: np.ndarray) -> np.ndarray:
+        """The costs of 0, 1, ... drafts. Those past the first few are never on sale."""
+        if not self.is_open:
+            return costs
+        return costs - _REBATE * costs[np.minimum(np.arange(len(costs)), _SALE_ROWS)]
+
+    def note(self, num_drafts: int) -> None:
+        """A sale stays open until a step buys something."""
+        if num_drafts >= _SALE_ROWS + self.is_open:
             self._small_steps, self._wait = 0, _LEAST_SALE_STEPS
+        elif num_drafts and self.is_open:
+            self._small_steps, self._wait = 0, min(1.25 * self._wait, _MOST_SALE_STEPS)
+        else:
+            self._small_steps += 1

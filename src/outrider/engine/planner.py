@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from outrider.batch import Tree
 from outrider.config import Shape
 from outrider.engine.calibration import Calibration
 from outrider.engine.cost import CostModel, Load
-from outrider.engine.lessons import SALE_PRICE, SALE_ROWS, Lessons, Sales
+from outrider.engine.lessons import Lessons, Sales
 from outrider.protocols import Budget, Market
 
 _MAX_NODES = 63  # for each request
@@ -62,6 +62,12 @@ class FixedPlanner:
         pass
 
 
+class _Prices(NamedTuple):
+    min_probs: list[float]
+    market: Market
+    times: list[float]  # by drafts, against a plain step; a sale does not lower them
+
+
 class AdaptivePlanner:
     """A row is worth buying if it is likelier to yield a token than its time would be, at the usual rate.
 
@@ -82,10 +88,10 @@ class AdaptivePlanner:
         self._tokens, self._time = 1.0, 1.0
         self._market: Market | None = None  # this step's
         self._num_plain_rows, self._num_bought = 1, 0  # likewise
+        self._times = [1.0]  # likewise
         self._num_steps = 0
         self._lessons, self._sales = Lessons(self._cost), Sales()
-        self._discount = 1.0  # of this step's prices; the credit is charged in full
-        self._prices: dict[tuple[float, ...], tuple[list[float], Market]] = {}  # since the last lesson
+        self._prices: dict[tuple[int, ...], _Prices] = {}  # since the last lesson
 
     @property
     def _usual_gain(self) -> float:
@@ -99,26 +105,24 @@ class AdaptivePlanner:
         if self._credit < 0 or self._checking_credit > max(self._usual_gain - 1, 0.05):
             self._checking_credit = 0.0
             return None
-        self._discount = 1.0
-        if self._sales.open_if_due():
-            self._discount, free_rows = SALE_PRICE, min(free_rows, SALE_ROWS)
-        key = load.num_rows, len(contexts), free_rows, load.context >> 8, self._discount
+        key = load.num_rows, len(contexts), free_rows, load.context >> 8, self._sales.is_open
         if key not in self._prices:
             self._prices = {key: self._price(load, contexts, free_rows)}
-        min_probs, market = self._prices[key]
+        min_probs, market, self._times = self._prices[key]
         self._num_plain_rows = load.num_rows
         self._market = Market(market.row_costs, market.tokens_per_second, market.plain_seconds)
         return Budget(min_probs, market=self._market)
 
-    def _price(self, load: Load, contexts: Sequence[int], free_rows: int) -> tuple[list[float], Market]:
+    def _price(self, load: Load, contexts: Sequence[int], free_rows: int) -> _Prices:
         seconds = self._cost.seconds(load, min(free_rows, _MAX_NODES * len(contexts)), sum(contexts) / len(contexts))
         rate = self._usual_gain * load.num_rows / seconds[0]  # a prompt's row counts as a token
-        costs = (seconds - seconds[0]) * (rate * self._discount)
+        costs = self._sales.reduced((seconds - seconds[0]) * rate)
         # A dear row may lead to cheaper ones. And the drafter's claims may be too modest, so it is asked for more.
         cheapest = np.minimum.accumulate(np.diff(costs)[::-1])[::-1]
         min_probs = np.minimum(np.maximum(0.7 * cheapest, _LEAST_PROB), 0.7)
         spread = np.minimum(np.arange(min(len(cheapest), _MAX_NODES)) * len(contexts), len(cheapest) - 1)
-        return min_probs[spread].tolist(), Market(costs.tolist(), float(rate), float(seconds[0]))
+        market = Market(costs.tolist(), float(rate), float(seconds[0]))
+        return _Prices(min_probs[spread].tolist(), market, (seconds / seconds[0]).tolist())
 
     def choose(self, proposals: Sequence[Tree], free_rows: int) -> list[Tree]:
         market = self._market
@@ -143,10 +147,9 @@ class AdaptivePlanner:
         """Add to this step's drafts some that should yield so many tokens."""
         market = self._market
         assert market is not None
-        plain_step = market.tokens_per_second * market.plain_seconds
         self._num_bought = min(self._num_bought + num_rows, len(market.row_costs) - 1)
         self._tokens += tokens / self._num_plain_rows
-        self._time = 1 + market.row_costs[self._num_bought] / self._discount / plain_step
+        self._time = self._times[self._num_bought]
 
     def score(self, outcomes: Sequence[tuple[Tree, Sequence[int]]]) -> None:
         self._calibration.observe(outcomes)
@@ -160,7 +163,7 @@ class AdaptivePlanner:
         self._credit = min(self._credit + _PROBING_SHARE + self._tokens / self._time - 1 - share, _MAX_CREDIT)
         if load is not None:
             self._num_steps += 1
-            self._sales.note(load.num_rows, at_full_price=self._discount == 1)
+            self._sales.note(load.num_rows - load.num_sequences)
             if self._lessons.offer(load, seconds):
                 self._prices.clear()
             self._usual_tokens += _RECENT * (self._tokens - self._usual_tokens)

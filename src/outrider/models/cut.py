@@ -38,7 +38,7 @@ class Cut:
         return _spans(count, self.size, unit if count >= unit * self.size else 1)
 
     def inner(self, width: int) -> range:
-        """Of an MLP. Its int8 groups stay those of the whole model."""
+        """Of an MLP. It is cut between the groups of inputs that share a scale."""
         return self.spans(width, GROUP)[self.rank]
 
     def heads(self, num_heads: int, head_dim: int = 1) -> range:
