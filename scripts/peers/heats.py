@@ -15,7 +15,7 @@ from peers.turns import Entrant, Track, Work, start_again
 HEATS = ("tune", "int8", "int4", "medium", "prefill", "throughput", "context", "overhead", "scaling", "quality")
 PREFILL_TOKENS, CONCURRENCY, CONTEXT_TOKENS = 1000, 32, 4000
 _CONTESTS = ("int8", "int4", "medium")
-_BATCH_TOKENS, _SCALING_PROMPTS = 64, 100
+_BATCH_TOKENS, _SCALING_PROMPTS, _SCALING_RUNS = 64, 100, 4
 _CONTEXT_PROMPTS, _SPARE_CONTEXT_PROMPTS = 4, 2
 _IN_REACH = 0.7  # of the fastest peer's speed: a peer gets further turns
 
@@ -113,12 +113,12 @@ class Heats:
     def _scaling(self) -> None:
         """Peak memory needs a process for each run. Answers are forced to their length, and would flatter a drafter."""
         many = sorted(self.prompts.short(_SCALING_PROMPTS, spare=False), key=len)
-        for number in range(min(2, self.limit)):
+        for number in range(min(_SCALING_RUNS, self.limit)):
             sizes = {
-                "prompts": {"1x": many[4 + number :: 10], "10x": many},
+                "prompts": {"1x": many[3 + number :: 10], "10x": many},
                 "context": {
-                    "1x": self.prompts.long(2, CONTEXT_TOKENS // 10)[number:][:1],
-                    "10x": self.prompts.long(2, CONTEXT_TOKENS)[number:][:1],
+                    "1x": self.prompts.long(_SCALING_RUNS, CONTEXT_TOKENS // 10)[number:][:1],
+                    "10x": self.prompts.long(_SCALING_RUNS, CONTEXT_TOKENS)[number:][:1],
                 },
             }
             for kind, batches in sizes.items():
