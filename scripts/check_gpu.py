@@ -23,11 +23,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = {"build": 80, "tests": 220, "engine": 130, "baseline": 40}  # what one leaves, the next may use
 GPU_TESTS = (
-    "test_triton.py",
-    "test_graphs.py",
-    "test_triton_generation.py",
-    "test_device_step.py",
-    "test_cuda_path.py",
+    "cuda/test_triton_kernels.py",
+    "cuda/test_graphs.py",
+    "cuda/test_triton_generation.py",
+    "cuda/test_graph_runner.py",
+    "cuda/test_cuda_features.py",
 )
 
 _LARGE = {"torch", "transformers", "numpy", "pyarrow", "huggingface-hub", "tokenizers", "safetensors"}

@@ -17,9 +17,9 @@ import transformers
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-import comparison
-from architecture_settings import STAND_INS
-from architectures import MODEL_TYPES, is_decoder_only, make_architecture
+from support import comparison
+from support.architecture_settings import STAND_INS
+from support.architectures import MODEL_TYPES, is_decoder_only, make_architecture
 
 WAYS = {
     "trees": "Work, with trees on paged attention",

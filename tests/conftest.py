@@ -4,8 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.environment import ROOT, unavailable
 
-SHARED = Path(__file__).parents[2] / "shared"
+SHARED = ROOT.parent / "shared"
+
+pytest.register_assert_rewrite("support.kernel_checks", "support.scripted", "support.sharded", "support.commands")
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported, which Transformers may do
@@ -35,15 +38,23 @@ def no_prior(monkeypatch, request):
         monkeypatch.setattr("outrider.drafters.plan.start_indexing", lambda encoder: absent)
 
 
-def unavailable(reason):
-    """Skip, except in CI, where everything must run."""
-    if os.environ.get("OUTRIDER_TEST_ALL"):
-        pytest.fail(reason)
-    pytest.skip(reason)
-
-
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED.is_dir():
         unavailable("needs the fixtures in ../shared, which are not part of the repository")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def smol_folder():
+    """SmolLM2's tokenizer and config, from the Hub."""
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt"]))
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "smol_folder" in item.fixturenames:
+            item.add_marker(pytest.mark.network)

@@ -22,19 +22,18 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from architectures import make_architecture
-from manual import PAGES, ROOT, anchors, commands, examples, links
-from serving import PATIENCE
-from test_cli import outrider
-from tiny import make_model
-from tiny_heads import make_head
-from tiny_vision import make_image, make_vision_model
+from support.architectures import make_architecture
+from support.commands import outrider, parse_outrider
+from support.environment import ROOT
+from support.manual import PAGES, anchors, commands, examples, links
+from support.serving import PATIENCE
+from support.tiny import make_model
+from support.tiny_heads import make_head
+from support.tiny_vision import make_image, make_vision_model
 
 from outrider import LLM
-from outrider.cli import app
-from outrider.cli.flags import Flags, flag_name
+from outrider.cli.flags import flag_name
 from outrider.config.engine import PARALLEL_SIZES
-from outrider.jobs.train.recipe import Recipe
 from outrider.server.process import Server
 
 NOT_RUN = {
@@ -63,6 +62,8 @@ LIMITS = {
 QUESTIONS = [f"What is {number} and {number}?" for number in range(6)]
 ADDRESS = "127.0.0.1:8000"
 
+pytestmark = pytest.mark.slow
+
 
 class ParsedError(Exception):
     """Ends a script once it has read its arguments."""
@@ -70,20 +71,6 @@ class ParsedError(Exception):
 
 def is_run(example):
     return not any(re.search(pattern, example.text) for pattern in NOT_RUN)
-
-
-def parse_outrider(arguments):
-    """Check a command's flags and the values of its options, and start nothing."""
-    given = {}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(app._Command, "invoke", lambda self, context: given.update(context.params))
-        status, _, err = outrider(*arguments)
-    assert status == 0, err
-    given = {name: value for name, value in given.items() if value is not None and value not in ((), [])}
-    Recipe.from_json(given.get("recipe", "{}"))
-    if "extract_hidden_states" in given.get("speculative_config", ""):
-        del given["speculative_config"]  # `serve` reads it, and the engine does not
-    return Flags(given).engine_options(given.get("model", "MODEL"))
 
 
 def run_script(path, arguments):

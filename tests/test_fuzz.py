@@ -17,8 +17,8 @@ import safetensors.torch
 import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from tiny import make_model
-from tiny_heads import KINDS, make_head
+from support.tiny import make_model
+from support.tiny_heads import KINDS, make_head
 
 from outrider import LLM, SamplingParams
 from outrider.config import MAX_TREE_NODES, vllm
@@ -29,7 +29,7 @@ from outrider.models.weights import load_tensor, read_tensor_infos
 from outrider.text.prompt_files import read_prompts
 from outrider.text.prompt_rows import PROMPT_FIELDS, READ_FIELDS
 
-pytestmark = pytest.mark.usefixtures("no_prior")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_prior")]
 
 EFFORT = int(os.environ.get("OUTRIDER_FUZZ", "0"))
 REFUSED = object()

@@ -8,9 +8,11 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from building import ROOT, SCRIPTS, build_tools_path
+from support.environment import ROOT, SCRIPTS, build_tools_path
 
 import outrider
+
+pytestmark = pytest.mark.slow
 
 
 def files_in(folder):

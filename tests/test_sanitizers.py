@@ -6,25 +6,26 @@ import sys
 from pathlib import Path
 
 import pytest
-from building import ROOT, build_tools_path
-from conftest import unavailable
+from support.environment import ROOT, build_tools_path, unavailable
 
 from outrider.ops import kernel_sets
 from outrider.ops.interface import WEIGHT_TYPES
 
-FASTEST = next(iter(kernel_sets()))  # test_kernels.py runs on every set; whole generations are too slow for that
+FASTEST = next(iter(kernel_sets()))  # ops/test_kernels.py runs on every set; whole generations are too slow for that
 TESTS = [
-    "sanitized.py",
-    "test_kernels.py",
-    "test_drafters.py",
-    *(f"test_exactness.py::test_each_kernel_set_and_weight_type[{FASTEST}-{name}]" for name in WEIGHT_TYPES),
-    f"test_exactness.py::test_a_sliding_window_follows_depth_and_not_slot[{FASTEST}-8]",
-    "test_exactness.py::test_the_largest_tree_over_a_long_context",
-    "test_exactness.py::test_the_number_of_threads_changes_no_bit",
-    "test_learned_drafters.py::test_lookup_lets_one_pass_of_a_draft_model_advance_several_levels",
-    "test_learned_drafters.py::test_padded_vocabularies_work_either_way",
+    "support/sanitized.py",
+    "ops/test_kernels.py",
+    "drafters/test_lookup.py",
+    *(f"engine/test_exactness.py::test_each_kernel_set_and_weight_type[{FASTEST}-{name}]" for name in WEIGHT_TYPES),
+    f"engine/test_exactness.py::test_a_sliding_window_follows_depth_and_not_slot[{FASTEST}-8]",
+    "engine/test_exactness.py::test_the_largest_tree_over_a_long_context",
+    "engine/test_exactness.py::test_the_number_of_threads_changes_no_bit",
+    "drafters/test_learned_drafters.py::test_lookup_lets_one_pass_of_a_draft_model_advance_several_levels",
+    "drafters/test_learned_drafters.py::test_padded_vocabularies_work_either_way",
 ]
 STATISTICAL = "test_samples_fit_the_exact_distribution"  # slow, and it reaches no new code
+
+pytestmark = pytest.mark.slow
 
 
 def run(*command, **environment):
@@ -61,7 +62,7 @@ def build(folder):
 
 def run_tests(module, folder):
     return run(
-        *(sys.executable, "-m", "pytest", "-p", "sanitized", "-p", "no:cacheprovider", f"--basetemp={folder}"),
+        *(sys.executable, "-m", "pytest", "-p", "support.sanitized", "-p", "no:cacheprovider", f"--basetemp={folder}"),
         "--capture=sys",  # a report goes straight to the descriptor, and would die with the process if captured
         *("--verbose", "-k", f"not {STATISTICAL}", *TESTS),
         OUTRIDER_SANITIZED_MODULE=str(module),

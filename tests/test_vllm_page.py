@@ -4,9 +4,8 @@ import shlex
 from dataclasses import fields, replace
 
 import pytest
-from manual import table
-from test_cli import outrider
-from test_docs import parse_outrider
+from support.commands import outrider, parse_outrider
+from support.manual import table
 
 from outrider import SamplingParams
 from outrider.cli.flags import flag_name

@@ -13,9 +13,9 @@ from shutil import copytree, rmtree
 from unittest import mock
 
 import torch
-from test_cli import outrider
-from test_stored_formats import BATCH, DRAFT, EXTRACT, PHRASES, REPORTS, TRAIN
-from tiny import make_model
+from support.commands import outrider
+from support.sample_commands import BATCH, DRAFT, EXTRACT, PHRASES, REPORTS, TRAIN
+from support.tiny import make_model
 
 from outrider.engine.loop import Engine
 from outrider.jobs.train.trainer import Trainer

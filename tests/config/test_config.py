@@ -1,0 +1,211 @@
+import dataclasses
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from outrider.config import MAX_LOGPROBS, EngineOptions, SamplingParams, Speculation
+
+CHAIN = ((0,), (0, 0), (0, 0, 0))
+
+
+def speculation(**options):
+    return EngineOptions("model", **options).speculation
+
+
+@pytest.mark.slow
+def test_options_load_no_heavy_library():
+    code = "import sys, outrider.config; print({'torch', 'numpy', 'transformers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_sampling_values_are_normalised_and_survive_copying():
+    params = SamplingParams(stop="end", stop_token_ids=np.array([4, 5]), logit_bias={"7": 1}, allowed_token_ids=[3])
+    assert (params.stop, params.stop_token_ids, params.allowed_token_ids) == (("end",), (4, 5), (3,))
+    assert type(params.stop_token_ids[0]) is int
+    assert params.logit_bias == {7: 1.0}
+    assert dataclasses.replace(params) == pickle.loads(pickle.dumps(params)) == params
+    assert SamplingParams(stop=None, stop_token_ids=None) == SamplingParams()
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("n", [1, 1024], [0, 1025, 1.0, True, None]),
+        ("temperature", [0, 5.0], [-0.1, float("nan"), float("inf"), 10**400, "1", False]),
+        ("top_p", [1e-9, 1], [0, 1.01]),
+        ("top_k", [-1, 0, 10**6], [-2, 2.5]),
+        ("min_p", [0, 1], [-0.1, 1.1]),
+        ("seed", [-1, 2**80], [1.5, "1"]),
+        ("max_tokens", [1, None], [0]),
+        ("min_tokens", [16], [-1, 17]),
+        ("ignore_eos", [True], [1, "no"]),
+        ("stop", [("a", "b")], ["", ["a", ""], [1], 3, b"a"]),
+        ("stop_token_ids", [(0,)], [3, [-1], "12", [True]]),
+        ("logprobs", [0, MAX_LOGPROBS], [-1, MAX_LOGPROBS + 1, True]),
+        ("prompt_logprobs", [0], [MAX_LOGPROBS + 1]),
+        ("logit_bias", [{0: -100}], [{1: 101}, {"a": 1}, {-1: 1}, {True: 1}, {1: 1, "1": 2}, [1]]),
+        ("allowed_token_ids", [(1,)], [[], [-1]]),
+        ("presence_penalty", [-2, 2], [2.1]),
+        ("frequency_penalty", [-2, 2], [-2.1]),
+        ("repetition_penalty", [0.1, 3], [0]),
+        ("prediction", ["text"], [[1, 2]]),
+        ("cache_salt", ["a"], [1]),
+        ("structured_outputs", [None], [{}]),
+        ("hidden_state_layers", [None], [[], [-1], [1, 1], [1.5], [True], "2", 2]),
+    ],
+)
+def test_sampling_ranges(name, good, bad):
+    for value in good:
+        assert getattr(SamplingParams(**{name: value}), name) == value
+    for value in bad:
+        with pytest.raises(ValueError, match=rf"\b{name}\b"):
+            SamplingParams(**{name: value})
+
+
+def test_a_prediction_needs_speculation():
+    with pytest.raises(ValueError, match=r"prediction.*speculate"):
+        SamplingParams(prediction="text", speculate=False)
+
+
+@pytest.mark.parametrize("kind", [ValueError, TypeError])
+def test_a_misspelt_keyword_gets_a_suggestion(kind):
+    with pytest.raises(kind, match="did you mean 'temperature'"):
+        SamplingParams(temprature=0)
+    with pytest.raises(kind, match="did you mean 'quantization'"):
+        EngineOptions("model", quantisation="int8")
+
+
+def test_engine_values_are_normalised():
+    options = EngineOptions(Path("a/b"), device=torch.device("cpu"), num_speculative_tokens=3)
+    assert (options.model, options.device) == (str(Path("a/b")), "cpu")
+    assert dataclasses.replace(options, drafter="ngram").speculation == Speculation(("ngram",), CHAIN)
+    for given, name in [(None, "auto"), ("half", "float16"), ("float", "float32"), (torch.bfloat16, "bfloat16")]:
+        assert EngineOptions("model", dtype=given).dtype == name
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": ""}, "model must be"),
+        ({"dtype": torch.int8}, "dtype must be one of"),
+        ({"quantization": "awq"}, "quantization must be 'int8'"),
+        ({"gpu_memory_utilization": 1.5}, "gpu_memory_utilization.*at most 1"),
+        ({"device": "tpu"}, "device must be"),
+        ({"model_impl": "vllm"}, "model_impl.*transformers"),
+        ({"pipeline_parallel_size": 0}, "pipeline_parallel_size"),
+        ({"draft_tensor_parallel_size": 2}, "1 or the tensor_parallel_size"),
+        ({"speculative_config": {"method": "mtp", "draft_tensor_parallel_size": 2}}, "1 or the tensor_parallel_size"),
+        (
+            {"speculative_config": {"method": "mtp", "draft_tensor_parallel_size": 2}, "draft_tensor_parallel_size": 1},
+            "differs from that in speculative_config",
+        ),
+        ({"max_num_seqs": 0}, "max_num_seqs"),
+        ({"kv_cache_memory_bytes": "1G"}, "kv_cache_memory_bytes"),
+        ({"drafter": []}, "drafter must be"),
+        ({"drafter": None}, "drafter must be"),
+        ({"drafter": ["auto", "lookup"]}, "'lookup' twice"),
+        ({"drafter": ["none", "ngram"]}, "cannot be combined"),
+        ({"drafter": "none", "num_speculative_tokens": 2}, "num_speculative_tokens needs a drafter"),
+        ({"num_speculative_tokens": -1}, "num_speculative_tokens"),
+        ({"num_speculative_tokens": 256}, "num_speculative_tokens"),
+        ({"num_speculative_tokens": 4, "max_num_batched_tokens": 4}, "5 rows"),
+        ({"speculative_token_tree": [(0,), (1, 0)]}, r"without its parent; add \(1,\)"),
+        ({"speculative_token_tree": [(0,), [0]]}, "twice"),
+        ({"speculative_token_tree": [(-1,)]}, "each rank"),
+        ({"speculative_token_tree": [()]}, "empty path"),
+        ({"speculative_token_tree": []}, "0 nodes"),
+        ({"speculative_token_tree": [(rank,) for rank in range(256)]}, "256 nodes"),
+        ({"speculative_token_tree": "[(0), (1)]"}, "each node"),
+        ({"speculative_token_tree": "[(0,)"}, "rank paths"),
+        ({"speculative_token_tree": "list([(0,)])"}, "rank paths"),
+        ({"speculative_token_tree": CHAIN, "num_speculative_tokens": 2}, "has 3 nodes"),
+        ({"speculative_config": {"method": "suffix"}, "drafter": "ngram"}, "speculative_config and drafter"),
+        ({"speculative_config": {"method": "suffix"}, "num_speculative_tokens": 1}, "only one"),
+    ],
+)
+def test_bad_engine_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        EngineOptions(**{"model": "model"} | options)
+
+
+def test_drafters_and_shapes():
+    assert speculation() == Speculation(("lookup",), None, 5, 5, 24, 2**20)
+    assert speculation(drafter="none").drafters == ()
+    assert speculation(drafter=["auto", Path("head")]).drafters == ("lookup", "head")
+    assert speculation(num_speculative_tokens=3, max_num_batched_tokens=4).shape == CHAIN
+    for tree in (" [(0, 0), (1,), (0,)]", [[1], [0, 0], [0]]):
+        assert speculation(speculative_token_tree=tree, num_speculative_tokens=3).shape == ((0,), (1,), (0, 0))
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (
+            '{"method": "ngram_gpu", "num-speculative-tokens": 3, "prompt_lookup_max": 2}',
+            Speculation(("ngram",), CHAIN, 2, 2),
+        ),
+        ({"model": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 7}, Speculation(("ngram",), CHAIN, 7, 7)),
+        ({"method": "lookup", "model": None}, Speculation()),
+        (
+            {"method": "suffix", "suffix_decoding_max_tree_depth": 3, "suffix_decoding_max_cached_requests": 0},
+            Speculation(("suffix",), CHAIN, suffix_max_depth=3, suffix_corpus_tokens=0),
+        ),
+        (
+            {"method": "eagle3", "model": "a/b", "speculative_token_tree": str(CHAIN)},
+            Speculation(("a/b",), CHAIN, method="eagle3"),
+        ),
+        ({"model": "a/b", "revision": "v2"}, Speculation(("a/b",), revision="v2")),
+        ({"subfolder": "heads/one/"}, Speculation(("./heads/one",), subfolder="heads/one")),
+        ({"method": "dflash"}, Speculation(("./dflash",), method="dflash", subfolder="dflash")),
+        ({"method": "deepseek_mtp"}, Speculation(("mtp",))),
+    ],
+)
+def test_vllm_configs_are_translated(config, expected, caplog):
+    assert speculation(speculative_config=config) == expected
+    assert not caplog.records
+
+
+def test_the_drafters_tensor_size_is_read_from_a_vllm_config(caplog):
+    config = {"method": "mtp", "draft_tensor_parallel_size": 1}
+    assert EngineOptions("m", tensor_parallel_size=2, speculative_config=config).draft_size == 1 and not caplog.records
+
+
+def test_idle_vllm_keys_share_one_warning(caplog):
+    config = {"method": "suffix", "enforce_eager": True, "suffix_decoding_min_token_prob": 0.2}
+    assert len(speculation(speculative_config=config).shape) == 8
+    [record] = caplog.records
+    assert record.name == "outrider"
+    assert "enforce_eager, suffix_decoding_min_token_prob" in record.getMessage()
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("{method: ngram}", "not valid JSON"),
+        ("[]", "JSON object"),
+        ({}, "names no drafter"),
+        ({"method": "eagel"}, "method must be one of"),
+        ({"method": "medusa"}, "'medusa' is not supported"),
+        ({"method": "dspark", "model": "a/b"}, "'dspark' is not supported"),
+        ({"method": "eagle", "model": "ngram"}, "needs a model"),
+        ({"method": "ngram"}, "needs num_speculative_tokens"),
+        ({"method": "suffix", "model": "a/b"}, "uses no model"),
+        ({"method": "suffix", "tensor_parallel_size": 1}, "did you mean 'draft_tensor_parallel_size'"),
+        ({"method": "suffix", "rejection_sample_method": "fly"}, "would change"),
+        ({"method": "suffix", "synthetic_acceptance_length": 2}, "would change"),
+        ({"method": "suffix", "suffix_decoding_corpus_tokens": -1}, "suffix_decoding_corpus_tokens"),
+        ({"method": "ngram", "prompt_lookup_min": 4, "prompt_lookup_max": 3}, "is above prompt_lookup_max"),
+        ({"model": "a/b", "subfolder": "head"}, "excludes model"),
+        ({"subfolder": "../head"}, "inside the target"),
+        ({"method": "suffix", "subfolder": "head"}, "with subfolder, method must be"),
+        ({"method": "suffix", "revision": "v2"}, "revision needs a model"),
+    ],
+)
+def test_bad_vllm_configs(config, message):
+    with pytest.raises(ValueError, match=f"speculative_config.*{message}"):
+        speculation(speculative_config=config)

@@ -1,0 +1,23 @@
+"""The checks of support/kernel_checks.py, on the kernel sets that this machine cannot run."""
+
+from contextlib import closing
+
+import pytest
+from support.emulator import RemoteKernels, build_neon, build_x86_model
+from support.kernel_checks import TestAttention, TestCache, TestLinear, TestSampling, TestTopTokens, repeatable  # noqa: F401
+
+from outrider.ops import kernel_sets
+from outrider.ops.cpu import CpuOps
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", params=["neon", "amx", "avx512-vnni", "avx512-bw"])
+def ops(request, tmp_path_factory):
+    name = request.param
+    if name in kernel_sets():
+        pytest.skip(f"{name} is tested on the processor itself")
+    folder = tmp_path_factory.mktemp(name)
+    command = build_neon(folder) if name == "neon" else build_x86_model(name, folder)
+    with closing(RemoteKernels(command, folder / "log")) as kernels:
+        yield CpuOps(name, kernels)

@@ -1,0 +1,1 @@
+"""What test files share. They import this package, and never each other."""

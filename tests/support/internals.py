@@ -1,0 +1,102 @@
+"""The one place that goes from an `LLM` to its private parts, so that a redesign of those changes one file."""
+
+from copy import copy
+from dataclasses import replace
+
+from outrider.llm.shards.drafters import Divider
+
+
+def llm_engine_of(llm):
+    return llm._runner
+
+
+def engine_of(llm):
+    return llm_engine_of(llm).engine
+
+
+def model_of(llm):
+    return engine_of(llm).model
+
+
+def drafter_of(llm):
+    return engine_of(llm).drafter
+
+
+def scheduler_of(llm):
+    return engine_of(llm).scheduler
+
+
+def tokenizer_of(llm):
+    return llm_engine_of(llm).tokenizer
+
+
+def spec_of(llm):
+    return llm_engine_of(llm).spec
+
+
+def blueprint_of(llm):
+    return llm_engine_of(llm).blueprint
+
+
+def checkpoint_of(llm):
+    return llm_engine_of(llm).checkpoint
+
+
+def cache_shape_of(llm):
+    return llm_engine_of(llm).cache_shape
+
+
+def drafter_plan_of(llm):
+    return llm_engine_of(llm).drafters
+
+
+def intake_of(llm):
+    return llm_engine_of(llm).intake
+
+
+def image_processor_of(llm):
+    return intake_of(llm)._processor
+
+
+def grammar_compiler_of(llm):
+    return intake_of(llm)._rule_maker._compiler
+
+
+def seeds_of(llm):
+    return llm_engine_of(llm)._seeds
+
+
+def link_of(llm):
+    return llm_engine_of(llm)._link
+
+
+def workers_of(llm):
+    return link_of(llm).crew.processes
+
+
+def dispatcher_of(llm):
+    return llm_engine_of(llm).dispatcher
+
+
+def replica_processes_of(llm):
+    return llm_engine_of(llm).fleet.crew.processes
+
+
+def planners_of(llm):
+    return engine_of(llm)._planners
+
+
+def drafting(llm, names, shape=None, num_pages=None):
+    """Another LLM on the same weights and workers, with some of its drafters."""
+    runner, other = copy(llm_engine_of(llm)), copy(llm)
+    plan = runner.drafters.select([str(name) for name in names])
+    plan.speculation = replace(plan.speculation, shape=shape)
+    runner._memory = replace(runner._memory, num_pages=num_pages or 64)
+    other._runner = runner.with_drafters(plan)
+    return other
+
+
+def divide_drafters_by(llm, options):
+    """Drafters that load from now on are split among the ranks as these options say."""
+    runner = llm_engine_of(llm)
+    runner._divider = Divider(options, runner._cut, runner._parts[0])
