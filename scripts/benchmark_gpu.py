@@ -15,10 +15,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from outrider.batch import PAGE_SIZE
 from outrider.config import EngineOptions, SamplingParams
 from outrider.files import read_optional_json, write_json
-from outrider.jobs.bench.row_costs import NUM_CONTEXT_TOKENS, measure_row_costs
-from outrider.llm.runner import Runner
+from outrider.jobs.bench.machine import NUM_CONTEXT_TOKENS, measure_row_costs
+from outrider.llm.llm_engine import LLMEngine
 from outrider.models.checkpoint import Checkpoint, TensorInfo
-from outrider.models.heads.eagle_format import eagle3_design
+from outrider.models.heads.formats import eagle3_design
 from outrider.models.spec import DecoderSpec
 from outrider.ops.devices import choose_device, synchronize
 
@@ -74,7 +74,7 @@ class RandomCheckpoint(Checkpoint):
         return weight.normal_(0, shape[1] ** -0.5) if len(shape) == 2 else weight.fill_(1)
 
 
-def open_runner(root: Path, config: dict[str, Any], device: torch.device) -> Runner:
+def open_llm_engine(root: Path, config: dict[str, Any], device: torch.device) -> LLMEngine:
     spec = DecoderSpec.from_config(config)
     target = RandomCheckpoint(root / "target", config, spec.tensor_shapes(), device)
     words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(spec.vocab_size)}, "w0"))
@@ -90,10 +90,10 @@ def open_runner(root: Path, config: dict[str, Any], device: torch.device) -> Run
     head = RandomCheckpoint(root / "head", config | own, shapes, device)
     options = EngineOptions(target.name, drafter=head.name, speculative_token_tree=TREE, device=str(device))
     with patch.object(Checkpoint, "open", lambda name, **_: {target.name: target, head.name: head}[name]):
-        return Runner(options)
+        return LLMEngine(options)
 
 
-def step_seconds(runner: Runner, num_tokens: int) -> tuple[float, float]:
+def step_seconds(runner: LLMEngine, num_tokens: int) -> tuple[float, float]:
     """The time of a decoding step, and its rows."""
     params = SamplingParams(temperature=0, max_tokens=num_tokens, ignore_eos=True)
     generation = runner.prepare({"prompt_token_ids": PROMPT}, params)
@@ -110,7 +110,7 @@ def judged(name: str, value: float, form: str, *, least: float | None = None, mo
 
 def measure_engine(config: dict[str, Any], device: torch.device, num_tokens: int, results: Path) -> None:
     with tempfile.TemporaryDirectory() as root:
-        runner, started = open_runner(Path(root), config, device), perf_counter()
+        runner, started = open_llm_engine(Path(root), config, device), perf_counter()
         runner.share_gpu(2)
         plain = runner.with_drafters(runner.drafters.select(()))
         plain.load()
@@ -127,7 +127,7 @@ def measure_engine(config: dict[str, Any], device: torch.device, num_tokens: int
         most=1.2,
     )
 
-    def median_step(runner: Runner) -> tuple[float, float]:
+    def median_step(runner: LLMEngine) -> tuple[float, float]:
         _, *rounds = (step_seconds(runner, num_tokens) for _ in range(1 + NUM_ROUNDS))
         return statistics.median(seconds for seconds, _ in rounds), rounds[0][1]
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from outrider import LLM, SamplingParams
 from outrider.drafters.prior import SEPARATOR
 from outrider.files import atomic_path
-from outrider.jobs.train.phrases import phrase_texts
-from outrider.jobs.train.questions import OPENINGS, inventing_params
+from outrider.jobs.train.answers import OPENINGS, inventing_params
+from outrider.jobs.train.job import phrase_texts
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OUTPUT = Path(__file__).parents[1] / "src/outrider/drafters/data/prior.txt.xz"

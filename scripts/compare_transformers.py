@@ -20,7 +20,7 @@ from peers.workers.hugging_face import text_inputs, timed_generate
 from outrider import LLM, SamplingParams
 from outrider.jobs.bench.figures import loops
 from outrider.jobs.prompts import Template
-from outrider.llm.generation import Generation
+from outrider.llm.output_processor import Generation
 from outrider.text.prompt_files import read_prompts
 
 LOOKUP_TOKENS = 4
@@ -39,9 +39,9 @@ Side = Callable[[Generation], Answer]
 def our_side(llm: LLM, speculate: bool) -> Side:
     def run(prompt: Generation) -> Answer:
         params = replace(prompt.params, speculate=speculate, cache_salt=str(speculate))
-        generation = llm._runner.prepare({"prompt_token_ids": prompt.prompt_token_ids}, params)
+        generation = llm._llm_engine.prepare({"prompt_token_ids": prompt.prompt_token_ids}, params)
         generation.pictures = prompt.pictures
-        for _ in llm._runner.run([generation]):
+        for _ in llm._llm_engine.run([generation]):
             pass
         [output] = generation.result().outputs
         return Answer(output.token_ids, output.metrics.first_token_seconds, output.metrics.decode_seconds)
@@ -50,13 +50,11 @@ def our_side(llm: LLM, speculate: bool) -> Side:
 
 
 def their_side(llm: LLM, settings: list[str], cache_length: int) -> Side:
-    runner = llm._runner
-    auto = (
-        transformers.AutoModelForImageTextToText if runner.blueprint.takes_images else transformers.AutoModelForCausalLM
-    )
+    runner = llm._llm_engine
+    auto = transformers.AutoModelForImageTextToText if runner.loader.takes_images else transformers.AutoModelForCausalLM
     dtype = next((name for name in settings if "float" in name), runner.options.dtype)
     model = auto.from_pretrained(runner.checkpoint.folder, dtype=dtype)
-    options: dict[str, Any] = {"eos_token_id": sorted(runner.intake.end_tokens)}
+    options: dict[str, Any] = {"eos_token_id": sorted(runner.input_processor.end_tokens)}
     if "lookup" in settings:
         options["prompt_lookup_num_tokens"] = LOOKUP_TOKENS
     if {"static", "compile"} & set(settings):
@@ -72,7 +70,7 @@ def their_side(llm: LLM, settings: list[str], cache_length: int) -> Side:
     def run(prompt: Generation) -> Answer:
         inputs = text_inputs(prompt.prompt_token_ids)
         if prompt.pictures:
-            inputs = runner.intake._processor.inputs(prompt.pictures)
+            inputs = runner.input_processor._processor.inputs(prompt.pictures)
         reply = timed_generate(model, inputs, max_new_tokens=prompt.params.max_tokens, **options)
         return Answer(reply["answers"][0], reply["first_token_seconds"], reply["decode_seconds"])
 
@@ -115,10 +113,10 @@ def main() -> None:
     @cache
     def engine(impl: str) -> LLM:
         llm = LLM(arguments.model, model_impl=impl, dtype=arguments.dtype, quantization=arguments.quantization)
-        llm._runner.engine.drafter.wait_until_ready()
+        llm._llm_engine.engine.drafter.wait_until_ready()
         return llm
 
-    runner, params = engine("transformers")._runner, SamplingParams(temperature=0, max_tokens=arguments.max_tokens)
+    runner, params = engine("transformers")._llm_engine, SamplingParams(temperature=0, max_tokens=arguments.max_tokens)
     prompts = Template().prepare_rows(
         runner, arguments.prompts, read_prompts(arguments.prompts)[: arguments.limit], params
     )

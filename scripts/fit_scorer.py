@@ -48,7 +48,7 @@ def record(work: Path, prompts: Path, model: str, rounds: range) -> None:
     pools = {source: [row["prompt"] for row in rows if row["source"] == source] for source in SOURCES}
     work.mkdir(parents=True, exist_ok=True)
     llm = LLM(model, quantization="int8")
-    drafter = llm._runner.engine.drafter
+    drafter = llm._llm_engine.engine.drafter
     drafter.wait_until_ready()
     drafter.native.take_examples()
     for number in rounds:

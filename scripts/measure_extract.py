@@ -23,7 +23,7 @@ import psutil
 from outrider.config import EngineOptions, SamplingParams
 from outrider.jobs.extract.job import ExtractJob
 from outrider.jobs.prompts import Template
-from outrider.llm.runner import Runner
+from outrider.llm.llm_engine import LLMEngine
 from outrider.text.prompt_files import read_prompts
 
 MAX_CHARACTERS = 200  # of a turn
@@ -46,7 +46,7 @@ def extract(job: ExtractJob, output: Path) -> None:
         assert job.finish(folder).num_tokens == sum(len(sample.tokens) for sample in job.plan.samples)
 
 
-def prefill(job: ExtractJob, runner: Runner) -> None:
+def prefill(job: ExtractJob, runner: LLMEngine) -> None:
     params = SamplingParams(temperature=0, max_tokens=1, speculate=False)
     for _ in runner.run(runner.prepare({"prompt_token_ids": sample.tokens}, params) for sample in job.plan.samples):
         pass
@@ -54,7 +54,7 @@ def prefill(job: ExtractJob, runner: Runner) -> None:
 
 def measure_speed(arguments: argparse.Namespace, scratch: Path) -> None:
     settings = {"quantization": arguments.quantization, "max_model_len": MAX_MODEL_LEN}
-    runner = Runner(EngineOptions(arguments.model, drafter="none", enable_prefix_caching=False, **settings))
+    runner = LLMEngine(EngineOptions(arguments.model, drafter="none", enable_prefix_caching=False, **settings))
     runner.load()
     turns, num_tokens = [], 0
     for turn in range(arguments.repeat + 1):  # the first is a warm-up

@@ -27,7 +27,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from outrider import SamplingParams
-from outrider.config.engine import PARALLEL_SIZES
+from outrider.config.engine_options import PARALLEL_SIZES
 from outrider.jobs.prompts import Template
 from outrider.text.prompt_files import read_prompts
 
@@ -50,7 +50,7 @@ def answer(pipe: Connection, model: str, options: dict[str, Any], params: Sampli
 
     os.setsid()  # as workers do: Linux shares a busy processor out by session
     with LLM(model, **options) as llm:
-        runner, template = llm._runner, Template(raw=raw, system=None)
+        runner, template = llm._llm_engine, Template(raw=raw, system=None)
         while prompts := pipe.recv():
             started, cpu = perf_counter(), process_time()
             generations = [template.prepare(runner, prompt, params) for prompt in prompts]

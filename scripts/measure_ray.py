@@ -19,7 +19,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from outrider.config import EngineOptions, SamplingParams
-from outrider.jobs.batch import BatchJob
+from outrider.jobs.generate import BatchJob
 from outrider.jobs.journal import Journal
 from outrider.jobs.prompts import Template
 from outrider.text.prompt_files import read_prompts
@@ -54,22 +54,23 @@ def answer(arguments: argparse.Namespace, runner: Any, share: slice, engines: An
 
 
 def one_engine(arguments: argparse.Namespace, index: int, barrier: Barrier) -> Run:
-    from outrider.cluster.recipe import Recipe
+    from outrider.cluster.node import NodeOptions
 
-    runner = Recipe(options_of(arguments), arguments.threads, ".").start()
+    runner = NodeOptions(options_of(arguments), arguments.threads, ".").start()
     return answer(arguments, runner, slice(index, None, arguments.engines), None, barrier)
 
 
 def ray_job(arguments: argparse.Namespace) -> Run:
-    from outrider.cluster.connection import LOCAL, connect
-    from outrider.cluster.placement import Placement
-    from outrider.cluster.recipe import Front, Recipe
+    from outrider.cluster.connection import LOCAL, Placement, connect
+    from outrider.cluster.node import Front, NodeOptions
 
     front, placement = Front(options_of(arguments)), Placement(arguments.engines, arguments.threads, 0)
     with connect(LOCAL, arguments.engines * arguments.threads):
-        from outrider.cluster.pool import Pool
+        from outrider.cluster.ray_data import RayEngines
 
-        return answer(arguments, front, slice(None), Pool(Recipe.matching(front, placement), placement), None)
+        return answer(
+            arguments, front, slice(None), RayEngines(NodeOptions.matching(front, placement), placement), None
+        )
 
 
 def directly(arguments: argparse.Namespace) -> Run:

@@ -52,7 +52,7 @@ def examine(model_type: str, root: Path) -> tuple[str, str]:
         return "wrong", repr(error)
     if not gap < comparison.TOLERANCE:
         return "wrong", f"a log-probability is off by {gap:.1g}"
-    return comparison.way_of(llm), llm._runner.blueprint.why_not_paged or ""
+    return comparison.way_of(llm), llm._llm_engine.loader.why_not_paged or ""
 
 
 def report(found: dict[str, tuple[str, str]]) -> str:

@@ -35,7 +35,7 @@ def no_prior(monkeypatch, request):
     """The shipped prior is of no use to a random model, and takes seconds to index."""
     if "own_prior" not in request.fixturenames:
         (absent := Future()).set_result(None)
-        monkeypatch.setattr("outrider.drafters.plan.start_indexing", lambda encoder: absent)
+        monkeypatch.setattr("outrider.drafters.loader.start_indexing", lambda encoder: absent)
 
 
 @pytest.fixture(scope="session")

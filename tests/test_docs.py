@@ -33,8 +33,8 @@ from support.tiny_vision import make_image, make_vision_model
 
 from outrider import LLM
 from outrider.cli.flags import flag_name
-from outrider.config.engine import PARALLEL_SIZES
-from outrider.server.process import Server
+from outrider.config.engine_options import PARALLEL_SIZES
+from outrider.server.http_server import Server
 
 NOT_RUN = {
     r"^(pip |python -m build$)": "installs or compiles",
@@ -245,7 +245,7 @@ def folder(page, models, tmp_path, monkeypatch):
     monkeypatch.delenv("OUTRIDER_API_KEY", raising=False)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # a model with no stand-in is not fetched
     (no_prior := Future()).set_result(None)  # it is of no use to a random model, and takes seconds to index
-    monkeypatch.setattr("outrider.drafters.plan.start_indexing", lambda *_: no_prior)
+    monkeypatch.setattr("outrider.drafters.loader.start_indexing", lambda *_: no_prior)
     monkeypatch.setattr(gc, "freeze", lambda: None)
     for name, model in models.items():
         Path(name).parent.mkdir(exist_ok=True)

@@ -22,7 +22,7 @@ from support.tiny_heads import KINDS, make_head
 
 from outrider import LLM, SamplingParams
 from outrider.config import MAX_TREE_NODES, vllm
-from outrider.config.shape import fixed_shape
+from outrider.config.speculation import fixed_shape
 from outrider.drafters.prior import PRIOR_FILE, read_prior
 from outrider.jobs.journal import Journal
 from outrider.models.weights import load_tensor, read_tensor_infos

@@ -105,7 +105,7 @@ def server():
     from outrider.server.service import Service
 
     service = object.__new__(Service)  # routes need no engine
-    service.options, service.runner = ServerOptions(names=("m",)), SimpleNamespace(max_model_len=1)
+    service.options, service.llm = ServerOptions(names=("m",)), SimpleNamespace(max_model_len=1)
     app = create_app(service, on_loopback=True)
     routes = [f"{method} {route.path}" for route in app.routes for method in sorted(getattr(route, "methods", ["GET"]))]
     sections, description = {"routes": routes}, app.openapi()

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from support.commands import outrider
 from support.sample_commands import BATCH, DRAFT, EXTRACT, GENERATE, PHRASES, REPORTS, TRAIN
 
-from outrider.drafters import plan, prior
-from outrider.engine.loop import Engine
+from outrider.drafters import loader, prior
+from outrider.engine.engine import Engine
 from outrider.jobs.train.features import FeatureCache
 from outrider.jobs.train.trainer import Trainer
 
@@ -35,7 +35,7 @@ def in_a_copy(tmp_path, monkeypatch):
         (future := prior.start_indexing(*arguments)).result()
         return future
 
-    monkeypatch.setattr(plan, "start_indexing", index_now)
+    monkeypatch.setattr(loader, "start_indexing", index_now)
 
 
 def run(*arguments):

@@ -3,7 +3,7 @@
 from itertools import takewhile
 from pathlib import Path
 
-from outrider.jobs.bench.prompts import ARTICLE, WARM_UP, task_of
+from outrider.jobs.bench.dataset import ARTICLE, WARM_UP, task_of
 from outrider.models.checkpoint import Checkpoint
 from outrider.text.prompt_files import read_prompts
 from outrider.text.tokenizer import Tokenizer

@@ -6,7 +6,7 @@ The names in `__all__` are the public interface. Every submodule is private and 
 from typing import TYPE_CHECKING, Any
 
 from outrider.config import SamplingParams, StructuredOutputsParams
-from outrider.results import CompletionOutput, Logprob, Metrics, RequestOutput, Step
+from outrider.outputs import CompletionOutput, Logprob, Metrics, RequestOutput, Step
 
 if TYPE_CHECKING:
     from outrider.llm import LLM

@@ -68,7 +68,7 @@ def slot_of(pages: Sequence[int], offset: int) -> int:
     return pages[offset // PAGE_SIZE] * PAGE_SIZE + offset % PAGE_SIZE
 
 
-class Images(NamedTuple):
+class ImageEmbeddings(NamedTuple):
     """What a prompt's images put in place of its placeholder tokens."""
 
     positions: Tensor  # [image rows] int64, ascending
@@ -88,7 +88,7 @@ class Segment(NamedTuple):
     pages: Sequence[int]
     num_earlier: int = 0  # nodes that an earlier pass ran; only the others are rows of this one
     floor: int = 0  # the slots before this one hold nothing, and a row attends there only to itself
-    images: Images | None = None
+    images: ImageEmbeddings | None = None
     owner: int = 0  # the request, for state that has no pages
 
 
@@ -118,7 +118,7 @@ class Batch(NamedTuple):
                 embeddings[rows] = images.embeddings[index]
         return embeddings
 
-    def image_rows(self) -> Iterator[tuple[Images, Tensor, Tensor]]:
+    def image_rows(self) -> Iterator[tuple[ImageEmbeddings, Tensor, Tensor]]:
         """For each sequence that shows images in this pass: those rows, and their indices among its image rows."""
         for segment, own in self.spans():
             if (images := segment.images) is not None and segment.num_committed <= images.positions[-1]:

@@ -12,7 +12,7 @@ from support.tiny import make_model
 
 from outrider import LLM, SamplingParams
 from outrider.jobs.journal import Journal
-from outrider.llm.runner import Runner
+from outrider.llm.llm_engine import LLMEngine
 
 PROMPTS = [f"Question {number} is this" for number in range(12)]
 # Stop tokens give the answers different lengths, so that they finish out of order.
@@ -96,7 +96,7 @@ def test_kill_then_resume(command, output, journal, expected):
     script = """
 import os, signal, sys
 from outrider.cli import main
-from outrider.engine.loop import Engine
+from outrider.engine.engine import Engine
 step, steps_left = Engine.step, iter(range(int(sys.argv[1])))
 Engine.step = lambda engine: os.kill(os.getpid(), signal.SIGKILL) if next(steps_left, None) is None else step(engine)
 main(sys.argv[2:])
@@ -126,7 +126,7 @@ def test_a_kill_while_finishing_loses_nothing(output, journal):
 def test_a_finished_run_is_not_repeated(command, output, journal, monkeypatch):
     outrider(*command)
     written = output.read_bytes()
-    monkeypatch.delattr(Runner, "load")
+    monkeypatch.delattr(LLMEngine, "load")
     assert outrider(*command).status == 0
     assert output.read_bytes() == written and len(journal.read_text().splitlines()) == 1
 

@@ -20,7 +20,7 @@ from support.tiny import make_model
 
 from outrider import LLM, SamplingParams
 from outrider.cluster import connection
-from outrider.jobs import batch
+from outrider.jobs import generate
 from outrider.jobs.extract import job as extraction
 from outrider.jobs.extract.folder import Folder
 from outrider.jobs.journal import Journal
@@ -243,7 +243,7 @@ def test_a_job_resumes_with_and_without_ray(cluster, job, tmp_path, monkeypatch)
 def test_losing_a_node_loses_and_repeats_no_row(cluster, job, tmp_path, monkeypatch):
     command, expected = job
     [node], mark = cluster.worker_nodes, tmp_path / "mark"
-    monkeypatch.setattr(batch, "_Answering", signalling(batch._Answering, signal.SIGSTOP, mark, node.node_id))
+    monkeypatch.setattr(generate, "_Answering", signalling(generate._Answering, signal.SIGSTOP, mark, node.node_id))
 
     def kill():
         wait_until(mark.exists, "the engine to stop with rows in hand")

@@ -15,12 +15,12 @@ from support.serving import wait_until
 from support.tiny import make_model
 
 from outrider import SamplingParams
-from outrider.cluster import connection, worker
-from outrider.cluster.placement import ClusterRequest, Placement
-from outrider.cluster.recipe import Front, Recipe
-from outrider.cluster.worker import Reply, Worker, pack, unpack
+from outrider.cluster import connection, ray_data
+from outrider.cluster.connection import ClusterRequest, Placement
+from outrider.cluster.node import Front, NodeOptions
+from outrider.cluster.ray_data import EngineActor, Reply, pack, unpack
 from outrider.config import EngineOptions
-from outrider.engine.loop import Engine
+from outrider.engine.engine import Engine
 
 CPUS = [{"CPU": 0}, {"CPU": 16}, {"CPU": 16}]
 GPUS = [{"CPU": 4}, {"CPU": 32, "GPU": 3}, {"CPU": 32, "GPU": 4}]
@@ -45,7 +45,7 @@ def with_ray(monkeypatch):
 def recipe(model, monkeypatch):
     monkeypatch.setattr("gc.freeze", lambda: None)
     front = Front(EngineOptions(model, drafter="none", max_num_seqs=4))
-    return Recipe.matching(front, Placement(1, torch.get_num_threads(), 0))
+    return NodeOptions.matching(front, Placement(1, torch.get_num_threads(), 0))
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_blocks_share_a_batch_and_a_broken_engine_ends_its_process(recipe, monke
         sizes.append(len(engine.scheduler.running))
 
     monkeypatch.setattr(Engine, "step", counting)
-    actor, blocks = Worker(recipe, Lengths()), [{0: 60}, {1: 10, 2: 0}, *({index: 10} for index in range(3, 14))]
+    actor, blocks = EngineActor(recipe, Lengths()), [{0: 60}, {1: 10, 2: 0}, *({index: 10} for index in range(3, 14))]
     with ThreadPoolExecutor(len(blocks)) as calls:
         replies = calls.map(lambda block: unpack(actor(pack(block))), blocks)
         wait_until(lambda: actor._waiting.qsize() >= 9, "the blocks to arrive")
@@ -139,7 +139,7 @@ def test_blocks_share_a_batch_and_a_broken_engine_ends_its_process(recipe, monke
     assert "max_tokens" in str(results.pop(2)) and results == {0: 60} | dict.fromkeys({*range(1, 14)} - {2}, 10)
     assert max(sizes) == 4 and len(sizes) < 100  # one block at a time would take 180 steps
 
-    monkeypatch.setattr(worker, "_FAREWELL_SECONDS", 0)
+    monkeypatch.setattr(ray_data, "_FAREWELL_SECONDS", 0)
     monkeypatch.setattr("os._exit", exits.put)
     monkeypatch.setattr(Engine, "step", lambda engine: 1 / 0)
     assert "ZeroDivisionError" in unpack(actor(pack({0: 5}))).fault and exits.get() == 1
@@ -147,13 +147,13 @@ def test_blocks_share_a_batch_and_a_broken_engine_ends_its_process(recipe, monke
 
 def test_a_node_without_the_same_model_refuses(recipe, tmp_path):
     for folder, message in ((make_model(tmp_path, seed=1), "its copy of the model"), (tmp_path / "no", "neither")):
-        actor = Worker(replace(recipe, options=replace(recipe.options, model=folder)), Lengths())
+        actor = EngineActor(replace(recipe, options=replace(recipe.options, model=folder)), Lengths())
         refused = unpack(actor(pack({0: 5}))).refusal
         assert message in refused and socket.gethostname() in refused
 
 
 def test_rows_are_delivered_once_and_retries_end(with_ray, recipe, monkeypatch):
-    from outrider.cluster.pool import Pool
+    from outrider.cluster.ray_data import RayEngines
 
     asked = []
 
@@ -163,8 +163,8 @@ def test_rows_are_delivered_once_and_retries_end(with_ray, recipe, monkeypatch):
             yield from (Reply({0: "first"}), Reply({0: "again"}))
         yield Reply(fault="it broke")
 
-    monkeypatch.setattr(Pool, "_run", run)
-    deliveries = Pool(recipe, Placement(1, 1, 0)).map(Lengths(), {0: 5, 1: 5})
+    monkeypatch.setattr(RayEngines, "_run", run)
+    deliveries = RayEngines(recipe, Placement(1, 1, 0)).map(Lengths(), {0: 5, 1: 5})
     assert next(deliveries) == {0: "first"}
     with pytest.raises(OSError, match=r"3 tries in a row .*it broke"):
         next(deliveries)

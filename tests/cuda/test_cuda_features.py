@@ -20,9 +20,9 @@ from support.tiny_heads import KINDS, make_head
 from support.tiny_vision import TEXT_ONLY, about, make_image, other_model
 
 from outrider import LLM
-from outrider.drafters import cut_head, plan
-from outrider.engine.device import DeviceEngine
-from outrider.jobs.bench import row_costs
+from outrider.cuda.graph_runner import DeviceEngine
+from outrider.drafters import draft_model, loader
+from outrider.jobs.bench import machine
 from outrider.models.decoder import Decoder
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_prior")]
@@ -41,7 +41,7 @@ def gpu(warm=False):
             patch.setattr(torch.backends.cudnn, "allow_tf32", False)
             yield
         else:
-            patch.setattr("outrider.engine.device._WARM_RUNS", 1)
+            patch.setattr("outrider.cuda.graph_runner._WARM_RUNS", 1)
             if not warm:  # it would take most of each test's time
                 patch.setattr(DeviceEngine, "warm_up", lambda engine: None)
             with simulated_gpu():
@@ -130,10 +130,10 @@ def test_a_cut_head_drafts_tokens_from_the_text(model, tmp_path, monkeypatch):
         def counts(self):
             return bytes(4 * 320)
 
-    monkeypatch.setattr(cut_head, "NUM_FREQUENT", 300)
-    monkeypatch.setattr(plan, "NUM_FREQUENT", 200)
-    cut = plan._cut_head
-    monkeypatch.setattr(plan, "_cut_head", lambda *args: cut(*args[:-1], Prior()))
+    monkeypatch.setattr(draft_model, "NUM_FREQUENT", 300)
+    monkeypatch.setattr(loader, "NUM_FREQUENT", 200)
+    cut = loader._cut_head
+    monkeypatch.setattr(loader, "_cut_head", lambda *args: cut(*args[:-1], Prior()))
     with gpu():
         llm = LLM(model, drafter=shutil.copytree(model, tmp_path / "twin"), num_speculative_tokens=1, **SMALL)
         assert drafter_of(llm).learned[0]._cut is not None
@@ -217,8 +217,8 @@ def command(*arguments):
 
 def test_bench_names_the_gpu_and_measures_its_bandwidth(model, prompts, monkeypatch):
     monkeypatch.setattr("outrider.jobs.bench.machine._GPU_BUFFER", 1 << 20)
-    monkeypatch.setattr("outrider.jobs.bench.compare._WARM_UP_TOKENS", 2)
-    monkeypatch.setattr("outrider.jobs.bench.compare.WARM_UP", "it")
+    monkeypatch.setattr("outrider.jobs.bench.comparison._WARM_UP_TOKENS", 2)
+    monkeypatch.setattr("outrider.jobs.bench.comparison.WARM_UP", "it")
     flags = "--prompts", prompts, "--limit", 1, "--max-tokens", 4, "--raw", "--drafter", "ngram", "--json"
     report = json.loads(command("bench", model, *flags))
     assert report["gpu"] and report["memory_bytes_per_second"] > 0 and report["identical"]
@@ -227,18 +227,18 @@ def test_bench_names_the_gpu_and_measures_its_bandwidth(model, prompts, monkeypa
 def test_row_costs_are_timed_in_graphs_where_there_are_any(model, monkeypatch):
     monkeypatch.setattr("outrider.jobs.bench.machine._GPU_BUFFER", 1 << 20)
     for name, value in (("NUM_CONTEXT_TOKENS", 20), ("_NUM_ROUNDS", 1)):
-        monkeypatch.setattr(row_costs, name, value)
+        monkeypatch.setattr(machine, name, value)
 
     def num_graphs(**options):
         runner = llm_engine_of(LLM(model, drafter="none", **SMALL | options))
-        report = row_costs.measure_row_costs(runner, lambda done, total: None, (1, 5))
+        report = machine.measure_row_costs(runner, lambda done, total: None, (1, 5))
         assert [one["rows"] for one in report["passes"]] == [1, 5]
         return len(runner.engine.graphs)
 
     with gpu():
         assert bool(num_graphs()) == REAL
     monkeypatch.setenv("OUTRIDER_OPS", "reference")
-    monkeypatch.setattr("outrider.llm.assembly.runs_on_device", lambda ops: True)
+    monkeypatch.setattr("outrider.llm.build.runs_on_device", lambda ops: True)
     assert num_graphs(device="cpu", enforce_eager=False) == 2
 
 

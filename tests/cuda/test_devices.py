@@ -8,7 +8,7 @@ from support.tiny import LLAMA_8B, make_model, with_config
 
 from outrider.batch import PAGE_SIZE
 from outrider.config import EngineOptions
-from outrider.llm.runner import Runner
+from outrider.llm.llm_engine import LLMEngine
 from outrider.models.decoder import Decoder
 from outrider.ops import devices
 from outrider.ops.devices import choose_device
@@ -25,7 +25,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_graphs_to_capture(monkeypatch):
-    monkeypatch.setattr("outrider.engine.device.DeviceEngine.warm_up", lambda engine: None)
+    monkeypatch.setattr("outrider.cuda.graph_runner.DeviceEngine.warm_up", lambda engine: None)
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def no_gpu(monkeypatch):
 
 
 def runner_of(folder, **options):
-    return Runner(EngineOptions(folder, drafter="none", enforce_eager=True, **options))
+    return LLMEngine(EngineOptions(folder, drafter="none", enforce_eager=True, **options))
 
 
 def test_cuda_where_there_is_none_tells_a_cpu_build_from_a_missing_gpu(no_gpu, monkeypatch):
@@ -108,7 +108,7 @@ def test_a_model_too_large_for_the_gpu_is_refused_before_its_weights(tmp_path):
 
 
 def test_the_pool_is_what_the_weights_and_a_pass_really_leave(model, monkeypatch, caplog):
-    monkeypatch.setattr("outrider.llm.gpu_budget._GRAPH_BYTES", 0)
+    monkeypatch.setattr("outrider.llm.memory._GRAPH_BYTES", 0)
 
     def pool_bytes(taken, peak, num_engines=1, **options):
         with simulated_gpu(GB) as gpu:

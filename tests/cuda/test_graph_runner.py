@@ -32,14 +32,12 @@ from torch.overrides import TorchFunctionMode
 
 from outrider import LLM
 from outrider.batch import PAGE_SIZE, slot_of
-from outrider.drafters import growing
-from outrider.engine import verifier
-from outrider.engine.device import DeviceEngine
-from outrider.engine.sizer import Size, Sizer
-from outrider.graphs import Download, Graphs
-from outrider.graphs.transfer import Upload, _Mirrored
+from outrider.cuda import drafting, verifier
+from outrider.cuda.buffers import Download, Upload, _Mirrored
+from outrider.cuda.graph_runner import DeviceEngine, TreeSize, TreeSizer
+from outrider.cuda.graphs import Graphs
+from outrider.interfaces import DraftBudget, StepCosts
 from outrider.ops.reference import ReferenceOps
-from outrider.protocols import Budget, Market
 
 REAL = torch.cuda.is_available()
 WORDS = 12  # so few that even a random head is often right, on any branch
@@ -88,7 +86,7 @@ def on_device(folder, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OUTRIDER_OPS", "triton" if REAL else "reference")
         patch.delenv("OUTRIDER_ISA", raising=False)
-        patch.setattr("outrider.llm.assembly.runs_on_device", lambda ops: True)
+        patch.setattr("outrider.llm.build.runs_on_device", lambda ops: True)
         llm = LLM(folder, device="cuda" if REAL else "cpu", **SMALL | options)
     assert isinstance(engine_of(llm), DeviceEngine)
     return llm, engine_of(llm)
@@ -96,11 +94,11 @@ def on_device(folder, **options):
 
 def always_grow(monkeypatch, engine, depth, num_nodes, num_seeds=0):
     """Take the clock out of the planner's choices."""
-    budget = Budget([0.0] * num_seeds, market=Market([0.0] * 256, 1.0, 1.0))
+    budget = DraftBudget([0.0] * num_seeds, step_costs=StepCosts([0.0] * 256, 1.0, 1.0))
     monkeypatch.setattr(engine.planner, "budget", lambda *args: budget)
     engine.planner.charge = lambda *args: None
-    engine.planner._market, engine.planner._times = budget.market, [1.0] * 256
-    monkeypatch.setattr(Sizer, "choose", lambda *args: Size(depth, num_nodes))
+    engine.planner._step_costs, engine.planner._times = budget.step_costs, [1.0] * 256
+    monkeypatch.setattr(TreeSizer, "choose", lambda *args: TreeSize(depth, num_nodes))
 
 
 def poison_before_each_step(monkeypatch, engine):
@@ -229,7 +227,7 @@ def test_a_planned_tree_is_upstreams(shared, monkeypatch, name):
     folder = shared / "fixtures" / name
     expected = load_file(folder / "expected.safetensors")
     top_k, depth, size = expected["tree_params"].tolist()
-    monkeypatch.setattr(growing, "_WIDTH", top_k)
+    monkeypatch.setattr(drafting, "_WIDTH", top_k)
     llm, engine = on_device(folder.parent / "target-llama", drafter=folder, max_model_len=None)
     always_grow(monkeypatch, engine, depth + 1, size - 1)
     step = answer(llm, ids(expected["prompt_ids"].tolist()), greedy(10, trace=True)).steps[0]
@@ -380,7 +378,7 @@ def test_after_warming_up_a_step_replays_graphs_and_reads_the_device_once(target
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: (calls.update([name]), real(*args))[1])
 
-    monkeypatch.setattr(growing, "_DEPTH", 3)
+    monkeypatch.setattr(drafting, "_DEPTH", 3)
     llm, engine = on_device(target, drafter=["lookup", heads["eagle3"]], max_num_seqs=2, max_num_batched_tokens=24)
     reads = Reads(engine.verifier._outputs)
     monkeypatch.setattr(ReferenceOps, "attend", as_a_kernel)

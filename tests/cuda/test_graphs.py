@@ -13,13 +13,11 @@ import pytest
 import torch
 
 from outrider import SamplingParams
-from outrider.engine.cost import CostModel, Load
-from outrider.engine.sizer import Sizer
-from outrider.graphs import Graphs
-from outrider.graphs.capture import CudaRecorder
-from outrider.graphs.stand_in import HostAccessError, StandIn
+from outrider.cuda.graph_runner import TreeSizer
+from outrider.cuda.graphs import CudaRecorder, Graphs, HostAccessError, SimulatedRecorder
+from outrider.engine.planner import BatchShape, CostModel
+from outrider.interfaces import StepCosts
 from outrider.ops.reference import ReferenceOps
-from outrider.protocols import Market
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ON_A_GPU = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
@@ -54,7 +52,7 @@ def as_in_a_step():
 def test_a_captured_region_may_not_touch_the_host(name):
     x, ops = torch.arange(3.0), ReferenceOps()
     with pytest.raises(HostAccessError):
-        StandIn(ops).capture(lambda: HOST_ACCESSES[name](x, ops))
+        SimulatedRecorder(ops).capture(lambda: HOST_ACCESSES[name](x, ops))
     HOST_ACCESSES[name](x, ops)
 
 
@@ -141,17 +139,17 @@ def test_a_region_that_reads_on_the_host_runs_eagerly_and_says_so_once(caplog):
 def test_a_seeded_cost_curve_is_a_staircase_through_the_measured_times():
     measured, model = {1: 6e-3, 2: 6e-3, 4: 6.1e-3, 32: 6.4e-3, 64: 7e-3, 128: 9e-3, 256: 15e-3}, CostModel()
     model.seed(measured, padded=True)
-    seconds = dict(enumerate(model.seconds(Load(1, 1, 0, 0), 299, 0), 1))
+    seconds = dict(enumerate(model.seconds(BatchShape(1, 1, 0, 0), 299, 0), 1))
     assert [seconds[rows] for rows in measured] == pytest.approx(list(measured.values()), rel=0.1)
     assert seconds[33] == seconds[64] < seconds[65] and seconds[256] < seconds[257] < seconds[300]
 
 
 def sizes_chosen(accepted, num_steps=600):
     """Rows are free up to 15 drafts and dear beyond, and a pass of the head costs a twentieth of a step."""
-    sizer, market, sizes = Sizer(8, 63), Market([0.0] * 16 + [1.5] * 48, 1.0, 1.0), []
+    sizer, step_costs, sizes = TreeSizer(8, 63), StepCosts([0.0] * 16 + [1.5] * 48, 1.0, 1.0), []
     sizer.charge(1, 3, 0.2)
     for _ in range(num_steps):
-        sizes.append(size := sizer.choose(market, 1, 0, 63))
+        sizes.append(size := sizer.choose(step_costs, 1, 0, 63))
         if size is not None:
             path = [(depth, rank) for depth, rank in accepted if depth <= size.depth and rank <= size.num_nodes]
             sizer.score(size.depth, size.num_nodes, path)

@@ -11,12 +11,11 @@ pytest.importorskip("triton")
 
 from outrider.batch import PAGE_SIZE, Batch, Segment, Tree, slot_of
 from outrider.config import SamplingParams
-from outrider.ops import noise, select_ops
+from outrider.cuda.kernels import TritonOps, matmul, quantized, sampling
+from outrider.ops import find_fault, reference, select_ops
 from outrider.ops.cpu import packed_bytes
-from outrider.ops.cuda import TritonOps, matmul, quantized, ranking, sampling
+from outrider.ops.devices import lazy_zeros
 from outrider.ops.interface import WEIGHT_TYPES, KvHeads, Norm, RowFilters
-from outrider.ops.memory import lazy_zeros
-from outrider.ops.self_check import find_fault
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 MODES = pytest.mark.parametrize("exact", [False, True], ids=["default", "exact"])
@@ -99,7 +98,7 @@ def test_the_self_check_passes(weight_type, exact):
 
 
 def test_the_interpreter_is_refused_on_a_gpu(monkeypatch):
-    monkeypatch.setattr("outrider.ops.cuda.INTERPRETED", True)
+    monkeypatch.setattr("outrider.cuda.kernels.INTERPRETED", True)
     with pytest.raises(ValueError, match="TRITON_INTERPRET is set"):
         TritonOps(torch.device("cuda", 0), False)
 
@@ -241,7 +240,7 @@ def test_attention_in_a_tree_that_spans_tiles_and_blocks(exact):
 
 @MODES
 @pytest.mark.parametrize("window", [0, 5])
-def test_attention_both_ways(exact, window):
+def test_attention_bidirectional(exact, window):
     check_attention(triton_ops(exact), *scene([(chain(20), 55, 0, 0)], 1, 16), 4, window, True)
 
 
@@ -323,7 +322,12 @@ def test_every_back_end_samples_the_same_tokens(monkeypatch):
     keys = [random.Random(row).getrandbits(64) for row in range(len(params))]
     cpu, ops = select_ops("float32"), triton_ops()
     expected = [cpu.sample(logits[row], params[row], keys[row], 1000 * row) for row in range(len(params))]
-    rows = logits, row_filters(params), torch.tensor([*map(noise.signed, keys)]), 1000 * torch.arange(len(keys)).int()
+    rows = (
+        logits,
+        row_filters(params),
+        torch.tensor([*map(reference.signed, keys)]),
+        1000 * torch.arange(len(keys)).int(),
+    )
     assert ops.twin().sample_rows(*rows).tolist() == expected
     assert ops.sample_rows(*there(rows)).tolist() == expected
     assert ops.sample(there(logits[3]), params[3], keys[3], 3000) == expected[3]
@@ -360,7 +364,7 @@ def test_gumbel_noise_is_precise_in_both_tails():
 
 @pytest.mark.parametrize(("vocab_size", "count", "piece"), [(4500, 5, 2048), (21, 21, 8), (1, 1, 8)])
 def test_top_tokens(vocab_size, count, piece, monkeypatch):
-    monkeypatch.setattr(ranking, "_PIECE", piece)
+    monkeypatch.setattr(sampling, "_PIECE", piece)
     ops, logits = triton_ops(), torch.randn(3, vocab_size) * 3 - 200
     logits[1], logits[2, 3:], logits[2, 1::2] = (logits[1] + 200).round().clamp(max=0), -torch.inf, torch.nan
     result, expected = ops.top_tokens(there(logits), count), ops.twin().top_tokens(logits, count)

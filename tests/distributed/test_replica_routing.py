@@ -10,16 +10,14 @@ from support.serving import PATIENCE, wait_until
 from support.tiny import make_model
 
 from outrider.config import EngineOptions
-from outrider.llm import budget, layouts
-from outrider.llm.replicas import fleet
-from outrider.llm.replicas.dispatch import Dispatcher
-from outrider.llm.replicas.link import Link, Neighbour
-from outrider.llm.replicas.messages import Abort, Gain, News, Ready, Report
-from outrider.llm.replicas.ticket import Ticket
-from outrider.llm.replicas.worker import Assignment
-from outrider.llm.runner import Runner
-from outrider.llm.updates import Status, Update
-from outrider.results import Metrics
+from outrider.distributed import dp_client
+from outrider.distributed.dp_messages import Abort, Connection, Gain, News, Ready, ReplicaOutput, ThreadPeer
+from outrider.distributed.dp_replica import ReplicaOptions
+from outrider.distributed.dp_router import RemoteRequest, Router
+from outrider.llm import llm_engine, memory
+from outrider.llm.llm_engine import LLMEngine
+from outrider.llm.output_processor import EngineStats, Update
+from outrider.outputs import Metrics
 
 pytestmark = pytest.mark.slow
 
@@ -31,17 +29,17 @@ def model(tmp_path_factory):
 
 class Stage:
     def __init__(self, model, capacity=4, num_kept_pages=1000):
-        self.runner, self.orders, ends = Runner(EngineOptions(model)), SimpleQueue(), [Neighbour(), Neighbour()]
-        self.links = [Link(Neighbour(end), lambda m, i=i: self.orders.put((i, m))) for i, end in enumerate(ends)]
-        self.dispatcher, self.deliveries = Dispatcher(ends, lambda: None), SimpleQueue()
+        self.runner, self.orders, ends = LLMEngine(EngineOptions(model)), SimpleQueue(), [ThreadPeer(), ThreadPeer()]
+        self.links = [Connection(ThreadPeer(end), lambda m, i=i: self.orders.put((i, m))) for i, end in enumerate(ends)]
+        self.dispatcher, self.deliveries = Router(ends, lambda: None), SimpleQueue()
         for link in self.links:
-            link.send(Ready(4096, capacity, num_kept_pages, Status()))
+            link.send(Ready(4096, capacity, num_kept_pages, EngineStats()))
             self.dispatcher.milestones.get(timeout=PATIENCE)
 
     def submit(self, tokens, **fields):
         generation = self.runner.prepare(ids(tokens), greedy(100, **fields))
-        self.runner.intake.copies(generation, 0.0)
-        self.dispatcher.submit(ticket := Ticket(generation, 0, 0.0, self.deliveries.put, False))
+        self.runner.input_processor.copies(generation, 0.0)
+        self.dispatcher.submit(ticket := RemoteRequest(generation, 0, 0.0, self.deliveries.put, False))
         return ticket
 
     def next_order(self):
@@ -49,7 +47,7 @@ class Stage:
 
     def finish(self, replica, key, answer=(5,)):
         gain = Gain(Update(0, [], list(answer), [], [], "stop", None), Metrics(), 0, None, None, None)
-        self.links[replica].send(Report([News(key, gain)], Status(), 0.0))
+        self.links[replica].send(ReplicaOutput([News(key, gain)], EngineStats(), 0.0))
         self.deliveries.get(timeout=PATIENCE)
 
     def start(self, tokens, **fields):
@@ -116,23 +114,25 @@ def test_prompts_wait_at_the_front_for_whichever_replica_has_room(staged):
 
 
 def test_replicas_divide_the_memory(model, monkeypatch):
-    monkeypatch.setattr(budget, "available_memory", lambda: 2 << 30)
+    monkeypatch.setattr(memory, "available_memory", lambda: 2 << 30)
     options = EngineOptions(model, kv_cache_memory_bytes=1 << 30, data_parallel_size=2)
-    assert layouts.open_engine(options).max_model_len == 4096
+    assert llm_engine.open_engine(options).max_model_len == 4096
     with pytest.raises(ValueError, match="kv_cache_memory_bytes"):
-        Assignment(options, None, 1).open(1)
+        ReplicaOptions(options, None, 1).open(1)
 
 
 def test_each_replica_takes_its_own_gpus_and_threads(model, monkeypatch):
     launched = []
-    monkeypatch.setattr(fleet, "launch", lambda entry, payload, size, **rest: launched.append((payload, size, rest)))
-    monkeypatch.setattr(layouts, "open_engine", lambda options, sharers: options.device)
+    monkeypatch.setattr(
+        dp_client, "launch", lambda entry, payload, size, **rest: launched.append((payload, size, rest))
+    )
+    monkeypatch.setattr(llm_engine, "open_engine", lambda options, sharers: options.device)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 13)
     options = EngineOptions(model, data_parallel_size=3, tensor_parallel_size=2)
-    fleet.Fleet(options, torch.device("cuda:1"))
+    dp_client.ReplicaManager(options, torch.device("cuda:1"))
     [(assignment, size, rest)] = launched
     assert [assignment.open(member) for member in range(1, size)] == ["cuda:1", "cuda:3", "cuda:5"]
     assert rest["threads"] == 4
     with pytest.raises(ValueError, match="need 6 GPUs from cuda:3"):
-        fleet.Fleet(options, torch.device("cuda:3"))
+        dp_client.ReplicaManager(options, torch.device("cuda:3"))

@@ -26,7 +26,7 @@ from support.tiny_mtp import load_target, random_mtp, save_mtp
 from support.tiny_vision import TEXT_ONLY, about, make_image, make_vision_model, png
 
 from outrider import LLM, SamplingParams
-from outrider.llm.replicas import fleet
+from outrider.distributed import dp_client
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_prior"), pytest.mark.filterwarnings("ignore:deprecated")]
 
@@ -38,7 +38,7 @@ TEXT = "/v1/completions"
 @pytest.fixture(scope="module", autouse=True)
 def replicas_without_prior():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fleet, "work", work_without_prior)
+        patch.setattr(dp_client, "work", work_without_prior)
         yield
 
 

@@ -34,12 +34,11 @@ from support.tiny_heads import make_head
 
 from outrider import LLM, SamplingParams
 from outrider.batch import Batch, Tree
-from outrider.llm.shards import rank
-from outrider.llm.shards import runner as runner_module
-from outrider.models.blueprint import NativeBlueprint
-from outrider.models.cut import Cut
+from outrider.distributed import WorkerGroup, shard_rank
+from outrider.distributed import shard_setup as runner_module
+from outrider.models.loader import NativeLoader
+from outrider.models.sharding import ShardSpec
 from outrider.models.spec import DecoderSpec
-from outrider.parallel import Crew
 from outrider.server.driver import Job
 from outrider.server.options import ServerOptions
 from outrider.server.service import Service
@@ -98,7 +97,7 @@ def _start(root, layout):
     }
     with pytest.MonkeyPatch.context() as patch:  # workers are often idle for longer than they are told here
         patch.setenv("OUTRIDER_WORKER_TIMEOUT", "1")
-        patch.setattr("outrider.parallel.crew._timeout", lambda: timedelta(minutes=10))
+        patch.setattr("outrider.distributed.worker_group._timeout", lambda: timedelta(minutes=10))
         one, many = both(folder, LAYOUTS[layout], drafter=list(map(str, drafters.values())))
     return SimpleNamespace(one=one, many=many, drafters=drafters, folder=folder)
 
@@ -162,9 +161,9 @@ def test_requests_are_preempted_and_run_out_of_draft_room(setup):
 @pytest.mark.parametrize("nudge", [-1e-3, 1e-3])
 def test_one_rank_settles_a_tie_for_all(setups, monkeypatch, params, nudge):
     setup = setups("tensor")
-    team = link_of(setup.many).rank.team
-    gather = team.gather
-    monkeypatch.setattr(team, "gather", lambda x, widths: gather(x + nudge, widths))
+    tp_group = link_of(setup.many).rank.tp_group
+    gather = tp_group.gather
+    monkeypatch.setattr(tp_group, "gather", lambda x, widths: gather(x + nudge, widths))
     fields = {"seed": 0, "max_tokens": 8, "allowed_token_ids": TWINS, "hidden_state_layers": [DEPTH]} | params
     output = answer(drafting(setup.many, ["lookup"], SHAPES["tree"]), PROMPTS[1], SamplingParams(**fields))
     assert output.token_ids == [TWINS[nudge < 0]] * 8
@@ -243,7 +242,7 @@ def test_a_pass_is_charged_for_all_stages_to_the_planner_that_sized_it(setups, m
 def test_an_interrupt_leaves_the_ranks_in_step(setups, monkeypatch, where):
     setup = setups("both")
     llm, calls = drafting(setup.many, [setup.drafters["eagle3"]], SHAPES["tree"]), Counter()
-    owner, name = (link_of(llm).rank.team, "sum") if "collectives" in where else (engine_of(llm).ops, "sample")
+    owner, name = (link_of(llm).rank.tp_group, "sum") if "collectives" in where else (engine_of(llm).ops, "sample")
     real = getattr(owner, name)
 
     def interrupted(*arguments):
@@ -270,7 +269,7 @@ def test_a_long_command_goes_in_two_messages(setups):
     runner = llm_engine_of(drafting(setup.many, [], num_pages=8))
     tokens, outputs = random_tokens(20), []
     for engine in (runner.engine, engine_of(drafting(setup.one, []))):
-        batch = Batch.build([(Tree.chain(tokens), 0, [0, 1] + [2] * rank.FRAME_WORDS)])
+        batch = Batch.build([(Tree.chain(tokens), 0, [0, 1] + [2] * shard_rank.FRAME_WORDS)])
         outputs.append(engine.model.logits(engine.model.forward(batch, engine.cache)))
     assert torch.equal(*outputs)
 
@@ -287,10 +286,12 @@ def test_only_loopback_is_used_and_the_default_group_is_left_alone(setups):
 def test_a_peer_that_cannot_read_the_crews_store_is_refused():
     store = torch.distributed.HashStore()
     unread = SimpleNamespace(get=lambda key: bytes(len(store.get(key))))
-    leader, other = Crew(store, 0, 2, 1, None), Crew(store, 1, 2, 1, None)
-    other._greet = lambda rank: Crew._greet(SimpleNamespace(_store=unread, rank=1, world=other.world), rank)
+    leader, other = WorkerGroup(store, 0, 2, 1, None), WorkerGroup(store, 1, 2, 1, None)
+    other._greet = lambda rank: WorkerGroup._greet(SimpleNamespace(_store=unread, rank=1, world=other.world), rank)
     with ThreadPoolExecutor() as pool:
-        errors = [future.exception() for future in [pool.submit(crew.connect) for crew in (leader, other)]]
+        errors = [
+            future.exception() for future in [pool.submit(worker_group.connect) for worker_group in (leader, other)]
+        ]
     assert "in place of rank 1" in str(errors[0]) and "in place of rank 0" in str(errors[1])
 
 
@@ -310,7 +311,7 @@ def test_traffic_is_what_the_docs_say(setups, layout):
     unit = 4 * rows * WIDTH
     assert rows > 1
     for number, (old, new) in enumerate(zip(before, after, strict=True)):
-        cut = rank.cut_of(runner.options, number, False)
+        cut = shard_rank.shard_of(runner.options, number, False)
         calls, sent = new.calls - old.calls, new.sent_bytes - old.sent_bytes
         sums = (size > 1) * (2 * len(cut.layers(DEPTH)) + (cut.stage == 0))
         expected = {"sum": sums * unit * (size - 1)}
@@ -331,8 +332,8 @@ def test_traffic_is_what_the_docs_say(setups, layout):
 def test_the_budget_counts_half_of_a_real_models_weights_for_each_rank():
     config = {"model_type": "llama", "vocab_size": 49152, "hidden_size": 2048, "intermediate_size": 8192}
     config |= {"num_hidden_layers": 24, "num_attention_heads": 32, "tie_word_embeddings": True}
-    whole = NativeBlueprint(None, DecoderSpec.from_config(config))
-    assert 2 * whole.part(Cut(1, 2)).weight_bytes("int8") == whole.weight_bytes("int8")
+    whole = NativeLoader(None, DecoderSpec.from_config(config))
+    assert 2 * whole.part(ShardSpec(1, 2)).weight_bytes("int8") == whole.weight_bytes("int8")
 
 
 def test_ranks_stream_their_share_of_the_weights(setups):
@@ -353,7 +354,7 @@ def test_ranks_stream_their_share_of_the_weights(setups):
     ],
 )
 def test_a_bad_split_is_refused_before_any_worker_starts(tmp_path, monkeypatch, options, message):
-    monkeypatch.setattr("outrider.llm.shards.runner.launch", lambda *args, **kwargs: pytest.fail("it started"))
+    monkeypatch.setattr("outrider.distributed.shard_setup.launch", lambda *args, **kwargs: pytest.fail("it started"))
     folder = make_model(tmp_path / "model")
     head = make_head(tmp_path / "head", "eagle", folder, num_attention_heads=3, num_key_value_heads=3)
     with pytest.raises(ValueError, match=message):
@@ -382,7 +383,7 @@ def test_idle_workers_wait_but_one_that_does_not_answer_times_out(setups):
     link, [worker] = link_of(llm), workers_of(llm)
     sleep(1.5)
     assert len(answer(llm, PROMPTS[1], greedy(3)).token_ids) == 3 and llm_engine_of(llm).failure() is None
-    link.rank.team.timeout = timedelta(seconds=0.5)
+    link.rank.tp_group.timeout = timedelta(seconds=0.5)
     worker.send_signal(signal.SIGSTOP)
     with pytest.raises(ChildProcessError, match=r"did not answer.*OUTRIDER_WORKER_TIMEOUT"):
         llm.generate(PROMPTS, greedy(3))

@@ -13,7 +13,7 @@ from support.tiny import make_model
 from support.tiny_heads import make_head
 
 from outrider import LLM
-from outrider.parallel import first_gpu, torchrun
+from outrider.distributed import first_gpu, launcher
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_prior")]
 
@@ -42,7 +42,7 @@ def test_ranks_keep_to_their_gpus_and_no_token_comes_of_an_aborted_collective(tm
 
 
 def test_under_torchrun_a_gpu_other_than_the_ranks_own_is_refused(monkeypatch):
-    monkeypatch.setattr(torchrun, "joined", object)
+    monkeypatch.setattr(launcher, "joined", object)
     monkeypatch.setenv("LOCAL_RANK", "2")
     assert first_gpu("cuda", torch.device("cuda:0"), 4) == first_gpu("cuda:2", torch.device("cuda:2"), 4) == 2
     with pytest.raises(ValueError, match="takes the GPU of its LOCAL_RANK"):

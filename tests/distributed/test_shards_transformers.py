@@ -17,13 +17,12 @@ from transformers import core_model_loading
 
 from outrider import LLM
 from outrider.batch import Batch, Tree
-from outrider.cache import Cache
-from outrider.models.blueprint import open_model
+from outrider.distributed import ProcessGroup
+from outrider.kv_cache import KvCache
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.cut import Cut
-from outrider.models.split_ops import SplitOps
+from outrider.models.sharding import ShardedOps, ShardSpec
+from outrider.models.sources import open_model
 from outrider.ops import select_ops
-from outrider.parallel import Group
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_prior")]
 
@@ -77,17 +76,19 @@ def logits_over_threads(whole, size, num_stages):
     def run(model, ops, shape, is_last):
         with torch.inference_mode():
             given = {} if stream is None else {"stream": stream.clone()}
-            hidden = model.forward(batch, Cache(ops, shape, 1), **given)
+            hidden = model.forward(batch, KvCache(ops, shape, 1), **given)
             return model.logits(hidden) if is_last else hidden
 
     with ThreadPoolExecutor(size) as pool:
         for stage in range(num_stages):
             store, ranks = torch.distributed.HashStore(), []
-            for group in list(pool.map(partial(Group, store, size=size, timeout=timedelta(seconds=20)), range(size))):
+            for group in list(
+                pool.map(partial(ProcessGroup, store, size=size, timeout=timedelta(seconds=20)), range(size))
+            ):
                 group.gather = group.join  # here every rank asks for the logits
-                cut = Cut(group.rank, size, stage, num_stages)
+                cut = ShardSpec(group.rank, size, stage, num_stages)
                 part = whole.part(cut) if size * num_stages > 1 else whole
-                with SplitOps(select_ops("float32"), group).loading(0) as ops:
+                with ShardedOps(select_ops("float32"), group).loading(0) as ops:
                     ranks.append((part.load(ops, "float32"), ops, part.cache_shape("float32"), cut.is_last))
             stream = next(iter(list(pool.map(run, *zip(*ranks, strict=True)))))
     return stream
@@ -116,8 +117,8 @@ def test_a_rank_is_not_handed_other_ranks_layers_and_experts(tmp_path, monkeypat
     whole = opened(make_architecture(tmp_path, "mixtral", num_hidden_layers=2))
     read, real = [], core_model_loading._materialize_copy
     monkeypatch.setattr(core_model_loading, "_materialize_copy", lambda *args: read.append(1) or real(*args))
-    with SplitOps(select_ops("float32"), None).loading(0) as ops:
-        whole.part(Cut(1, 2, 1, 2)).load(ops, "float32")
+    with ShardedOps(select_ops("float32"), None).loading(0) as ops:
+        whole.part(ShardSpec(1, 2, 1, 2)).load(ops, "float32")
     names = [name for name in whole.checkpoint.tensors if "layers.0." not in name]
     assert len(read) == len(names) - sum(".experts." in name for name in names) // 2 < len(names)
 
@@ -131,6 +132,6 @@ def test_a_rank_is_not_handed_other_ranks_layers_and_experts(tmp_path, monkeypat
     ],
 )
 def test_what_cannot_be_divided_is_refused_by_name(tmp_path, monkeypatch, model_type, options, message):
-    monkeypatch.setattr("outrider.llm.shards.runner.launch", lambda *args, **kwargs: pytest.fail("it started"))
+    monkeypatch.setattr("outrider.distributed.shard_setup.launch", lambda *args, **kwargs: pytest.fail("it started"))
     with pytest.raises(ValueError, match=message):
         LLM(make_architecture(tmp_path, model_type), **options)

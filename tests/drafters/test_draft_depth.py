@@ -2,10 +2,10 @@
 
 import pytest
 
-from outrider.drafters.account import Account
-from outrider.protocols import Market
+from outrider.drafters.draft_passes import DraftDepthController
+from outrider.interfaces import StepCosts
 
-MARKET = Market([0.0], tokens_per_second=20, plain_seconds=0.1)
+MARKET = StepCosts([0.0], tokens_per_second=20, plain_seconds=0.1)
 
 
 def simulate(account, gains, pass_seconds, steps=2000, backlog=0):
@@ -26,26 +26,26 @@ def simulate(account, gains, pass_seconds, steps=2000, backlog=0):
 
 @pytest.mark.parametrize(("pass_seconds", "depth"), [(0.002, 4), (0.007, 3), (0.014, 2), (0.03, 1)])
 def test_a_cheaper_drafter_goes_deeper(pass_seconds, depth):
-    passes, _ = simulate(account := Account(0.1), [0.8, 0.4, 0.2, 0.1], pass_seconds)
+    passes, _ = simulate(account := DraftDepthController(0.1), [0.8, 0.4, 0.2, 0.1], pass_seconds)
     assert depth <= passes < depth + 0.6 and account.pays
 
 
 def test_a_useless_drafter_is_paused_and_resumes_when_it_helps():
-    passes, share = simulate(account := Account(0.1), [0.0, 0.0], 0.01)
+    passes, share = simulate(account := DraftDepthController(0.1), [0.0, 0.0], 0.01)
     assert 0 < share < 0.02 and passes < 0.2 and not account.pays
     passes, _ = simulate(account, [0.8], 0.01, steps=300)
     assert passes > 0.7 and account.pays
 
 
 def test_a_first_step_that_knows_nothing_of_the_machine_leaves_no_mark():
-    account = Account(0.3)
-    account.start_step(Market([0.0], tokens_per_second=1.5, plain_seconds=100.0), 1)
+    account = DraftDepthController(0.3)
+    account.start_step(StepCosts([0.0], tokens_per_second=1.5, plain_seconds=100.0), 1)
     assert simulate(account, [0.8], 0.01, steps=20)[0] == 1
 
 
 def test_little_is_staked_on_catching_up_however_good_the_drafter_looks():
     def allows(backlog):
-        account = Account(0.1)
+        account = DraftDepthController(0.1)
         account.start_step(MARKET, 1)
         return account.allows(MARKET, 0, 5.0, 1, backlog, 32)
 
@@ -53,14 +53,14 @@ def test_little_is_staked_on_catching_up_however_good_the_drafter_looks():
 
 
 def test_a_drafter_larger_than_its_target_does_not_even_read_the_prompt():
-    account = Account(4.0)
+    account = DraftDepthController(4.0)
     assert not account.pays and simulate(account, [0.9], 0.4, backlog=300) == (0, 0)
     _, share = simulate(account, [0.9], 0.4, steps=50_000, backlog=300)
     assert 0 < share < 0.015
 
 
 def test_a_first_pass_that_compiled_kernels_is_forgiven():
-    account = Account(0.1)
+    account = DraftDepthController(0.1)
     account.start_step(MARKET, 1)
     account.record_backlog(100, 30.0)
     account.record_pass(0, 1.0, 0.8, 1, 30.0)

@@ -12,9 +12,8 @@ from support.tiny import make_model
 from support.tiny_heads import KINDS, make_head, rewrite
 
 from outrider.config import EngineOptions, Speculation
-from outrider.models.blueprint import open_model
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.draft_source import ModelSource, open_drafter
+from outrider.models.sources import ModelSource, open_drafter, open_model
 
 IDS = "eagle_aux_hidden_state_layer_ids"
 

@@ -11,16 +11,15 @@ from support.tiny_heads import make_head, rewrite
 from torch.nn.functional import linear, silu
 
 from outrider.batch import Batch, Segment, Tree
-from outrider.cache import Cache
 from outrider.config import Speculation
-from outrider.models.blueprint import open_model
+from outrider.interfaces import AuxHiddenStates
+from outrider.kv_cache import KvCache
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.decoder import Decoder, cache_shape
-from outrider.models.draft_source import open_drafter
+from outrider.models.sources import open_drafter, open_model
 from outrider.models.spec import DecoderSpec
 from outrider.ops import select_ops
 from outrider.ops.reference import ReferenceOps
-from outrider.protocols import Taps
 
 PAGES = [3, 0, 2, 1]
 TOKENS = [7, 90, 3, 201, 44, 5, 18, 250, 61, 9]
@@ -38,11 +37,11 @@ class Pair:
         checkpoint.fetch_weights()
         self.target = Decoder(checkpoint, self.spec, self.ops, weight_type)
         self.head = self.source.load(self.ops, self.target, weight_type)
-        self.cache = Cache(self.ops, self.source.cache_shape(torch.float32), 8)
+        self.cache = KvCache(self.ops, self.source.cache_shape(torch.float32), 8)
 
     def tapped(self, tokens):
-        taps = Taps(self.head.taps, torch.empty(len(tokens), len(self.head.taps), self.spec.hidden_size))
-        self.target.forward(chain(tokens, 0), Cache(self.ops, cache_shape(self.spec, "float32"), 4), taps)
+        taps = AuxHiddenStates(self.head.taps, torch.empty(len(tokens), len(self.head.taps), self.spec.hidden_size))
+        self.target.forward(chain(tokens, 0), KvCache(self.ops, cache_shape(self.spec, "float32"), 4), taps)
         return taps.states
 
     def step(self, tokens, start, features):
@@ -145,7 +144,7 @@ class Plain:
     def linear(self, x, name):
         return linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
 
-    def layer(self, index, stream, inputs, window, both_ways=False):
+    def layer(self, index, stream, inputs, window, bidirectional=False):
         """`inputs` may have context rows before those of the stream."""
         name, size, positions = f"layers.{index}", self.head_dim, torch.arange(len(inputs))
         q, k, v = (self.linear(inputs, f"{name}.self_attn.{part}_proj").unflatten(1, (-1, size)) for part in "qkv")
@@ -155,7 +154,7 @@ class Plain:
             for x, part in ((q, "q"), (k, "k"))
         )
         ago = positions[:, None] - positions
-        hidden = (ago >= (window or len(inputs))) | ((ago < 0) & (not both_ways))
+        hidden = (ago >= (window or len(inputs))) | ((ago < 0) & (not bidirectional))
         scores = torch.einsum("qhdc,khdc->hqk", q, k.repeat_interleave(2, 1)) / size**0.5
         mixed = torch.einsum(
             "hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(2), v.repeat_interleave(2, 1)
@@ -200,7 +199,7 @@ SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_wind
 
 
 @pytest.mark.parametrize(
-    ("config", "windows", "both_ways"),
+    ("config", "windows", "bidirectional"),
     [
         (SLIDING, (4, 0), (False, True)),
         (SLIDING | {"sliding_window_non_causal": True}, (4, 0), (True, True)),
@@ -208,7 +207,7 @@ SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_wind
         (SLIDING | {"is_causal": False, "sample_from_anchor": True, "logit_scale": 2}, (4, 0), (True, True)),
     ],
 )
-def test_block_switches(target, tmp_path, config, windows, both_ways):
+def test_block_switches(target, tmp_path, config, windows, bidirectional):
     mask = torch.linspace(-1, 1, 64)
     torch.save({"embedding": mask, "mask_token_id": 0}, tmp_path / "mask_embedding.pt")
     pair, plain = Pair(target, make_head(tmp_path, "dflash", target, **config)), Plain(tmp_path, 16)
@@ -217,7 +216,7 @@ def test_block_switches(target, tmp_path, config, windows, both_ways):
     y = torch.stack([table[TOKENS[-1]], *[mask] * 4])
     for index in range(2):
         inputs = torch.cat([context, plain.norm(y, f"layers.{index}.input_layernorm")])
-        y = plain.layer(index, y, inputs, windows[index], both_ways[index])
+        y = plain.layer(index, y, inputs, windows[index], bidirectional[index])
     logits = linear(plain.norm(y, "norm"), table) * config.get("logit_scale", 1)
     assert_close(pair.logits(TOKENS), logits if config.get("sample_from_anchor") else logits[1:])
 

@@ -29,11 +29,11 @@ from support.tiny_heads import KINDS, make_head
 
 from outrider import LLM, SamplingParams
 from outrider.batch import PAGE_SIZE
-from outrider.drafters import cut_head, ensemble, heads, passes, plan
-from outrider.drafters.account import Account
-from outrider.drafters.opinions import OpinionReader
+from outrider.drafters import draft_heads, draft_model, draft_passes, ensemble, loader
+from outrider.drafters.draft_passes import DraftDepthController
+from outrider.drafters.draft_probs import DraftProbsReader
 from outrider.engine.planner import FixedPlanner
-from outrider.protocols import Budget, Market
+from outrider.interfaces import DraftBudget, StepCosts
 
 EAGLES = [
     "eagle1",
@@ -85,11 +85,11 @@ def test_a_dynamic_tree_is_upstreams_when_drafting_is_free(shared, monkeypatch, 
     expected = load_file(folder / "expected.safetensors")
     top_k, depth, size = expected["tree_params"].tolist()
     monkeypatch.setattr(ensemble, "_CANDIDATES", top_k)
-    monkeypatch.setattr(passes, "_PASS_NODES", top_k)
-    monkeypatch.setattr(passes, "_MOST_PASSES", depth + 1)
+    monkeypatch.setattr(draft_passes, "_PASS_NODES", top_k)
+    monkeypatch.setattr(draft_passes, "_MOST_PASSES", depth + 1)
     llm = LLM(folder.parent / "target-llama", drafter=folder)
     planner = engine_of(llm).planner = FixedPlanner(())
-    planner._budget = Budget([0.0] * (size - 1), market=Market([0.0] * size, 1e-9, 1.0))
+    planner._budget = DraftBudget([0.0] * (size - 1), step_costs=StepCosts([0.0] * size, 1e-9, 1.0))
     step = answer(llm, ids(expected["prompt_ids"].tolist()), greedy(12, trace=True)).steps[0]
     assert paths_of(step.tokens, step.parents) == paths_of(
         *(expected[f"tree_{n}"].tolist() for n in ("tokens", "parents"))
@@ -166,7 +166,7 @@ def test_a_paused_drafter_catches_up(target, drafter):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_after_a_long_pause_a_head_reads_no_slot_that_it_did_not_write(target, drafters, monkeypatch, kind):
-    monkeypatch.setattr(heads, "_KEPT_STATES", 6)
+    monkeypatch.setattr(draft_heads, "_KEPT_STATES", 6)
     llm = LLM(target, drafter=drafters[kind], speculative_token_tree=BUSH)
     [learned] = drafter_of(llm).learned
     for layer in learned._cache.layers:
@@ -242,8 +242,8 @@ def own_prior():
 
 
 def test_a_cut_head_keeps_the_frequent_tokens_and_those_in_the_text(target, tmp_path, monkeypatch, own_prior):
-    monkeypatch.setattr(cut_head, "NUM_FREQUENT", 40)
-    monkeypatch.setattr(plan, "NUM_FREQUENT", 40)
+    monkeypatch.setattr(draft_model, "NUM_FREQUENT", 40)
+    monkeypatch.setattr(loader, "NUM_FREQUENT", 40)
     llm = LLM(target, drafter=shutil.copytree(target, tmp_path / "twin"), num_speculative_tokens=1, quantization="int8")
     letters = tokenizer_of(llm).encode("e", add_special_tokens=False)
     [learned] = drafter_of(llm).learned
@@ -274,11 +274,11 @@ def test_several_heads_each_get_their_own_layers(target, drafters):
     llm, seen, real = (
         LLM(target, drafter=[drafters[kind] for kind in KINDS], num_speculative_tokens=1),
         [],
-        OpinionReader.read,
+        DraftProbsReader.read,
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            OpinionReader, "read", lambda self, logits, *rest: seen.append(logits[0]) or real(self, logits, *rest)
+            DraftProbsReader, "read", lambda self, logits, *rest: seen.append(logits[0]) or real(self, logits, *rest)
         )
         answer(llm, prompt, params)
     torch.testing.assert_close(seen, singles)
@@ -301,7 +301,9 @@ def test_a_drafter_that_is_never_right_is_named_once(target, drafters, caplog):
 
 
 def test_a_long_prompt_does_not_keep_the_drafter_from_a_short_one(target, monkeypatch):
-    monkeypatch.setattr(Account, "allows", lambda self, market, turn, mass, rows, backlog, steps: backlog < 100)
+    monkeypatch.setattr(
+        DraftDepthController, "allows", lambda self, step_costs, turn, mass, rows, backlog, steps: backlog < 100
+    )
     llm = LLM(target, drafter=target)
     results = llm.generate([ids(random_tokens(length, length)) for length in (300, 20)], greedy(40))
     long, short = (result.outputs[0].metrics.num_accepted_tokens for result in results)

@@ -13,7 +13,7 @@ from support.tiny_mtp import KINDS, mtp_logits, save_mtp, with_mtp
 from transformers import AutoModelForCausalLM, LlamaConfig, modeling_layers
 
 from outrider import LLM
-from outrider.cli.check_report import format_report
+from outrider.cli.check import format_report
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_prior")]
 
@@ -74,7 +74,7 @@ def test_experts_stored_apart_load_beside_a_target_that_stacks_them(tmp_path):
 
 def test_the_shared_embedding_and_head_are_never_unpacked(tmp_path, monkeypatch):
     folder, _, _ = with_mtp(tmp_path, "one")
-    unpack = "outrider.models.hosted.stand_in.StandIn.values_in_full"
+    unpack = "outrider.models.transformers_backend.packing.WeightPlaceholder.values_in_full"
     monkeypatch.setattr(unpack, lambda weight: pytest.fail(f"a weight of {weight.shape} was unpacked"))
     answer(LLM(folder, drafter="mtp", num_speculative_tokens=2), ids([5]), greedy(4))
 

@@ -32,9 +32,8 @@ from support.tiny import make_model
 from support.tiny_heads import make_head
 
 from outrider import LLM
-from outrider.engine.loop import Engine
-from outrider.engine.request import Request
-from outrider.engine.states import HiddenStates
+from outrider.engine.engine import Engine
+from outrider.engine.request import HiddenStates, Request
 from outrider.models.spec import DecoderSpec
 
 pytestmark = pytest.mark.usefixtures("no_prior")

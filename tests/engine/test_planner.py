@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 
 from outrider.batch import Tree
-from outrider.engine.cost import CostModel, Load
-from outrider.engine.lessons import Sales
-from outrider.engine.planner import AdaptivePlanner
+from outrider.engine.planner import AdaptivePlanner, BatchShape, CostModel, ExplorationSchedule
 
 CONTEXT = 300
 
@@ -22,7 +20,7 @@ def simulate(planner, seconds, accepted, *, claimed=None, steps=300, requests=1,
     """Each draft of a chain is right with probability `accepted`. Returns the gain and the drafting rate."""
     chance, tokens, elapsed, num_drafted = random.Random(0), 0, 0.0, 0
     for _ in range(steps):
-        plain = Load(requests, requests, requests * CONTEXT, requests * CONTEXT)
+        plain = BatchShape(requests, requests, requests * CONTEXT, requests * CONTEXT)
         budget, rows = planner.budget(plain, [CONTEXT] * requests, 512 - requests), requests
         tokens += requests
         if budget:
@@ -38,7 +36,9 @@ def simulate(planner, seconds, accepted, *, claimed=None, steps=300, requests=1,
                 outcomes.append((offer, [*range(1, min(right, drafts) + 1), drafts + 1 if right > drafts else -1]))
             planner.score(outcomes)
         took = seconds(rows) * (3 if chance.random() < 0.02 else 1) * chance.lognormvariate(0, 0.03)
-        planner.charge(Load(rows, requests, plain.context, rows * CONTEXT), took, draft_seconds if budget else 0.0)
+        planner.charge(
+            BatchShape(rows, requests, plain.context, rows * CONTEXT), took, draft_seconds if budget else 0.0
+        )
         elapsed += seconds(rows) + (draft_seconds if budget else 0.0)
     return tokens / elapsed / (requests / seconds(requests)), num_drafted / steps
 
@@ -91,13 +91,15 @@ def test_an_early_interruption_does_not_bend_the_curve():
     """A curve that rises before two rows, and so hardly after, would keep the planner on four."""
     cost = CostModel()
     for rows, delay in [(rows, 1) for rows in (4, 1, 1, 5, 4, 6, 8, 4)] + [(2, 3)]:
-        cost.observe(Load(rows, 1, CONTEXT, rows * CONTEXT), delay * machine(2)(rows))
-    one, two, _, four = np.mean([cost.seconds(Load(1, 1, CONTEXT, CONTEXT), 3, CONTEXT) for _ in range(50)], axis=0)
+        cost.observe(BatchShape(rows, 1, CONTEXT, rows * CONTEXT), delay * machine(2)(rows))
+    one, two, _, four = np.mean(
+        [cost.seconds(BatchShape(1, 1, CONTEXT, CONTEXT), 3, CONTEXT) for _ in range(50)], axis=0
+    )
     assert two / one < four / two * 1.1
 
 
 def test_a_sale_waits_for_a_buyer_and_reduces_only_the_first_rows():
-    sales, costs = Sales(), np.arange(6.0)
+    sales, costs = ExplorationSchedule(), np.arange(6.0)
     assert sales.reduced(costs).tolist() == costs.tolist()
     for _ in range(100):
         sales.note(0)

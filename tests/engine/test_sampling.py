@@ -28,7 +28,7 @@ from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarpe
 
 from outrider import SamplingParams
 from outrider.batch import Tree
-from outrider.engine import loop
+from outrider.engine import engine
 
 PROMPT = random_tokens(6) * 4
 SMALL_PROMPT, SMALL_VOCAB, LENGTH = [3, 4, 5, 3, 4], 8, 4
@@ -103,7 +103,7 @@ def test_answers_fit_the_exact_distribution(small_model, filters, guess):
 
 @pytest.mark.slow
 def test_the_fit_would_catch_an_engine_that_accepts_every_draft(small_model, monkeypatch):
-    real = loop.accept
+    real = engine.accept
 
     def accept_everything(ops, request, tree, logits, picks):
         for token in tree.tokens[1:]:
@@ -111,7 +111,7 @@ def test_the_fit_would_catch_an_engine_that_accepts_every_draft(small_model, mon
         real(ops, request, Tree.chain(tree.tokens[-1:]), logits[-1:])
         return list(range(1, len(tree)))
 
-    monkeypatch.setattr(loop, "accept", accept_everything)
+    monkeypatch.setattr(engine, "accept", accept_everything)
     assert goodness_of_fit(small_model, GUESSES["chain"], FILTERS["none"]) < 1e-9
 
 

@@ -30,8 +30,8 @@ from support.tiny import make_model
 
 from outrider import LLM, Step
 from outrider.batch import PAGE_SIZE, Tree
-from outrider.engine import loop
-from outrider.engine.pages import PagePool
+from outrider.engine import engine
+from outrider.engine.scheduler import PagePool
 
 PROMPT = ids(random_tokens(21))
 
@@ -82,7 +82,7 @@ def test_metrics_count_real_drafts(model, reference):
 def test_times_run_from_the_calls_entry_and_from_the_first_token(model, monkeypatch):
     llm = plain(model, max_num_seqs=1, max_num_batched_tokens=16)
     passes = watch_passes(llm)
-    for module in ("engine.loop", "llm", "llm.turns"):  # a clock that ticks once a pass
+    for module in ("engine.engine", "llm", "llm.engine_loop"):  # a clock that ticks once a pass
         monkeypatch.setattr(f"outrider.{module}.perf_counter", lambda: 100.0 + len(passes))
     metrics = [result.outputs[0].metrics for result in llm.generate([PROMPT] * 3, greedy(5))]
     assert [(entry.first_token_seconds, entry.decode_seconds) for entry in metrics] == [(2, 4), (8, 4), (14, 4)]
@@ -259,7 +259,7 @@ class Interrupter:
         self._n, self._seen = n, set()
 
     def __call__(self, frame, event, argument):
-        return self._line if frame.f_code is loop.Engine._step.__code__ or self._is_inside(frame) else None
+        return self._line if frame.f_code is engine.Engine._step.__code__ or self._is_inside(frame) else None
 
     def _is_inside(self, frame):
         path = Path(frame.f_code.co_filename)

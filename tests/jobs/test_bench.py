@@ -8,17 +8,17 @@ from support.commands import outrider, refusal
 from support.tiny import make_model
 
 from outrider import Metrics
-from outrider.jobs.bench import machine, row_costs
-from outrider.jobs.bench.figures import Answer, Pair, Timing, loops, plain_bytes_per_second, summarise
-from outrider.llm.runner import Runner
+from outrider.jobs.bench import machine
+from outrider.jobs.bench.figures import Pair, TimedAnswer, Timing, loops, plain_bytes_per_second, summarise
+from outrider.llm.llm_engine import LLMEngine
 
 pytestmark = pytest.mark.slow
 
 
 def pair(num_tokens, plain_seconds, speculative_seconds, *, steps=1, drafts=0, looping=False):
     tokens = list(range(num_tokens))
-    plain = Answer(tokens, Metrics(num_tokens - 1, 0, 0, 0.5, plain_seconds))
-    speculative = Answer(tokens, Metrics(steps, drafts, num_tokens - 1 - steps, 0.7, speculative_seconds))
+    plain = TimedAnswer(tokens, Metrics(num_tokens - 1, 0, 0, 0.5, plain_seconds))
+    speculative = TimedAnswer(tokens, Metrics(steps, drafts, num_tokens - 1 - steps, 0.7, speculative_seconds))
     return Pair(1, "task", 10, plain, speculative, looping)
 
 
@@ -66,7 +66,7 @@ def test_loops():
 
 
 def test_row_costs_are_ratios_within_a_round():
-    passes = row_costs.summarise_rounds([{1: 1, 8: 1.5}, {8: 6, 1: 4}, {1: 2, 8: 20}])
+    passes = machine.summarise_rounds([{1: 1, 8: 1.5}, {8: 6, 1: 4}, {1: 2, 8: 20}])
     assert passes == [{"rows": 1, "seconds": 2, "ratio": 1}, {"rows": 8, "seconds": 6, "ratio": 1.5}]
 
 
@@ -91,13 +91,13 @@ def command(model, tmp_path):
 @pytest.fixture
 def runs(monkeypatch):
     """The generations of each call to the engine, the warm-up's two included."""
-    calls, run = [], Runner.run
+    calls, run = [], LLMEngine.run
 
     def recording(runner, generations):
         calls.append(generations)
         return run(runner, generations)
 
-    monkeypatch.setattr(Runner, "run", recording)
+    monkeypatch.setattr(LLMEngine, "run", recording)
     return calls
 
 

@@ -13,14 +13,12 @@ from support.tiny import make_model
 from support.tiny_heads import make_head
 
 from outrider import LLM, SamplingParams
-from outrider.drafters import plan
-from outrider.jobs.check.acceptance import count_acceptance
-from outrider.jobs.check.evidence import paired, unpaired
-from outrider.jobs.check.replay import Replay, Text
+from outrider.drafters import loader
+from outrider.jobs.check.acceptance import Replay, Text, count_acceptance, paired, unpaired
 from outrider.jobs.check.speed import recommend
 from outrider.models.decoder import Decoder
-from outrider.models.heads.parts import Head
-from outrider.results import CompletionOutput, Metrics, Step
+from outrider.models.heads.modules import Head
+from outrider.outputs import CompletionOutput, Metrics, Step
 
 PROMPTS = ["Name a river.", "What is the time?", "Count to ten for me", "Why is it so?"]
 LENGTH, TAPS, KEY = 36, [1, 3, 5], "eagle_aux_hidden_state_layer_ids"
@@ -33,7 +31,7 @@ pytestmark = pytest.mark.slow
 def no_prior():
     (absent := Future()).set_result(None)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plan, "start_indexing", lambda encoder: absent)
+        patch.setattr(loader, "start_indexing", lambda encoder: absent)
         yield
 
 

@@ -8,11 +8,11 @@ from support.tiny import make_model
 from support.tiny_heads import make_head
 
 from outrider.batch import Batch, Segment, Tree
-from outrider.cache import Cache
 from outrider.cli.app import run
 from outrider.config import EngineOptions
 from outrider.jobs.export import LAYOUTS, export_head
-from outrider.llm.runner import Runner
+from outrider.kv_cache import KvCache
+from outrider.llm.llm_engine import LLMEngine
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_prior")]
 
@@ -38,11 +38,11 @@ def eagle3(folder, model, **config):
 
 def draft_logits(model, head):
     """Of a first and a second step, on random states."""
-    runner = Runner(EngineOptions(str(model), drafter=str(head), dtype="float32"))
+    runner = LLMEngine(EngineOptions(str(model), drafter=str(head), dtype="float32"))
     runner.load()
     [source], engine = runner.drafters.sources, runner.engine
     head = source.load(engine.ops, engine.model, "float32")
-    cache = Cache(engine.ops, source.cache_shape(torch.float32), 2)
+    cache = KvCache(engine.ops, source.cache_shape(torch.float32), 2)
     states = torch.randn(12, 3, 64, generator=torch.Generator().manual_seed(0))
     y = head.forward(Batch.build([Segment(Tree.chain(list(range(5, 17))), 1, [0], 0, 1)]), head.features(states), cache)
     first = head.logits(y)

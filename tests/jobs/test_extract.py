@@ -19,12 +19,13 @@ from support.internals import tokenizer_of
 from support.scripted import greedy, ids, plain
 from support.tiny import CHAT_TEMPLATE, make_model
 
-from outrider.engine.loop import Engine
-from outrider.engine.states import HiddenStates
-from outrider.jobs.extract import shards, writer
+from outrider.engine.engine import Engine
+from outrider.engine.request import HiddenStates
+from outrider.jobs.extract import folder as shards
+from outrider.jobs.extract import job
 from outrider.jobs.extract.folder import Folder
-from outrider.jobs.masks import answer_mask
-from outrider.llm.intake import Intake
+from outrider.jobs.loss_mask import answer_mask
+from outrider.llm.input_processor import InputProcessor
 from outrider.models.checkpoint import Checkpoint
 from outrider.text.prompt_files import read_prompts
 from outrider.text.tokenizer import Tokenizer
@@ -132,8 +133,10 @@ def test_the_context_limit_cuts_rows_and_skips_those_left_without_an_answer(comm
 
 
 def mask_of(tokenizer, messages):
-    intake = Intake(tokenizer, None, vocab_size=tokenizer.vocab_size, max_model_len=2048, end_tokens=())
-    return answer_mask(intake, messages)
+    input_processor = InputProcessor(
+        tokenizer, None, vocab_size=tokenizer.vocab_size, max_model_len=2048, end_tokens=()
+    )
+    return answer_mask(input_processor, messages)
 
 
 @pytest.mark.network
@@ -290,9 +293,9 @@ def test_states_in_memory_do_not_grow_with_the_rows(command, monkeypatch):
 
 
 def test_a_full_queue_waits_for_the_disk(monkeypatch):
-    monkeypatch.setattr(writer, "MAX_QUEUED_BYTES", 30)
+    monkeypatch.setattr(job, "MAX_QUEUED_BYTES", 30)
     written = []
-    with writer.Writer() as queue:
+    with job.BackgroundWriter() as queue:
         for count in range(1, 50):
             queue.put(lambda: written.append(None), 10)
             assert count - len(written) <= 3

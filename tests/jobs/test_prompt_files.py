@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from outrider.text import file_text
+from outrider.text import prompt_files
 from outrider.text.prompt_files import PromptRow, read_prompts
 
 PROMPTS = ["Où est le café, s’il vous plaît?", 'Say "hi"; twice']
@@ -156,6 +156,6 @@ def test_missing_file(tmp_path):
 
 def test_size_limits(read, monkeypatch):
     assert len(read("a.csv", "id,prompt\n1," + "a" * 1_000_000)[0].text) == 1_000_000
-    monkeypatch.setattr(file_text, "MAX_FILE_BYTES", 10)
+    monkeypatch.setattr(prompt_files, "MAX_FILE_BYTES", 10)
     with pytest.raises(ValueError, match="over the limit of 10 bytes"):
         read("a.txt", "a" * 11)

@@ -20,24 +20,21 @@ from support.tiny_heads import make_head
 
 from outrider import LLM, SamplingParams
 from outrider.batch import Batch, Segment, Tree
-from outrider.cache import Cache
 from outrider.cli.app import run
 from outrider.config import EngineOptions
-from outrider.drafters import plan, prior
+from outrider.drafters import loader, prior
 from outrider.jobs.export import open_eagle3
 from outrider.jobs.prompts import Template
-from outrider.jobs.train import initial
-from outrider.jobs.train.corpus import in_groups
+from outrider.jobs.train import initialization
+from outrider.jobs.train.answers import read_rows
+from outrider.jobs.train.corpus import AnswerStore, Sample, in_groups
 from outrider.jobs.train.features import FeatureCache
-from outrider.jobs.train.job import Job
-from outrider.jobs.train.optimizer import orthogonalize
-from outrider.jobs.train.questions import read_rows
+from outrider.jobs.train.job import TrainJob
 from outrider.jobs.train.ranks import Ranks, with_own_device
-from outrider.jobs.train.recipe import Order, Recipe
-from outrider.jobs.train.store import AnswerStore, Sample
-from outrider.jobs.train.trainer import Trainer
-from outrider.jobs.train.unroll import Pack, row_losses, unroll
-from outrider.llm.runner import Runner
+from outrider.jobs.train.recipe import Recipe, TrainOptions
+from outrider.jobs.train.trainer import Pack, Trainer, orthogonalize, row_losses, unroll
+from outrider.kv_cache import KvCache
+from outrider.llm.llm_engine import LLMEngine
 from outrider.text.prompt_files import read_prompts
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_prior")]
@@ -58,7 +55,7 @@ def runner(model):
 
 
 def load(model, **options):
-    runner = Runner(EngineOptions(str(model), drafter="none", max_num_seqs=4, device="cpu", **options))
+    runner = LLMEngine(EngineOptions(str(model), drafter="none", max_num_seqs=4, device="cpu", **options))
     runner.load()
     return runner
 
@@ -79,9 +76,9 @@ class Watcher:
 
 
 def train(runner, output, watcher=None, recipe=None, **flags):
-    order = Order(output=output, recipe=Recipe(**SMALL | (recipe or {})), **{"steps": 4} | flags)
+    order = TrainOptions(output=output, recipe=Recipe(**SMALL | (recipe or {})), **{"steps": 4} | flags)
     rows = read_prompts(order.prompts, keep_answers=order.keep_answers) if order.prompts else []
-    job = Job(runner, order, rows, Ranks(CPU))
+    job = TrainJob(runner, order, rows, Ranks(CPU))
     with job.workspace.held():
         return job.run(watcher or Watcher())
 
@@ -114,11 +111,11 @@ def chat(*turns):
 
 
 def student_of(runner, head, samples, tmp_path):
-    source, design = open_eagle3(str(head), runner.blueprint)
+    source, design = open_eagle3(str(head), runner.loader)
     cache = FeatureCache(tmp_path / "features", runner, design.taps, 8, 0, 1)
     features = [cache.get(sample) for sample in samples]
-    weights = initial.stored_weights(source, design, runner, features[0].states.float())
-    return source, initial.make_student(design, weights, source.token_ids, Recipe(), runner), features
+    weights = initialization.stored_weights(source, design, runner, features[0].states.float())
+    return source, initialization.make_student(design, weights, source.token_ids, Recipe(), runner), features
 
 
 def everywhere(pack, depth):
@@ -149,7 +146,7 @@ def test_trainer_and_engine_give_the_same_logits_at_every_depth(model, runner, t
     for depth, level in enumerate(levels):
         for place, logits in zip(level.places, level.logits, strict=True):
             text, known = int(pack.texts[place]), int(pack.offsets[place]) + 1
-            tokens, cache = samples[text].tokens.tolist(), Cache(ops, source.cache_shape(torch.float32), 2)
+            tokens, cache = samples[text].tokens.tolist(), KvCache(ops, source.cache_shape(torch.float32), 2)
             batch = Batch.build([Segment(Tree.chain(tokens[1 : known + 1]), 1, [0, 1], 0, 1)])
             y = served.forward(batch, served.features(features[text].states[:known].float()), cache)[-1:]
             for slot in range(known + 1, known + 1 + depth):
@@ -187,7 +184,7 @@ def test_only_the_assistants_tokens_are_labels(runner, tmp_path, caplog):
     sharegpt = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "three"}]
     rows = [{"messages": quoting}, {"conversations": sharegpt}, {"messages": chat("x" * 300, "lost")}, {"prompt": "Hi"}]
     path = write_rows(tmp_path / "rows.jsonl", rows)
-    order = Order(output=tmp_path, prompts=path, keep_answers=True, recipe=Recipe(max_length=100))
+    order = TrainOptions(output=tmp_path, prompts=path, keep_answers=True, recipe=Recipe(max_length=100))
     [question], given = read_rows(runner, order, read_prompts(path, keep_answers=True))
     learned = {runner.tokenizer.decode(one.tokens[one.mask].tolist(), skip_special_tokens=False) for one in given}
     assert learned == {"one<|im_end|>two<|im_end|>", "three<|im_end|>"}
@@ -267,8 +264,10 @@ def test_a_resumed_head_keeps_its_vocabulary_and_is_not_set_up_again(runner, tmp
     train(runner, tmp_path / "whole")
     with pytest.raises(KeyboardInterrupt):
         train(runner, tmp_path / "out", Watcher("Training", 2))
-    monkeypatch.setattr(initial, "choose_vocabulary", lambda samples, size, _: torch.arange(100, 100 + size))
-    monkeypatch.setattr(initial, "set_to_copy", lambda *given: pytest.fail("the first weights were solved for again"))
+    monkeypatch.setattr(initialization, "choose_vocabulary", lambda samples, size, _: torch.arange(100, 100 + size))
+    monkeypatch.setattr(
+        initialization, "set_to_copy", lambda *given: pytest.fail("the first weights were solved for again")
+    )
     train(runner, tmp_path / "out")
     heads = (load_file(tmp_path / name / "model.safetensors") for name in ("out", "whole"))
     torch.testing.assert_close(*heads, atol=0, rtol=0)
@@ -287,7 +286,7 @@ def test_a_killed_run_resumes_exactly(runner, tmp_path, monkeypatch, optimizer):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match=r"state\.safetensors could not be written"):
-        patch.setattr("outrider.models.heads.saving.save_file", full_disk)
+        patch.setattr("outrider.models.heads.head_writer.save_file", full_disk)
         train(runner, tmp_path / "out", **flags)
     assert (tmp_path / "out/training/state.safetensors").read_bytes() == saved
     report, _ = train(runner, tmp_path / "out", **flags)
@@ -317,13 +316,13 @@ def test_a_run_with_little_text_ends_early(runner, tmp_path):
 
 
 def test_a_model_on_transformers_gives_the_same_features_and_trains(model, runner, tmp_path):
-    hosted = Runner(EngineOptions(str(model), drafter="none", model_impl="transformers", device="cpu"))
+    hosted = LLMEngine(EngineOptions(str(model), drafter="none", model_impl="transformers", device="cpu"))
     hosted.load()
     sample = random_sample(0, 20, (8, 20))
     ours, theirs = (FeatureCache(tmp_path / "f", one, (1, 4), 4, 0, 1).get(sample) for one in (runner, hosted))
     torch.testing.assert_close(theirs, ours, atol=0.02, rtol=0.01)
     report, _ = train(hosted, tmp_path / "out", recipe={"num_answers": 4})
-    assert report["training"]["skipped_steps"] == 0 and open_eagle3(str(tmp_path / "out"), hosted.blueprint)
+    assert report["training"]["skipped_steps"] == 0 and open_eagle3(str(tmp_path / "out"), hosted.loader)
 
 
 def test_cached_and_recomputed_features_train_the_same_head(runner, tmp_path):
@@ -367,7 +366,7 @@ def test_overwritten_features_are_computed_again(runner, tmp_path, caplog, byte)
 
 
 def test_a_head_that_diverged_is_not_written(runner, tmp_path, monkeypatch):
-    monkeypatch.setattr("outrider.jobs.train.optimizer.orthogonalize", lambda matrix, rows: matrix * torch.inf)
+    monkeypatch.setattr("outrider.jobs.train.trainer.orthogonalize", lambda matrix, rows: matrix * torch.inf)
     with pytest.raises(ValueError, match="weights are not finite"):
         train(runner, tmp_path, steps=1)
     assert not (tmp_path / "model.safetensors").exists()
@@ -381,7 +380,7 @@ def test_max_length_bounds_invented_prompts_too(runner, tmp_path):
 def test_a_newer_store_is_refused(tmp_path, monkeypatch):
     store = AnswerStore(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr("outrider.jobs.train.store.FORMAT_VERSION", 2)
+        patch.setattr("outrider.jobs.train.corpus.FORMAT_VERSION", 2)
         store.add([random_sample(0, 5, (2, 5))])
     with pytest.raises(ValueError, match="format version 2"):
         store.read(store.shards())
@@ -519,11 +518,11 @@ def test_a_new_head_favours_copies_before_it_has_learned_anything(tmp_path):
 
     def lift_of_the_copy(attention_init):
         recipe = Recipe(attention_init=attention_init, taps=(0, 3), head_dim=64).sized(256, 0)
-        design, states = initial.new_design(recipe, runner.spec), features.get(samples[0]).states.float()
+        design, states = initialization.new_design(recipe, runner.spec), features.get(samples[0]).states.float()
         seen = ((torch.from_numpy(one.tokens).long(), features.get(one).states) for one in samples[:32])
-        weights = initial.new_weights(design, recipe, runner, None, states, seen, 0)
+        weights = initialization.new_weights(design, recipe, runner, None, states, seen, 0)
         pack = Pack(samples[32:], [features.get(one) for one in samples[32:]], CPU)
-        [level] = unroll(initial.make_student(design, weights, None, recipe, runner), pack, 1)
+        [level] = unroll(initialization.make_student(design, weights, None, recipe, runner), pack, 1)
         return level.logits.gather(1, pack.tokens[level.places + 2, None]).mean() / level.logits.std()
 
     assert lift_of_the_copy("copy") > 0.5 and abs(lift_of_the_copy("self")) < 0.25
@@ -534,7 +533,7 @@ def test_fine_tuning_a_head_without_a_final_norm_adds_none(model, runner, tmp_pa
     tensors = load_file(head / "model.safetensors")
     save_file({name.replace("layers.0", "midlayer"): one for name, one in tensors.items()}, head / "model.safetensors")
     train(runner, tmp_path / "out", start_from=str(head), recipe={"vocab_size": None, "head_dim": 128})
-    before, after = (open_eagle3(str(folder), runner.blueprint)[1] for folder in (head, tmp_path / "out"))
+    before, after = (open_eagle3(str(folder), runner.loader)[1] for folder in (head, tmp_path / "out"))
     assert before.norm_before_head is after.norm_before_head is False and before.taps == after.taps
 
 
@@ -545,13 +544,13 @@ def test_fine_tuning_keeps_shape_and_vocabulary(model, runner, tmp_path):
     assert before.keys() == after.keys() and torch.equal(before["d2t"], after["d2t"])
     assert (after["fc.weight"] - before["fc.weight"]).abs().max() < 0.03
     assert not torch.equal(after["fc.weight"], before["fc.weight"].bfloat16())
-    assert open_eagle3(str(tmp_path / "out"), runner.blueprint)[1].norm_feedback
+    assert open_eagle3(str(tmp_path / "out"), runner.loader)[1].norm_feedback
 
 
 def test_every_other_choice_of_recipe_trains(runner, tmp_path):
     recipe = {"loss": "kl", "lm_head": "random", "fc_init": "random", "attention_init": "random", "normed": True}
     train(runner, tmp_path, recipe=recipe | {"taps": [3, 1], "num_heads": 4, "num_kv_heads": 2, "window": 5})
-    _, design = open_eagle3(str(tmp_path), runner.blueprint)
+    _, design = open_eagle3(str(tmp_path), runner.loader)
     assert (design.taps, design.decoder.windows, design.decoder.num_kv_heads) == ((1, 3), (5,), 2)
     assert design.norm_feedback and len(design.tap_norms) == 2
 
@@ -581,7 +580,7 @@ def test_a_failed_timing_leaves_the_card(model, tmp_path, monkeypatch):
         raise ValueError("no memory")
 
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    monkeypatch.setattr("outrider.jobs.train.trial.try_drafter", fail)
+    monkeypatch.setattr("outrider.jobs.train.report.try_drafter", fail)
     assert command(model, "--output", tmp_path, "--steps", 1, "--recipe", json.dumps(SMALL)) == 2
     assert "Held out" in (tmp_path / "README.md").read_text()
 
@@ -589,7 +588,7 @@ def test_a_failed_timing_leaves_the_card(model, tmp_path, monkeypatch):
 def test_flags_that_find_nothing_to_act_on_are_named(runner, tmp_path, caplog):
     def read(rows, **flags):
         path = write_rows(tmp_path / "rows.jsonl", rows)
-        order = Order(output=tmp_path, prompts=path, keep_answers=True, **flags)
+        order = TrainOptions(output=tmp_path, prompts=path, keep_answers=True, **flags)
         return read_rows(runner, order, read_prompts(path, keep_answers=True))
 
     read([{"prompt": "a"}, {"prompt": "b"}])
@@ -626,7 +625,7 @@ def test_flags_that_find_nothing_to_act_on_are_named(runner, tmp_path, caplog):
     ],
 )
 def test_mistakes_are_named_before_the_weights_load(model, tmp_path, capsys, monkeypatch, flags, message):
-    monkeypatch.setattr(Runner, "load", None)
+    monkeypatch.setattr(LLMEngine, "load", None)
     assert command(model, "--output", tmp_path / "out", *flags) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
 
@@ -634,8 +633,11 @@ def test_mistakes_are_named_before_the_weights_load(model, tmp_path, capsys, mon
 def test_a_folder_in_use_is_left_alone(model, runner, tmp_path):
     with pytest.raises(ValueError, match="neither empty nor a training run"):
         train(runner, model, restart=True)
-    order = Order(output=tmp_path, steps=4, recipe=Recipe(**SMALL))
-    with Job(runner, order, [], Ranks(CPU)).workspace.held(), pytest.raises(ValueError, match="another run is writing"):
+    order = TrainOptions(output=tmp_path, steps=4, recipe=Recipe(**SMALL))
+    with (
+        TrainJob(runner, order, [], Ranks(CPU)).workspace.held(),
+        pytest.raises(ValueError, match="another run is writing"),
+    ):
         train(runner, tmp_path)
 
 
@@ -651,7 +653,7 @@ def test_a_file_system_without_locks_takes_a_run(runner, tmp_path, monkeypatch):
 def test_a_phrase_prior_is_loaded_as_lookup(model, runner, tmp_path, monkeypatch):
     (tmp_path / "shipped.xz").write_bytes(lzma.compress(b"nothing of use"))
     monkeypatch.setattr(prior, "TEXT_PATH", tmp_path / "shipped.xz")
-    monkeypatch.setattr(plan, "start_indexing", prior.start_indexing)
+    monkeypatch.setattr(loader, "start_indexing", prior.start_indexing)
     words = make_model(tmp_path / "words", vocab_size=200)  # whose answers survive being spelled out
     out, path = tmp_path / "out", write_rows(tmp_path / "rows.jsonl", [{"prompt": f"w{n} w9"} for n in range(10, 16)])
     flags = ["--prompts", path, "--raw", "--recipe", '{"temperature": 0, "max_tokens": 32}']
@@ -659,7 +661,7 @@ def test_a_phrase_prior_is_loaded_as_lookup(model, runner, tmp_path, monkeypatch
     assert "Speed with DIR" in (out / "README.md").read_text()
     params, outputs = SamplingParams(temperature=0, max_tokens=32, prediction="w3"), []
     for drafter in ("lookup", out, ["lookup", out]):
-        own = Runner(EngineOptions(str(words), drafter=drafter, num_speculative_tokens=4))
+        own = LLMEngine(EngineOptions(str(words), drafter=drafter, num_speculative_tokens=4))
         own.load()
         own.engine.drafter.wait_until_ready()
         generations = [own.prepare(f"w{n} w9", replace(params, cache_salt=str(n))) for n in range(10, 16)]

@@ -14,8 +14,8 @@ from support.tiny import LLAMA_8B, make_model, with_config
 
 from outrider import LLM, CompletionOutput, Metrics, RequestOutput, SamplingParams
 from outrider.config import EngineOptions
-from outrider.llm import budget
-from outrider.llm.runner import Runner
+from outrider.llm import memory
+from outrider.llm.llm_engine import LLMEngine
 from outrider.models.checkpoint import Checkpoint
 
 CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
@@ -151,7 +151,7 @@ def test_torchs_global_settings_change_nothing(model, llm):
 def test_a_bad_request_is_refused_before_any_work(model, llm, no_weights, monkeypatch, prompt, params, message):
     params = SamplingParams(**params)
     with pytest.raises(ValueError, match=message):
-        Runner(EngineOptions(model, drafter="none")).prepare(prompt, params)
+        LLMEngine(EngineOptions(model, drafter="none")).prepare(prompt, params)
     with monkeypatch.context() as patch:
         patch.setattr(engine_of(llm), "step", lambda: pytest.fail("work began"))
         with pytest.raises(ValueError, match=f"^prompt 1: .*{message}"):
@@ -226,13 +226,13 @@ def test_an_unsupported_model_is_refused_before_the_weights(tmp_path, no_weights
 
 def test_too_little_memory_is_found_before_the_weights(tmp_path, no_weights, monkeypatch):
     folder = with_config(tmp_path, **LLAMA_8B)
-    monkeypatch.setattr(budget, "available_memory", lambda: 12 * 10**9)
+    monkeypatch.setattr(memory, "available_memory", lambda: 12 * 10**9)
     with pytest.raises(ValueError, match=r"needs 16\.\d GB .* 12\.0 GB is available; use quantization 'int8'"):
         plain(folder)
     with pytest.raises(ValueError, match=r"131072 tokens needs 17\.2 GB .*; lower max_model_len"):
         plain(folder, quantization="int8", max_model_len=131072)
-    assert 10_000 < Runner(EngineOptions(folder, drafter="none", quantization="int8")).max_model_len < 30_000
-    monkeypatch.setattr(budget, "available_memory", lambda: 4 * 10**9)
+    assert 10_000 < LLMEngine(EngineOptions(folder, drafter="none", quantization="int8")).max_model_len < 30_000
+    monkeypatch.setattr(memory, "available_memory", lambda: 4 * 10**9)
     with pytest.raises(ValueError, match=r"4\.0 GB is available; use quantization 'int4', free.* smaller model"):
         plain(folder, quantization="int8")
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 from PIL import Image
 from support.commands import outrider, refusal
-from support.internals import image_processor_of, intake_of, model_of, scheduler_of
+from support.internals import image_processor_of, input_processor_of, model_of, scheduler_of
 from support.scripted import BUSH, FEW, answer, draft_logits, greedy, token_ids, total
 from support.tiny import make_model
 from support.tiny_heads import make_head
@@ -25,10 +25,10 @@ from support.tiny_vision import (
 )
 
 from outrider import LLM
-from outrider.models.heads.parts import Head
+from outrider.models.heads.modules import Head
 from outrider.text import images as images_module
+from outrider.text.image_processor import ImageProcessor
 from outrider.text.images import open_image
-from outrider.text.processor import Processor
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_prior")]
 
@@ -45,7 +45,7 @@ def llm(llava):
 
 def model_inputs(llm, messages, tokens):
     """What Transformers takes for a prompt that goes on with `tokens`."""
-    _, pictures = intake_of(llm).encode_chat(messages)
+    _, pictures = input_processor_of(llm).encode_chat(messages)
     inputs = image_processor_of(llm).inputs(pictures) if pictures else {}
     inputs = {name: value for name, value in inputs.items() if name not in ("input_ids", "attention_mask")}
     for name in inputs.keys() & {"mm_token_type_ids", "token_type_ids"}:
@@ -77,8 +77,8 @@ def test_the_prompt_is_the_processors(llava, llm):
 
 
 def test_a_lone_prompt_is_processed_once_and_a_waiting_one_again(llm, monkeypatch):
-    calls, real = [], Processor._process
-    monkeypatch.setattr(Processor, "_process", lambda *given: calls.append(1) or real(*given))
+    calls, real = [], ImageProcessor._process
+    monkeypatch.setattr(ImageProcessor, "_process", lambda *given: calls.append(1) or real(*given))
     chats = [about(make_image(seed)) for seed in (5, 6)]
     alone = [llm.chat(chat, greedy(8, cache_salt="alone"))[0] for chat in chats]
     assert len(calls) == 2 and token_ids(alone[:1]) != token_ids(alone[1:])
@@ -129,7 +129,7 @@ def test_images_reach_eagle_heads(tmp_path, llava, monkeypatch, kind):
     assert total(results, "num_accepted_tokens") > 0
 
 
-def test_an_image_that_attends_both_ways_needs_one_pass_and_survives_a_prefix_hit(tmp_path, monkeypatch):
+def test_an_image_that_attends_bidirectional_needs_one_pass_and_survives_a_prefix_hit(tmp_path, monkeypatch):
     folder, params = other_model(tmp_path, "gemma3", monkeypatch), greedy(8, **TEXT_ONLY)
     with pytest.raises(ValueError, match=r"an image's 25 tokens must run in one pass.*max_num_batched_tokens"):
         LLM(folder, drafter="none", max_num_batched_tokens=24).chat(about(make_image()), params)

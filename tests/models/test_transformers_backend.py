@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from support import comparison
 from support.architectures import make_architecture
 from support.commands import outrider
-from support.internals import blueprint_of, cache_shape_of, checkpoint_of, engine_of, model_of, scheduler_of
+from support.internals import cache_shape_of, checkpoint_of, engine_of, loader_of, model_of, scheduler_of
 from support.scripted import BUSH, FEW, answer, draft_logits, greedy, ids, plain, random_tokens, token_ids, total
 from support.tiny import make_model
 from support.tiny_heads import make_head
@@ -22,13 +22,12 @@ from transformers.models.mixtral import modeling_mixtral
 
 from outrider import LLM
 from outrider.batch import Batch, Tree
-from outrider.models.blueprint import open_model
+from outrider.interfaces import AuxHiddenStates
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.decoder import Decoder
-from outrider.models.hosted import model as hosted_model
-from outrider.models.hosted.packing import Matmuls
-from outrider.models.hosted.stand_in import StandIn
-from outrider.protocols import Taps
+from outrider.models.sources import open_model
+from outrider.models.transformers_backend import model as hosted_model
+from outrider.models.transformers_backend.packing import Matmuls, WeightPlaceholder
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_prior")]
 
@@ -79,9 +78,9 @@ def test_the_probe_does_not_multiply_by_full_size_experts(tmp_path):
     AutoConfig.for_model("llama4_text", num_hidden_layers=1, vocab_size=256).save_pretrained(tmp_path)
     save_file({}, tmp_path / "model.safetensors")
     with FlopCounterMode(display=False) as counter:
-        blueprint = open_model(Checkpoint.open(tmp_path))
-    assert counter.get_total_flops() < 2 * blueprint.spec.num_parameters  # those of one dense row
-    assert blueprint.weight_bytes("int8") > 3 * blueprint.spec.num_parameters
+        loader = open_model(Checkpoint.open(tmp_path))
+    assert counter.get_total_flops() < 2 * loader.spec.num_parameters  # those of one dense row
+    assert loader.weight_bytes("int8") > 3 * loader.spec.num_parameters
 
 
 def typical_error(folder, **options):
@@ -103,7 +102,9 @@ def test_int4_takes_every_matrix_but_the_head(tmp_path, model_type):
     packed = {part: part.forward.layers for part in module.modules() if isinstance(part.forward, Matmuls)}
     assert [weights.weight_type for weights in packed.pop(module.lm_head)] == ["int8"]
     assert {weights.weight_type for layers in packed.values() for weights in layers} == {"int4"}
-    assert all(isinstance(weight, StandIn) for weight in module.parameters() if weight.ndim == 3)  # the experts
+    assert all(
+        isinstance(weight, WeightPlaceholder) for weight in module.parameters() if weight.ndim == 3
+    )  # the experts
     assert typical_error(folder, quantization="int8") < typical_error(folder, quantization="int4") < 3
 
 
@@ -200,7 +201,7 @@ def test_a_short_draft_is_taken_back_without_running_its_layers_again(tiny):
 
 @pytest.mark.parametrize("model_type", ["qwen3_next", "nemotron_h"])
 def test_drafts_too_long_to_keep_a_state_for_each_row_are_replayed(tiny, monkeypatch, model_type):
-    monkeypatch.setattr("outrider.models.hosted.recurrence.MOST_SCANNED_ROWS", 1)
+    monkeypatch.setattr("outrider.models.transformers_backend.recurrent_state.MOST_SCANNED_ROWS", 1)
     results = comparison.speculate(comparison.open_llm(tiny(model_type)), comparison.some_prompts())
     assert comparison.errors(tiny(model_type), results).max() < comparison.TOLERANCE
 
@@ -221,7 +222,7 @@ def test_taps_are_transformers_hidden_states(tiny, model_type):
     expected = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")(
         torch.tensor([tokens]), output_hidden_states=True
     ).hidden_states
-    taps = Taps(tuple(range(len(expected))), torch.empty(9, len(expected), engine.model.hidden_size))
+    taps = AuxHiddenStates(tuple(range(len(expected))), torch.empty(9, len(expected), engine.model.hidden_size))
     with torch.inference_mode():
         engine.model.forward(Batch.build([(Tree.chain(tokens), 0, [0])]), engine.cache, taps)
         found = [*taps.states[:, :-1].unbind(1), engine.model.final_norm(taps.states[:, -1])]
@@ -254,7 +255,7 @@ def test_a_model_drafting_for_itself_is_always_right(tiny, model_type):
 
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "lfm2", "bloom"])
 def test_a_draft_model_of_another_family_gives_its_own_logits_on_every_branch(tiny, model_type, monkeypatch):
-    monkeypatch.setattr("outrider.drafters.plan._DRAFT_MODEL_TYPE", "float32")
+    monkeypatch.setattr("outrider.drafters.loader._DRAFT_MODEL_TYPE", "float32")
     llm, opening = LLM(tiny("llama"), drafter=tiny(model_type), speculative_token_tree=BUSH), random_tokens(32)
     with draft_logits() as rows:
         results = [llm.generate(ids([*opening, last]), greedy(8, **FEW))[0] for last in (5, 6)]
@@ -284,7 +285,7 @@ def test_a_dependence_that_shows_only_far_along_is_found(tiny, monkeypatch):
         return 2 * x if cache is not None and cache.get_seq_length() > 200 else x
 
     sabotaged(monkeypatch, scaled_late)
-    assert "length of its cache" in blueprint_of(plain(tiny("llama"), model_impl="transformers")).why_not_paged
+    assert "length of its cache" in loader_of(plain(tiny("llama"), model_impl="transformers")).why_not_paged
 
 
 def test_a_block_that_only_resembles_a_known_one_keeps_its_own_code(tiny, monkeypatch):

@@ -17,7 +17,7 @@ from support.commands import outrider
 from support.sample_commands import BATCH, DRAFT, EXTRACT, PHRASES, REPORTS, TRAIN
 from support.tiny import make_model
 
-from outrider.engine.loop import Engine
+from outrider.engine.engine import Engine
 from outrider.jobs.train.trainer import Trainer
 
 SIZES = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}

@@ -19,7 +19,7 @@ from support.serving import serving, user
 from support.tiny import CHAT_TEMPLATE, make_model
 from transformers import AutoModelForCausalLM
 
-from outrider.server.usage import common_length
+from outrider.server.responses import common_length
 from outrider.text.replies.tools import MAX_TOOLS
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"

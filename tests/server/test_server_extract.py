@@ -13,7 +13,7 @@ from support.tiny import make_model
 from outrider import LLM, SamplingParams
 from outrider.cli import main
 from outrider.config import EngineOptions
-from outrider.llm.runner import Runner
+from outrider.llm.llm_engine import LLMEngine
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 PROMPT = [5, 6, 7, 8] * 10
@@ -166,7 +166,7 @@ def test_custom_paths_and_a_full_disk(trusting, check, tmp_path):
     ],
 )
 def test_bad_settings_are_refused_before_the_weights(model, speculative, transfer, words, monkeypatch, capsys):
-    monkeypatch.setattr(Runner, "load", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(LLMEngine, "load", lambda *_: pytest.fail("the weights were loaded"))
     flags = {"--speculative-config": speculative, "--kv-transfer-config": transfer}
     with pytest.raises(SystemExit) as stop:
         main(["serve", str(model), "--port", "0", *(f"{flag}={value}" for flag, value in flags.items() if value)])

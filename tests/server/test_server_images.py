@@ -13,8 +13,8 @@ from support.serving import serving, user
 from support.tiny_vision import make_vision_model
 
 from outrider.server import media
+from outrider.server.api_errors import ApiError
 from outrider.server.conversation import Conversation
-from outrider.server.errors import ApiError
 from outrider.server.protocol import Message
 
 pytestmark = pytest.mark.slow

@@ -7,8 +7,8 @@ from support.internals import llm_engine_of
 from support.scripted import greedy, plain
 from support.tiny import make_model
 
+from outrider.server.api_errors import ApiError
 from outrider.server.driver import Job
-from outrider.server.errors import ApiError
 from outrider.server.options import ServerOptions
 from outrider.server.service import Service
 
@@ -23,9 +23,9 @@ def service(tmp_path):
 
 
 def test_health_turns_bad_when_a_worker_dies_while_the_engine_is_idle(service, caplog):
-    service.runner.failure = lambda: None
+    service.llm.failure = lambda: None
     service.driver.check_alive()
-    service.runner.failure = lambda: CAUSE
+    service.llm.failure = lambda: CAUSE
     for _ in range(2):
         with pytest.raises(ApiError, match=CAUSE) as raised:
             service.driver.check_alive()
@@ -37,21 +37,21 @@ def test_a_worker_that_dies_in_a_step_fails_every_request_with_the_cause(service
         raise ChildProcessError(CAUSE)
 
     async def ask():
-        generations = [service.runner.prepare(prompt, greedy(5)) for prompt in "ab"]
+        generations = [service.llm.prepare(prompt, greedy(5)) for prompt in "ab"]
         jobs = [Job([generation], streams=False, traces=False, arrival=0.0) for generation in generations]
         for job in jobs:
             service.driver.submit(job)
         service.driver.run()
         return await asyncio.gather(*(job.take() for job in jobs), return_exceptions=True)
 
-    service.runner.engine.step = step
+    service.llm.engine.step = step
     assert [(error.status, str(error)) for error in asyncio.run(ask())] == [(503, f"{CAUSE}; restart the server")] * 2
     assert CAUSE in caplog.text and "Traceback" not in caplog.text
 
 
 def test_the_engines_counters_are_metrics(service):
-    service.runner.engine.counts.update(graph_passes=7, eager_passes=2)
-    service.runner.engine.scheduler.num_preemptions = 3
+    service.llm.engine.counts.update(graph_passes=7, eager_passes=2)
+    service.llm.engine.scheduler.num_preemptions = 3
     lines = service.meters.render().decode().splitlines()
     assert 'outrider:gpu_steps_total{engine="0",model_name="m",path="graph_passes"} 7.0' in lines
     assert 'vllm:num_preemptions_total{engine="0",model_name="m"} 3.0' in lines

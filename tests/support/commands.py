@@ -9,9 +9,9 @@ import pytest
 
 from outrider.cli import app, main
 from outrider.cli.flags import Flags
-from outrider.engine.loop import Engine
+from outrider.engine.engine import Engine
 from outrider.jobs.train.recipe import Recipe
-from outrider.llm.runner import Runner
+from outrider.llm.llm_engine import LLMEngine
 
 
 class Result(NamedTuple):
@@ -34,7 +34,7 @@ def outrider(*arguments, stdin="", out=None):
 def refusal(*arguments, **streams):
     """The message of a command that must be refused before any weights load."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Runner, "load", lambda *_: pytest.fail("the weights were loaded"))
+        patch.setattr(LLMEngine, "load", lambda *_: pytest.fail("the weights were loaded"))
         status, out, err = outrider(*arguments, **streams)
     assert (status, out) == (2, "")
     return err

@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM
 
 from outrider import LLM, SamplingParams
 from outrider.batch import Tree
-from outrider.protocols import Drafter
-from support.internals import blueprint_of, engine_of, spec_of
+from outrider.interfaces import Drafter
+from support.internals import engine_of, loader_of, spec_of
 
 TOLERANCE = 2e-3  # of a log-probability, in float32
 NUM_TOKENS = 16
@@ -77,7 +77,7 @@ def errors(folder, results):
 
 
 def way_of(llm):
-    layout = blueprint_of(llm).layout
+    layout = loader_of(llm).layout
     return "own cache" if layout.cache_name else "chains" if layout.mixers else "trees"
 
 

@@ -3,11 +3,11 @@
 from copy import copy
 from dataclasses import replace
 
-from outrider.llm.shards.drafters import Divider
+from outrider.distributed.shard_drafters import DrafterSharder
 
 
 def llm_engine_of(llm):
-    return llm._runner
+    return llm._llm_engine
 
 
 def engine_of(llm):
@@ -34,8 +34,8 @@ def spec_of(llm):
     return llm_engine_of(llm).spec
 
 
-def blueprint_of(llm):
-    return llm_engine_of(llm).blueprint
+def loader_of(llm):
+    return llm_engine_of(llm).loader
 
 
 def checkpoint_of(llm):
@@ -50,16 +50,16 @@ def drafter_plan_of(llm):
     return llm_engine_of(llm).drafters
 
 
-def intake_of(llm):
-    return llm_engine_of(llm).intake
+def input_processor_of(llm):
+    return llm_engine_of(llm).input_processor
 
 
 def image_processor_of(llm):
-    return intake_of(llm)._processor
+    return input_processor_of(llm)._processor
 
 
 def grammar_compiler_of(llm):
-    return intake_of(llm)._rule_maker._compiler
+    return input_processor_of(llm)._rule_maker._compiler
 
 
 def seeds_of(llm):
@@ -71,7 +71,7 @@ def link_of(llm):
 
 
 def workers_of(llm):
-    return link_of(llm).crew.processes
+    return link_of(llm).worker_group.processes
 
 
 def dispatcher_of(llm):
@@ -79,7 +79,7 @@ def dispatcher_of(llm):
 
 
 def replica_processes_of(llm):
-    return llm_engine_of(llm).fleet.crew.processes
+    return llm_engine_of(llm).fleet.worker_group.processes
 
 
 def planners_of(llm):
@@ -92,11 +92,11 @@ def drafting(llm, names, shape=None, num_pages=None):
     plan = runner.drafters.select([str(name) for name in names])
     plan.speculation = replace(plan.speculation, shape=shape)
     runner._memory = replace(runner._memory, num_pages=num_pages or 64)
-    other._runner = runner.with_drafters(plan)
+    other._llm_engine = runner.with_drafters(plan)
     return other
 
 
 def divide_drafters_by(llm, options):
     """Drafters that load from now on are split among the ranks as these options say."""
     runner = llm_engine_of(llm)
-    runner._divider = Divider(options, runner._cut, runner._parts[0])
+    runner._divider = DrafterSharder(options, runner._cut, runner._parts[0])

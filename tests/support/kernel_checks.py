@@ -11,10 +11,9 @@ from scipy.linalg import hadamard
 from torch.testing import assert_close
 
 from outrider.batch import PAGE_SIZE, Batch, Tree, slot_of
-from outrider.ops import KvHeads, Norm, kernel_sets
+from outrider.ops import KvHeads, Norm, find_fault, kernel_sets
 from outrider.ops.interface import FLOAT_TYPES, WEIGHT_TYPES
 from outrider.ops.reference import ReferenceOps
-from outrider.ops.self_check import find_fault
 
 NAN, INF = math.nan, math.inf
 # The core subset runs the fastest set only.
@@ -351,15 +350,15 @@ class TestAttention:
         assert_close(ops.attend(*arguments), ops.twin().attend(*arguments))
 
     @pytest.mark.parametrize("window", [0, 4])
-    @pytest.mark.parametrize("both_ways", [False, True])
-    def test_floors_and_blocks_match_the_twin(self, ops, window, both_ways):
+    @pytest.mark.parametrize("bidirectional", [False, True])
+    def test_floors_and_blocks_match_the_twin(self, ops, window, bidirectional):
         case = Sequences(ops, Heads(6, 2, 24), torch.float16, [(chain(7), 0), (chain(9), 30), (chain(1), 17)])
         queries = case.store(ops, case.qkv, case.batch, case.kv)
         batch = Batch.build(
             [(*sequence, 0, floor) for sequence, floor in zip(case.sequences, (0, 19, 17), strict=True)]
         )
         case.kv.data[:, case.sequences[1][2][0]] = NAN
-        arguments = queries, batch, case.kv, 0.2, window, both_ways
+        arguments = queries, batch, case.kv, 0.2, window, bidirectional
         assert_close(ops.attend(*arguments), ops.twin().attend(*arguments))
 
     def test_a_tree_grown_over_two_passes_has_the_bits_of_one(self, ops):

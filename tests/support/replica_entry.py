@@ -2,12 +2,12 @@
 
 from concurrent.futures import Future
 
-from outrider.drafters import plan
-from outrider.llm.replicas import worker
+from outrider.distributed import dp_replica
+from outrider.drafters import loader
 
 
-def work_without_prior(crew, assignment):
+def work_without_prior(worker_group, assignment):
     """As the fixture `no_prior` does in the tests' own process."""
     (absent := Future()).set_result(None)
-    plan.start_indexing = lambda encoder: absent
-    worker.work(crew, assignment)
+    loader.start_indexing = lambda encoder: absent
+    dp_replica.work(worker_group, assignment)

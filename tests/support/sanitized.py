@@ -18,18 +18,18 @@ def pytest_configure():
     sys.modules[spec.name] = module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
 
-    from outrider import cache
-    from outrider.ops import memory
+    from outrider import kv_cache
+    from outrider.ops import devices
 
     # AddressSanitizer knows the ends only of what malloc gave, and weights and caches come from mmap.
     def guarded_zeros(num_bytes, **options):
-        _guarded.append(whole := memory.lazy_zeros(_GUARD + num_bytes + _GUARD, **options))
+        _guarded.append(whole := devices.lazy_zeros(_GUARD + num_bytes + _GUARD, **options))
         for guard in (whole[:_GUARD], whole[-_GUARD:]):
             ctypes.CDLL(None).__asan_poison_memory_region(ctypes.c_void_p(guard.data_ptr()), ctypes.c_size_t(_GUARD))
         return whole[_GUARD:-_GUARD]
 
-    cache.lazy_zeros = guarded_zeros
-    memory.Arena.take = lambda self, num_bytes: torch.zeros(num_bytes, dtype=torch.uint8)
+    kv_cache.lazy_zeros = guarded_zeros
+    devices.Arena.take = lambda self, num_bytes: torch.zeros(num_bytes, dtype=torch.uint8)
 
 
 def report_of(capfd, kernel, *arguments):
@@ -45,14 +45,14 @@ def report_of(capfd, kernel, *arguments):
 
 @pytest.mark.parametrize("kind", ["tensor", "weights", "cache"])
 def test_a_read_past_the_end_is_caught(capfd, kind):
-    from outrider.cache import Cache, CacheShape
+    from outrider.kv_cache import CacheShape, KvCache
     from outrider.ops import select_ops
 
     ops = select_ops("float32")
     data = {
         "tensor": torch.zeros(64),
         "weights": ops.pack([torch.zeros(64, 64)], "float32").data,
-        "cache": Cache(ops, CacheShape(((1, 64),), torch.float32), 2).layers[0].data,
+        "cache": KvCache(ops, CacheShape(((1, 64),), torch.float32), 2).layers[0].data,
     }[kind]
     report = report_of(capfd, "stream", data, data.nbytes + 256, torch.zeros(1, dtype=torch.int64), 1)
     assert "ERROR: AddressSanitizer" in report

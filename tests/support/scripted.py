@@ -9,8 +9,8 @@ import torch
 
 from outrider import LLM, SamplingParams
 from outrider.batch import PAGE_SIZE, Tree
-from outrider.drafters.opinions import OpinionReader
-from outrider.protocols import Drafter
+from outrider.drafters.draft_probs import DraftProbsReader
+from outrider.interfaces import Drafter
 from support.internals import cache_shape_of, engine_of, scheduler_of
 
 BUSH = [(0,), (1,), (0, 0), (0, 1), (1, 0), (1, 1), (0, 0, 0), (1, 0, 1)]
@@ -41,7 +41,7 @@ def recording(llm):
 @contextmanager
 def draft_logits():
     """Yields every row of draft logits, by the request's text and the path of drafts after it."""
-    rows, real = {}, OpinionReader.read
+    rows, real = {}, DraftProbsReader.read
 
     def read(self, logits, columns, request, paths, count):
         rows.update(
@@ -50,7 +50,7 @@ def draft_logits():
         return real(self, logits, columns, request, paths, count)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(OpinionReader, "read", read)
+        patch.setattr(DraftProbsReader, "read", read)
         yield rows
 
 

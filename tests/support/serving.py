@@ -112,7 +112,8 @@ def user(content):
 
 
 def _obey_salts(folder):
-    from outrider.engine import accept, loop
+    from outrider.engine import accept
+    from outrider.engine import engine as loop
     from outrider.text.tokenizer import Tokenizer
 
     tokenizer, sample, step = Tokenizer.load(folder), accept._sample, loop.Engine.step

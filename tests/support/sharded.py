@@ -3,7 +3,7 @@
 import torch
 
 from outrider import LLM, SamplingParams
-from outrider.config.shape import fixed_shape
+from outrider.config.speculation import fixed_shape
 from support.internals import drafting
 from support.scripted import BUSH, FEW, draft_logits, greedy, ids, random_tokens, token_ids, total
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from outrider.models.hosted.stand_in import StandIn
+from outrider.models.transformers_backend.packing import WeightPlaceholder
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 
@@ -49,9 +49,9 @@ def _is_gpu(device):
 class _Rules(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
-        if StandIn in types and torch._C._is_torch_function_enabled():
+        if WeightPlaceholder in types and torch._C._is_torch_function_enabled():
             with self:  # so that what it does in place of the call is held to the rules too
-                return StandIn.__torch_function__(func, types, args, kwargs)
+                return WeightPlaceholder.__torch_function__(func, types, args, kwargs)
         name = getattr(func, "__name__", "")
         if name == "__get__":
             return _attribute(func, args[0])

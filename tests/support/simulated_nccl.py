@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from outrider.llm.shards import worker
-from outrider.parallel import Crew, group
+from outrider.distributed import WorkerGroup, process_group, shard_worker
 from support.simulated_gpu import simulated_gpu
 
 _DONE = SimpleNamespace(wait=lambda: None)
@@ -20,7 +19,7 @@ class Nccl:
     def __init__(self, store, rank, size, options):
         assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "2", "a lost rank would abort this process"
         self.error = "SUCCESS"
-        self._gloo = group.Group(store, rank, size, timeout=options._timeout)
+        self._gloo = process_group.ProcessGroup(store, rank, size, timeout=options._timeout)
 
     def send(self, tensors, to, tag):
         return self._gloo.send(_checked(*tensors), to)  # NCCL has no tags
@@ -59,12 +58,12 @@ def simulated_ranks():
         patch.setattr(torch.cuda, "device_count", lambda: 8)
         patch.setattr(torch.cuda, "current_stream", lambda device=None: SimpleNamespace(synchronize=lambda: None))
         patch.setattr(torch.distributed, "ProcessGroupNCCL", Nccl, raising=False)
-        patch.setattr(Crew, "device", lambda crew, asked: asked)
-        patch.setattr("outrider.llm.shards.runner.serve", serve)
+        patch.setattr(WorkerGroup, "device", lambda worker_group, asked: asked)
+        patch.setattr("outrider.distributed.shard_setup.serve", serve)
         patch.setenv("NCCL_SOCKET_IFNAME", "lo")
         yield
 
 
-def serve(crew, orders):
+def serve(worker_group, orders):
     with simulated_ranks():
-        worker.serve(crew, orders)
+        shard_worker.serve(worker_group, orders)

@@ -8,7 +8,7 @@ import torch
 import transformers
 from PIL import Image
 
-from outrider.text.processor import Processor
+from outrider.text.image_processor import ImageProcessor
 from support.architectures import _randomize, _scale_logits
 from support.tiny import _write_tokenizer
 
@@ -125,7 +125,7 @@ def make_image(seed=0, size=(40, 24)):
 
 
 def other_model(folder, model_type, monkeypatch):
-    monkeypatch.setattr(Processor, "_load", lambda self: OtherProcessor(folder))
+    monkeypatch.setattr(ImageProcessor, "_load", lambda self: OtherProcessor(folder))
     return make_vision_model(folder, model_type)
 
 

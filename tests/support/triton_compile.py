@@ -16,10 +16,10 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from outrider.batch import PAGE_SIZE, Batch, Tree
+from outrider.cuda.kernels import TritonOps
+from outrider.ops import _exercise
 from outrider.ops.cpu import packed_bytes
-from outrider.ops.cuda import TritonOps
-from outrider.ops.interface import FLOAT_TYPES, KvHeads, Norm, RowFilters, Weights
-from outrider.ops.self_check import _exercise
+from outrider.ops.interface import FLOAT_TYPES, KvHeads, Norm, PackedLinear, RowFilters
 
 RUN = JITFunction.run
 META = torch.device("meta")
@@ -42,7 +42,7 @@ def linear(ops, weight_type, num_rows, num_inputs, num_outputs, *, gated):
     data, bias = empty(*shape, dtype=FLOAT_TYPES.get(weight_type, torch.int8)), empty(num_columns) if gated else None
     extras = (Norm(empty(num_inputs), 1e-5), None) if gated else (None, empty(num_rows, num_outputs))
     scales = None if weight_type in FLOAT_TYPES else empty(num_inputs)
-    weights = Weights(data, bias, weight_type, num_inputs, num_outputs, gated, input_scales=scales)
+    weights = PackedLinear(data, bias, weight_type, num_inputs, num_outputs, gated, input_scales=scales)
     ops.linear(empty(num_rows, num_inputs), weights, *extras)
 
 

@@ -5,8 +5,7 @@ from support.tiny_tokenizer import write_sentencepiece
 from tokenizers import Tokenizer as Pipeline
 from tokenizers import decoders
 
-from outrider.text.detokenize import TextStream
-from outrider.text.tokenizer import Tokenizer
+from outrider.text.tokenizer import IncrementalDetokenizer, Tokenizer
 
 
 def load(folder, tmp_path_factory):
@@ -53,7 +52,7 @@ def encode(tokenizer, text):
 
 def run(tokenizer, ids, prompt=(), **options):
     """The text, the stop string, and what could be shown after each token and at the end."""
-    stream = TextStream(tokenizer, prompt, **options)
+    stream = IncrementalDetokenizer(tokenizer, prompt, **options)
     shown, matched = [], None
     for token in ids:
         matched = stream.push(token)
@@ -150,7 +149,7 @@ def test_prompt_never_matches(smol):
 
 def test_unchecked_matches_stay_passed_over(smol):
     a, b, c = (encode(smol, letter)[0] for letter in "abc")
-    stream = TextStream(smol, [], stop=["ab", "abz"])
+    stream = IncrementalDetokenizer(smol, [], stop=["ab", "abz"])
     assert [stream.push(token, check_stop=False) for token in (a, b)] == [None, None]
     assert stream.push(c) is None
     assert stream.push(a, check_stop=False) is None
@@ -160,4 +159,4 @@ def test_unchecked_matches_stay_passed_over(smol):
 
 def test_empty_stop_string_is_refused(smol):
     with pytest.raises(ValueError, match="empty string"):
-        TextStream(smol, [], stop=[""])
+        IncrementalDetokenizer(smol, [], stop=[""])

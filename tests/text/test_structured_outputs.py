@@ -33,12 +33,12 @@ from outrider import LLM, SamplingParams, StructuredOutputsParams
 from outrider.batch import Tree
 from outrider.cli.flags import Flags
 from outrider.engine.planner import FixedPlanner
-from outrider.text.constraints.building import build
-from outrider.text.constraints.matcher import Matcher
-from outrider.text.constraints.trial import _walk
-from outrider.text.constraints.vocabulary import vocabulary_of
-from outrider.text.replies.grammars import grammar
-from outrider.text.replies.thinking import Thinking
+from outrider.text.grammar.compiler import vocabulary_of
+from outrider.text.grammar.matcher import LlguidanceMatcher
+from outrider.text.grammar.sources import build
+from outrider.text.grammar.trial import _walk
+from outrider.text.replies.events import Thinking
+from outrider.text.replies.tools import grammar
 
 SCHEMA = {
     "type": "object",
@@ -281,9 +281,9 @@ def test_allowed_tokens_may_spell_forced_text_their_own_way(llm):
 
 
 def test_a_dead_end_or_a_failure_ends_only_its_request(llm, monkeypatch):
-    real = Matcher.advance
+    real = LlguidanceMatcher.advance
     [spoiler] = encode(llm, "!")
-    monkeypatch.setattr(Matcher, "advance", lambda self, token: real(self, 0 if token == spoiler else token))
+    monkeypatch.setattr(LlguidanceMatcher, "advance", lambda self, token: real(self, 0 if token == spoiler else token))
     params = [shaped({"regex": "[0-9]{2}"}, min_tokens=4), shaped({"regex": "![0-9]"}), shaped({"json": SCHEMA})]
     short, failed, good = generations = [llm_engine_of(llm).prepare("go", each) for each in params]
     list(llm_engine_of(llm).run(generations))
@@ -421,7 +421,7 @@ def test_a_banned_phrase_takes_effect_on_the_same_token_as_in_plain_decoding(fol
     ids=["compiling", "patterns"],
 )
 def test_a_constraint_that_takes_too_long_is_refused(llm, monkeypatch, form):
-    monkeypatch.setattr("outrider.text.constraints.trial.TRIAL_SECONDS", 0.5)
+    monkeypatch.setattr("outrider.text.grammar.trial.TRIAL_SECONDS", 0.5)
     with pytest.raises(ValueError, match=r"more than 0\.5 seconds.*simplify it"):
         answer(llm, "go", shaped(form))
     monkeypatch.undo()
@@ -444,5 +444,5 @@ def test_a_dead_helper_is_replaced(llm):
 
 
 def test_the_helper_starts_without_torch():
-    code = "import sys; sys.modules['torch'] = None; import outrider.text.constraints.trial"
+    code = "import sys; sys.modules['torch'] = None; import outrider.text.grammar.trial"
     subprocess.run([sys.executable, "-c", code], check=True)

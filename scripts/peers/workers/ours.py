@@ -55,7 +55,7 @@ class Outrider:
     def __init__(self, model: str, threads: int, profile: bool = False, **options: Any) -> None:
         torch.set_num_threads(threads)
         self._llm = LLM(model, device="cpu", **options)
-        engine = self._engine = self._llm._runner.engine
+        engine = self._engine = self._llm._llm_engine.engine
         if engine.drafter is not None:
             engine.drafter.wait_until_ready()
         self.version = f"{__version__}, {engine.ops.name} kernels, build {_build()}"

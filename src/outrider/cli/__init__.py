@@ -6,7 +6,7 @@ Nothing here imports torch until a command has checked its options, so that help
 import sys
 from collections.abc import Sequence
 
-INTERRUPTED = 130
+from outrider.interrupts import INTERRUPTED
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

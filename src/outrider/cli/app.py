@@ -1,10 +1,11 @@
-"""The commands, and how each kind of failure ends the process."""
+"""The commands, how torchrun's ranks join them, and how each kind of failure ends the process."""
 
 import io
+import math
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -18,11 +19,14 @@ from outrider.cli.check import check
 from outrider.cli.export import export
 from outrider.cli.extract import extract
 from outrider.cli.generate import generate
-from outrider.cli.layout import settle_layout
 from outrider.cli.serve import serve
 from outrider.cli.train import train
+from outrider.config import checks
+from outrider.config.engine_options import PARALLEL_SIZES
 
 _FAILED, _MISTAKE, _PIPE_CLOSED = 1, 2, 141
+
+_MEASURING = ("bench", "check")
 
 
 class _Command(TyperCommand):
@@ -94,3 +98,34 @@ def run(arguments: Sequence[str] | None) -> None:
     for command in (generate, chat, serve, bench, check, extract, train, export):
         app.command(cls=_Command)(command)
     app(args=arguments, prog_name="outrider")
+
+
+def settle_layout(command: str | None, values: Mapping[str, Any]) -> None:
+    """Under torchrun this returns only on rank 0, so the others read, print and write nothing."""
+    if not values.keys() >= set(PARALLEL_SIZES):
+        return
+    sizes = {name: 1 if values[name] is None else values[name] for name in PARALLEL_SIZES}
+    num_ranks = int(os.environ.get("WORLD_SIZE", 1)) if "TORCHELASTIC_RUN_ID" in os.environ else 1
+    try:
+        _join(command, sizes, num_ranks)
+    except ValueError:
+        if num_ranks > 1 and os.environ.get("LOCAL_RANK", "0") != "0":
+            # Quietly and with success, or torchrun could end the rank that reports the mistake before it does.
+            raise typer.Exit from None
+        raise
+
+
+def _join(command: str | None, sizes: dict[str, int], num_ranks: int) -> None:
+    if command in _MEASURING and sizes["data_parallel_size"] > 1:
+        raise ValueError(f"{command} measures one engine, and --data-parallel-size starts several; leave it out")
+    if num_ranks == 1:
+        return
+    size = math.prod(checks.integer(name, value, 1) for name, value in sizes.items())
+    if size == 1:
+        raise ValueError(
+            f"each of torchrun's {num_ranks} ranks would do the whole job; give --data-parallel-size, "
+            f"--tensor-parallel-size or --pipeline-parallel-size, so that they multiply to {num_ranks}"
+        )
+    from outrider.distributed import join_torchrun
+
+    join_torchrun(size)

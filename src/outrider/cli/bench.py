@@ -1,4 +1,4 @@
-"""`outrider bench`"""
+"""`outrider bench`, and its report as text."""
 
 import json
 from pathlib import Path
@@ -7,17 +7,23 @@ from typing import Annotated, Any
 import typer
 
 from outrider.cli import terminal
-from outrider.cli.bench_report import format_report
 from outrider.cli.flags import SAMPLING_FLAGS, Flags, Model, Raw, System, flag_name, with_shared_flags
-from outrider.cli.startup import load_weights, open_runner
+from outrider.cli.startup import load_weights, open_llm_engine
+from outrider.cli.terminal import counted, number, sampling_of, table
 from outrider.config import EngineOptions, SamplingParams
-from outrider.jobs.bench.plot import check_plot, write_plot
-from outrider.jobs.bench.prompts import built_in_rows
+from outrider.jobs.bench.dataset import built_in_rows
+from outrider.jobs.bench.figures import check_plot, write_plot
 from outrider.jobs.prompts import Template
 from outrider.text.prompt_files import read_prompts
 
 _DEFAULT_MAX_TOKENS = 128
 _DRAFTING = ("drafter", "num_speculative_tokens", "speculative_token_tree", "speculative_config")
+
+_HEADINGS = (
+    ("", "", "plain", "speculative", "", "95%", "tokens", "rows", "first token", "same"),
+    ("task", "prompts", "tokens/s", "tokens/s", "ratio", "interval", "a step", "a step", "plain, spec.", "tokens"),
+)
+_FIRST_TOKEN_COLUMN = 8
 
 
 @with_shared_flags(without=("n", "logprobs", "prompt_logprobs", "trace", "speculate", "cache_salt"))
@@ -68,14 +74,14 @@ def bench(
 
 
 def _row_costs(options: EngineOptions) -> dict[str, Any]:
-    runner = open_runner(options)
-    from outrider.jobs.bench.row_costs import check_row_costs, measure_row_costs
+    llm = open_llm_engine(options)
+    from outrider.jobs.bench.machine import check_row_costs, measure_row_costs
     from outrider.llm.progress import progress_bar
 
-    check_row_costs(runner)
-    load_weights(runner)
+    check_row_costs(llm)
+    load_weights(llm)
     with progress_bar("Measuring") as progress:
-        return measure_row_costs(runner, progress)
+        return measure_row_costs(llm, progress)
 
 
 def _compare(
@@ -89,17 +95,17 @@ def _compare(
 ) -> dict[str, Any]:
     _check_comparison(options, params, concurrency, share_prefill)
     rows = (built_in_rows() if prompts is None else read_prompts(prompts))[:limit]
-    runner = open_runner(options)
-    from outrider.jobs.bench.compare import Comparison
+    llm = open_llm_engine(options)
+    from outrider.jobs.bench.comparison import Comparison
     from outrider.llm.progress import progress_bar
 
     source = prompts or "the built-in prompts"
-    job = Comparison(runner, source, rows, template, params, concurrency=concurrency, share_prefill=share_prefill)
+    job = Comparison(llm, source, rows, template, params, concurrency=concurrency, share_prefill=share_prefill)
     if job.num_duplicates:
         terminal.note(f"Dropped {terminal.counted(job.num_duplicates, 'duplicate prompt')}.")
     if job.num_left_over:
         terminal.note(f"Dropped the last {terminal.counted(job.num_left_over, 'prompt')}, too few to fill a group.")
-    load_weights(runner)
+    load_weights(llm)
     with progress_bar("Measuring") as progress:
         return job.run(progress)
 
@@ -117,3 +123,60 @@ def _check_comparison(options: EngineOptions, params: SamplingParams, concurrenc
             "--concurrency times whole groups, prefill included, so --share-prefill would favour the second side; "
             "leave one of them out"
         )
+
+
+def format_report(report: dict[str, Any]) -> str:
+    processor = report.get("gpu") or f"{report['cpu']}, {counted(report['threads'], 'thread')}"
+    lines = [
+        f"{report['model']}, {report['weight_type']} weights",
+        f"{processor}, {report['kernels']} kernels",
+        *(_row_cost_lines(report) if report["kind"] == "row_costs" else _comparison(report)),
+    ]
+    if bandwidth := report["memory_bytes_per_second"]:
+        share = report.get("plain_bandwidth_share")
+        reached = f", of which plain decoding reaches {share:.0%}" if share else ""
+        lines.append(f"Memory bandwidth: {bandwidth / 1e9:.1f} GB/s{reached}")
+    on_gpu = f", and {peak / 1e9:.2f} GB on the GPU" if (peak := report.get("peak_gpu_bytes")) else ""
+    return "\n".join([*lines, f"Peak memory: {report['peak_rss_bytes'] / 1e9:.2f} GB{on_gpu}"])
+
+
+def _row_cost_lines(report: dict[str, Any]) -> list[str]:
+    rows = [(str(one["rows"]), f"{one['seconds'] * 1e3:.1f}", f"{one['ratio']:.2f}x") for one in report["passes"]]
+    title = f"One pass after {report['num_context_tokens']} tokens of context"
+    return [title, "", *table([("rows", "ms", "ratio"), *rows]), ""]
+
+
+def _comparison(report: dict[str, Any]) -> list[str]:
+    overall, concurrency = report["overall"], report["concurrency"]
+    title = (
+        f"Drafter {' + '.join(report['drafters']) or 'none'}, {sampling_of(report)}, "
+        f"{counted(concurrency, 'request')} at a time"
+    )
+    tasks = report["tasks"].items() if len(report["tasks"]) > 1 else ()
+    rows = [*_HEADINGS, *(_cells(task, figures) for task, figures in tasks), _cells("overall", overall)]
+    if report["share_prefill"]:
+        rows = [row[:_FIRST_TOKEN_COLUMN] + row[_FIRST_TOKEN_COLUMN + 1 :] for row in rows]
+    lines = [title, "", *table(rows), ""]
+    if concurrency > 1:
+        lines.append("Speeds are by the wall time of whole groups, prefill included.")
+    if overall["num_looping"]:
+        fate = "left out of the figures" if concurrency == 1 else "in the speeds, but left out of the other figures"
+        lines.append(f"Answers that loop: {overall['num_looping']} of {overall['num_prompts']}, {fate}")
+    return lines
+
+
+def _cells(task: str, figures: dict[str, Any]) -> tuple[str, ...]:
+    plain, speculative, interval = figures["plain"], figures["speculative"], figures["speedup_interval"]
+    waits = [side["first_token_seconds"] for side in (plain, speculative)]
+    return (
+        " ".join(task.split()),
+        str(figures["num_prompts"]),
+        number(plain["tokens_per_second"], "{:.1f}"),
+        number(speculative["tokens_per_second"], "{:.1f}"),
+        number(figures["speedup"], "{:.2f}x"),
+        number(interval, "{0[0]:.2f}-{0[1]:.2f}"),
+        number(speculative["tokens_per_step"], "{:.2f}"),
+        number(speculative["rows_per_step"], "{:.1f}"),
+        number(None if None in waits else waits, "{0[0]:.2f}, {0[1]:.2f} s"),
+        "yes" if figures["identical"] else "NO",
+    )

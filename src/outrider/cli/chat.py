@@ -3,19 +3,60 @@
 import re
 import sys
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from outrider.cli import terminal
-from outrider.cli.answer import DEFAULT_MAX_TOKENS, default_limit_note, fills_context, speed_line, stream_answer
 from outrider.cli.flags import Flags, Model, System, with_shared_flags
-from outrider.cli.interrupts import deferred_interrupt
-from outrider.cli.startup import load_weights, open_runner
-from outrider.jobs.conversation import Conversation
+from outrider.cli.startup import load_weights, open_llm_engine
+from outrider.cli.streaming import DEFAULT_MAX_TOKENS, default_limit_note, fills_context, speed_line, stream_answer
+from outrider.config import SamplingParams
+from outrider.interrupts import deferred_interrupt
+
+if TYPE_CHECKING:
+    from outrider.llm.llm_engine import LLMEngine
+    from outrider.llm.output_processor import Generation
 
 _HELP = """\
 /clear  forget the conversation
 /undo   forget the last exchange
 /exit   leave, as Ctrl-D does
 End a line with \\ to continue it. Ctrl-C stops an answer."""
+
+
+class ChatHistory:
+    def __init__(self, llm: "LLMEngine", params: SamplingParams, system: str | None) -> None:
+        self.llm = llm
+        self._params = params
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._turns: list[dict[str, str]] = []
+        self.prepare("Hi")  # a missing template or a bad option fails now, before the weights load
+
+    def prepare(self, message: str) -> "Generation":
+        """Check the next message. The history changes only through `remember`."""
+        asked = {"role": "user", "content": message}
+        messages = [*self._opening, *self._turns, asked]
+        alone = self.llm.prepare_chat([*self._opening, asked], self._params)
+        if not self._turns:
+            return alone
+        length, limit = len(self.llm.input_processor.encode_chat(messages)[0]), self.llm.max_model_len
+        if length + max(self._params.min_tokens, 1) > limit:
+            raise ValueError(
+                f"the context is full: with this message the conversation has {length:,} tokens, and the limit is "
+                f"{limit:,}; /clear starts again, and /undo drops the last exchange"
+            )
+        return self.llm.prepare_chat(messages, self._params)
+
+    def remember(self, message: str, answer: str) -> None:
+        self._turns += [{"role": "user", "content": message}, {"role": "assistant", "content": answer}]
+
+    def undo(self) -> bool:
+        """Forget the last exchange, if there is one."""
+        had_turns = bool(self._turns)
+        del self._turns[-2:]
+        return had_turns
+
+    def clear(self) -> None:
+        self._turns.clear()
 
 
 @with_shared_flags(without=("n", "logprobs", "prompt_logprobs", "trace"))
@@ -25,8 +66,8 @@ def chat(model: Model, *, system: System = None, flags: Flags) -> None:
     Decoding is greedy unless --temperature is given, and an answer stops at 1,024 tokens unless --max-tokens is.
     """
     options, params = flags.engine_options(model), flags.sampling_params(default_max_tokens=DEFAULT_MAX_TOKENS)
-    conversation = Conversation(open_runner(options), params, system)
-    load_weights(conversation.runner)
+    conversation = ChatHistory(open_llm_engine(options), params, system)
+    load_weights(conversation.llm)
     if sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  (gives `input` line editing and history)
@@ -63,15 +104,15 @@ def _read_message() -> str | None:
     return "\n".join(line.removesuffix("\\") for line in lines).strip() if lines else None
 
 
-def _answer(conversation: Conversation, message: str, *, limit_is_default: bool) -> None:
-    runner = conversation.runner
+def _answer(conversation: ChatHistory, message: str, *, limit_is_default: bool) -> None:
+    llm = conversation.llm
     try:
         generation = conversation.prepare(message)
     except ValueError as error:
         terminal.note(f"outrider: {error}")
         return
     with suppress(KeyboardInterrupt), deferred_interrupt() as interrupted:
-        stream_answer(runner, generation, draft_colour=terminal.GREEN, should_stop=interrupted.is_set)
+        stream_answer(llm, generation, draft_colour=terminal.GREEN, should_stop=interrupted.is_set)
     outputs = generation.result().outputs if generation.finished else []
     if not outputs or not outputs[0].token_ids:
         terminal.note("\nStopped before the answer began; the message is forgotten.", terminal.DIM)
@@ -80,8 +121,8 @@ def _answer(conversation: Conversation, message: str, *, limit_is_default: bool)
     conversation.remember(message, output.text)
     if output.finish_reason == "abort":
         terminal.note("Stopped.", terminal.DIM)
-    elif fills_context(runner, generation, output):
-        terminal.note(f"The context of {runner.max_model_len:,} tokens is full; /clear starts again.")
+    elif fills_context(llm, generation, output):
+        terminal.note(f"The context of {llm.max_model_len:,} tokens is full; /clear starts again.")
     elif limit_is_default and output.finish_reason == "length":
         terminal.note(default_limit_note())
     line = f"{speed_line(outputs)}, {output.metrics.num_accepted_tokens:,} drafted"

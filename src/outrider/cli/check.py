@@ -1,23 +1,31 @@
-"""`outrider check`"""
+"""`outrider check`, and its report as text."""
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from outrider.cli import terminal
-from outrider.cli.check_report import format_report
 from outrider.cli.flags import Flags, Model, Raw, System, with_shared_flags
-from outrider.cli.startup import load_weights, open_runner
+from outrider.cli.startup import load_weights, open_llm_engine
+from outrider.cli.terminal import counted, number, sampling_of, table
 from outrider.config import EngineOptions
-from outrider.jobs.bench.prompts import built_in_rows
+from outrider.jobs.bench.dataset import built_in_rows
 from outrider.jobs.prompts import Template
 from outrider.text.prompt_files import read_prompts
 
 _DEFAULT_MAX_TOKENS, _DEFAULT_PROMPTS, _DEFAULT_CHAIN = 64, 6, 5
 _LEAST_TOKENS = 3  # the first comes from the prefill, and the last is never a draft
 _UNUSED = ("n", "logprobs", "prompt_logprobs", "trace", "speculate", "cache_salt", "prediction")
+
+_KINDS = {
+    "eagle": "EAGLE head",
+    "eagle3": "EAGLE-3 head",
+    "dflash": "DFlash head",
+    "draft_model": "draft model",
+    "mtp": "MTP layers",
+}
 
 
 @with_shared_flags(without=(*_UNUSED, "speculative_token_tree"))
@@ -47,11 +55,11 @@ def check(
         raise ValueError(f"--max-tokens {params.max_tokens} leaves no room for a draft; raise it")
     chain, template = _chain(options), Template(raw=raw, system=system)
     rows = (built_in_rows() if prompts is None else read_prompts(prompts))[:limit]
-    runner = open_runner(options)
+    llm = open_llm_engine(options)
     from outrider.jobs.check.job import Check
     from outrider.llm.progress import progress_bar
 
-    job = Check(runner, prompts or "the built-in prompts", rows, template, params, chain)
+    job = Check(llm, prompts or "the built-in prompts", rows, template, params, chain)
     load_weights(job.plain)
     report = job.run(progress_bar, diagnose=diagnose, speed=not no_speed)
     terminal.write((json.dumps(report, indent=2) if as_json else format_report(report)) + "\n")
@@ -66,3 +74,87 @@ def _chain(options: EngineOptions) -> int:
     if any(any(path) for path in shape):
         raise ValueError("acceptance is counted on a chain; leave speculative_token_tree out of --speculative-config")
     return len(shape)
+
+
+def format_report(report: dict[str, Any]) -> str:
+    lines = [
+        f"{report['model']}, {report['weight_type']} weights",
+        f"{counted(report['num_prompts'], 'prompt')}, {sampling_of(report)}",
+    ]
+    for drafter in report["drafters"]:
+        body = [*_fit(drafter, report["target"]), "", *_acceptance(drafter["acceptance"]), *_diagnosis(drafter)]
+        lines += ["", f"Drafter {drafter['name']}: {drafter['verdict']}", *(f"  {line}".rstrip() for line in body)]
+    if report["speed"]:
+        lines += ["", *_speed(report["speed"]), "", f"Recommendation: {report['recommendation']['text']}."]
+    return "\n".join(lines)
+
+
+def _fit(drafter: dict[str, Any], target: dict[str, Any]) -> list[str]:
+    fit = drafter["fit"]
+    if fit["kind"] not in _KINDS:
+        return ["Fits any model: it matches text, and has no weights"]
+    lines = [
+        f"Fits: {_KINDS[fit['kind']]}, {fit['layout']} layout, {fit['num_parameters'] / 1e6:,.1f}M parameters "
+        f"({fit['size_ratio']:.1%} of the target's)",
+        f"RoPE base: {_rope_base(fit)} (the target's is {_rope_base(target)})",
+        f"Vocabulary: {fit['vocab_size']:,} tokens (the target has {target['vocab_size']:,})",
+    ]
+    if (coverage := drafter["vocabulary_coverage"]) is not None:
+        lines[-1] += f", covering {coverage:.1%} of the answers"
+    if fit["taps"]:
+        taps = ", ".join(map(str, fit["taps"]))
+        lines.append(f"Taps: the stream after {taps} of the target's {target['num_layers']} layers")
+    if fit["taps"] and fit["kind"] != "mtp":
+        lines.append(f"Made for: {fit['trained_for'] or 'not recorded'}")
+    return lines
+
+
+def _rope_base(model: dict[str, Any]) -> str:
+    return "none" if model["rope_base"] is None else f"{model['rope_base']:,.10g}"
+
+
+def _acceptance(acceptance: dict[str, Any]) -> list[str]:
+    rows = [("depth", "conditional", "", "cumulative", "")]
+    for one in acceptance["depths"]:
+        conditional = number(one["conditional"], "{:.0%}"), f"{one['accepted']}/{one['reached']}"
+        cumulative = number(one["cumulative"], "{:.0%}"), f"{one['accepted']}/{one['proposed']}"
+        rows.append((str(one["depth"]), *conditional, *cumulative))
+    steps = counted(acceptance["num_steps"], "step")
+    lines = [*table(rows), f"Tokens a step: {number(acceptance['tokens_per_step'], '{:.2f}')}, over {steps}"]
+    if acceptance["num_looping"]:
+        lines.append(f"Answers that loop, which flatters these rates: {acceptance['num_looping']}")
+    return lines
+
+
+def _diagnosis(drafter: dict[str, Any]) -> list[str]:
+    lines = []
+    if drafter["trials"] is not None and drafter["verdict"] != "misconfigured":
+        if causes := dict.fromkeys(trial["cause"] for trial in drafter["trials"]):
+            lines.append(f"Tried, with no gain beyond noise: {', '.join(causes)}")
+        if "template" not in causes:
+            lines.append("The template was not judged: that needs answers with it and without, neither empty nor loops")
+    if found := drafter["diagnosis"]:
+        lines += [f"Cause ({found['cause'].replace('_', ' ')}): {found['finding']}", f"Remedy: {found['remedy']}"]
+    return ["", *lines] if lines else []
+
+
+def _speed(sides: list[dict[str, Any]]) -> list[str]:
+    rows = [
+        ("with planned trees", "tokens/s", "ratio", "95% interval", "tokens a step", "same tokens"),
+        ("plain", number(sides[0]["plain"]["tokens_per_second"], "{:.1f}"), "", "", "", ""),
+    ]
+    rows += [
+        (
+            " + ".join(side["drafters"]),
+            number(side["speculative"]["tokens_per_second"], "{:.1f}"),
+            number(side["speedup"], "{:.2f}x"),
+            number(side["speedup_interval"], "{0[0]:.2f}-{0[1]:.2f}"),
+            number(side["speculative"]["tokens_per_step"], "{:.2f}"),
+            "yes" if side["identical"] else "NO",
+        )
+        for side in sides
+    ]
+    lines = [line.rstrip() for line in table(rows)]
+    if looping := sides[0]["num_looping"]:
+        lines.append(f"Answers that loop: {looping} of {sides[0]['num_prompts']}, left out of the speeds")
+    return lines

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from outrider.cli import terminal
-from outrider.cli.interrupts import exit_on_interrupt
+from outrider.interrupts import exit_on_interrupt
 
 
 def export(

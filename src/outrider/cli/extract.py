@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from outrider.cli import terminal
-from outrider.cli.answer import DEFAULT_MAX_TOKENS
-from outrider.cli.cluster import Ray, RayCpus, open_for, ray_request, run_job
 from outrider.cli.flags import Flags, Model, Raw, System, with_shared_flags
+from outrider.cli.startup import Ray, RayCpus, open_for, ray_request, run_job
+from outrider.cli.streaming import DEFAULT_MAX_TOKENS
 from outrider.jobs.prompts import Template
 from outrider.text.prompt_files import read_prompts
 
 if TYPE_CHECKING:
     from outrider.jobs.extract.folder import Folder
-    from outrider.jobs.extract.job import ExtractJob, Totals
+    from outrider.jobs.extract.job import ExtractJob, ExtractTotals
 
 _NOT_STORED = ("n", "logprobs", "prompt_logprobs", "trace", "skip_special_tokens", "include_stop_str_in_output")
 _MOST_NAMED = 5
@@ -55,20 +55,20 @@ def extract(
     template, layer_ids = Template(raw=raw, system=system), _layer_ids(layers)
     cluster = ray_request(ray, ray_cpus, flags)
     rows = read_prompts(prompts, keep_answers=not regenerate)
-    runner = open_for(cluster, options)
+    llm = open_for(cluster, options)
     from outrider.jobs.extract.job import ExtractJob
     from outrider.llm.progress import progress_bar
 
-    job = ExtractJob(runner, prompts, rows, template, params, layers=layer_ids, regenerate=regenerate)
+    job = ExtractJob(llm, prompts, rows, template, params, layers=layer_ids, regenerate=regenerate)
     del rows
-    _note_plan(job, runner.max_model_len)
+    _note_plan(job, llm.max_model_len)
     with closing(job.open_folder(output, overwrite=overwrite)) as folder:
         with progress_bar("Checking") as progress:
             folder.take_up(len(job.plan.samples), progress)
         try:
             if len(folder.done) < len(job.plan.samples):
                 _check_space(job, folder)
-                run_job(cluster, runner, partial(job.run, folder), folder.done, len(job.plan.samples), "Extracting")
+                run_job(cluster, llm, partial(job.run, folder), folder.done, len(job.plan.samples), "Extracting")
             totals = job.finish(folder)
         except KeyboardInterrupt:
             terminal.note(f"Interrupted. {_kept(job, folder)}")
@@ -123,7 +123,7 @@ def _kept(job: "ExtractJob", folder: "Folder") -> str:
     return f"{len(folder.done):,} of {len(job.plan.samples):,} rows are kept, and the same command resumes."
 
 
-def _summarise(job: "ExtractJob", output: Path, totals: "Totals") -> None:
+def _summarise(job: "ExtractJob", output: Path, totals: "ExtractTotals") -> None:
     if totals.num_unfinished_answers:
         terminal.note(f"{terminal.counted(totals.num_unfinished_answers, 'answer')} stopped at a length limit.")
     terminal.note(

@@ -10,21 +10,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from outrider.cli import terminal
-from outrider.cli.answer import DEFAULT_MAX_TOKENS, default_limit_note, fills_context, speed_line, stream_answer
-from outrider.cli.cluster import Ray, RayCpus, open_for, ray_request, run_job
 from outrider.cli.flags import Flags, Model, Raw, System, with_shared_flags
-from outrider.cli.startup import load_weights, open_runner
-from outrider.cluster.placement import ClusterRequest
+from outrider.cli.startup import Ray, RayCpus, load_weights, open_for, open_llm_engine, ray_request, run_job
+from outrider.cli.streaming import DEFAULT_MAX_TOKENS, default_limit_note, fills_context, speed_line, stream_answer
+from outrider.cluster.connection import ClusterRequest
 from outrider.config import EngineOptions, SamplingParams
-from outrider.jobs.batch import BatchJob, OrderedLines, Sink
-from outrider.jobs.identity import describe_run
+from outrider.jobs.generate import BatchJob, OrderedLines, Sink, needs_record, to_record
 from outrider.jobs.journal import Journal, check_output
+from outrider.jobs.manifest import describe_run
 from outrider.jobs.prompts import Template
-from outrider.jobs.records import needs_record, to_record
 from outrider.text.prompt_files import read_prompts
 
 if TYPE_CHECKING:
-    from outrider.llm.runner import Runner
+    from outrider.llm.llm_engine import LLMEngine
 
 
 @with_shared_flags()
@@ -92,8 +90,8 @@ def _image_parts(sources: list[str]) -> list[dict[str, Any]]:
     return [{"type": "image", "image": open_image(source, f"--image {source[:80]}")} for source in sources]
 
 
-def _note_missing_template(runner: "Runner", template: Template) -> None:
-    if not template.raw and not template.applies_to(runner):
+def _note_missing_template(llm: "LLMEngine", template: Template) -> None:
+    if not template.raw and not template.applies_to(llm):
         terminal.note("This model has no chat template, so it continues the text.", terminal.DIM)
 
 
@@ -109,23 +107,23 @@ def _answer_one(
     if not (text if template.raw else text.strip()):
         raise ValueError("the prompt is empty; give some text")
     parts = _image_parts(images)
-    runner = open_runner(options)
-    if parts and not runner.blueprint.takes_images:
+    llm = open_llm_engine(options)
+    if parts and not llm.loader.takes_images:
         raise ValueError(f"--image needs a vision-language model, and {options.model!r} takes only text; leave it out")
     message = {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
-    generation = template.prepare(runner, [message] if parts else text, params)
-    _note_missing_template(runner, template)
-    load_weights(runner)
+    generation = template.prepare(llm, [message] if parts else text, params)
+    _note_missing_template(llm, template)
+    load_weights(llm)
     if as_json:
-        for _ in runner.run([generation]):
+        for _ in llm.run([generation]):
             pass
     else:
-        stream_answer(runner, generation)
+        stream_answer(llm, generation)
     result = generation.result()
     if as_json:
         terminal.write(json.dumps(to_record(0, result)) + "\n")
-    if any(fills_context(runner, generation, output) for output in result.outputs):
-        terminal.note(f"Stopped at the context limit of {runner.max_model_len:,} tokens.")
+    if any(fills_context(llm, generation, output) for output in result.outputs):
+        terminal.note(f"Stopped at the context limit of {llm.max_model_len:,} tokens.")
     elif limit_is_default and any(output.finish_reason == "length" for output in result.outputs):
         terminal.note(default_limit_note())
     terminal.note(speed_line(result.outputs), terminal.DIM)
@@ -144,15 +142,15 @@ def _answer_file(
     rows = read_prompts(prompts)
     if output is not None:
         check_output(output, prompts)
-    runner = open_for(cluster, options)
-    job = BatchJob(runner, prompts, rows, template, params)
-    _note_missing_template(runner, template)
+    llm = open_for(cluster, options)
+    job = BatchJob(llm, prompts, rows, template, params)
+    _note_missing_template(llm, template)
     with ExitStack() as stack:
         if output is None:
             sink: Sink = stack.enter_context(closing(OrderedLines(terminal.write)))
             advice = "With --output, a run can be resumed."
         else:
-            run = describe_run(runner, rows, template, params, job.image_digests)
+            run = describe_run(llm, rows, template, params, job.image_digests)
             sink = journal = stack.enter_context(closing(Journal(output, run, len(rows), overwrite=overwrite)))
             advice = f"They are kept in {journal.path}, and the same command resumes."
             if journal.is_complete:
@@ -164,7 +162,7 @@ def _answer_file(
             if len(sink.done) < len(rows):
                 # On a terminal the answers themselves show progress, and a bar would be drawn over them.
                 show_bar = output is not None or not sys.stdout.isatty()
-                run_job(cluster, runner, partial(job.run, sink), sink.done, len(rows), "Generating", show_bar=show_bar)
+                run_job(cluster, llm, partial(job.run, sink), sink.done, len(rows), "Generating", show_bar=show_bar)
             sink.finish()
         except KeyboardInterrupt:
             terminal.note(f"Interrupted with {len(sink.done):,} of {len(rows):,} prompts answered. {advice}")

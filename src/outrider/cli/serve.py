@@ -8,12 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from outrider.cli import terminal
-from outrider.cli.cluster import Ray, RayCpus, ray_request, serve_on_ray
 from outrider.cli.flags import SAMPLING_FLAGS, Flags, Model, with_shared_flags
-from outrider.cli.startup import load_weights, open_runner
-from outrider.config.extraction import from_configs
-from outrider.server.listener import address_of, is_loopback, listen
-from outrider.server.options import DEFAULTED_FIELDS, ServerOptions
+from outrider.cli.startup import Ray, RayCpus, load_weights, open_llm_engine, ray_request, serve_on_ray
+from outrider.config.vllm import from_configs
+from outrider.server.options import DEFAULTED_FIELDS, ServerOptions, address_of, is_loopback, listen
 
 _PACKAGES = ("fastapi", "prometheus_client", "uvicorn")
 _HELPS = {
@@ -89,11 +87,11 @@ def serve(
         serve_on_ray(request, engine_options, options, host, port)
         return
     with listen(host, port) as listener:
-        runner = open_runner(engine_options)
-        from outrider.server.process import Server
+        llm = open_llm_engine(engine_options)
+        from outrider.server.http_server import Server
 
-        server = Server(runner, options, listener)
-        load_weights(runner)
+        server = Server(llm, options, listener)
+        load_weights(llm)
         if not options.api_keys and not is_loopback(listener):
             terminal.note("outrider: warning: anyone who can reach this address can use the model; set --api-key")
         server.run(lambda: terminal.note(f"Serving {options.names[0]} at {address_of(listener)}"))

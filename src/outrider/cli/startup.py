@@ -1,34 +1,168 @@
-"""The two stages of starting an engine. Commands check their prompts between them."""
+"""Starting a command's engines, in this process or with `--ray` on a cluster.
+
+An engine starts in two stages, and commands check their prompts between them.
+"""
 
 import gc
+import os
+import signal
 import sys
-from typing import TYPE_CHECKING
+import threading
+from collections.abc import Callable, Generator, Iterator, Sized
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Annotated
 
-from outrider.cli.interrupts import exit_on_interrupt
+import typer
+
+from outrider.cli import terminal
+from outrider.cli.flags import Flags
+from outrider.cluster.connection import ClusterRequest, Placement, live_nodes
 from outrider.config import EngineOptions
+from outrider.interrupts import deferred_interrupt, exit_on_interrupt
+from outrider.server.options import ServerOptions, address_of, is_loopback, listen
 
 if TYPE_CHECKING:
-    from outrider.llm.runner import Runner
+    from outrider.cluster.node import Front
+    from outrider.jobs.rows import Engines
+    from outrider.llm.llm_engine import LLMEngine
+
+Ray = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADDRESS",
+        help="Run the engines on Ray: local, auto or HOST:PORT. --data-parallel-size sets how many.",
+        rich_help_panel="Ray",
+    ),
+]
+RayCpus = Annotated[
+    int | None, typer.Option(metavar="N", help="CPUs, and so threads, for each engine.", rich_help_panel="Ray")
+]
 
 
-def open_runner(options: EngineOptions) -> "Runner":
+def open_llm_engine(options: EngineOptions) -> "LLMEngine":
     """Import the engine, and read everything but the weights."""
     if "torch" not in sys.modules:
         # The imports make many objects that all stay. Collecting among them slows start-up, and later stalls a step.
         gc.disable()
         try:
             with exit_on_interrupt():
-                import outrider.llm.layouts  # noqa: F401
+                import outrider.llm.llm_engine  # noqa: F401
         finally:
             gc.freeze()
             gc.enable()
-    from outrider.llm import layouts
+    from outrider.llm import llm_engine
 
-    return layouts.open_runner(options)
+    return llm_engine.open_llm_engine(options)
 
 
-def load_weights(runner: "Runner") -> None:
+def load_weights(llm: "LLMEngine") -> None:
     from outrider.llm.progress import progress_bar
 
     with progress_bar("Loading") as progress:
-        runner.load(progress)
+        llm.load(progress)
+
+
+def ray_request(address: str | None, num_cpus: int | None, flags: Flags) -> ClusterRequest | None:
+    if address is None:
+        if num_cpus is not None:
+            raise ValueError("--ray-cpus applies to the engines of --ray; add that, or leave --ray-cpus out")
+        return None
+    from outrider.cluster.connection import check_address
+
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        raise ValueError("--ray starts its own engines; run the command without torchrun")
+    request = ClusterRequest(address, flags.given.get("data_parallel_size"), num_cpus)
+    check_address(address)
+    return request
+
+
+def open_for(request: ClusterRequest | None, options: EngineOptions) -> "LLMEngine":
+    """The runner that checks a job's rows. Without Ray, it also runs them."""
+    return open_llm_engine(options) if request is None else _open_front(request, options)
+
+
+def run_job(
+    request: ClusterRequest | None,
+    llm: "LLMEngine",
+    run: Callable[["Engines | None"], Generator[None, None, None]],
+    done: Sized,
+    total: int,
+    description: str,
+    *,
+    show_bar: bool = True,
+) -> None:
+    """Step a job here or on Ray, showing how `done` grows. Ctrl-C ends it between two steps."""
+    from outrider.llm.progress import progress_bar
+
+    with (
+        _started(request, llm) as (engines, interrupted),
+        progress_bar(description, enabled=show_bar) as progress,
+        closing(run(engines)) as steps,
+    ):
+        progress(shown := len(done), total)
+        for _ in steps:
+            if interrupted.is_set():
+                raise KeyboardInterrupt
+            if len(done) > shown:
+                progress(shown := len(done), total)
+
+
+@contextmanager
+def _started(request: ClusterRequest | None, llm: "LLMEngine") -> Iterator[tuple["Engines | None", threading.Event]]:
+    """Ray's engines, or None once the runner itself is loaded; and the Ctrl-C that a job looks for between steps."""
+    if request is None:
+        load_weights(llm)
+        with deferred_interrupt() as interrupted:
+            yield None, interrupted
+        return
+    with _connected(request, llm.options) as placement:
+        from outrider.cluster.node import NodeOptions
+        from outrider.cluster.ray_data import RayEngines
+
+        # No step runs here, and the next block may be far off, so Ctrl-C acts at once.
+        yield RayEngines(NodeOptions.matching(llm, placement), placement), threading.Event()
+
+
+def serve_on_ray(request: ClusterRequest, engine: EngineOptions, options: ServerOptions, host: str, port: int) -> None:
+    with listen(host, port) as listener:  # Serve opens its own, but would report a taken port late
+        url, on_loopback, (host, port) = address_of(listener), is_loopback(listener), listener.getsockname()[:2]
+    front = _open_front(request, engine)
+    from outrider.server.service import Service
+
+    Service(front, options)  # checks the options against the model
+    with _connected(request, engine) as placement:
+        from outrider.cluster.node import NodeOptions
+        from outrider.cluster.serving import bind, running
+
+        application = bind(NodeOptions.matching(front, placement), placement, options, on_loopback=on_loopback)
+        with running(application, host, port):
+            stop = threading.Event()
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, lambda *_: stop.set())
+            if not options.api_keys and not on_loopback:
+                terminal.note("outrider: warning: anyone who can reach this address can use the model; set --api-key")
+            terminal.note(f"Serving {options.names[0]} at {url}")
+            stop.wait()
+
+
+def _open_front(request: ClusterRequest, options: EngineOptions) -> "Front":
+    request.check(options)
+    with exit_on_interrupt():
+        from outrider.cluster.node import Front
+    return Front(options)
+
+
+@contextmanager
+def _connected(request: ClusterRequest, options: EngineOptions) -> Iterator[Placement]:
+    import torch
+
+    from outrider.cluster.connection import connect
+
+    with connect(request.address, request.num_local_cpus(options, torch.get_num_threads())):
+        import ray
+
+        placement = request.place(options, live_nodes())
+        terminal.note(f"Starting {placement} on Ray.", terminal.DIM)
+        if placement.room([ray.available_resources()]) < placement.num_engines:
+            terminal.note("Other work holds part of the cluster, so the engines wait for it.")
+        yield placement

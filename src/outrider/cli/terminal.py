@@ -3,9 +3,9 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TextIO
+from typing import Any, TextIO
 
 GREEN, DIM = "32", "2"
 
@@ -57,3 +57,22 @@ def _write(stream: TextIO, text: str, colour: str | None, end: str = "") -> None
         text = neutralise(text)
     stream.write(f"\x1b[{colour}m{text}\x1b[0m{end}" if colour and has_colour(stream) else text + end)
     stream.flush()
+
+
+def number(value: object, form: str) -> str:
+    return "-" if value is None else form.format(value)
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Never wrapped or cut to the terminal's width, so that it can be pasted whole."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return [
+        "  ".join([row[0].ljust(first), *(cell.rjust(width) for cell, width in zip(row[1:], widths, strict=True))])
+        for row in rows
+    ]
+
+
+def sampling_of(report: dict[str, Any]) -> str:
+    sampling = report["sampling"]
+    mode = f"temperature {sampling['temperature']:g}" if sampling["temperature"] else "greedy"
+    return f"{mode}, up to {sampling['max_tokens']} new tokens"

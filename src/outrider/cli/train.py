@@ -1,22 +1,26 @@
-"""`outrider train`"""
+"""`outrider train`, and the display of its progress."""
 
 import gc
+import sys
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
+from time import perf_counter
 from typing import Annotated, Any
 
 import typer
 
 from outrider.cli import terminal
 from outrider.cli.flags import SAMPLING_FLAGS, Flags, Model, Raw, System, with_shared_flags
-from outrider.cli.interrupts import deferred_interrupt, exit_on_interrupt
-from outrider.cli.startup import load_weights, open_runner
-from outrider.cli.train_display import Display
+from outrider.cli.startup import load_weights, open_llm_engine
 from outrider.config import EngineOptions
-from outrider.config.engine import PARALLEL_SIZES
+from outrider.config.engine_options import PARALLEL_SIZES
+from outrider.interrupts import deferred_interrupt, exit_on_interrupt
 from outrider.jobs.prompts import Template
-from outrider.jobs.train.recipe import Order, Recipe
+from outrider.jobs.train.recipe import Recipe, TrainOptions
 from outrider.text.prompt_files import read_prompts
+
+_REDRAW_SECONDS = 0.2
 
 _DRAFTING = ("drafter", "num_speculative_tokens", "speculative_token_tree", "speculative_config")
 _PARALLEL = (*PARALLEL_SIZES, "draft_tensor_parallel_size")
@@ -24,6 +28,44 @@ _HELPS = {
     "device": "Where the target runs and the head trains: auto, cpu, cuda or cuda:N.",
     "gpu_memory_utilization": "Share of the GPU's memory for the target (0.5). The head trains in the rest.",
 }
+
+
+class Display:
+    """A bar on a terminal, and elsewhere a line for each tenth of a stage."""
+
+    def __init__(self, interrupted: Callable[[], bool], visible: bool) -> None:
+        self.interrupted, self._visible = interrupted, visible
+        self._bar: Any = None
+        self._logged, self._drawn = ("", 0), 0.0
+
+    def show(self, stage: str, fraction: float, detail: str) -> None:
+        if not self._visible:
+            return
+        if not sys.stderr.isatty():
+            if self._logged != (mark := (stage, int(fraction * 10))):
+                self._logged = mark
+                terminal.note(f"{stage}, {fraction:.0%}: {detail}")
+        elif perf_counter() - self._drawn > _REDRAW_SECONDS:
+            self._bar = self._bar or _open_bar()
+            self._bar.update(0, description=stage, completed=fraction, detail=detail, refresh=True)
+            self._drawn = perf_counter()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+
+def _open_bar() -> Any:
+    from rich import progress
+    from rich.console import Console
+
+    columns = (progress.BarColumn(20), progress.TaskProgressColumn(), "{task.fields[detail]}")
+    bar = progress.Progress(
+        "{task.description}", *columns, console=Console(stderr=True), transient=True, auto_refresh=False
+    )
+    bar.add_task("", total=1, detail="")
+    bar.start()
+    return bar
 
 
 def _option(metavar: str | None, text: str, *names: str) -> Any:
@@ -42,7 +84,9 @@ def train(
     start_from: Annotated[str | None, _option("DRAFTER", "Fine-tune this EAGLE-3 head.", "--from")] = None,
     method: Annotated[str, _option("NAME", "eagle3 (the default), or lookup for a phrase prior.")] = "eagle3",
     answers: Annotated[Path | None, _option("DIR", "Use, and add to, the answers of the run in this folder.")] = None,
-    disk_budget: Annotated[float, _option("GB", "Most disk for the target's features (20).")] = Order.disk_budget,
+    disk_budget: Annotated[
+        float, _option("GB", "Most disk for the target's features (20).")
+    ] = TrainOptions.disk_budget,
     recipe: Annotated[str, _option("JSON", """Sizes and training settings, as in '{"depth": 2}'.""")] = "{}",
     seed: Annotated[int, _option("N", "Seeds the first weights and the order of training (0).")] = 0,
     restart: Annotated[bool, _option(None, "Discard the run in DIR, but for its answers.", "--restart")] = False,
@@ -55,7 +99,7 @@ def train(
 
     The model writes answers, and an EAGLE-3 head learns to foretell them. DIR is then a valid --drafter.
     """
-    order = Order(
+    order = TrainOptions(
         output=output,
         method=method,
         prompts=prompts,
@@ -74,25 +118,24 @@ def train(
     _run(flags.engine_options(model, drafter="none"), order)
 
 
-def _run(options: EngineOptions, order: Order) -> None:
+def _run(options: EngineOptions, order: TrainOptions) -> None:
     rows = [] if order.prompts is None else read_prompts(order.prompts, keep_answers=order.keep_answers)
     with exit_on_interrupt():
-        from outrider.jobs.train.card import write_card
-        from outrider.jobs.train.job import Job
+        from outrider.jobs.train.job import TrainJob
         from outrider.jobs.train.ranks import join_ranks, with_own_device
-        from outrider.jobs.train.trial import NUM_ENGINES, try_drafter
+        from outrider.jobs.train.report import NUM_ENGINES, try_drafter, write_card
         from outrider.llm.progress import progress_bar
     gc.freeze()  # a collection among the imports' objects would stall a timed step
 
-    runner = open_runner(with_own_device(options))
-    runner.share_gpu(NUM_ENGINES if order.speed else 1)
+    llm = open_llm_engine(with_own_device(options))
+    llm.share_gpu(NUM_ENGINES if order.speed else 1)
     with ExitStack() as stack:
-        with join_ranks(runner.device) as ranks:
-            job = Job(runner, order, rows, ranks)
+        with join_ranks(llm.device) as ranks:
+            job = TrainJob(llm, order, rows, ranks)
             ranks.agree(None)  # every rank reads the folder before the leader changes it
             if ranks.leads:
                 stack.enter_context(job.workspace.held())
-            load_weights(runner)
+            load_weights(llm)
             try:
                 with deferred_interrupt() as pressed, closing(Display(pressed.is_set, ranks.leads)) as display:
                     report, held_out = job.run(display)
@@ -105,7 +148,7 @@ def _run(options: EngineOptions, order: Order) -> None:
         try:
             if order.speed:
                 with progress_bar("Timing") as progress:
-                    report["trial"] = try_drafter(runner, order.output, held_out, progress)
+                    report["trial"] = try_drafter(llm, order.output, held_out, progress)
         finally:  # the drafter is finished, whatever becomes of its timing
-            terminal.write(write_card(order.output, runner, report))
+            terminal.write(write_card(order.output, llm, report))
     terminal.note(f"Use it with --drafter {order.output}")

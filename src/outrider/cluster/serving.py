@@ -1,26 +1,75 @@
-"""The Ray Serve application."""
+"""The Ray Serve application. Each replica is one engine with its OpenAI API."""
 
+import asyncio
 import json
 import logging
 import os
 import re
+import sys
+import threading
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import fields
 from typing import Any
 
+import ray
 from ray import serve
 from ray.exceptions import RayError
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from outrider.cluster.placement import ClusterRequest, Placement
-from outrider.cluster.recipe import Recipe
-from outrider.cluster.replica import Replica
+from outrider.cluster.connection import ClusterRequest, Placement
+from outrider.cluster.node import NodeOptions
 from outrider.config import EngineOptions, checks
+from outrider.server.app import create_app
+from outrider.server.http_server import SWITCH_SECONDS
 from outrider.server.options import DEFAULTED_FIELDS, ServerOptions
+from outrider.server.service import Service
 
 _LISTS = ("allowed_media_domains", "allowed_origins", "allowed_hosts")
 _TEXTS = ("model", "revision", "api_key", "served_model_name", "chat_template")
 _SERVER_FIELDS = {field.name for field in fields(ServerOptions)} - {"names", "api_keys", "sampling", "extraction"}
+
+
+class ServeReplica:
+    async def __init__(self, recipe: NodeOptions, options: ServerOptions, on_loopback: bool) -> None:  # type: ignore[misc]
+        _keep_on_loopback()
+        started: Future[Service] = Future()
+        threading.Thread(target=_run, args=(recipe, options, started), name="outrider-engine", daemon=True).start()
+        self._service = await asyncio.wrap_future(started)
+        self._on_loopback = on_loopback
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        app = create_app(self._service, on_loopback=self._on_loopback)
+
+        async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+            # Serve also sends lifespan events, which have no headers for the guards to check.
+            await (app.router if scope["type"] == "lifespan" else app)(scope, receive, send)
+
+        return answer
+
+    async def check_health(self) -> None:
+        self._service.driver.check_alive()
+
+
+def _keep_on_loopback() -> None:
+    """Serve is about to open a port for other deployments on every interface, even on a loopback node."""
+    if ray.util.get_node_ip_address() == "127.0.0.1":
+        from ray.serve._private import replica
+
+        add_port = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", "127.0.0.1"))
+
+
+def _run(recipe: NodeOptions, options: ServerOptions, started: Future[Service]) -> None:
+    try:
+        service = Service(recipe.start(), options)
+    except BaseException as error:
+        started.set_exception(error)
+        return
+    started.set_result(service)
+    sys.setswitchinterval(SWITCH_SECONDS)
+    service.driver.run()
 
 
 def application(args: Mapping[str, Any]) -> Any:
@@ -50,14 +99,14 @@ def application(args: Mapping[str, Any]) -> Any:
         raise ValueError("on CPUs the application needs each replica's threads, as in: ray_cpus=8")
     ranks = engine.num_ranks
     placement = Placement(engine.data_parallel_size, num_cpus or ranks, ranks * (engine.device == "cuda"))
-    return bind(Recipe.of(engine, placement), placement, options, on_loopback=True)
+    return bind(NodeOptions.of(engine, placement), placement, options, on_loopback=True)
 
 
-def bind(recipe: Recipe, placement: Placement, options: ServerOptions, *, on_loopback: bool) -> Any:
+def bind(recipe: NodeOptions, placement: Placement, options: ServerOptions, *, on_loopback: bool) -> Any:
     if recipe.options.seed is not None and placement.num_engines > 1:
         raise ValueError("seed would give every replica the same stream of seeds; put a seed in each request instead")
     deployment = serve.deployment(
-        serve.ingress()(Replica),
+        serve.ingress()(ServeReplica),
         name="Engine",
         num_replicas=placement.num_engines,
         ray_actor_options={"num_cpus": placement.num_cpus, "num_gpus": placement.num_gpus},

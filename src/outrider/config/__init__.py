@@ -1,11 +1,9 @@
 """Options, validated once. This package imports nothing heavy, so that a bad option fails at once."""
 
 from outrider.config.checks import UnknownOptionError
-from outrider.config.engine import EngineOptions
-from outrider.config.sampling import MAX_CHOICES, MAX_LOGPROBS, SamplingParams
-from outrider.config.shape import MAX_TREE_NODES, Shape
-from outrider.config.speculation import Speculation
-from outrider.config.structured import StructuredOutputsParams
+from outrider.config.engine_options import EngineOptions
+from outrider.config.sampling_params import MAX_CHOICES, MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
+from outrider.config.speculation import MAX_TREE_NODES, Shape, Speculation
 
 __all__ = [
     "MAX_CHOICES",

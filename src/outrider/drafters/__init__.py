@@ -1,5 +1,1 @@
-"""The drafters. Nothing outside this package knows how any of them works."""
-
-from outrider.drafters.plan import DrafterPlan
-
-__all__ = ["DrafterPlan"]
+"""The drafters. Nothing outside this package and `cuda` knows how any of them works."""

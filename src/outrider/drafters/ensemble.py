@@ -5,29 +5,34 @@ tree from the opinions so far, and have a learned drafter run the likeliest node
 guesses well, the tree already runs several levels deep, and one pass of a draft model advances through all of them.
 """
 
+import logging
 from collections.abc import Sequence
 
 from outrider.batch import Tree
-from outrider.cache import Cache
 from outrider.config import Shape
-from outrider.drafters.account import Account
-from outrider.drafters.guesses import Guesses, Panel, num_candidates
-from outrider.drafters.learned import Learned
-from outrider.drafters.matching import MatchingDrafter
-from outrider.drafters.passes import SPARE_SLOTS, consult_while_it_pays, fill_shapes
-from outrider.drafters.watch import Watch
-from outrider.protocols import Budget, Committed, Drafter, RequestView, Tapped
+from outrider.drafters.draft_passes import SPARE_SLOTS, DraftDepthController, consult_while_it_pays, fill_shapes
+from outrider.drafters.draft_probs import DraftProbs
+from outrider.drafters.learned import LearnedDrafter
+from outrider.drafters.lookup import MatchingDrafter
+from outrider.drafters.tree_builder import DrafterSet, TreeBuilder, num_candidates
+from outrider.interfaces import DraftBudget, Drafter, RequestView, StepResult, TargetStates
+from outrider.kv_cache import KvCache
 
 _CANDIDATES = 6  # from each drafter at each node, unless a fixed shape names a lower rank
 _PAUSED_STEPS = 8  # without a call to `propose`, after which the planner counts as having paused drafting
 _MOST_RERUN_PAGES = 32  # of a prefix hit, for the sake of a head that was paused when they were filled
+
+_log = logging.getLogger("outrider")
+
+_LEAST_TRIES = 24
+_TRIES_FOR_EACH_HIT = 20
 
 
 class Ensemble(Drafter):
     def __init__(
         self,
         matching: Sequence[MatchingDrafter],
-        learned: Sequence[Learned] = (),
+        learned: Sequence[LearnedDrafter] = (),
         *,
         guide: MatchingDrafter | None = None,
         target_bytes: int = 1,
@@ -39,16 +44,16 @@ class Ensemble(Drafter):
         self.scratch_slots = len(shape or ()) + SPARE_SLOTS if learned else 0
         self._matching = [guide] if guide else matching
         self.num_top_tokens = max((drafter.num_top_tokens for drafter in self._matching), default=0)
-        self._panel = Panel(learned, self._matching, guided=guide is not None)
-        self._accounts = [Account(drafter.streamed_bytes / target_bytes) for drafter in learned]
-        self._watches = [Watch(drafter.name) for drafter in learned]
-        self._guesses: dict[int, Guesses] = {}  # by request, until its pass is observed
+        self._panel = DrafterSet(learned, self._matching, guided=guide is not None)
+        self._accounts = [DraftDepthController(drafter.streamed_bytes / target_bytes) for drafter in learned]
+        self._watches = [AcceptanceMonitor(drafter.name) for drafter in learned]
+        self._guesses: dict[int, TreeBuilder] = {}  # by request, until its pass is observed
         self._fixed, self._steps_unasked = shape is not None, 0
         self._rest_those_that_do_not_pay()
 
-    def propose(self, requests: Sequence[RequestView], budget: Budget, cache: Cache) -> list[Tree]:
+    def propose(self, requests: Sequence[RequestView], budget: DraftBudget, cache: KvCache) -> list[Tree]:
         count = num_candidates(_CANDIDATES, budget.shape)
-        everyone = [Guesses(self._panel, request, count, budget.chains) for request in requests]
+        everyone = [TreeBuilder(self._panel, request, count, budget.chains) for request in requests]
         self._guesses.update((guesses.request.id, guesses) for guesses in everyone)
         self._steps_unasked = 0
         if budget.shape is not None:
@@ -61,7 +66,7 @@ class Ensemble(Drafter):
         self._rest_those_that_do_not_pay()
         return trees
 
-    def observe(self, done: Committed, cache: Cache) -> None:
+    def observe(self, done: StepResult, cache: KvCache) -> None:
         for request, count in zip(done.requests, done.num_new_tokens, strict=True):
             if (guesses := self._guesses.pop(request.id, None)) and count:
                 guesses.learn(request.tokens[-count:])
@@ -71,7 +76,7 @@ class Ensemble(Drafter):
         for drafter in self._matching:
             drafter.observe(done, cache)
 
-    def absorb(self, tapped: Sequence[Tapped]) -> None:
+    def absorb(self, tapped: Sequence[TargetStates]) -> None:
         self._steps_unasked += any(len(item.request.tokens) > item.request.num_prompt_tokens for item in tapped)
         for drafter in self.learned:
             drafter.active &= self._fixed or self._steps_unasked < _PAUSED_STEPS
@@ -99,3 +104,22 @@ class Ensemble(Drafter):
     def _rest_those_that_do_not_pay(self) -> None:
         for drafter, account in zip(self.learned, self._accounts, strict=True):
             drafter.active = self._fixed or account.pays
+
+
+class AcceptanceMonitor:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._tries = self._hits = 0
+        self._warned = False
+
+    def record(self, opinion: DraftProbs, token: int) -> None:
+        self._tries += 1
+        self._hits += next(iter(opinion), None) == token
+        if not self._warned and self._tries >= _LEAST_TRIES + _TRIES_FOR_EACH_HIT * self._hits:
+            self._warned = True
+            _log.warning(
+                "drafter %r guessed %d of %d tokens, so it may not suit this model; `outrider check` can tell why",
+                self._name,
+                self._hits,
+                self._tries,
+            )

@@ -1,22 +1,155 @@
-"""The default drafter. It needs no model of its own; csrc/lookup does the work."""
+"""The drafters that match text and need no model: lookup, ngram and suffix. csrc/lookup does the work."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from outrider.batch import Tree
-from outrider.cache import Cache
-from outrider.drafters.matching import MatchingDrafter
-from outrider.drafters.nodes import Opinion
-from outrider.drafters.sparse import NUM_TOP_TOKENS, Outputs, SparseLogits
+from outrider.config import MAX_TREE_NODES, Shape
+from outrider.drafters.draft_probs import DraftProbs
+from outrider.drafters.mixer import LogLinearMixer
+from outrider.drafters.tree_builder import DrafterSet, TreeBuilder, num_candidates
+from outrider.interfaces import DraftBudget, Drafter, RequestView, StepResult
+from outrider.kv_cache import KvCache
 from outrider.ops import Ops
 from outrider.ops.native import core
-from outrider.protocols import Committed, RequestView
+
+_CANDIDATES = 6  # at each node of a constrained request
+_LEAST_OPINION = 0.005
+_LARGEST = 2**30  # any length or rank above this acts like it, and it fits the native code's integers
+
+NUM_TOP_TOKENS = 16
+
+_UNLISTED = -12.0  # a log-probability
+
+Outputs = tuple[np.ndarray, np.ndarray, np.ndarray]  # logits, the tokens to recycle, and normalizers
 
 SCORER_PATH = Path(__file__).parent / "data" / "scorer.npy"
+
+
+class MatchingDrafter(Drafter):
+    calibrated = False
+
+    def __init__(self, corpus_tokens: int) -> None:
+        self.corpus = core.Corpus(min(corpus_tokens, _LARGEST))
+        self._sequences: dict[int, Any] = {}
+        self._trees: dict[int, tuple[int, Tree]] = {}  # for opinions: the text's length, and the tree after it
+        self._constrained_pool = LogLinearMixer()
+        self._guesses: dict[int, TreeBuilder] = {}  # by constrained request, until its pass is observed
+
+    def propose(self, requests: Sequence[RequestView], budget: DraftBudget, cache: KvCache) -> list[Tree]:
+        limits = core.Budget(budget.min_probs, _parents_and_ranks(budget.shape or ()))
+        return [
+            Tree(*self._draft(self._sequence(request, len(request.tokens)), limits))
+            if request.params.structured_outputs is None
+            else self._draft_within_grammar(request, budget)
+            for request in requests
+        ]
+
+    def observe(self, done: StepResult, cache: KvCache) -> None:
+        for request, count in zip(done.requests, done.num_new_tokens, strict=True):
+            if (guesses := self._guesses.pop(request.id, None)) and count:
+                guesses.learn(request.tokens[-count:])
+
+    def opinion(self, request: RequestView, path: list[int], count: int) -> DraftProbs:
+        """On the token after the request's text and then `path`. It is empty if nothing matches."""
+        length, tree = self._trees.get(request.id, (0, None))
+        if tree is None or length != len(request.tokens):
+            limits = core.Budget([_LEAST_OPINION] * MAX_TREE_NODES, [])
+            tree = Tree(*self._draft(self._sequence(request, len(request.tokens)), limits))
+            self._trees[request.id] = len(request.tokens), tree
+        node: int | None = 0
+        for token in path:
+            node = None if node is None else tree.child(node, token)
+        children = [child for child, parent in enumerate(tree.parents) if parent == node]
+        return {tree.tokens[child]: tree.probs[child] for child in children[:count]}
+
+    def release(self, request: RequestView) -> None:
+        self._trees.pop(request.id, None)
+        self._guesses.pop(request.id, None)
+        self._sequences.pop(request.id, None)
+        if len(request.tokens) > request.num_prompt_tokens:
+            self.corpus.add(request.tokens, _salt(request))
+
+    def _draft_within_grammar(self, request: RequestView, budget: DraftBudget) -> Tree:
+        """The native grower cannot ask a grammar, so this tree grows from opinions."""
+        panel = DrafterSet([], [self], guided=False, constrained_pool=self._constrained_pool)
+        count = num_candidates(_CANDIDATES, budget.shape)
+        guesses = self._guesses[request.id] = TreeBuilder(panel, request, count, budget.chains)
+        return (guesses.grow(budget.min_probs) if budget.shape is None else guesses.fill(budget.shape)[0]).tree
+
+    def _draft(self, sequence: Any, limits: Any) -> tuple[list[int], list[int], list[float]]:
+        raise NotImplementedError
+
+    def _sequence(self, request: RequestView, length: int) -> Any:
+        """The request's state, caught up with this many of its tokens."""
+        sequence = self._sequences.get(request.id)
+        if sequence is None:
+            temperature = 0 if request.params.top_k == 1 else request.params.temperature
+            sequence = self._sequences[request.id] = core.Sequence(
+                request.num_prompt_tokens, _salt(request), request.noise_key, temperature, request.prediction
+            )
+        if len(sequence) < length:
+            sequence.extend(request.tokens[len(sequence) : length])
+        return sequence
+
+
+class NgramDrafter(MatchingDrafter):
+    def __init__(self, shortest: int, longest: int) -> None:
+        super().__init__(corpus_tokens=0)
+        self._lengths = min(shortest, _LARGEST), min(longest, _LARGEST)
+
+    def _draft(self, sequence: Any, limits: Any) -> tuple[list[int], list[int], list[float]]:
+        return core.draft_ngram(sequence, *self._lengths, limits)
+
+
+class SuffixDrafter(MatchingDrafter):
+    def __init__(self, longest: int, corpus_tokens: int) -> None:
+        super().__init__(corpus_tokens)
+        self._longest = min(longest, _LARGEST)
+
+    def _draft(self, sequence: Any, limits: Any) -> tuple[list[int], list[int], list[float]]:
+        return core.draft_suffix(sequence, self.corpus, self._longest, limits)
+
+
+def _salt(request: RequestView) -> int:
+    return int.from_bytes(request.salt[:8], "little")
+
+
+@lru_cache(maxsize=8)
+def _parents_and_ranks(shape: Shape) -> list[tuple[int, int]]:
+    nodes = {path: node for node, path in enumerate(((), *shape))}
+    return [(nodes[path[:-1]], min(path[-1], _LARGEST)) for path in shape]
+
+
+class SparseLogits:
+    def __init__(self) -> None:
+        self._table = np.zeros((0, 0), np.float32)
+
+    def passes(self, done: StepResult, ops: Ops) -> Iterator[tuple[RequestView, Tree, int, Outputs]]:
+        """For each request that gained tokens. Its outputs hold until the next is asked for."""
+        vocab_size = done.logits.shape[1]
+        top = done.top or ops.top_tokens(done.logits, min(NUM_TOP_TOKENS, vocab_size))
+        all_tokens, all_logprobs, end = top.tokens.cpu().numpy(), top.logprobs.cpu().numpy(), 0
+        for request, tree, count in zip(done.requests, done.trees, done.num_new_tokens, strict=True):
+            rows = slice(end, end := end + len(tree))
+            if not count:
+                continue
+            if len(self._table) < len(tree):
+                self._table = np.full((len(tree), vocab_size), _UNLISTED, np.float32)
+            tokens, logits = all_tokens[rows], self._table[: len(tree)]
+            listed = tokens >= 0
+            where = listed.nonzero()[0], tokens[listed]
+            try:
+                logits[where] = all_logprobs[rows][listed]
+                recycled = np.ascontiguousarray(tokens[:, : core.NUM_RECYCLED])
+                yield request, tree, count, (logits, recycled, np.zeros(len(tree), np.float32))
+            finally:
+                logits[where] = _UNLISTED
 
 
 class LookupDrafter(MatchingDrafter):
@@ -32,18 +165,18 @@ class LookupDrafter(MatchingDrafter):
         self._coming = prior
         self._sparse = SparseLogits()
 
-    def opinion(self, request: RequestView, path: list[int], count: int) -> Opinion:
+    def opinion(self, request: RequestView, path: list[int], count: int) -> DraftProbs:
         self._take_prior_if_ready()
         return self.native.guess(self._sequence(request, len(request.tokens)), path, count)
 
-    def observe(self, done: Committed, cache: Cache) -> None:
+    def observe(self, done: StepResult, cache: KvCache) -> None:
         super().observe(done, cache)
         passes = self._whole(done) if done.top is None and done.logits.is_cpu else self._sparse.passes(done, self._ops)
         for request, tree, count, outputs in passes:
             sequence = self._sequence(request, len(request.tokens) - count)
             self.native.observe(sequence, tree.tokens, tree.parents, request.tokens[-count:], *outputs)
 
-    def _whole(self, done: Committed) -> Iterator[tuple[RequestView, Tree, int, Outputs]]:
+    def _whole(self, done: StepResult) -> Iterator[tuple[RequestView, Tree, int, Outputs]]:
         top = self._ops.top_tokens(done.logits, min(core.NUM_RECYCLED, done.logits.shape[1]))
         logits, tokens, normalizers = done.logits.numpy(), top.tokens.numpy(), top.normalizers.numpy()
         start = 0

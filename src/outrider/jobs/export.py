@@ -5,14 +5,14 @@ import os
 from pathlib import Path
 
 from outrider.config import Speculation, checks
-from outrider.jobs.destinations import make_folder, naming_failure, unfinished_files
-from outrider.models.blueprint import Blueprint, open_model
+from outrider.files import make_folder, naming_failure, unfinished_files
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.draft_source import HeadSource, open_drafter
-from outrider.models.heads import settings
-from outrider.models.heads.design import Eagle3Design
-from outrider.models.heads.eagle_writer import HeadFiles
-from outrider.models.heads.tables import EMBEDDING, LM_HEAD, target_table
+from outrider.models.heads import head_config
+from outrider.models.heads.head_config import Eagle3Config
+from outrider.models.heads.head_source import EMBEDDING, LM_HEAD, target_table
+from outrider.models.heads.head_writer import HeadFiles
+from outrider.models.loader import ModelLoader
+from outrider.models.sources import HeadSource, open_drafter, open_model
 
 LAYOUTS = ("speculators", "sglang", "eagle")
 
@@ -46,24 +46,24 @@ def export_head(
         raise
 
 
-def open_eagle3(drafter: str, target: Blueprint) -> tuple[HeadSource, Eagle3Design]:
+def open_eagle3(drafter: str, target: ModelLoader) -> tuple[HeadSource, Eagle3Config]:
     source = open_drafter(drafter, target, Speculation())
-    if not isinstance(source, HeadSource) or not isinstance(source.design, Eagle3Design):
+    if not isinstance(source, HeadSource) or not isinstance(source.design, Eagle3Config):
         kind = source.kind if isinstance(source, HeadSource) else "draft_model"
         raise ValueError(f"drafter {drafter!r} is of kind {kind!r}; give an EAGLE-3 head")
     return source, source.design
 
 
-def describe_target(target: Blueprint) -> tuple[str, list[str], int]:
+def describe_target(target: ModelLoader) -> tuple[str, list[str], int]:
     """What a head's config records of it: its name, architectures and width."""
-    return target.checkpoint.name, settings.architectures(target.checkpoint.config), target.spec.hidden_size
+    return target.checkpoint.name, head_config.architectures(target.checkpoint.config), target.spec.hidden_size
 
 
-def _open_target(drafter: str, model: str | None, trusted: bool) -> Blueprint:
+def _open_target(drafter: str, model: str | None, trusted: bool) -> ModelLoader:
     if model is not None:
         return open_model(Checkpoint.open(model), trust_remote_code=trusted)
     try:
-        recorded = settings.trained_for(Checkpoint.open(drafter, needs_tokenizer=False).config)
+        recorded = head_config.trained_for(Checkpoint.open(drafter, needs_tokenizer=False).config)
     except ValueError as error:
         raise ValueError(str(error).replace(f"model {drafter!r}", f"drafter {drafter!r}")) from None
     if recorded is None:
@@ -74,7 +74,7 @@ def _open_target(drafter: str, model: str | None, trusted: bool) -> Blueprint:
         raise ValueError(f"the drafter's recorded target cannot be opened; name it with --model ({error})") from None
 
 
-def _check_fit(design: Eagle3Design, layout: str, num_layers: int) -> None:
+def _check_fit(design: Eagle3Config, layout: str, num_layers: int) -> None:
     """Refuse what the layout cannot state, and name what it states but its own engine may ignore."""
     if not design.norm_before_head and layout != "sglang":
         raise ValueError(f"the {layout} layout has no head without a final norm; use --format sglang")

@@ -12,8 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from outrider.files import atomic_path, try_lock
-from outrider.jobs.destinations import check_destination
+from outrider.files import atomic_path, check_destination, try_lock
 
 FORMAT_VERSION = 1
 

@@ -9,8 +9,8 @@ from outrider.config import SamplingParams
 from outrider.text.prompt_files import PromptRow
 
 if TYPE_CHECKING:
-    from outrider.llm.generation import Generation
-    from outrider.llm.runner import Runner
+    from outrider.llm.llm_engine import LLMEngine
+    from outrider.llm.output_processor import Generation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,15 +24,15 @@ class Template:
         if self.raw and self.system is not None:
             raise ValueError("--system needs the chat template, which --raw turns off; leave one of them out")
 
-    def applies_to(self, runner: "Runner") -> bool:
-        return not self.raw and (runner.tokenizer.has_chat_template or runner.blueprint.takes_images)
+    def applies_to(self, llm: "LLMEngine") -> bool:
+        return not self.raw and (llm.tokenizer.has_chat_template or llm.loader.takes_images)
 
-    def prepare(self, runner: "Runner", prompt: str | list[dict[str, Any]], params: SamplingParams) -> "Generation":
+    def prepare(self, llm: "LLMEngine", prompt: str | list[dict[str, Any]], params: SamplingParams) -> "Generation":
         if isinstance(prompt, str):
-            if self.system is None and not self.applies_to(runner):  # a base model has no template, and continues text
-                return runner.prepare(prompt, params)
+            if self.system is None and not self.applies_to(llm):  # a base model has no template, and continues text
+                return llm.prepare(prompt, params)
             prompt = [{"role": "user", "content": prompt}]
-        return runner.prepare_chat(self.conversation(prompt), params)
+        return llm.prepare_chat(self.conversation(prompt), params)
 
     def conversation(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """The messages as the chat template gets them."""
@@ -45,13 +45,13 @@ class Template:
         return [{"role": "system", "content": self.system}, *messages]
 
     def prepare_rows(
-        self, runner: "Runner", source: Path | str, rows: Sequence[PromptRow], params: SamplingParams
+        self, llm: "LLMEngine", source: Path | str, rows: Sequence[PromptRow], params: SamplingParams
     ) -> list["Generation"]:
         """Check every row, naming the first bad one by its line in `source`."""
         generations = []
         for row in rows:
             try:
-                generations.append(self.prepare(runner, row.messages or row.text or "", params))
+                generations.append(self.prepare(llm, row.messages or row.text or "", params))
             except ValueError as error:
                 raise ValueError(f"{source}, line {row.line}: {error}") from None
         return generations

@@ -7,11 +7,11 @@ from time import perf_counter
 from typing import Any, Self
 
 from outrider.config import EngineOptions, SamplingParams
-from outrider.llm.generation import Generation
-from outrider.llm.layouts import open_runner
+from outrider.llm.input_processor import Messages, Prompt
+from outrider.llm.llm_engine import open_llm_engine
+from outrider.llm.output_processor import Generation
 from outrider.llm.progress import progress_bar
-from outrider.llm.prompts import Messages, Prompt
-from outrider.results import RequestOutput
+from outrider.outputs import RequestOutput
 
 __all__ = ["LLM"]
 
@@ -29,14 +29,14 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._runner = open_runner(EngineOptions(model, **options))  # type: ignore[arg-type]
+        self._llm_engine = open_llm_engine(EngineOptions(model, **options))  # type: ignore[arg-type]
         with progress_bar("Loading") as progress:
-            self._runner.load(progress)
+            self._llm_engine.load(progress)
 
     @property
     def max_model_len(self) -> int:
         """The most tokens that a prompt and its answer may have together."""
-        return self._runner.max_model_len
+        return self._llm_engine.max_model_len
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: _Params = None, *, use_tqdm: bool = True
@@ -46,7 +46,7 @@ class LLM:
         `sampling_params` is one for all prompts or one for each. `use_tqdm=False` hides the progress bar.
         """
         items = prompts if isinstance(prompts, list | tuple) else [prompts]
-        return self._complete(self._runner.prepare, items, sampling_params, use_tqdm)
+        return self._complete(self._llm_engine.prepare, items, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -62,7 +62,7 @@ class LLM:
         """Answer one conversation, or a list of them. The template's options are Transformers'."""
 
         def prepare(conversation: Messages, params: SamplingParams) -> Generation:
-            return self._runner.prepare_chat(
+            return self._llm_engine.prepare_chat(
                 conversation,
                 params,
                 add_generation_prompt=add_generation_prompt,
@@ -81,7 +81,7 @@ class LLM:
 
         No piece splits a character or holds part of a stop string.
         """
-        self._runner.check_open()
+        self._llm_engine.check_open()
         [params] = _one_each(sampling_params, 1)
         for name, given in (
             ("n above 1", params.n > 1),
@@ -93,12 +93,12 @@ class LLM:
             if given:
                 raise ValueError(f"stream yields the text of one answer, so {name} would be lost; use generate or chat")
         if isinstance(prompt, str | Mapping):
-            return self._stream(self._runner.prepare(prompt, params))
-        return self._stream(self._runner.prepare_chat(prompt, params))
+            return self._stream(self._llm_engine.prepare(prompt, params))
+        return self._stream(self._llm_engine.prepare_chat(prompt, params))
 
     def close(self) -> None:
         """Free the weights and the cache. Later calls are refused."""
-        self._runner.close()
+        self._llm_engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -107,7 +107,7 @@ class LLM:
         self.close()
 
     def _stream(self, generation: Generation) -> Generator[str, None, None]:
-        with closing(self._runner.run([generation])) as steps:
+        with closing(self._llm_engine.run([generation])) as steps:
             for _ in steps:
                 if pieces := generation.take_pieces():
                     yield "".join(piece.text for piece in pieces)
@@ -117,7 +117,7 @@ class LLM:
         self, prepare: Callable[[Any, SamplingParams], Generation], items: Sequence[Any], given: _Params, show: bool
     ) -> list[RequestOutput]:
         arrival = perf_counter()
-        self._runner.check_open()
+        self._llm_engine.check_open()
         generations = []
         for index, (item, params) in enumerate(zip(items, _one_each(given, len(items)), strict=True)):
             try:
@@ -127,7 +127,7 @@ class LLM:
         done = 0
         with (
             progress_bar("Generating", enabled=show and len(items) > 1) as progress,
-            closing(self._runner.run(generations, arrival=arrival)) as steps,
+            closing(self._llm_engine.run(generations, arrival=arrival)) as steps,
         ):
             progress(done, len(items))
             for finished in steps:

@@ -1,24 +1,126 @@
 """The native decoder: Llama, Mistral, Qwen2 and Qwen3, in six fused ops a layer."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import cast
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Protocol, cast
 
+import torch
 from torch import Tensor
 
 from outrider.batch import Batch
-from outrider.cache import Cache, CacheShape, kv_type
+from outrider.interfaces import AuxHiddenStates
+from outrider.kv_cache import CacheShape, KvCache, kv_type
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.cut import WHOLE, Cut, CutCheckpoint
-from outrider.models.reader import WeightReader
+from outrider.models.sharding import WHOLE, ShardedCheckpoint, ShardedOps, ShardSpec, take
 from outrider.models.spec import DecoderSpec
-from outrider.models.split_ops import SplitOps
-from outrider.ops import Ops
+from outrider.ops import KvHeads, Norm, Ops, PackedLinear
 from outrider.ops.cpu import packed_bytes
-from outrider.ops.grids import head_type
-from outrider.protocols import Taps
+from outrider.ops.interface import table_copy
+from outrider.ops.quantize import down_type, head_type
+
+_BY_INPUTS = ("o_proj", "down_proj")
+_HEADS = ("lm_head", "embed_tokens")
 
 _EMBEDDING = "model.embed_tokens"
+
+
+@dataclass(frozen=True, slots=True)
+class DecoderLayer:
+    attention_norm: Norm | None
+    qkv: PackedLinear
+    qk_norms: tuple[Norm, Norm] | None
+    window: int
+    bidirectional: bool
+    out: PackedLinear
+    mlp_norm: Norm
+    gate_up: PackedLinear
+    down: PackedLinear
+
+    def forward(
+        self, ops: Ops, x: Tensor, angles: Tensor, batch: Batch, kv: KvHeads, inputs: Tensor | None = None
+    ) -> Tensor:
+        """May overwrite the stream `x`. Attention reads `inputs` in its place, if they are given."""
+        qkv = ops.linear(x if inputs is None else inputs, self.qkv, self.attention_norm)
+        queries = ops.rope_and_store(qkv, angles, self.qk_norms, batch, kv)
+        attended = ops.attend(queries, batch, kv, kv.head_dim**-0.5, self.window, self.bidirectional)
+        x = ops.linear(attended, self.out, add_to=x)
+        return ops.linear(ops.linear(x, self.gate_up, self.mlp_norm), self.down, add_to=x)
+
+
+class NamedTensors(Protocol):
+    """A checkpoint, or weights that are being trained."""
+
+    @property
+    def tensors(self) -> Collection[str]: ...
+
+    def load(self, name: str) -> Tensor: ...
+
+
+class WeightReader:
+    """Names are those of modules, without ".weight" or ".bias". A `ShardedCheckpoint` needs `ShardedOps`."""
+
+    def __init__(self, checkpoint: NamedTensors, spec: DecoderSpec, ops: Ops, weight_type: str) -> None:
+        self._checkpoint, self._spec, self._ops, self._weight_type = checkpoint, spec, ops, weight_type
+        self._shard = checkpoint.shard if isinstance(checkpoint, ShardedCheckpoint) else WHOLE
+        self.num_packed_bytes = 0
+
+    def layer(
+        self, prefix: str, window: int, input_norm: str | None = "input_layernorm", bidirectional: bool = False
+    ) -> DecoderLayer:
+        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
+        qk_norms = (self.norm(f"{attention}.q_norm"), self.norm(f"{attention}.k_norm")) if self._spec.qk_norm else None
+        return DecoderLayer(
+            attention_norm=self.norm(f"{prefix}.{input_norm}") if input_norm else None,
+            qkv=self.linear(f"{attention}.q_proj", f"{attention}.k_proj", f"{attention}.v_proj"),
+            qk_norms=qk_norms,
+            window=window,
+            bidirectional=bidirectional,
+            out=self.linear(f"{attention}.o_proj"),
+            mlp_norm=self.norm(f"{prefix}.post_attention_layernorm"),
+            gate_up=self.linear(f"{mlp}.gate_proj", f"{mlp}.up_proj", gated=True),
+            down=self.linear(f"{mlp}.down_proj", weight_type=self._down_type(mlp)),
+        )
+
+    def norm(self, name: str) -> Norm:
+        gain = self._checkpoint.load(f"{name}.weight").to(self._ops.device, torch.float32, copy=True)
+        return Norm(gain, float(self._spec.norm_eps))
+
+    def linear(self, *names: str, gated: bool = False, weight_type: str | None = None) -> PackedLinear:
+        biases = [self._load_own(f"{name}.bias") for name in names if f"{name}.bias" in self._checkpoint.tensors]
+        weight_type = weight_type or (head_type(self._weight_type) if names[0].endswith(_HEADS) else self._weight_type)
+        weights = self._ops.pack([self._load_own(f"{name}.weight") for name in names], weight_type, biases, gated)
+        self.num_packed_bytes += weights.data.nbytes
+        return weights if self._shard.size == 1 else self._as_part(names[0], weights)
+
+    def embedding(self, name: str, rows: range | None = None) -> Tensor:
+        table = self._checkpoint.load(f"{name}.weight")
+        return table_copy(table if rows is None else take(table, rows), self._weight_type, self._ops.device)
+
+    def _down_type(self, mlp: str) -> str:
+        return down_type(self._weight_type, (self._load_own(f"{mlp}.{name}_proj.weight") for name in ("gate", "up")))
+
+    def _load_own(self, name: str) -> Tensor:
+        tensor, shard, head_dim = self._checkpoint.load(name), self._shard, self._spec.head_dim
+        if shard.size == 1:
+            return tensor
+        module = name.split(".")[-2]
+        axis = int(module in _BY_INPUTS)
+        if axis == tensor.ndim:  # a bias, which must enter the sum once
+            return torch.zeros_like(tensor) if shard.rank else tensor
+        if module in ("q_proj", "k_proj", "v_proj", "o_proj"):
+            return take(tensor, shard.heads(tensor.shape[axis] // head_dim, head_dim), axis)
+        if module in ("gate_proj", "up_proj", "down_proj"):
+            return take(tensor, shard.inner(tensor.shape[axis]), axis)
+        return take(tensor, shard.spans(len(tensor))[shard.rank]) if self._is_split_head(module) else tensor
+
+    def _as_part(self, name: str, own: PackedLinear) -> PackedLinear:
+        ops, module = cast(ShardedOps, self._ops), name.rpartition(".")[2]
+        if self._is_split_head(module):
+            return ops.head(own, self._shard.spans(len(self._checkpoint.load(f"{name}.weight"))))
+        return ops.summed(own) if module in _BY_INPUTS else own
+
+    def _is_split_head(self, module: str) -> bool:
+        return module in _HEADS and not self._shard.whole_tables
 
 
 class Decoder:
@@ -29,34 +131,36 @@ class Decoder:
         ops: Ops,
         weight_type: str,
         progress: Callable[[int, int], None] = lambda done, total: None,
-        cut: Cut = WHOLE,
+        shard: ShardSpec = WHOLE,
     ) -> None:
         """Pack the weights a few tensors at a time, so that loading needs little memory beyond the result."""
         check_tensors(checkpoint, spec)
-        reader = WeightReader(CutCheckpoint(checkpoint, cut), spec, ops, weight_type)
+        reader = WeightReader(ShardedCheckpoint(checkpoint, shard), spec, ops, weight_type)
         self.vocab_size, self.hidden_size = spec.vocab_size, spec.hidden_size
         self._ops = ops
         self._frequencies = spec.rope.inverse_frequencies().to(ops.device)
         self._rope_factor = spec.rope.attention_factor
-        self._span, self._layers = cut.layers(spec.num_layers), []
+        self._span, self._layers = shard.layers(spec.num_layers), []
         for index in self._span:
             self._layers.append(reader.layer(f"model.layers.{index}", spec.windows[index]))
             progress(len(self._layers), len(self._span))
         self.norm = reader.norm("model.norm")
-        if cut.is_last and not (cut.whole_tables and cut.rank):
+        if shard.is_last and not (shard.whole_tables and shard.rank):
             # As in Transformers, a head that is stored is used even if the config calls it tied.
             self.head = reader.linear("lm_head" if "lm_head.weight" in checkpoint.tensors else _EMBEDDING)
-        rows = _table_rows(spec, cut)
+        rows = _table_rows(spec, shard)
         table = self.embedding = reader.embedding(_EMBEDDING, rows)
         self._look_up: Callable[[Tensor], Tensor] = lambda tokens: table.index_select(0, tokens).float()
         if 0 < len(rows) < spec.vocab_size:
-            self._look_up = cast(SplitOps, ops).table(self._look_up, rows)
+            self._look_up = cast(ShardedOps, ops).table(self._look_up, rows)
         self.streamed_bytes = reader.num_packed_bytes  # what one pass reads
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self._look_up(tokens)
 
-    def forward(self, batch: Batch, cache: Cache, taps: Taps | None = None, stream: Tensor | None = None) -> Tensor:
+    def forward(
+        self, batch: Batch, cache: KvCache, taps: AuxHiddenStates | None = None, stream: Tensor | None = None
+    ) -> Tensor:
         """A later stage of a pipeline is given the `stream`, and may overwrite it. It taps only its own layers."""
         x, start = self.embed(batch.tokens) if stream is None else stream, 0
         angles = self._ops.rope_angles(batch.positions, self._frequencies, self._rope_factor)
@@ -73,7 +177,7 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         return self._ops.linear(hidden, self.head, self.norm)
 
-    def _run_layers(self, start: int, stop: int, x: Tensor, angles: Tensor, batch: Batch, cache: Cache) -> Tensor:
+    def _run_layers(self, start: int, stop: int, x: Tensor, angles: Tensor, batch: Batch, cache: KvCache) -> Tensor:
         def run() -> Tensor:
             y = x
             for index in range(start, stop):
@@ -87,35 +191,35 @@ def check_tensors(checkpoint: Checkpoint, spec: DecoderSpec) -> None:
     checkpoint.require(spec.tensor_shapes(), ignore=[r"rotary_emb\.inv_freq$", r"^lm_head\.weight$"])
 
 
-def check_cut(spec: DecoderSpec, cut: Cut) -> None:
-    cut.check_layers(spec.num_layers)
-    cut.check_heads(spec.num_heads, spec.num_kv_heads)
-    if min(spec.intermediate_size, spec.vocab_size) < cut.size:
-        raise ValueError(f"tensor_parallel_size {cut.size} is more than the MLP's width or the vocabulary; lower it")
+def check_shard(spec: DecoderSpec, shard: ShardSpec) -> None:
+    shard.check_layers(spec.num_layers)
+    shard.check_heads(spec.num_heads, spec.num_kv_heads)
+    if min(spec.intermediate_size, spec.vocab_size) < shard.size:
+        raise ValueError(f"tensor_parallel_size {shard.size} is more than the MLP's width or the vocabulary; lower it")
 
 
-def cache_shape(spec: DecoderSpec, dtype: str, cut: Cut = WHOLE) -> CacheShape:
-    layer = len(cut.heads(spec.num_kv_heads)), spec.head_dim
-    return CacheShape((layer,) * len(cut.layers(spec.num_layers)), kv_type(dtype))
+def cache_shape(spec: DecoderSpec, dtype: str, shard: ShardSpec = WHOLE) -> CacheShape:
+    layer = len(shard.heads(spec.num_kv_heads)), spec.head_dim
+    return CacheShape((layer,) * len(shard.layers(spec.num_layers)), kv_type(dtype))
 
 
-def weight_bytes(spec: DecoderSpec, weight_type: str, cut: Cut = WHOLE) -> int:
+def weight_bytes(spec: DecoderSpec, weight_type: str, shard: ShardSpec = WHOLE) -> int:
     """About what the loaded model takes, known before any weights are read."""
     own = replace(
         spec,
-        num_heads=len(cut.heads(spec.num_heads)),
-        num_kv_heads=len(cut.heads(spec.num_kv_heads)),
-        intermediate_size=len(cut.inner(spec.intermediate_size)),
+        num_heads=len(shard.heads(spec.num_heads)),
+        num_kv_heads=len(shard.heads(spec.num_kv_heads)),
+        intermediate_size=len(shard.inner(spec.intermediate_size)),
     )
     layer = sum(packed_bytes(shape[0], shape[1], weight_type) for shape in own.layer_shapes().values() if shape[1:])
-    head = packed_bytes(len(_own_tokens(spec, cut)), spec.hidden_size, head_type(weight_type)) if cut.is_last else 0
-    table = len(_table_rows(spec, cut)) * spec.hidden_size * (4 if spec.dtype == "float32" else 2)
-    return layer * len(cut.layers(spec.num_layers)) + head + table
+    head = packed_bytes(len(_own_tokens(spec, shard)), spec.hidden_size, head_type(weight_type)) if shard.is_last else 0
+    table = len(_table_rows(spec, shard)) * spec.hidden_size * (4 if spec.dtype == "float32" else 2)
+    return layer * len(shard.layers(spec.num_layers)) + head + table
 
 
-def _own_tokens(spec: DecoderSpec, cut: Cut) -> range:
-    return range(spec.vocab_size) if cut.whole_tables else cut.spans(spec.vocab_size)[cut.rank]
+def _own_tokens(spec: DecoderSpec, shard: ShardSpec) -> range:
+    return range(spec.vocab_size) if shard.whole_tables else shard.spans(spec.vocab_size)[shard.rank]
 
 
-def _table_rows(spec: DecoderSpec, cut: Cut) -> range:
-    return _own_tokens(spec, cut) if cut.embeds else range(0)
+def _table_rows(spec: DecoderSpec, shard: ShardSpec) -> range:
+    return _own_tokens(spec, shard) if shard.embeds else range(0)

@@ -1,17 +1,20 @@
 """The operations that models are made of, and the choice of what runs them."""
 
 import logging
+from typing import Protocol
 
 import torch
+from torch import Tensor
 
+from outrider.batch import PAGE_SIZE, Batch, Tree
+from outrider.config import SamplingParams
 from outrider.ops.cpu import CpuOps, Kernels
-from outrider.ops.devices import CPU, is_out_of_memory, named_back_end
-from outrider.ops.interface import KvHeads, Norm, Ops, TopTokens, Weights
+from outrider.ops.devices import named_back_end
+from outrider.ops.interface import KvHeads, Norm, Ops, PackedLinear, TopTokens, as_pages
 from outrider.ops.native import core
 from outrider.ops.reference import ReferenceOps
-from outrider.ops.self_check import find_fault
 
-__all__ = ["KvHeads", "Norm", "Ops", "TopTokens", "Weights", "kernel_sets", "select_ops"]
+__all__ = ["KvHeads", "Norm", "Ops", "PackedLinear", "TopTokens", "kernel_sets", "select_ops"]
 
 _log = logging.getLogger("outrider")
 
@@ -21,16 +24,11 @@ def kernel_sets() -> dict[str, Kernels]:
     return core.kernel_sets()
 
 
-def select_ops(weight_type: str, device: torch.device | None = None, batch_invariant: bool = False) -> Ops:
-    """The device's fastest back end that passes its self-check, unless OUTRIDER_OPS or OUTRIDER_ISA names one.
-
-    Without a device it is for work that stays on the host, such as a probe, which Triton has no part in.
-    """
+def select_ops(weight_type: str) -> Ops:
+    """The CPU's fastest kernel set that passes its self-check, unless OUTRIDER_OPS or OUTRIDER_ISA names one."""
     back_end, forced = named_back_end()
     if back_end == "reference":
-        return ReferenceOps() if device in (None, CPU) else ReferenceOps(device=device)
-    if device is not None and (back_end == "triton" or device != CPU):
-        return _triton_ops(weight_type, device, batch_invariant)
+        return ReferenceOps()
     sets = kernel_sets()
     names = [name for name in sets if forced in ("", name, name.partition("-")[0])]
     if not names:
@@ -48,28 +46,54 @@ def select_ops(weight_type: str, device: torch.device | None = None, batch_invar
     )
 
 
-def _triton_ops(weight_type: str, device: torch.device, batch_invariant: bool) -> Ops:
-    from outrider.ops.cuda import TritonOps
-
-    ops = TritonOps(device, batch_invariant)
-    if device == CPU:  # the interpreter: no compiler or driver is in doubt
-        return ops
-    try:
-        fault = find_fault(ops, weight_type)
-    except Exception as error:  # Triton builds its launcher at the first call, and that can raise anything
-        if is_out_of_memory(error):
-            raise
-        raise ValueError(
-            f"the GPU kernels could not run ({type(error).__name__}: {' '.join(str(error).split())[-200:]}); Triton "
-            "needs a C compiler, Python's headers and a driver that suits torch's CUDA. Mend that, or use device 'cpu'"
-        ) from error
-    if fault is not None:
-        raise ValueError(
-            f"the GPU kernels failed their self-check ({fault}); try another Triton version, or use device 'cpu'"
-        )
-    return ops
-
-
 def _warn_if_single_threaded() -> None:
     if not core.THREADED:
         _log.warning("the kernels were built without OpenMP and use one core; install OpenMP (libomp) and reinstall")
+
+
+class Twinned(Ops, Protocol):
+    def twin(self) -> Ops:
+        """The reference, set to round and to lay out pages as these kernels do."""
+
+
+def find_fault(ops: Twinned, weight_type: str) -> str | None:
+    """The first op whose result is not its twin's, or depends on the number of rows when it should not."""
+    expected, results = _exercise(ops.twin(), weight_type), _exercise(ops, weight_type)
+    for name, result in results.items():
+        tolerance = 0.01 if result.is_floating_point() else 0
+        if not (result.cpu() - expected[name]).float().norm() <= tolerance * expected[name].float().norm():
+            return name
+    if getattr(ops, "batch_invariant", True) and not torch.equal(results["linear"][-1:], results["linear of one row"]):
+        return "row invariance"
+    return None
+
+
+def _exercise(ops: Ops, weight_type: str) -> dict[str, Tensor]:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32).to(ops.device)
+
+    x, norm = random(19, 128), Norm(random(128), 1e-6)
+    weights = ops.pack([random(40, 128) / 8, random(40, 128) / 8], weight_type, gated=True)
+    batch = Batch.build([(Tree([0] * 4, [-1, 0, 0, 2], []), 14, [1, 0])], ops.device)
+    pages = random(1, 2, 2, PAGE_SIZE * 64).to(torch.float32 if weight_type == "float32" else torch.float16)
+    kv = KvHeads(as_pages(ops, pages.new_empty(pages.numel()), 2, PAGE_SIZE * 64).copy_(pages), 64)
+    angles = ops.rope_angles(batch.positions, random(32), 1.0)
+    queries = ops.rope_and_store(random(4, 4 * 64), angles, None, batch, kv)
+    logits, filters = random(1, 100), SamplingParams(top_p=0.9)
+    attended, top = ops.attend(queries, batch, kv, 0.125, 0), ops.top_tokens(logits, 4)
+    ops.store(random(4, 64), random(4, 64), batch, kv)
+    capped = ops.attend(queries, batch, kv, 0.125, 0, False, 2.0, random(2))
+    ops.move_slots([(0, 31), (1, 0)], kv)
+    return {
+        "linear": ops.linear(x, weights, norm),
+        "linear of one row": ops.linear(x[-1:], weights, norm),
+        "attention": attended,
+        "attention with a cap and sinks": capped,
+        "norm": ops.norm(x, norm),
+        "moving slots": kv.data,
+        "sampling": torch.tensor([ops.sample(logits[0], filters, 1, position) for position in range(3)]),
+        "top tokens": top.tokens,
+        "top logprobs": top.logprobs,
+    }

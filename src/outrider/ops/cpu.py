@@ -3,16 +3,17 @@
 Arguments follow the fields in csrc/kernels.h. The kernels trust them, so shapes are asserted here.
 """
 
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, float32, get_num_threads
 
 from outrider.batch import Batch
-from outrider.ops import tape
-from outrider.ops.grids import balance_of
+from outrider.ops.devices import Arena
 from outrider.ops.interface import (
     FLOAT_TYPES,
     GROUP,
@@ -20,12 +21,13 @@ from outrider.ops.interface import (
     Filters,
     KvHeads,
     Norm,
+    PackedLinear,
     RowFilters,
     Tapes,
     TopTokens,
-    Weights,
 )
-from outrider.ops.memory import Arena
+from outrider.ops.native import core
+from outrider.ops.quantize import balance_of
 from outrider.ops.reference import ReferenceOps
 
 Kernels = Mapping[str, Callable[..., None]]
@@ -42,6 +44,8 @@ _GROUP_BYTES = {
 _NO_NORM = (None, 0.0)
 _MOST_TAPES = 512
 
+MAX_ROWS = 64  # with more, Python's share of the time is negligible
+
 
 def packed_bytes(num_outputs: int, num_inputs: int, weight_type: str) -> int:
     return num_outputs * -(-num_inputs // GROUP) * _GROUP_BYTES[weight_type]
@@ -54,7 +58,7 @@ class CpuOps:
         self.name = name
         self._kernels = kernels
         self._arena = Arena()
-        self._workspace = tape.Workspace()
+        self._workspace = TapeWorkspace()
         self._empty: Callable[[int, int], Tensor] = _empty
         facts = torch.zeros(3, dtype=torch.int64)
         kernels["describe"](facts)
@@ -65,7 +69,7 @@ class CpuOps:
 
     def pack(
         self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), gated: bool = False
-    ) -> Weights:
+    ) -> PackedLinear:
         num_inputs, sizes = parts[0].shape[1], [len(part) for part in parts]
         assert all(part.shape[1] == num_inputs for part in parts) and (not gated or sizes == [sizes[0]] * 2)
         num_outputs = sizes[0] if gated else sum(sizes)
@@ -85,9 +89,11 @@ class CpuOps:
                 rows = torch.arange(len(part))
                 bias[first + rows // run * self._panel + rows % run] = biases[index].float()
         input_scales = None if balance is None else balance.reciprocal()
-        return Weights(data, bias, weight_type, num_inputs, num_outputs, gated, input_scales=input_scales)
+        return PackedLinear(data, bias, weight_type, num_inputs, num_outputs, gated, input_scales=input_scales)
 
-    def linear(self, x: Tensor, weights: Weights, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
+    def linear(
+        self, x: Tensor, weights: PackedLinear, norm: Norm | None = None, add_to: Tensor | None = None
+    ) -> Tensor:
         num_rows, num_inputs = x.shape
         assert num_inputs == weights.num_inputs and x.dtype is float32 and x.is_contiguous()
         assert add_to is None or add_to.shape == (num_rows, weights.num_outputs)
@@ -138,7 +144,7 @@ class CpuOps:
         kv: KvHeads,
         scale: float,
         window: int,
-        both_ways: bool = False,
+        bidirectional: bool = False,
         cap: float = 0.0,
         sinks: Tensor | None = None,
     ) -> Tensor:
@@ -147,19 +153,19 @@ class CpuOps:
         self._kernels["attend"](
             queries, queries.stride(0), width // kv.head_dim, batch.floors.numel(),
             batch.row_starts, batch.node_starts, batch.node_positions, batch.parents, batch.floors,
-            batch.page_starts, batch.pages, float(scale), window, both_ways, float(cap), sinks,
+            batch.page_starts, batch.pages, float(scale), window, bidirectional, float(cap), sinks,
             *_cache_words(kv), out, get_num_threads(),
         )  # fmt: skip
         return out
 
     def replay(self, tapes: Tapes, key: Hashable, run: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Tensor:
-        if len(inputs[0]) > tape.MAX_ROWS:
+        if len(inputs[0]) > MAX_ROWS:
             return run()
         key = key, len(inputs[0]), get_num_threads()
         if key in tapes:
             tapes[key].play(*inputs)
             return inputs[0]
-        kernels, recorder = self._kernels, tape.Recorder(self._kernels, inputs)
+        kernels, recorder = self._kernels, TapeRecorder(self._kernels, inputs)
         try:
             self._kernels, self._empty = recorder, self._workspace.empty
             result = run()
@@ -225,3 +231,41 @@ def _empty(num_rows: int, width: int) -> Tensor:
 def _cache_words(kv: KvHeads) -> tuple[Tensor, int, int, int, int, int, int]:
     head_stride, page_stride, value_offset, _ = kv.data.stride()
     return kv.data, _TYPE_CODES[kv.data.dtype], len(kv.data), kv.head_dim, head_stride, page_stride, value_offset
+
+
+class TapeWorkspace:
+    """Buffers for the results of recorded calls. They never move, and one is lent again once its tensor is gone."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, list[Tensor]] = {}
+        self._lent = weakref.WeakValueDictionary[int, np.ndarray]()
+
+    def empty(self, num_rows: int, width: int) -> Tensor:
+        buffers = self._buffers.setdefault(width, [])
+        buffer = next((buffer for buffer in buffers if id(buffer) not in self._lent), None)
+        if buffer is None:
+            buffers.append(buffer := torch.empty(MAX_ROWS, width, dtype=torch.float32))
+        loan = self._lent[id(buffer)] = buffer.numpy()[:num_rows]  # it lives as long as any view of the tensor
+        return torch.from_numpy(loan)
+
+
+class TapeRecorder(Mapping[str, Callable[..., None]]):
+    """Kernels that also write each call on a tape. An argument that is one of `inputs` can differ at each replay."""
+
+    def __init__(self, kernels: Mapping[str, Callable[..., None]], inputs: Sequence[Tensor]) -> None:
+        self.tape = core.Tape()
+        self._kernels = kernels
+        self._inputs = {id(tensor): index for index, tensor in enumerate(inputs)}
+
+    def __getitem__(self, name: str) -> Callable[..., None]:
+        return partial(self._call, self._kernels[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._kernels)
+
+    def __len__(self) -> int:
+        return len(self._kernels)
+
+    def _call(self, kernel: Callable[..., None], *arguments: object) -> None:
+        kernel(*arguments)
+        self.tape.append(kernel, arguments, [self._inputs.get(id(argument), -1) for argument in arguments])

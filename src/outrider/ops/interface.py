@@ -24,7 +24,7 @@ def table_copy(table: Tensor, weight_type: str, device: torch.device) -> Tensor:
 
 
 @dataclass(frozen=True, slots=True)
-class Weights:
+class PackedLinear:
     """A linear layer, in the layout of the back end that packed it."""
 
     data: Tensor
@@ -89,10 +89,12 @@ class Ops(Protocol):
 
     def pack(
         self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), gated: bool = False
-    ) -> Weights:
+    ) -> PackedLinear:
         """Join [outputs, inputs] matrices into one layer. If `gated`, they are SwiGLU's gate and up matrices."""
 
-    def linear(self, x: Tensor, weights: Weights, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
+    def linear(
+        self, x: Tensor, weights: PackedLinear, norm: Norm | None = None, add_to: Tensor | None = None
+    ) -> Tensor:
         """Apply `norm`, then the layer, then add `add_to`, whose memory the result may reuse."""
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -116,13 +118,13 @@ class Ops(Protocol):
         kv: KvHeads,
         scale: float,
         window: int,
-        both_ways: bool = False,
+        bidirectional: bool = False,
         cap: float = 0.0,
         sinks: Tensor | None = None,
     ) -> Tensor:
         """Each row sees its sequence's committed tokens, its ancestors and itself: the last `window`, if not 0.
 
-        With `both_ways`, each sequence's nodes are a chain, and a row also sees those after it. A `cap` turns each
+        With `bidirectional`, each sequence's nodes are a chain, and a row also sees those after it. A `cap` turns each
         score into cap * tanh(score / cap). `sinks` gives each head one more score, which has no value.
         """
 

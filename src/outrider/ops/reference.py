@@ -8,11 +8,47 @@ from torch import Tensor
 from torch.nn.functional import pad, silu
 
 from outrider.batch import PAGE_SIZE, Batch
-from outrider.ops import noise
-from outrider.ops.grids import balance_of, int4_grid, int8_grid
-from outrider.ops.interface import FLOAT_TYPES, GROUP, Filters, KvHeads, Norm, RowFilters, Tapes, TopTokens, Weights
+from outrider.ops.interface import (
+    FLOAT_TYPES,
+    GROUP,
+    Filters,
+    KvHeads,
+    Norm,
+    PackedLinear,
+    RowFilters,
+    Tapes,
+    TopTokens,
+)
+from outrider.ops.quantize import balance_of, int4_grid, int8_grid
+
+_LOW = 2**32 - 1
 
 _HALF_MAX = 65504
+
+
+def signed(key: int) -> int:
+    """The int64 with the bits of this unsigned key."""
+    return (key + 2**63) % 2**64 - 2**63
+
+
+def exponential(keys: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
+    """A float64 Exp(1) draw for each of [rows, k] tokens."""
+    state = keys + (positions.long() + 1) * signed(0x9E3779B97F4A7C15)
+    state = _fold(state, 30) * signed(0xBF58476D1CE4E5B9)
+    state = _fold(_fold(state, 27) * signed(0x94D049BB133111EB), 31)[:, None]
+    bits = _mix(_mix(tokens.long() ^ state) + (state >> 32))
+    return -torch.log1p(-(bits.double() + 0.5) / 2**32)
+
+
+def _fold(x: Tensor, shift: int) -> Tensor:
+    return x ^ (x >> shift & (1 << 64 - shift) - 1)
+
+
+def _mix(x: Tensor) -> Tensor:
+    x = x & _LOW
+    x = (x ^ x >> 16) * 0x85EBCA6B & _LOW
+    x = (x ^ x >> 13) * 0xC2B2AE35 & _LOW
+    return x ^ x >> 16
 
 
 class ReferenceOps:
@@ -28,7 +64,7 @@ class ReferenceOps:
 
     def pack(
         self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), gated: bool = False
-    ) -> Weights:
+    ) -> PackedLinear:
         data = torch.cat([part.to(self.device) for part in parts]).float()
         num_outputs, num_inputs = data.shape
         scales = None
@@ -39,9 +75,11 @@ class ReferenceOps:
             data, scales = data * balance, balance.reciprocal()
             data = _joined(*(int4_grid(data) if weight_type == "int4" else int8_grid(data, False, self._narrow_sums)))
         bias = torch.cat([part.to(self.device) for part in biases]).float() if biases else None
-        return Weights(data, bias, weight_type, num_inputs, num_outputs // (1 + gated), gated, input_scales=scales)
+        return PackedLinear(data, bias, weight_type, num_inputs, num_outputs // (1 + gated), gated, input_scales=scales)
 
-    def linear(self, x: Tensor, weights: Weights, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
+    def linear(
+        self, x: Tensor, weights: PackedLinear, norm: Norm | None = None, add_to: Tensor | None = None
+    ) -> Tensor:
         if norm is not None:
             x = _rms_norm(x, norm)
         if weights.input_scales is not None:
@@ -85,7 +123,7 @@ class ReferenceOps:
         kv: KvHeads,
         scale: float,
         window: int,
-        both_ways: bool = False,
+        bidirectional: bool = False,
         cap: float = 0.0,
         sinks: Tensor | None = None,
     ) -> Tensor:
@@ -101,7 +139,7 @@ class ReferenceOps:
                 paths[node] = [*paths[parents[start + node]], num_committed + node]
             for node in range(num_nodes - (int(batch.row_starts[sequence + 1]) - len(out)), num_nodes):
                 first = max(int(batch.floors[sequence]), len(paths[node]) - window if window else 0)
-                path = paths[num_nodes - 1 if both_ways else node]
+                path = paths[num_nodes - 1 if bidirectional else node]
                 seen = torch.tensor(path[first:] or path[-1:], device=queries.device)
                 where = batch.pages[batch.page_starts[sequence] + seen // PAGE_SIZE].long(), seen % PAGE_SIZE
                 scores = torch.einsum("hgd,thd->hgt", grouped[len(out)] * scale, all_keys[where].float())
@@ -136,9 +174,9 @@ class ReferenceOps:
         if filters.top_p < 1:
             ordered = weights.sort(descending=True).values
             weights[weights < ordered[ordered.cumsum(0) - ordered < filters.top_p * ordered.sum()][-1]] = 0
-        keys, positions = torch.tensor([[noise.signed(key)], [position]], device=logits.device)
+        keys, positions = torch.tensor([[signed(key)], [position]], device=logits.device)
         tokens = torch.arange(len(weights), device=logits.device)[None]
-        return int((weights / noise.exponential(keys, positions, tokens)[0]).argmax())
+        return int((weights / exponential(keys, positions, tokens)[0]).argmax())
 
     def sample_rows(self, logits: Tensor, filters: RowFilters, keys: Tensor, positions: Tensor) -> Tensor:
         logits = logits.masked_fill(logits.isnan(), -torch.inf)
@@ -151,12 +189,12 @@ class ReferenceOps:
         ordered = weights.gather(1, order)
         kept = (ordered.cumsum(1) - ordered < top_p * ordered.sum(1, keepdim=True)) | (top_p >= 1) | (ordered == 1)
         weights = weights.masked_fill(weights < ordered.masked_fill(~kept, 1).amin(1, keepdim=True), 0)
-        draws = noise.exponential(keys, positions, torch.arange(vocab_size, device=logits.device)[None])
+        draws = exponential(keys, positions, torch.arange(vocab_size, device=logits.device)[None])
         tokens = torch.where(temperature == 0, logits, weights / draws).argmax(1)
         return tokens.masked_fill(~top[:, 0].isfinite(), -1).int()
 
     def gumbel(self, keys: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
-        return -noise.exponential(keys, positions, tokens).log().float()
+        return -exponential(keys, positions, tokens).log().float()
 
     def top_tokens(self, logits: Tensor, count: int) -> TopTokens:
         logits = logits.masked_fill(logits.isnan(), -torch.inf)

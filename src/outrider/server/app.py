@@ -1,5 +1,8 @@
-"""The routes, and their OpenAPI description."""
+"""The routes, their OpenAPI description, and the checks of the Host header and the API key."""
 
+import hmac
+import ipaddress
+import re
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -12,14 +15,12 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
-from starlette.types import Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from outrider import __version__
-from outrider.server.errors import ApiError, json_response
-from outrider.server.exchange import Exchange
-from outrider.server.guard import HostCheck, KeyCheck
+from outrider.server.api_errors import ApiError, json_response
 from outrider.server.protocol import Body, ChatRequest, CompletionRequest, DetokenizeRequest, Object, TokenizeRequest
-from outrider.server.service import Service
+from outrider.server.service import Exchange, Service
 
 STATIC = Path(__file__).parent / "static"
 
@@ -32,6 +33,8 @@ _PAGE_HEADERS = {
 }
 _BODIES = (ChatRequest, CompletionRequest, TokenizeRequest, DetokenizeRequest)
 _ERRORS: dict[int | str, Object] = {"4XX": {"description": "An error object, with message, type, param and code."}}
+
+_HOST = re.compile(r"(?:\[(.+)\]|([^:]+))(?::\d*)?")
 
 
 class _Page(StaticFiles):
@@ -85,7 +88,7 @@ def _add_post(app: FastAPI, path: str, kind: type[Body], answer: Callable[[Reque
 
 def _add_models(app: FastAPI, service: Service) -> None:
     shared: dict[str, Any] = {"object": "model", "created": int(time.time()), "owned_by": "outrider"}
-    shared |= {"root": service.options.names[0], "parent": None, "max_model_len": service.runner.max_model_len}
+    shared |= {"root": service.options.names[0], "parent": None, "max_model_len": service.llm.max_model_len}
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -129,3 +132,44 @@ async def _show_error(request: Request, error: Exception) -> Response:
     response = ApiError(f"{error.detail}; /openapi.json lists the routes", status=error.status_code).response()
     response.headers.update(error.headers or {})
     return response
+
+
+class HostCheck:
+    """Stops a web page that has pointed its own domain name at this machine."""
+
+    def __init__(self, app: ASGIApp, allowed: tuple[str, ...]) -> None:
+        self._app, self._allowed = app, {"localhost", *allowed}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._accepts(_header(scope, b"host").decode("latin-1").lower()):
+            return await self._app(scope, receive, send)
+        error = ApiError("the Host header does not name this server; add that name to --allowed-hosts", status=403)
+        return await error.response()(scope, receive, send)
+
+    def _accepts(self, host: str) -> bool:
+        match = _HOST.fullmatch(host)
+        name = (match[1] or match[2]) if match else ""
+        if self._allowed & {"*", host, name}:
+            return True
+        try:
+            ipaddress.ip_address(name)  # an address cannot be pointed elsewhere
+        except ValueError:
+            return False
+        return True
+
+
+class KeyCheck:
+    def __init__(self, app: ASGIApp, keys: tuple[str, ...]) -> None:
+        self._app, self._keys = app, [key.encode() for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, given = _header(scope, b"authorization").partition(b" ")
+        is_public = scope["path"] in ("/", "/health") or scope["path"].startswith("/static/")
+        if is_public or (scheme.lower() == b"bearer" and any(hmac.compare_digest(given, key) for key in self._keys)):
+            return await self._app(scope, receive, send)
+        error = ApiError("the API key is missing or wrong; send the header Authorization: Bearer KEY", status=401)
+        return await error.response()(scope, receive, send)
+
+
+def _header(scope: Scope, name: bytes) -> bytes:
+    return next((value for key, value in scope["headers"] if key == name), b"")

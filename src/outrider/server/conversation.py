@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from outrider.server.errors import ApiError
+from outrider.server.api_errors import ApiError
 from outrider.server.media import Fetcher, decode_data_url, is_data_url
 from outrider.server.protocol import Message, Object
 from outrider.text.images import MAX_IMAGES

@@ -12,11 +12,10 @@ from queue import SimpleQueue
 from time import perf_counter
 
 from outrider.engine.request import Request
-from outrider.llm.generation import Generation
-from outrider.llm.runner import Runner
-from outrider.llm.updates import Follower, Status, Update
-from outrider.server.errors import ApiError, internal_error
-from outrider.server.metrics import Meters
+from outrider.llm.llm_engine import LLMEngine
+from outrider.llm.output_processor import EngineStats, Follower, Generation, Update
+from outrider.server.api_errors import ApiError, internal_error
+from outrider.server.metrics import ServerMetrics
 
 _log = logging.getLogger("outrider")
 _DEAD = "the engine has stopped; restart the server"
@@ -65,9 +64,9 @@ class _Watch:
 class Driver:
     """`run` is the engine's thread. The other public methods belong to the event loop."""
 
-    def __init__(self, runner: Runner, meters: Meters) -> None:
+    def __init__(self, llm: LLMEngine, meters: ServerMetrics) -> None:
         self._death: str | None = None
-        self._runner, self._meters = runner, meters
+        self._llm, self._meters = llm, meters
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._jobs: set[Job] = set()  # the event loop's
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -79,16 +78,16 @@ class Driver:
 
     @property
     def is_dead(self) -> bool:
-        return self._death is not None or self._runner.failure() is not None
+        return self._death is not None or self._llm.failure() is not None
 
     def check_alive(self) -> None:
-        if self._death is None and (why := self._runner.failure()):  # a worker has died while the engine was idle
+        if self._death is None and (why := self._llm.failure()):  # a worker has died while the engine was idle
             self._die(f"{why}; restart the server", why)
         if self._death is not None:
             raise ApiError(self._death, status=503)
 
-    def status(self) -> Status:
-        return Status.of(self._runner.engine)
+    def status(self) -> EngineStats:
+        return EngineStats.of(self._llm.engine)
 
     def submit(self, job: Job) -> None:
         self.check_alive()
@@ -114,7 +113,7 @@ class Driver:
         try:
             while self._read_inbox():
                 if self._is_busy():
-                    self._advance(self._runner.engine.step)
+                    self._advance(self._llm.engine.step)
                 self._send()
         except ChildProcessError as error:
             self._die(f"{error}; restart the server", str(error))
@@ -153,7 +152,7 @@ class Driver:
 
     def _submit(self, generation: Generation, job: Job) -> None:
         key = next(self._keys)
-        self._runner.submit(generation, partial(self._ended.append, key), job.arrival)
+        self._llm.submit(generation, partial(self._ended.append, key), job.arrival)
         self._generations[key] = generation
 
     def _refuse(self, job: Job, error: Exception) -> None:
@@ -163,7 +162,7 @@ class Driver:
 
     def _abort_request(self, generation: Generation, request: Request) -> None:
         """A pipeline first ends the passes that are under way, in which other answers can gain and end."""
-        self._advance(partial(self._runner.engine.abort, request))
+        self._advance(partial(self._llm.engine.abort, request))
 
     def _abort(self, job: Job) -> None:
         for generation in job.generations:
@@ -186,7 +185,7 @@ class Driver:
     def _advance(self, action: Callable[[], None]) -> None:
         started = perf_counter()
         action()
-        scheduler, now = self._runner.engine.scheduler, perf_counter()
+        scheduler, now = self._llm.engine.scheduler, perf_counter()
         ended = [request for request in self._take_ended() if request.finish_reason] if self._ended else []
         for request in (*scheduler.running, *ended):
             if watch := self._watches.get(request):

@@ -4,8 +4,8 @@ import codecs
 from collections.abc import Sequence
 from functools import cache
 
-from outrider.llm.generation import spell
-from outrider.results import Logprob
+from outrider.llm.output_processor import spell
+from outrider.outputs import Logprob
 from outrider.server.protocol import Object
 from outrider.text.tokenizer import Tokenizer
 

@@ -7,7 +7,7 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from time import monotonic
 from urllib.parse import quote, urljoin, urlsplit
 
-from outrider.server.errors import ApiError
+from outrider.server.api_errors import ApiError
 from outrider.text import images
 
 FETCH_SECONDS = 10.0

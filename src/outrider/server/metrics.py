@@ -18,8 +18,8 @@ from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
 from outrider.engine.request import Request
-from outrider.llm.updates import Status
-from outrider.results import Step
+from outrider.llm.output_processor import EngineStats
+from outrider.outputs import Step
 
 _LABELS = ("model_name", "engine")
 _SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6)]
@@ -45,10 +45,10 @@ class _ReadCounter(Collector):
         yield family
 
 
-class Meters:
+class ServerMetrics:
     """The engine's thread counts, and any thread may render."""
 
-    def __init__(self, model_name: str, status: Callable[[], Status]) -> None:
+    def __init__(self, model_name: str, status: Callable[[], EngineStats]) -> None:
         disable_created_metrics()
         self._registry, self._labels = CollectorRegistry(), (model_name, "0")
         self._add_gauges(status)
@@ -131,7 +131,7 @@ class Meters:
             if request.num_generated > 1:
                 self._token_time.observe(metrics.decode_seconds / (request.num_generated - 1))
 
-    def _add_gauges(self, status: Callable[[], Status]) -> None:
+    def _add_gauges(self, status: Callable[[], EngineStats]) -> None:
         def usage() -> float:
             return status().num_held_pages / status().num_pages
 

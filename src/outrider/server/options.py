@@ -1,13 +1,17 @@
-"""What the operator chooses."""
+"""What the operator chooses, and the listening socket. This module imports without the `serve` extra."""
 
+import ipaddress
+import socket
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
 from outrider.config import SamplingParams, checks
-from outrider.config.extraction import Extraction
+from outrider.config.vllm import Extraction
 
 DEFAULTED_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens")
+
+BACKLOG = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,3 +50,30 @@ class ServerOptions:
         for origin in self.allowed_origins:
             if origin != "*" and not (urlsplit(origin).netloc and not urlsplit(origin).path):
                 raise checks.invalid("--allowed-origins", "* or an origin, as in https://example.com", origin)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    checks.integer("--port", port, 0, 65535)
+    listener = None
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen(BACKLOG)
+    except (OSError, UnicodeError) as error:
+        if listener is not None:
+            listener.close()
+        cause = getattr(error, "strerror", None) or error
+        raise ValueError(f"cannot listen on {host} port {port} ({cause}); change --port or --host") from None
+    return listener
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def address_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

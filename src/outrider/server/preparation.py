@@ -1,27 +1,44 @@
 """From a request's body to checked generations. All of this may be slow, so it runs off the event loop."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from outrider.config import SamplingParams
-from outrider.llm.generation import Generation
-from outrider.llm.prompts import check_text_length
-from outrider.llm.runner import Runner
+from outrider.files import read_optional_json
+from outrider.llm.input_processor import check_text_length
+from outrider.llm.llm_engine import LLMEngine
+from outrider.llm.output_processor import Generation
+from outrider.server.api_errors import ApiError, to_json
 from outrider.server.conversation import Conversation, spell_out_tools, text_of
-from outrider.server.errors import ApiError, to_json
-from outrider.server.options import ServerOptions
-from outrider.server.protocol import ChatRequest, CompletionRequest, GenerationRequest, Object, TemplateFields
-from outrider.server.sampling import constraint_of, default_sampling, json_schema_of, sampling_fields, unread_options
-from outrider.text.processor import Pictures
+from outrider.server.options import DEFAULTED_FIELDS, ServerOptions
+from outrider.server.protocol import (
+    ChatRequest,
+    CompletionRequest,
+    GenerationRequest,
+    Object,
+    ResponseFormat,
+    TemplateFields,
+)
+from outrider.text.grammar.sources import UNSPACED
+from outrider.text.image_processor import ImageInputs
 from outrider.text.replies import TOOL_CALL_PARSERS, ReplyFormat, ReplyParser, check_tools
 
 _OWN_GRAMMAR = "structured_outputs.grammar does not compile ("  # advice on Lark is no use to one who sent a schema
 
+_SAME_NAME = (
+    *DEFAULTED_FIELDS,
+    *("n", "seed", "min_tokens", "presence_penalty", "frequency_penalty", "logit_bias", "allowed_token_ids"),
+    *("bad_words", "stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens"),
+    *("prompt_logprobs", "speculate", "cache_salt"),
+)
+
 
 @dataclass
-class Plan:
+class PreparedRequest:
     """What to run, and how to read the answers."""
 
     generations: list[Generation]
@@ -43,21 +60,21 @@ def may_compile(body: GenerationRequest) -> bool:
 
 
 class Preparer:
-    def __init__(self, runner: Runner, options: ServerOptions) -> None:
-        self._runner, self._options, self._tokenizer = runner, options, runner.tokenizer
-        self._defaults = default_sampling(runner.checkpoint.folder, options)
+    def __init__(self, llm: LLMEngine, options: ServerOptions) -> None:
+        self._llm, self._options, self._tokenizer = llm, options, llm.tokenizer
+        self._defaults = default_sampling(llm.checkpoint.folder, options)
         if options.extraction is not None:
             self._defaults["hidden_state_layers"] = options.extraction.layers
         self._format = self._detect_format(options.chat_template)
 
-    def completion(self, body: CompletionRequest) -> Plan:
+    def completion(self, body: CompletionRequest) -> PreparedRequest:
         fields = {"max_tokens": 16} | sampling_fields(body, self._defaults) | {"logprobs": body.logprobs}
         if body.max_tokens == 0:
             fields |= {"max_tokens": 1, "speculate": False, "prediction": None}  # the token is dropped
         if body.echo and body.prompt_logprobs is None:
             fields["prompt_logprobs"] = body.logprobs
         source, fields["structured_outputs"] = constraint_of(body) or (None, None)
-        plan = Plan([], [], self._prediction(fields), ignored=unread_options(body))
+        plan = PreparedRequest([], [], self._prediction(fields), ignored=unread_options(body))
         for prompt in prompts_of(body):
             is_text = isinstance(prompt, str)
             whole = (self.encode(prompt, body.add_special_tokens) if prompt else []) if is_text else prompt
@@ -68,14 +85,14 @@ class Preparer:
             plan.echoes.append(prompt if body.echo else "")
         return plan
 
-    def chat(self, body: ChatRequest, conversation: Conversation) -> Plan:
+    def chat(self, body: ChatRequest, conversation: Conversation) -> PreparedRequest:
         check_tools(body.tools, body.tool_choice)
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs; set logprobs to true", "top_logprobs")
         fields = sampling_fields(body, self._defaults) | {"max_tokens": self._longest_reply(body)}
         fields["logprobs"] = body.top_logprobs if body.logprobs else None
         tokens, pictures, reply_format = self.chat_prompt(body, conversation)
-        prompt = self._tokenizer.decode(tokens[-self._runner.max_model_len :], skip_special_tokens=False)
+        prompt = self._tokenizer.decode(tokens[-self._llm.max_model_len :], skip_special_tokens=False)
         source, fields["structured_outputs"], new_parser = _reading(body, reply_format, prompt)
         if new_parser is not None and reply_format.needs_special_tokens:
             fields["skip_special_tokens"] = False
@@ -83,11 +100,13 @@ class Preparer:
         generation.pictures = pictures
         last = conversation.messages[-1]
         echo = text_of(last) if body.echo and last["role"] == "assistant" else ""
-        return Plan([generation], [echo], self._prediction(fields), new_parser, _ignored(body, reply_format, source))
+        return PreparedRequest(
+            [generation], [echo], self._prediction(fields), new_parser, _ignored(body, reply_format, source)
+        )
 
     def chat_prompt(
         self, body: ChatRequest, conversation: Conversation
-    ) -> tuple[list[int], Pictures | None, ReplyFormat]:
+    ) -> tuple[list[int], ImageInputs | None, ReplyFormat]:
         whole, pictures, reply_format = self.encode_chat(body, conversation, body.add_special_tokens)
         tokens = self._truncated(whole, body, self._longest_reply(body))
         if pictures is not None and tokens != whole:
@@ -95,16 +114,16 @@ class Preparer:
         return tokens, pictures, reply_format
 
     def encode(self, text: str, add_special_tokens: bool, name: str = "the prompt") -> list[int]:
-        check_text_length(name, len(text), self._runner.max_model_len)
+        check_text_length(name, len(text), self._llm.max_model_len)
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def encode_chat(
         self, body: TemplateFields, conversation: Conversation, add_special_tokens: bool
-    ) -> tuple[list[int], Pictures | None, ReplyFormat]:
+    ) -> tuple[list[int], ImageInputs | None, ReplyFormat]:
         check_tools(body.tools, None)
         reply_format = self._format_for(body.chat_template)
         extras = len(to_json([body.tools, body.documents]))
-        check_text_length("the conversation", conversation.num_characters + extras, self._runner.max_model_len)
+        check_text_length("the conversation", conversation.num_characters + extras, self._llm.max_model_len)
         messages, variables = conversation.messages, _variables(body, reply_format)
         if "developer" not in reply_format.template:
             messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
@@ -113,7 +132,7 @@ class Preparer:
             if body.tools and self._options.tool_call_parser != "none":
                 reply_format = replace(reply_format, style=TOOL_CALL_PARSERS["hermes"], response_template=None)
         opens_turn = body.add_generation_prompt
-        tokens, pictures = self._runner.intake.encode_chat(
+        tokens, pictures = self._llm.input_processor.encode_chat(
             messages,
             add_generation_prompt=not body.continue_final_message if opens_turn is None else opens_turn,
             continue_final_message=body.continue_final_message,
@@ -130,7 +149,7 @@ class Preparer:
 
     def _detect_format(self, template: str | None) -> ReplyFormat:
         return ReplyFormat.detect(
-            self._runner.checkpoint.folder,
+            self._llm.checkpoint.folder,
             tool_call_parser=self._options.tool_call_parser,
             reasoning_parser=self._options.reasoning_parser,
             chat_template=template,
@@ -152,7 +171,7 @@ class Preparer:
     def _truncated(self, tokens: list[int], body: GenerationRequest, max_tokens: int | None) -> list[int]:
         if (size := body.truncate_prompt_tokens) is None:
             return tokens
-        size = self._runner.max_model_len - (max_tokens or 1) if size == -1 else size
+        size = self._llm.max_model_len - (max_tokens or 1) if size == -1 else size
         if size < 1:
             message = "truncate_prompt_tokens leaves no prompt; raise it, or lower max_tokens"
             raise ApiError(message, "truncate_prompt_tokens")
@@ -161,7 +180,7 @@ class Preparer:
     def _prediction(self, fields: dict[str, Any]) -> list[int] | None:
         if fields.get("prediction") is None:
             return None
-        tokens, limit = self.encode(fields["prediction"], False, "prediction"), self._runner.max_model_len
+        tokens, limit = self.encode(fields["prediction"], False, "prediction"), self._llm.max_model_len
         if len(tokens) > limit:
             raise ApiError(f"prediction has {len(tokens)} tokens, and max_model_len is {limit}; cut it", "prediction")
         return tokens
@@ -169,7 +188,7 @@ class Preparer:
     def _generation(self, tokens: list[int], fields: dict[str, Any], source: str | None) -> Generation:
         """`source` is the request's field that the constraint came from."""
         try:
-            return self._runner.prepare({"prompt_token_ids": tokens}, SamplingParams(**fields))
+            return self._llm.prepare({"prompt_token_ids": tokens}, SamplingParams(**fields))
         except ValueError as error:
             if source and source != "structured_outputs" and str(error).startswith("structured_outputs"):
                 reason = str(error)
@@ -227,3 +246,82 @@ def _ignored(body: ChatRequest, reply_format: ReplyFormat, source: str | None) -
     if body.reasoning_effort and not any(map(reply_format.template_reads, ("reasoning_effort", "enable_thinking"))):
         names.append("reasoning_effort")
     return names
+
+
+def default_sampling(folder: Path, options: ServerOptions) -> dict[str, Any]:
+    """The flags' values, and then the model's own."""
+    path = folder / "generation_config.json"
+    config = read_optional_json(path) if options.generation_config == "auto" else {}
+    config = {**config, "max_tokens": config.get("max_new_tokens")}
+    defaults = {name: config[name] for name in DEFAULTED_FIELDS if config.get(name) is not None} | options.sampling
+    try:
+        SamplingParams(**defaults)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}; pass --generation-config vllm to ignore that file") from None
+    return defaults
+
+
+def sampling_fields(body: GenerationRequest, defaults: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `SamplingParams` that both kinds of completion share."""
+    if body.best_of not in (None, body.n):
+        raise ApiError("best_of is not supported unless it equals n; leave it out", "best_of")
+    if body.stream_options is not None and not body.stream:
+        raise ApiError("stream_options needs stream; set stream to true, or leave it out", "stream_options")
+    fields = defaults | {name: value for name in _SAME_NAME if (value := getattr(body, name)) is not None}
+    fields["trace"] = True  # the metrics need the shape of each tree
+    if body.max_tokens is None and "max_tokens" in body.model_fields_set:
+        fields["max_tokens"] = None
+    if body.prediction is not None:
+        content = body.prediction.content
+        fields["prediction"] = content if isinstance(content, str) else "".join(part.text for part in content)
+    return fields
+
+
+def constraint_of(body: GenerationRequest) -> tuple[str, Object] | None:
+    """The field that constrains the answer, and its meaning as `structured_outputs`."""
+    found = {}
+    if body.response_format is not None and body.response_format.type != "text":
+        found["response_format"] = _translated(body.response_format)
+    if body.structured_outputs is not None:
+        found["structured_outputs"] = {k: v for k, v in body.structured_outputs.items() if v is not None}
+    for kind in ("json", "regex", "choice", "grammar"):
+        if (value := getattr(body, f"guided_{kind}")) is not None:
+            found[f"guided_{kind}"] = {kind: value}
+    if len(found) > 1:
+        raise ApiError(f"{' and '.join(found)} each constrain the answer; keep one", next(iter(found)))
+    return next(iter(found.items()), None)
+
+
+def json_schema_of(constraint: Object) -> Object | None:
+    """The schema of a constraint that asks for JSON, and sets no option that a schema cannot carry."""
+    given = {key: value for key, value in constraint.items() if value is not False}
+    spacing = {"x-guidance": UNSPACED} if given.pop("disable_any_whitespace", False) else {}
+    if given == {"json_object": True}:
+        return {"type": "object"} | spacing
+    schema = given.get("json") if len(given) == 1 else None
+    try:
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+    except (ValueError, RecursionError):
+        return None
+    return schema | spacing if isinstance(schema, dict) else None
+
+
+def unread_options(body: GenerationRequest) -> list[str]:
+    """Unknown keys within known fields."""
+    parts = {"stream_options": body.stream_options, "response_format": body.response_format}
+    if body.response_format is not None and body.response_format.type == "structural_tag":
+        del parts["response_format"]
+    names = [f"{name}.{key}" for name, part in parts.items() if part for key in part.model_extra or ()]
+    if (form := body.response_format) and form.json_schema and form.type != "json_schema":
+        names.append("response_format.json_schema")
+    return names
+
+
+def _translated(response_format: ResponseFormat) -> Object:
+    if response_format.type == "json_object":
+        return {"json_object": True}
+    if response_format.type == "structural_tag":
+        return {"structural_tag": json.dumps({"type": "structural_tag", **(response_format.model_extra or {})})}
+    if response_format.json_schema is None:
+        raise ApiError('response_format.json_schema is missing; give {"name": ..., "schema": ...}', "response_format")
+    return {"json": response_format.json_schema.schema_}

@@ -3,21 +3,20 @@
 from functools import partial
 from time import perf_counter
 
+from outrider.distributed.dp_client import DPClient
+from outrider.distributed.dp_messages import Fault
+from outrider.distributed.dp_router import Delivery, RemoteRequest
 from outrider.engine.request import Request
-from outrider.llm.generation import Generation
-from outrider.llm.replicas.front import Front
-from outrider.llm.replicas.messages import Fault
-from outrider.llm.replicas.ticket import Delivery, Ticket
-from outrider.llm.updates import Status
+from outrider.llm.output_processor import EngineStats, Generation
 from outrider.server.driver import Driver, Job
-from outrider.server.metrics import Meters
+from outrider.server.metrics import ServerMetrics
 
 
 class ReplicaDriver(Driver):
-    def __init__(self, front: Front, meters: Meters) -> None:
+    def __init__(self, front: DPClient, meters: ServerMetrics) -> None:
         super().__init__(front, meters)
         self._front, dispatcher = front, front.dispatcher
-        self._tickets: dict[Generation, Ticket] = {}
+        self._tickets: dict[Generation, RemoteRequest] = {}
         dispatcher.on_failure = partial(self._inbox.put, front.check_open)
         meters.add_replicas(
             len(dispatcher.lanes),
@@ -25,7 +24,7 @@ class ReplicaDriver(Driver):
             routed=lambda index: dispatcher.lanes[index].num_routed,
         )
 
-    def status(self) -> Status:
+    def status(self) -> EngineStats:
         return self._front.dispatcher.status()
 
     def _is_busy(self) -> bool:

@@ -3,39 +3,40 @@
 import asyncio
 import re
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from time import perf_counter
 from typing import Any, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Send
+from starlette.types import Receive, Scope, Send
 
-from outrider.llm.runner import Runner
-from outrider.llm.updates import Update
-from outrider.server.body import IgnoredFields, parse_body, read_body
+from outrider.llm.llm_engine import LLMEngine
+from outrider.llm.output_processor import Update
+from outrider.server.api_errors import ApiError, internal_error, json_response, refusal
 from outrider.server.conversation import Conversation
 from outrider.server.driver import Driver, Job
-from outrider.server.errors import ApiError, json_response
-from outrider.server.exchange import as_api_error, naming_fields, while_connected
+from outrider.server.hidden_states import SaveRequest, StateStore
 from outrider.server.logprobs import Spelling
 from outrider.server.media import Fetcher
-from outrider.server.metrics import Meters
+from outrider.server.metrics import ServerMetrics
 from outrider.server.options import ServerOptions
-from outrider.server.preparation import Plan, Preparer, may_compile, prompts_of
+from outrider.server.preparation import PreparedRequest, Preparer, may_compile, prompts_of
 from outrider.server.protocol import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
     GenerationRequest,
+    IgnoredFields,
     Message,
     ModelRequest,
     TokenizeRequest,
+    parse_body,
+    read_body,
 )
-from outrider.server.states import Order, StateStore
-from outrider.server.writer import DONE, Writer, event
+from outrider.server.responses import DONE, ResponseWriter, event
 
 T = TypeVar("T")
 M = TypeVar("M", bound=ModelRequest)
@@ -48,13 +49,13 @@ _STREAM_HEADERS = {
 
 
 class Service:
-    def __init__(self, runner: Runner, options: ServerOptions) -> None:
-        self.runner, self.options = runner, options
-        self.meters = Meters(options.names[0], lambda: self.driver.status())
-        self.driver: Driver = _driver_for(runner, self.meters)
-        self._preparer, self._spelling = Preparer(runner, options), Spelling(runner.tokenizer)
+    def __init__(self, llm: LLMEngine, options: ServerOptions) -> None:
+        self.llm, self.options = llm, options
+        self.meters = ServerMetrics(options.names[0], lambda: self.driver.status())
+        self.driver: Driver = _driver_for(llm, self.meters)
+        self._preparer, self._spelling = Preparer(llm, options), Spelling(llm.tokenizer)
         self._ignored = IgnoredFields()
-        self._states = None if options.extraction is None else StateStore(runner, options.extraction)
+        self._states = None if options.extraction is None else StateStore(llm, options.extraction)
         self._workers = ThreadPoolExecutor(4, "outrider-prepare")
         # Apart, so that a slow host holds up only images, a slow grammar only grammars, and neither an answer.
         self._compilers = ThreadPoolExecutor(2, "outrider-compile")
@@ -62,7 +63,7 @@ class Service:
         self._writers = ThreadPoolExecutor(2, "outrider-write")
         self._num_pending = 0
         self.meters.gauge("outrider:num_pending", "Answers that count against the limit.", lambda: self._num_pending)
-        page_bytes = runner.cache_shape.page_bytes + runner.drafters.page_bytes
+        page_bytes = llm.cache_shape.page_bytes + llm.drafters.page_bytes
         self.meters.gauge(
             "outrider:kv_cache_resident_bytes",
             "Memory of the pages that have been used.",
@@ -118,19 +119,21 @@ class Service:
 
     def _tokenized(self, body: TokenizeRequest, tokens: list[int]) -> Response:
         names = [self._spelling.name(token, as_id=False) for token in tokens] if body.return_token_strs else None
-        fields = {"count": len(tokens), "max_model_len": self.runner.max_model_len, "tokens": tokens}
+        fields = {"count": len(tokens), "max_model_len": self.llm.max_model_len, "tokens": tokens}
         return json_response(fields | {"token_strs": names}, headers=self._ignored.headers(body))
 
     def _decode(self, tokens: list[int]) -> str:
-        size = max(self.runner.spec.vocab_size, self.runner.tokenizer.vocab_size)
+        size = max(self.llm.spec.vocab_size, self.llm.tokenizer.vocab_size)
         if max(tokens, default=0) >= size:
             raise ApiError(f"tokens holds id {max(tokens)}, which is out of range; use 0 to {size - 1}", "tokens")
-        return self.runner.tokenizer.decode(tokens, skip_special_tokens=False)
+        return self.llm.tokenizer.decode(tokens, skip_special_tokens=False)
 
     async def _work(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._workers, function, *arguments)
 
-    async def _plan(self, prepare: Callable[..., Plan], body: GenerationRequest, *arguments: Any) -> Plan:
+    async def _plan(
+        self, prepare: Callable[..., PreparedRequest], body: GenerationRequest, *arguments: Any
+    ) -> PreparedRequest:
         pool = self._compilers if may_compile(body) else self._workers
         return await asyncio.get_running_loop().run_in_executor(pool, prepare, body, *arguments)
 
@@ -145,7 +148,7 @@ class Service:
 
     async def _conversation(self, messages: list[Message]) -> Conversation:
         conversation = await self._work(Conversation.of, messages)
-        if conversation.num_images and not self.runner.blueprint.takes_images:
+        if conversation.num_images and not self.llm.loader.takes_images:
             raise ApiError("messages hold an image, but this model takes only text; leave it out", "messages")
         if conversation.remote:
             fetcher = Fetcher(self.options.allowed_media_domains, self.options.max_body_bytes)
@@ -166,14 +169,16 @@ class Service:
             self._num_pending -= count
 
     async def _answer(
-        self, request: Request, send: Send, body: ChatRequest | CompletionRequest, plan: Plan, arrival: float
+        self, request: Request, send: Send, body: ChatRequest | CompletionRequest, plan: PreparedRequest, arrival: float
     ) -> None:
         given = request.headers.get("x-request-id", "")
         name = body.request_id or (given if re.fullmatch(r"[!-~]{1,128}", given) else uuid.uuid4().hex)
         order = self._order(body, plan)
         headers = {"X-Request-Id": name} | self._ignored.headers(body, plan.ignored + (order.ignored if order else []))
         job = Job(plan.generations, streams=body.stream, traces=body.trace, arrival=arrival)
-        writer = await self._work(Writer, body, plan, job, self._spelling, body.model or self.options.names[0], name)
+        writer = await self._work(
+            ResponseWriter, body, plan, job, self._spelling, body.model or self.options.names[0], name
+        )
         self.driver.submit(job)
         try:
             # The status waits for the first token, since the engine may yet refuse the request.
@@ -187,7 +192,7 @@ class Service:
         finally:
             self.driver.release(job)
 
-    def _order(self, body: GenerationRequest, plan: Plan) -> Order | None:
+    def _order(self, body: GenerationRequest, plan: PreparedRequest) -> SaveRequest | None:
         if self._states is not None:
             return self._states.order(body, len(plan.generations))
         if body.kv_transfer_params is not None and body.kv_transfer_params.model_dump(exclude_none=True):
@@ -195,7 +200,7 @@ class Service:
             raise ApiError(message, "kv_transfer_params")
         return None
 
-    async def _take(self, job: Job, writer: Writer, order: Order | None) -> list[Update]:
+    async def _take(self, job: Job, writer: ResponseWriter, order: SaveRequest | None) -> list[Update]:
         """The last updates wait for the file, so that a client hears of a failure to write it."""
         updates = await job.take()
         if order is not None and not job.num_open:
@@ -205,7 +210,13 @@ class Service:
         return updates
 
     async def _stream(
-        self, send: Send, job: Job, writer: Writer, order: Order | None, updates: list[Update], headers: dict[str, str]
+        self,
+        send: Send,
+        job: Job,
+        writer: ResponseWriter,
+        order: SaveRequest | None,
+        updates: list[Update],
+        headers: dict[str, str],
     ) -> None:
         raw = [(name.lower().encode(), value.encode()) for name, value in (_STREAM_HEADERS | headers).items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw})
@@ -222,11 +233,60 @@ class Service:
         await send({"type": "http.response.body", "body": data})
 
 
-def _driver_for(runner: Runner, meters: Meters) -> Driver:
-    if runner.options.data_parallel_size == 1:
-        return Driver(runner, meters)
-    from outrider.llm.replicas.front import Front
+def _driver_for(llm: LLMEngine, meters: ServerMetrics) -> Driver:
+    if llm.options.data_parallel_size == 1:
+        return Driver(llm, meters)
+    from outrider.distributed.dp_client import DPClient
     from outrider.server.replicas import ReplicaDriver
 
-    assert isinstance(runner, Front)
-    return ReplicaDriver(runner, meters)
+    assert isinstance(llm, DPClient)
+    return ReplicaDriver(llm, meters)
+
+
+class Exchange(Response):
+    """Hands the connection to a function that answers in its own time."""
+
+    def __init__(self, answer: Callable[[Request, Send], Awaitable[None]]) -> None:
+        super().__init__()
+        self._answer = answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._answer(Request(scope, receive), send)
+        except Exception as error:
+            await as_api_error(error).response()(scope, receive, send)
+
+
+@asynccontextmanager
+async def while_connected(receive: Receive) -> AsyncIterator[None]:
+    """Cancel the block when the client leaves, and with it any work that still waits for a thread."""
+
+    async def watch(scope: asyncio.Timeout) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        scope.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as scope:
+            watcher = asyncio.create_task(watch(scope))
+            try:
+                yield
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        raise ApiError("the client has left") from None
+
+
+@contextmanager
+def naming_fields(body: ModelRequest, prompt_field: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise refusal(error, type(body).model_fields, prompt_field) from None
+    except RecursionError:
+        raise ApiError(f"{prompt_field} hold JSON text that is nested too deeply; flatten it", prompt_field) from None
+
+
+def as_api_error(error: Exception) -> ApiError:
+    """Its traceback would keep the request's memory in a reference cycle."""
+    return error.with_traceback(None) if isinstance(error, ApiError) else internal_error(error)

@@ -1,14 +1,37 @@
 """Read the prompts in a text, JSON, JSON Lines, CSV or TSV file."""
 
+import codecs
+import csv
+import json
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from outrider.text.file_text import LineError, read_text
-from outrider.text.prompt_json import TOO_DEEP, json_rows
-from outrider.text.prompt_rows import PromptRow, parse_row
-from outrider.text.prompt_tables import Header, find_header, table_rows
+from outrider.config import checks
+from outrider.text.prompt_rows import PROMPT_FIELDS, READ_FIELDS, PromptRow, field_name, is_conversation, parse_row
+
+MAX_FILE_BYTES = 1 << 30
+
+_BOMS = (  # UTF-32's little-endian mark begins with UTF-16's, so it is tried first
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+_SIGNATURES = {
+    b"PK\x03\x04": "a workbook or ZIP archive",
+    b"\xd0\xcf\x11\xe0": "an Office document",
+    b"\x1f\x8b": "compressed with gzip",
+    b"PAR1\x15": "a Parquet file",
+    b"%PDF-": "a PDF",
+    b"{\\rtf": "rich text",
+}
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a]")
+_DOS_ENDING = re.compile(r"\r(?<!\r\r)\r*+\n")  # tried once for each run of returns, so that time stays linear
 
 __all__ = ["PromptRow", "read_prompts"]
 
@@ -20,6 +43,94 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _JSON_START = re.compile(r"""\s*(\{\s*["'][^\n]*?["']\s*:|\[\s*["{\[\]])""")
 _CODE_FENCE = re.compile(r"(\s*)```(?:jsonl?|ndjson|csv|tsv|text|txt)?(\n.*\n)```\s*", re.DOTALL | re.IGNORECASE)
 _JSON_ROW = re.compile(r'^\s*\{\s*"[^"\n]*"\s*:.*\}\s*$')
+
+TOO_DEEP = "the JSON is nested too deeply; flatten it"
+
+_WRAPPERS = ("prompts", "questions", "data", "rows", "items", "examples", "records", "requests", "instances")
+_GAP = re.compile(r"[\s,:]*")
+
+MAX_TITLE_LINES = 20
+
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x01"  # `read_text` lets no such character through
+_COMMON_COLUMNS = READ_FIELDS | {"id", "question_id", "answer", "output", "response"}
+_QUOTING = 'put the cell in double quotes, and write each quote inside it as ""'
+
+
+class LineError(ValueError):
+    """A fault at a known line of a file."""
+
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(f"line {line}: {cause}")
+
+
+@dataclass(frozen=True)
+class Header:
+    index: int  # of its line
+    delimiter: str
+    names: list[str]
+
+    @property
+    def num_known(self) -> int:
+        return sum(name in _COMMON_COLUMNS for name in self.names)
+
+
+def read_text(path: Path) -> str:
+    """The file's text, with "\\n" for every line ending. It is read once, so it may be a pipe."""
+    data = bytearray()
+    try:
+        with path.open("rb") as file:
+            while len(data) <= MAX_FILE_BYTES and (chunk := file.read(1 << 20)):
+                data += chunk
+    except OSError as error:
+        raise ValueError(f"cannot be read ({error.strerror}); give the path of a readable file") from error
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"is over the limit of {MAX_FILE_BYTES:,} bytes; split it into smaller files")
+    for signature, kind in _SIGNATURES.items():
+        if data.startswith(signature):
+            raise ValueError(f"is {kind}, not plain text; unpack it, or export it as CSV or JSON Lines")
+
+    text = _DOS_ENDING.sub("\n", _decode(data)).replace("\r", "\n")
+    # Files joined end to end keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
+    text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
+    if control := _CONTROL.search(text):
+        raise LineError(
+            text.count("\n", 0, control.start()) + 1,
+            f"holds the control character U+{ord(control[0]):04X}; remove it, or save the file as UTF-8 text",
+        )
+    return text
+
+
+def _decode(data: bytearray) -> str:
+    declared = next((encoding for bom, encoding in _BOMS if data.startswith(bom)), None) or _unmarked_utf16(data)
+    encoding = declared or "utf-8"
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        if declared is None and _looks_western(data):
+            return data.decode("cp1252")
+        line = data[: error.start].decode(encoding).count("\n") + 1
+        raise LineError(line, f"is not valid {encoding.upper()}; save the whole file as UTF-8") from None
+
+
+def _unmarked_utf16(data: bytearray) -> str | None:
+    """Text has no zero bytes, but UTF-16 has one in every ASCII character, line ends included."""
+    even, odd = data[0::2].count(0), data[1::2].count(0)
+    encoding = "utf-16-le" if odd > even else "utf-16-be"
+    if max(even, odd) * 8 > len(data):
+        return encoding
+    # Scripts such as Chinese have few; a stray zero in an 8-bit file must not turn it into them.
+    if even + odd and data.count("\n".encode(encoding)) * 2 > data.count(b"\n"):
+        return encoding
+    return None
+
+
+def _looks_western(data: bytearray) -> bool:
+    """Almost any bytes decode as Windows-1252, so rule out damaged UTF-8 and the code pages of other scripts."""
+    if re.search(rb"[\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{4}|[\x80-\xff]{6}", data):
+        return False
+    # An accented letter before a curly quote or a no-break space is valid UTF-8 by chance; these sequences are not.
+    return not re.search(rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}|\xf0\x9f", data)
 
 
 def read_prompts(path: Path, *, keep_answers: bool = False) -> list[PromptRow]:
@@ -89,3 +200,151 @@ def _is_table(lines: list[str], header: Header, suffix: str) -> bool:
             )
         return is_first
     return header.num_known * 2 > len(header.names) or f"{header.delimiter} " not in lines[header.index]
+
+
+def json_rows(text: str) -> Iterator[tuple[int, Any]]:
+    """The items of a lone list, or of the list in a lone wrapper object; otherwise every top-level value."""
+    values = list(_values(text, 0))
+    if len(values) == 1:
+        [(start, value)] = values
+        if isinstance(value, dict):
+            start, value = _unwrap(text, start, value)
+        if isinstance(value, list) and not is_conversation(value):
+            values = list(_values(text, start + 1, closer="]"))
+    line, counted = 1, 0
+    for start, value in values:
+        line += text.count("\n", counted, start)
+        counted = start
+        yield line, value
+
+
+def _unwrap(text: str, start: int, wrapper: dict[str, Any]) -> tuple[int, Any]:
+    keys = [key for key, value in wrapper.items() if field_name(key) in _WRAPPERS and isinstance(value, list)]
+    if len(keys) != 1 or any(field_name(key) in PROMPT_FIELDS for key in wrapper):
+        return start, wrapper
+    members = list(_values(text, start + 1, closer="}"))  # keys and values in turn
+    return next(member for (_, key), member in zip(members[::2], members[1::2], strict=True) if key == keys[0])
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members and members[key] != value and field_name(key) in {*READ_FIELDS, *_WRAPPERS, "content"}:
+            raise ValueError(f"{key!r} appears twice in one object; keep one")
+        members[key] = value
+    return members
+
+
+def _values(text: str, position: int, closer: str | None = None) -> Iterator[tuple[int, Any]]:
+    """The offset and value of each JSON value from `position`, up to `closer` or the end."""
+    decoder = json.JSONDecoder(object_pairs_hook=_object, parse_int=checks.json_integer)
+    while True:
+        gap = _GAP.match(text, position)
+        assert gap is not None
+        start = gap.end()
+        if start == len(text) or text[start] == closer:
+            return
+        try:
+            value, position = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise _fault(text, start, error) from None
+        yield start, value
+
+
+def _fault(text: str, start: int, error: Exception) -> LineError:
+    line = text.count("\n", 0, start) + 1
+    if isinstance(error, RecursionError):
+        return LineError(line, TOO_DEEP)
+    if not isinstance(error, json.JSONDecodeError):
+        return LineError(line, str(error))
+    # A cut-off row is noticed only on the line after it. In a document of many lines, the place noticed is the best.
+    is_row = re.compile(r'\{ *"|\[ *[{"]').match(text, start)
+    place = f"line {error.lineno}, column {error.colno}"
+    return LineError(
+        line if is_row else error.lineno,
+        f"is not valid JSON ({error.msg.removesuffix(' at')} at {place}); correct or remove it",
+    )
+
+
+def find_header(lines: list[str]) -> Header | None:
+    """The first line that names a prompt column, below any title."""
+    filled = (index for index, line in enumerate(lines) if line.strip(_DELIMITERS + ' "'))
+    delimiters = _DELIMITERS
+    header = None
+    for count, index in enumerate(filled):
+        if count == 0 and (declared := re.fullmatch(r'"?sep=(.)"?[,;\t ]*', lines[index], re.IGNORECASE)):
+            delimiters = declared[1]
+            continue
+        candidate = _as_header(index, lines[index], delimiters)
+        if header:
+            # A title such as "Prompt" can pass for a header, until a better one follows it.
+            return candidate if candidate and candidate.num_known > header.num_known else header
+        if count > MAX_TITLE_LINES:
+            break
+        header = candidate
+    return header
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _as_header(index: int, line: str, delimiters: str) -> Header | None:
+    headers = []
+    for delimiter in delimiters:
+        names = [field_name(cell) for cell in _cells(line, delimiter)]
+        if any(name in PROMPT_FIELDS for name in names):
+            headers.append(Header(index, delimiter if len(names) > 1 else _NO_DELIMITER, names))
+    return max(headers, key=lambda header: len(header.names), default=None)
+
+
+def table_rows(lines: list[str], header: Header) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's first line and its cells by column. A row whose cells may have shifted is refused."""
+    names = list(header.names)
+    while not names[-1]:
+        names.pop()
+    _check_header(lines, header, names)
+    records = list(_records(lines, header))
+    # A delimiter that ends every row is a habit. In only some rows, it is the sign of an unquoted one in a cell.
+    widths = {len(cells) for _, cells in records}
+    for line, cells in records:
+        if [field_name(cell) for cell in cells] == header.names and len(names) > 1:
+            continue  # tables joined end to end
+        aligned = len(cells) in (len(names), len(header.names)) or (len(widths) == 1 and len(cells) > len(names))
+        if not aligned or any(cell.strip() for cell in cells[len(names) :]):
+            raise LineError(
+                line,
+                f"has {len(cells)} cell(s), but the header has {len(names)}; give every column a cell, "
+                f"and put double quotes around any that holds {header.delimiter!r} or a line break",
+            )
+        yield line, {name: cell.strip() for name, cell in zip(names, cells, strict=False)}
+
+
+def _check_header(lines: list[str], header: Header, names: list[str]) -> None:
+    for name in names:
+        if name in READ_FIELDS and names.count(name) > 1:
+            raise LineError(header.index + 1, f"the column {name!r} appears twice; rename one")
+    above = [[cell for cell in _cells(line, header.delimiter) if cell.strip()] for line in lines[: header.index]]
+    # Without a header, a row that happens to hold the word "text" would hide all the rows above it.
+    if header.num_known == 1 and len(names) > 1 and above and len(above[-1]) == len(names):
+        raise LineError(
+            header.index,
+            "could be a row or a title; start the file with a header that has a 'prompt' column, "
+            "or leave a blank line below the title",
+        )
+
+
+def _records(lines: list[str], header: Header) -> Iterator[tuple[int, list[str]]]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
+    body = (line + "\n" for line in lines[header.index + 1 :])
+    reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    while True:
+        line = header.index + reader.line_num + 2
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            raise LineError(line, f"a quote is not closed, or text follows its closing quote; {_QUOTING}") from None
+        if any(cell.strip() for cell in cells):
+            yield line, cells

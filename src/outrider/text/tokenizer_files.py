@@ -44,7 +44,7 @@ _REMEDY = "download the model again, or copy the tokenizer files from the model 
 
 
 @dataclass(frozen=True)
-class Settings:
+class TokenizerSettings:
     """What Transformers knows about a tokenizer beside its pipeline."""
 
     chat_templates: dict[str, str]  # by name; a lone template is "default"
@@ -56,7 +56,7 @@ class Settings:
     fingerprint: str
 
 
-def load_tokenizer(folder: Path, trust_remote_code: bool) -> tuple[Any, Settings]:
+def load_tokenizer(folder: Path, trust_remote_code: bool) -> tuple[Any, TokenizerSettings]:
     """A `tokenizers.Tokenizer`, or Transformers' own object where a pipeline alone would give other results."""
     if not _find(folder, _VOCABULARY_FILES) and not _needs_no_vocabulary_file(folder):
         raise ValueError(f"{folder} has no tokenizer (tokenizer.json, tokenizer.model or vocab.json); {_REMEDY}")
@@ -119,7 +119,7 @@ def _cache_key(folder: Path, trust_remote_code: bool) -> str:
     return _digest(json.dumps([versions, _hub_id(folder), trust_remote_code, files]).encode())
 
 
-def _read_cache(path: Path) -> tuple[tokenizers.Tokenizer, Settings] | None:
+def _read_cache(path: Path) -> tuple[tokenizers.Tokenizer, TokenizerSettings] | None:
     try:
         checksum, _, body = path.read_bytes().partition(b"\n")
     except OSError:
@@ -128,14 +128,14 @@ def _read_cache(path: Path) -> tuple[tokenizers.Tokenizer, Settings] | None:
         return None
     header, _, pipeline = body.partition(b"\n")
     try:
-        backend, settings = tokenizers.Tokenizer.from_buffer(pipeline), Settings(**json.loads(header))
+        backend, settings = tokenizers.Tokenizer.from_buffer(pipeline), TokenizerSettings(**json.loads(header))
     except (ValueError, TypeError):
         return None
     backend.encode_special_tokens = settings.split_special_tokens  # the JSON does not record it
     return backend, settings
 
 
-def _write_cache(path: Path, pipeline: str, settings: Settings) -> None:
+def _write_cache(path: Path, pipeline: str, settings: TokenizerSettings) -> None:
     body = f"{json.dumps(asdict(settings))}\n{pipeline}".encode()
     with suppress(OSError):  # without a cache, the next start is only slower
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -202,14 +202,14 @@ def _pipeline_json(loaded: Any) -> str | None:
         return None
 
 
-def _settings(loaded: Any, fingerprint: str) -> Settings:
+def _settings(loaded: Any, fingerprint: str) -> TokenizerSettings:
     templates = getattr(loaded, "chat_template", None) or {}
     # A `tokenizers` pipeline skips the tokens flagged as special; the other back ends skip those that have a name.
     if hasattr(loaded, "backend_tokenizer"):
         special_ids = [token for token, added in loaded.added_tokens_decoder.items() if added.special]
     else:
         special_ids = loaded.all_special_ids
-    return Settings(
+    return TokenizerSettings(
         chat_templates={"default": templates} if isinstance(templates, str) else dict(templates),
         special_tokens=dict(loaded.special_tokens_map),
         special_ids=sorted(special_ids),

@@ -1,4 +1,4 @@
-"""What a measurement ran on: the processor, its memory's bandwidth, and the memory that the engine took."""
+"""Measuring the machine: its processor and memory bandwidth, and the time of a pass by its number of rows."""
 
 import platform
 import re
@@ -6,7 +6,9 @@ import resource
 import statistics
 import subprocess
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import cycle, islice
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -14,12 +16,14 @@ from typing import Any
 import torch
 
 from outrider import __version__
+from outrider.batch import Batch, Segment, Tree
+from outrider.engine.scheduler import pages_for
 from outrider.jobs.bench import FORMAT_VERSION
-from outrider.llm.budget import available_memory
-from outrider.llm.runner import Runner
+from outrider.jobs.bench.dataset import ARTICLE
+from outrider.llm.llm_engine import LLMEngine
+from outrider.llm.memory import available_memory
 from outrider.ops.cpu import CpuOps
-from outrider.ops.devices import synchronize
-from outrider.ops.memory import lazy_zeros
+from outrider.ops.devices import lazy_zeros, synchronize, using
 
 _LEAST_BUFFER, _MOST_BUFFER = 512 << 20, 4 << 30
 _CACHES_PER_BUFFER = 8
@@ -27,22 +31,28 @@ _READS_PER_SAMPLE = 3
 _GPU_BUFFER = 2 << 30
 _COPIES = 16  # in one timing, so that the wait for the device is a small part of it
 
+ROW_COUNTS = (1, 2, 4, 6, 8, 12, 16, 24, 32)
+NUM_CONTEXT_TOKENS = 500
+
+_LENGTH = NUM_CONTEXT_TOKENS + max(ROW_COUNTS)
+_NUM_ROUNDS = 15
+
 
 class Machine:
     """Made once the weights are loaded, and sampled between timed runs, so that it meets the same conditions."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, llm: LLMEngine) -> None:
+        self._llm = llm
         self._peak_before = _peak_rss()
         # A GPU's buffers all exist by now, and those for measuring its bandwidth do not.
-        self._gpu_peak = torch.cuda.max_memory_reserved(runner.device) if runner.device.type == "cuda" else None
+        self._gpu_peak = torch.cuda.max_memory_reserved(llm.device) if llm.device.type == "cuda" else None
         self._speeds: list[float] = []
-        size = _buffer_bytes() if isinstance(runner.engine.ops, CpuOps) else 0
+        size = _buffer_bytes() if isinstance(llm.engine.ops, CpuOps) else 0
         # Written, because untouched pages are all one page of zeros, which stays in the cache.
         self._buffer = lazy_zeros(size, huge_pages=True).fill_(1) if size else torch.empty(0)
 
     def sample(self) -> None:
-        ops = self._runner.engine.ops
+        ops = self._llm.engine.ops
         if ops.device.type == "cuda":
             self._speeds += gpu_bandwidths(ops.device)
         if isinstance(ops, CpuOps) and self._buffer.nbytes:
@@ -58,17 +68,17 @@ class Machine:
 
     def report(self, kind: str) -> dict[str, Any]:
         """The fields that every report starts with."""
-        runner, on_gpu = self._runner, self._runner.device.type == "cuda"
+        llm, on_gpu = self._llm, self._llm.device.type == "cuda"
         return {
             "format_version": FORMAT_VERSION,
             "kind": kind,
             "outrider_version": __version__,
-            "model": runner.options.model,
-            "weight_type": runner.weight_type,
+            "model": llm.options.model,
+            "weight_type": llm.weight_type,
             "cpu": _cpu_name(),
-            "gpu": torch.cuda.get_device_name(runner.device) if on_gpu else None,
+            "gpu": torch.cuda.get_device_name(llm.device) if on_gpu else None,
             "threads": torch.get_num_threads(),
-            "kernels": runner.engine.ops.name,
+            "kernels": llm.engine.ops.name,
             "memory_bytes_per_second": self.bandwidth,
             "peak_rss_bytes": max(self._peak_before, _peak_rss() - self._buffer.nbytes),
             "peak_gpu_bytes": self._gpu_peak,
@@ -122,3 +132,78 @@ def _search(path: str, pattern: str) -> str | None:
         if match := re.search(pattern, Path(path).read_text(errors="replace")):
             return match[1].strip()
     return None
+
+
+def check_row_costs(llm: LLMEngine) -> None:
+    if llm.max_model_len < _LENGTH:
+        raise ValueError(
+            f"--row-costs needs a context of {_LENGTH} tokens, but max_model_len is {llm.max_model_len}; "
+            "raise it, or use a model with more positions"
+        )
+
+
+def measure_row_costs(
+    llm: LLMEngine, progress: Callable[[int, int], None], row_counts: Sequence[int] = ROW_COUNTS
+) -> dict[str, Any]:
+    """Each round times every size once, and a ratio is the median over rounds, so that drift cancels."""
+    machine, pool = Machine(llm), llm.engine.scheduler.pool
+    tokens = list(islice(cycle(llm.tokenizer.encode(ARTICLE)), NUM_CONTEXT_TOKENS + max(row_counts)))
+    context, drafts = tokens[:NUM_CONTEXT_TOKENS], tokens[NUM_CONTEXT_TOKENS:]
+    trees = [Tree(drafts[:rows], [(node - 1) // 2 for node in range(rows)], [1.0] * rows) for rows in row_counts]
+    pages = [pool.take() for _ in range(pages_for(len(tokens)))]
+    rounds: list[dict[int, float]] = []
+    try:
+        progress(0, _NUM_ROUNDS)
+        _prefill(llm, context, pages)
+        for turn in range(_NUM_ROUNDS + 1):
+            machine.sample()
+            _time_pass(llm, trees[0], pages)  # sampling empties the caches, which would slow the first size alone
+            rounds.append({len(tree): _time_pass(llm, tree, pages) for tree in trees[:: -1 if turn % 2 else 1]})
+            progress(turn, _NUM_ROUNDS)
+    finally:
+        pool.release(pages)
+    return machine.report("row_costs") | {"num_context_tokens": len(context), "passes": summarise_rounds(rounds[1:])}
+
+
+def summarise_rounds(rounds: list[dict[int, float]]) -> list[dict[str, float]]:
+    """From each round's seconds by number of rows."""
+    return [
+        {
+            "rows": rows,
+            "seconds": statistics.median(seconds[rows] for seconds in rounds),
+            "ratio": statistics.median(seconds[rows] / seconds[1] for seconds in rounds),
+        }
+        for rows in sorted(rounds[0])
+    ]
+
+
+@torch.inference_mode()
+def _prefill(llm: LLMEngine, tokens: list[int], pages: list[int]) -> None:
+    engine, chunk = llm.engine, llm.options.max_num_batched_tokens
+    with using(llm.device):
+        for start in range(0, len(tokens), chunk):
+            batch = Batch.build([(Tree.chain(tokens[start : start + chunk]), start, pages)], llm.device)
+            engine.model.forward(batch, engine.cache)
+
+
+@torch.inference_mode()
+def _time_pass(llm: LLMEngine, tree: Tree, pages: list[int]) -> float:
+    """As a step would run it: on a GPU, padded and in a graph."""
+    engine, segment = llm.engine, Segment(tree, NUM_CONTEXT_TOKENS, pages)
+    verifier = getattr(engine, "verifier", None)
+    with using(llm.device):
+        if verifier is not None and verifier.captures and len(tree) <= verifier.buckets[-1]:
+            from outrider.cuda.verifier import VerifierInput
+
+            verifier.load([VerifierInput(segment, len(tree))])
+            return _seconds(llm, verifier.run)
+        batch = Batch.build([segment], llm.device)
+        return _seconds(llm, lambda: engine.model.logits(engine.model.forward(batch, engine.cache)))
+
+
+def _seconds(llm: LLMEngine, run: Callable[[], object]) -> float:
+    synchronize(llm.device)
+    started = perf_counter()
+    run()
+    synchronize(llm.device)
+    return perf_counter() - started

@@ -3,21 +3,28 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
+from math import prod
 from pathlib import Path
 from typing import Any
 
 from outrider.config import SamplingParams
-from outrider.jobs.bench.prompts import WARM_UP
-from outrider.jobs.check import fit
-from outrider.jobs.check.acceptance import count_acceptance
-from outrider.jobs.check.diagnosis import LOW_ACCEPTANCE, Trial, best_trial, head_trials, last_resort, template_trials
-from outrider.jobs.check.replay import Text
-from outrider.jobs.check.speed import measure_speed, recommend, sides_for
-from outrider.jobs.check.workload import Prompt, answer, prepare, start
+from outrider.jobs.bench.dataset import WARM_UP
+from outrider.jobs.check.acceptance import (
+    LOW_ACCEPTANCE,
+    Text,
+    Trial,
+    best_trial,
+    count_acceptance,
+    head_trials,
+    last_resort,
+    template_trials,
+)
+from outrider.jobs.check.speed import CheckPrompt, answer, measure_speed, prepare, recommend, sides_for, start
 from outrider.jobs.prompts import Template
-from outrider.llm.runner import Runner
-from outrider.models.draft_source import HeadSource
-from outrider.results import CompletionOutput
+from outrider.llm.llm_engine import LLMEngine
+from outrider.models.sources import HeadSource, ModelSource
+from outrider.models.spec import ModelSpec
+from outrider.outputs import CompletionOutput
 from outrider.text.prompt_files import PromptRow
 
 FORMAT_VERSION = 1
@@ -37,41 +44,41 @@ class Check:
 
     def __init__(
         self,
-        runner: Runner,
+        llm: LLMEngine,
         source: Path | str,
         rows: Sequence[PromptRow],
         template: Template,
         params: SamplingParams,
         chain: int,
     ) -> None:
-        runner.share_gpu(len(sides_for(runner.drafters.speculation.drafters)) + 1)
-        self.plain = runner.with_drafters(runner.drafters.select(()))
-        self._runner, self._template, self._params, self._chain = runner, template, params, chain
-        self._prompts = prepare(runner, source, rows, template, params)
+        llm.share_gpu(len(sides_for(llm.drafters.speculation.drafters)) + 1)
+        self.plain = llm.with_drafters(llm.drafters.select(()))
+        self._llm, self._template, self._params, self._chain = llm, template, params, chain
+        self._prompts = prepare(llm, source, rows, template, params)
         brief = replace(params, seed=-1, max_tokens=_WARM_UP_TOKENS, min_tokens=0, ignore_eos=True)
-        self._warm_up = Prompt(template.prepare(runner, WARM_UP, brief).prompt_token_ids, brief)
+        self._warm_up = CheckPrompt(template.prepare(llm, WARM_UP, brief).prompt_token_ids, brief)
         try:
             other = Template(raw=not template.raw)
-            differs = other.applies_to(runner) != template.applies_to(runner)
-            self._other_prompts = prepare(runner, source, rows, other, params) if differs else []
+            differs = other.applies_to(llm) != template.applies_to(llm)
+            self._other_prompts = prepare(llm, source, rows, other, params) if differs else []
         except ValueError:  # the rows are conversations
             self._other_prompts = []
 
     def run(self, stage: Stage, *, diagnose: bool, speed: bool) -> dict[str, Any]:
-        runner, names = self._runner, self._runner.drafters.speculation.drafters
+        llm, names = self._llm, self._llm.drafters.speculation.drafters
         drafters = [self._examine(name, stage, diagnose) for name in names]
         sides = None
         if speed:
             with stage("Timing") as progress:
-                runners = {side: start(runner.drafters, self.plain, side) for side in sides_for(names)}
-                sides = measure_speed(runners, self._prompts, self._warm_up, progress)
+                llms = {side: start(llm.drafters, self.plain, side) for side in sides_for(names)}
+                sides = measure_speed(llms, self._prompts, self._warm_up, progress)
         return {
             "format_version": FORMAT_VERSION,
             "kind": "check",
             "verdict": min((drafter["verdict"] for drafter in drafters), key=_VERDICTS.index),
-            "model": runner.options.model,
-            "weight_type": runner.weight_type,
-            "target": fit.describe_target(runner.spec),
+            "model": llm.options.model,
+            "weight_type": llm.weight_type,
+            "target": describe_target(llm.spec),
             "num_prompts": len(self._prompts),
             "sampling": {"temperature": self._params.temperature, "max_tokens": self._params.max_tokens},
             **asdict(self._template),
@@ -82,7 +89,7 @@ class Check:
         }
 
     def _examine(self, name: str, stage: Stage, diagnose: bool) -> dict[str, Any]:
-        source = self._runner.drafters.source_of.get(name)
+        source = self._llm.drafters.source_of.get(name)
         with stage("Counting acceptance") as progress:
             outputs = self._trace(name, self._prompts, progress)
         acceptance = count_acceptance(outputs, self._chain)
@@ -100,7 +107,7 @@ class Check:
         return {
             "name": name,
             "verdict": verdict,
-            "fit": fit.describe(self._runner, name),
+            "fit": describe_drafter(self._llm, name),
             "acceptance": acceptance,
             "vocabulary_coverage": coverage,
             "diagnosis": diagnosis,
@@ -109,7 +116,7 @@ class Check:
 
     def _try_causes(self, name: str, outputs: list[CompletionOutput], stage: Stage) -> list[Trial]:
         trials: list[Trial] = []
-        if isinstance(source := self._runner.drafters.source_of[name], HeadSource):
+        if isinstance(source := self._llm.drafters.source_of[name], HeadSource):
             both = zip(self._prompts, outputs, strict=True)
             texts = [Text(prompt.token_ids + output.token_ids, len(prompt.token_ids)) for prompt, output in both]
             with stage("Trying other settings") as progress:
@@ -120,11 +127,13 @@ class Check:
             trials += template_trials(outputs, others, raw=self._template.raw)
         return trials
 
-    def _trace(self, name: str, prompts: list[Prompt], progress: Callable[[int, int], None]) -> list[CompletionOutput]:
+    def _trace(
+        self, name: str, prompts: list[CheckPrompt], progress: Callable[[int, int], None]
+    ) -> list[CompletionOutput]:
         progress(0, len(prompts))
-        runner, outputs = start(self._runner.drafters, self.plain, [name], self._chain), []
+        llm, outputs = start(self._llm.drafters, self.plain, [name], self._chain), []
         for prompt in prompts:
-            outputs.append(answer(runner, prompt, trace=True))
+            outputs.append(answer(llm, prompt, trace=True))
             progress(len(outputs), len(prompts))
         return outputs
 
@@ -135,3 +144,32 @@ def _coverage(source: HeadSource, outputs: Sequence[CompletionOutput]) -> float 
         return None
     known, tokens = set(source.token_ids.tolist()), [token for output in outputs for token in output.token_ids]
     return sum(token in known for token in tokens) / len(tokens)
+
+
+def describe_drafter(llm: LLMEngine, name: str) -> dict[str, Any]:
+    source, target = llm.drafters.source_of.get(name), llm.spec
+    if source is None:
+        return {"kind": name}
+    if isinstance(source, ModelSource):
+        size = source.spec.num_parameters
+        own = {"kind": "draft_model", "layout": source.checkpoint.config.get("model_type"), "taps": None}
+        own |= {"rope_base": source.spec.rope_base, "vocab_size": source.spec.vocab_size, "trained_for": None}
+    elif isinstance(source, HeadSource):
+        size = sum(prod(info.shape) for key, info in source.checkpoint.tensors.items() if key not in ("d2t", "t2d"))
+        own = {"kind": source.kind, "layout": source.layout, "taps": list(source.taps), "rope_base": source.rope.theta}
+        own["vocab_size"] = target.vocab_size if source.token_ids is None else len(source.token_ids)
+        own["trained_for"] = source.trained_for
+    else:
+        size = source.num_parameters
+        own = {"kind": "mtp", "layout": llm.checkpoint.config.get("model_type"), "taps": [target.num_layers]}
+        own |= {"rope_base": target.rope_base, "vocab_size": target.vocab_size, "trained_for": None}
+    return own | {"num_parameters": size, "size_ratio": size / target.num_parameters}
+
+
+def describe_target(spec: ModelSpec) -> dict[str, Any]:
+    return {
+        "num_layers": spec.num_layers,
+        "rope_base": spec.rope_base,
+        "vocab_size": spec.vocab_size,
+        "num_parameters": spec.num_parameters,
+    }

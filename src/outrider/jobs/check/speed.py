@@ -1,12 +1,18 @@
-"""Several choices of drafter against one plain side, taking turns on each prompt."""
+"""Answering a check's prompts with several choices of drafter, each timed against plain decoding."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from shlex import quote
-from typing import Any
+from typing import Any, NamedTuple
 
-from outrider.jobs.bench.figures import Answer, Pair, loops, summarise
-from outrider.jobs.check.workload import Prompt, answer
-from outrider.llm.runner import Runner
+from outrider.config import SamplingParams
+from outrider.drafters.loader import DrafterLoader
+from outrider.jobs.bench.figures import Pair, TimedAnswer, loops, summarise
+from outrider.jobs.prompts import Template
+from outrider.llm.llm_engine import LLMEngine
+from outrider.outputs import CompletionOutput
+from outrider.text.prompt_files import PromptRow
 
 Side = tuple[str, ...]  # the drafters' names
 
@@ -16,24 +22,60 @@ LOOKUP: Side = ("lookup",)
 _INTERVAL = "speedup_interval"
 
 
+class CheckPrompt(NamedTuple):
+    token_ids: list[int]
+    params: SamplingParams
+
+
+def prepare(
+    llm: LLMEngine, source: Path | str, rows: Sequence[PromptRow], template: Template, params: SamplingParams
+) -> list[CheckPrompt]:
+    """Without repeats, whose answers a drafter would know by heart, and each with a seed of its own."""
+    generations = template.prepare_rows(llm, source, rows, params)
+    if any(one.pictures for one in generations):
+        raise ValueError(f"{source} holds images, which check does not take; use text prompts, or outrider bench")
+    distinct = dict.fromkeys(tuple(one.prompt_token_ids) for one in generations)
+    return [
+        CheckPrompt(list(tokens), replace(params, seed=seed)) for seed, tokens in enumerate(distinct, params.seed or 0)
+    ]
+
+
+def answer(llm: LLMEngine, prompt: CheckPrompt, *, trace: bool = False) -> CompletionOutput:
+    generation = llm.prepare({"prompt_token_ids": prompt.token_ids}, replace(prompt.params, trace=trace))
+    for _ in llm.run([generation]):
+        pass
+    return generation.result().outputs[0]
+
+
+def start(drafters: DrafterLoader, plain: LLMEngine, names: Sequence[str], chain: int | None = None) -> LLMEngine:
+    """A new engine on `plain`'s weights, with some of these drafters, ready to draft."""
+    started = plain.with_drafters(drafters.select(names, chain))
+    if (drafter := started.engine.drafter) is not None:
+        drafter.wait_until_ready()
+    return started
+
+
 def sides_for(names: Sequence[str]) -> list[Side]:
     own = [side for name in names if name != "lookup" for side in ((name,), ("lookup", name))]
     return [PLAIN, LOOKUP, *own]
 
 
 def measure_speed(
-    runners: Mapping[Side, Runner], prompts: Sequence[Prompt], warm_up: Prompt, progress: Callable[[int, int], None]
+    llms: Mapping[Side, LLMEngine],
+    prompts: Sequence[CheckPrompt],
+    warm_up: CheckPrompt,
+    progress: Callable[[int, int], None],
 ) -> list[dict[str, Any]]:
-    sides = list(runners)
-    answers: dict[Side, list[Answer]] = {side: [] for side in sides}
+    sides = list(llms)
+    answers: dict[Side, list[TimedAnswer]] = {side: [] for side in sides}
     progress(0, len(prompts))
-    for runner in runners.values():
-        answer(runner, warm_up)
+    for llm in llms.values():
+        answer(llm, warm_up)
     for index, prompt in enumerate(prompts):
         first = index % len(sides)
         for side in sides[first:] + sides[:first]:
-            output = answer(runners[side], prompt)
-            answers[side].append(Answer(output.token_ids, output.metrics))
+            output = answer(llms[side], prompt)
+            answers[side].append(TimedAnswer(output.token_ids, output.metrics))
         progress(index + 1, len(prompts))
 
     def against(base: Side, side: Side) -> dict[str, Any]:

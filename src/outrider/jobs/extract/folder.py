@@ -1,18 +1,42 @@
-"""The output folder: whose it is, and which of its shards can be trusted."""
+"""The output folder: a file for each sample, and the index that `datasets.load_from_disk` reads."""
 
+import io
 import json
 import logging
 import os
 import shutil
-from collections.abc import Callable, Mapping
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from hashlib import sha256
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from outrider.files import remove_leftovers, try_lock, write_json
-from outrider.jobs.extract import dataset
-from outrider.jobs.extract.shards import Shard, find_fault, write_shard
+import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from outrider.files import atomic_path, remove_leftovers, try_lock, write_json
+from outrider.jobs.extract.samples import Spans
+
+_TABLE = "data-00000-of-00001.arrow"
+DATASET_FILES = ("state.json", "dataset_info.json", _TABLE, "token_freq.pt")
+
+_ROWS_PER_BATCH = 256
+_FEATURES = {
+    "input_ids": {"feature": {"dtype": "int32", "_type": "Value"}, "_type": "List"},
+    "loss_mask": {"feature": {"dtype": "int64", "_type": "Value"}, "_type": "List"},
+    "seq_len": {"dtype": "int64", "_type": "Value"},
+}
+_SCHEMA = pa.schema(
+    [("input_ids", pa.list_(pa.int32())), ("loss_mask", pa.list_(pa.int64())), ("seq_len", pa.int64())],
+    metadata={"huggingface": json.dumps({"info": {"features": _FEATURES}})},
+)
 
 FORMAT_VERSION = 1
 MANIFEST = "extraction.json"
@@ -21,6 +45,89 @@ _log = logging.getLogger("outrider")
 
 _FORMAT = "outrider-hidden-states"
 _REMEDY = "choose another --output, or add --overwrite"
+
+
+@dataclass(frozen=True)
+class Shard:
+    token_ids: Tensor  # [tokens] int64
+    hidden_states: Tensor  # [tokens, layers, hidden]
+    spans: Spans
+    unfinished: bool  # whether the model's answer ran into a length limit
+
+
+def write_shard(path: Path, shard: Shard, run_id: str) -> None:
+    tensors = {"token_ids": shard.token_ids, "hidden_states": shard.hidden_states}
+    notes = json.dumps({"run": run_id, "file": path.name, "spans": shard.spans, "unfinished": shard.unfinished})
+    with atomic_path(path) as temporary:
+        # Through Python's own file, so that a full disk is an OSError.
+        temporary.write_bytes(save(tensors, {"outrider": notes, "crc32": _checksum(tensors, notes)}))
+
+
+def find_fault(path: Path, run_id: str) -> str | None:
+    """What is wrong with a shard, if anything is."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in ("token_ids", "hidden_states")}
+    except SafetensorError:
+        return "is cut short or damaged"
+    except OSError:
+        return "cannot be read"
+    if not tensors["hidden_states"].isfinite().all():
+        return "holds NaN or infinite values"
+    if metadata.get("crc32") != _checksum(tensors, metadata.get("outrider", "")):
+        return "does not match its checksum"
+    notes = json.loads(metadata["outrider"])
+    return None if (notes["run"], notes["file"]) == (run_id, path.name) else "belongs to another row or run"
+
+
+def read_labels(path: Path) -> tuple[list[int], Spans, bool]:
+    """A sound shard's `token_ids`, `spans` and `unfinished`, without its states."""
+    with safe_open(path, "pt") as file:
+        notes = json.loads(file.metadata()["outrider"])
+        return file.get_tensor("token_ids").tolist(), notes["spans"], notes["unfinished"]
+
+
+def _checksum(tensors: dict[str, Tensor], notes: str) -> str:
+    crc = zlib.crc32(notes.encode())
+    for tensor in tensors.values():
+        crc = zlib.crc32(f"{tensor.dtype} {list(tensor.shape)}".encode(), crc)
+        crc = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"
+
+
+def write_dataset(folder: Path, rows: Iterable[tuple[list[int], Spans]]) -> None:
+    """`state.json` comes last, because the folder does not load without it."""
+    counts, digest, remaining = Counter[int](), sha256(), iter(rows)
+    with atomic_path(folder / _TABLE) as path, path.open("wb") as file, pa.ipc.new_stream(file, _SCHEMA) as stream:
+        while batch := list(islice(remaining, _ROWS_PER_BATCH)):
+            stream.write_batch(pa.RecordBatch.from_pylist([_record(*row) for row in batch], _SCHEMA))
+            counts.update(token for tokens, spans in batch for start, end in spans for token in tokens[start:end])
+            digest.update(json.dumps(batch).encode())
+    torch.save(dict(sorted(counts.items())), pickled := io.BytesIO())  # to a file, it would hide a full disk's errno
+    with atomic_path(folder / "token_freq.pt") as path:
+        path.write_bytes(pickled.getvalue())
+    write_json(
+        folder / "dataset_info.json",
+        {"citation": "", "description": "", "features": _FEATURES, "homepage": "", "license": ""},
+    )
+    state: dict[str, Any] = {
+        "_data_files": [{"filename": _TABLE}],
+        "_fingerprint": digest.hexdigest()[:16],
+        "_format_columns": None,
+        "_format_kwargs": {},
+        "_format_type": "torch",
+        "_output_all_columns": False,
+        "_split": None,
+    }
+    write_json(folder / "state.json", state)
+
+
+def _record(tokens: list[int], spans: Spans) -> dict[str, Any]:
+    mask = [0] * len(tokens)
+    for start, end in spans:
+        mask[start:end] = [1] * (end - start)
+    return {"input_ids": tokens, "loss_mask": mask, "seq_len": len(tokens)}
 
 
 class Folder:
@@ -60,7 +167,7 @@ class Folder:
 
     def take_up(self, num_rows: int, progress: Callable[[int, int], None]) -> None:
         """Read the shards that are there. A bad one is named, and left to be extracted again."""
-        for name in (MANIFEST, *dataset.FILES, "hidden_states/hs_*.safetensors"):
+        for name in (MANIFEST, *DATASET_FILES, "hidden_states/hs_*.safetensors"):
             remove_leftovers(self.path / name)
         for row in range(0 if self._overwrite else num_rows):
             if os.path.lexists(path := self.shard_path(row)):
@@ -76,7 +183,7 @@ class Folder:
 
     def begin(self) -> None:
         """Take the data set away until `finish`, so that a trainer cannot start on a part of it."""
-        for path in (*(self.path / name for name in dataset.FILES), *self._unwanted_shards()):
+        for path in (*(self.path / name for name in DATASET_FILES), *self._unwanted_shards()):
             path.unlink(missing_ok=True)
         self._write_manifest({"complete": False})
         self._shards.mkdir(exist_ok=True)
@@ -102,7 +209,7 @@ class Folder:
         with suppress(FileNotFoundError, ValueError, RecursionError):
             earlier = json.loads(manifest.read_bytes())
         if not isinstance(earlier, dict) or earlier.get("format") != _FORMAT:
-            taken = [name for name in (MANIFEST, *dataset.FILES, self._shards.name) if (self.path / name).exists()]
+            taken = [name for name in (MANIFEST, *DATASET_FILES, self._shards.name) if (self.path / name).exists()]
             # A shard names its run, so finished work outlives a lost or damaged manifest.
             if taken and not any(find_fault(path, self._run_id) is None for path in self._unwanted_shards()):
                 raise ValueError(

@@ -1,28 +1,31 @@
-"""Running the samples that a folder lacks."""
+"""Extracting the samples that a folder lacks."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from outrider.config import SamplingParams
-from outrider.jobs.engines import Engines
-from outrider.jobs.extract.dataset import write_dataset
-from outrider.jobs.extract.extractor import Extractor
-from outrider.jobs.extract.folder import Folder
-from outrider.jobs.extract.samples import Spans, choose_layers, plan_samples
-from outrider.jobs.extract.shards import Shard, read_labels
-from outrider.jobs.extract.writer import Writer
-from outrider.jobs.identity import describe_run
+from outrider.jobs.extract.folder import Folder, Shard, read_labels, write_dataset
+from outrider.jobs.extract.samples import ExtractSample, Spans, choose_layers, plan_samples
+from outrider.jobs.manifest import describe_run
 from outrider.jobs.prompts import Template
-from outrider.llm.generation import Generation
-from outrider.llm.runner import Runner
+from outrider.jobs.rows import Engines
+from outrider.llm.llm_engine import LLMEngine
+from outrider.llm.memory import available_memory
+from outrider.llm.output_processor import Generation
 from outrider.text.prompt_files import PromptRow
+
+_MEMORY_SHARE = 0.2  # of what is free, for the states of the samples in the engine
+
+MAX_QUEUED_BYTES = 128 << 20
 
 _ROWS_PER_RUN = 1024  # prepared at once
 _LABEL_BYTES = 20  # a token's ids and mask
@@ -30,8 +33,74 @@ _FILE_BYTES = 4096  # a shard's header, and the rest of its last block
 _NO_EFFECT = ("the drafter's files", "the drafting options", "--speculate", "--prediction", "--hidden-state-layers")
 
 
+@dataclass(frozen=True)
+class Extractor:
+    layers: tuple[int, ...]
+    dtype: str
+    params: SamplingParams  # for the model's answers
+    longest: int  # the most tokens that a sample can reach
+
+    def concurrency(self, llm: LLMEngine) -> int:
+        fitting = available_memory() * _MEMORY_SHARE // (self.longest * len(self.layers) * llm.spec.hidden_size * 4)
+        return max(min(int(fitting), llm.options.max_num_seqs * llm.options.data_parallel_size), 1)
+
+    def process(self, llm: LLMEngine, index: int, row: ExtractSample) -> Generator[Generation, None, Shard]:
+        reading = SamplingParams(temperature=0, max_tokens=1, speculate=False, hidden_state_layers=self.layers)
+        spans, unfinished = row.spans, False
+        if row.max_new_tokens:
+            answering = replace(self.params, hidden_state_layers=self.layers, max_tokens=row.max_new_tokens)
+            generation = llm.prepare({"prompt_token_ids": row.tokens}, answering)
+            yield generation
+            [output] = generation.result().outputs
+            tokens = generation.prompt_token_ids + output.token_ids
+            spans, unfinished = [(len(row.tokens), len(tokens))], output.finish_reason == "length"
+            # An answer's last token has not run, yet ending a turn must be learned too. The rest is a prefix hit.
+            generation = llm.prepare({"prompt_token_ids": tokens}, replace(reading, cache_salt=answering.cache_salt))
+            generation.known_states = output.hidden_states
+        else:
+            generation = llm.prepare({"prompt_token_ids": row.tokens}, reading)
+        yield generation
+        [output] = generation.result().outputs
+        assert output.hidden_states is not None
+        states = output.hidden_states.to(getattr(torch, self.dtype))
+        if not states.isfinite().all():
+            raise ValueError(f"its states are not finite in {self.dtype}; check the weights, or try --dtype float32")
+        return Shard(torch.tensor(generation.prompt_token_ids), states, spans, unfinished)
+
+
+class BackgroundWriter:
+    """A write's error is raised by a later `put`, or on leaving the block. Leaving waits for all that is queued."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "outrider-writer")
+        self._queue: deque[tuple[Future[None], int]] = deque()
+        self._num_bytes = 0
+
+    def put(self, write: Callable[[], None], num_bytes: int) -> None:
+        self._queue.append((self._thread.submit(write), num_bytes))
+        self._num_bytes += num_bytes
+        # The newest never waits, so that a shard above the limit is still written while the next is computed.
+        while self._queue and (
+            self._queue[0][0].done() or (self._num_bytes > MAX_QUEUED_BYTES and len(self._queue) > 1)
+        ):
+            self._wait_for_oldest()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self._thread.shutdown()
+        while self._queue and kind is None:
+            self._wait_for_oldest()
+
+    def _wait_for_oldest(self) -> None:
+        future, num_bytes = self._queue.popleft()
+        self._num_bytes -= num_bytes
+        future.result()
+
+
 @dataclass
-class Totals:
+class ExtractTotals:
     """Of the whole data set."""
 
     num_tokens: int = 0
@@ -52,7 +121,7 @@ class ExtractJob:
 
     def __init__(
         self,
-        runner: Runner,
+        llm: LLMEngine,
         source: Path,
         rows: Sequence[PromptRow],
         template: Template,
@@ -61,14 +130,14 @@ class ExtractJob:
         layers: Sequence[int] | None,
         regenerate: bool,
     ) -> None:
-        self.layers = choose_layers(runner, layers)
-        self.plan = plan_samples(runner, source, rows, template, params, regenerate=regenerate)
+        self.layers = choose_layers(llm, layers)
+        self.plan = plan_samples(llm, source, rows, template, params, regenerate=regenerate)
         self.failures: dict[int, str] = {}
-        self._runner, self._source, self._params = runner, source, params
-        self._dtype = runner.dtype
+        self._llm, self._source, self._params = llm, source, params
+        self._dtype = llm.dtype
         self._run = {
             name: value
-            for name, value in describe_run(runner, rows, template, params, b"").items()
+            for name, value in describe_run(llm, rows, template, params, b"").items()
             if name not in _NO_EFFECT
         }
         # Little free memory can lower the context limit, and with it change which rows are kept.
@@ -76,12 +145,12 @@ class ExtractJob:
 
     def open_folder(self, path: Path, *, overwrite: bool) -> Folder:
         contents = {
-            "model": str(self._runner.options.model),
+            "model": str(self._llm.options.model),
             "layer_ids": self.layers,
             "layer_numbering": "id k is the residual stream entering layer k, counted from 0",
             "last_slot": "the last layer's output, before the final norm",
-            "num_layers": self._runner.spec.num_layers,
-            "hidden_size": self._runner.spec.hidden_size,
+            "num_layers": self._llm.spec.num_layers,
+            "hidden_size": self._llm.spec.hidden_size,
             "dtype": self._dtype,
             "num_rows": len(self.plan.samples),
         }
@@ -89,7 +158,7 @@ class ExtractJob:
 
     @property
     def token_bytes(self) -> int:
-        return len(self.layers) * self._runner.spec.hidden_size * getattr(torch, self._dtype).itemsize
+        return len(self.layers) * self._llm.spec.hidden_size * getattr(torch, self._dtype).itemsize
 
     def bytes_to_write(self, folder: Folder) -> tuple[int, int]:
         """The least and the most. They differ by the answers that the model has yet to write."""
@@ -105,7 +174,7 @@ class ExtractJob:
         samples = {row: self.plan.samples[row] for row in self._missing(folder)}
         longest = max((len(sample.tokens) + sample.max_new_tokens for sample in samples.values()), default=1)
         extractor = Extractor(self.layers, self._dtype, self._params, longest)
-        with Writer() as writer:
+        with BackgroundWriter() as writer:
             keep = partial(self._keep, folder, writer)
             if engines is not None:
                 with closing(engines.map(extractor, samples)) as deliveries:
@@ -117,13 +186,13 @@ class ExtractJob:
                         yield
                 return
             folder.begin()
-            concurrency, remaining = extractor.concurrency(self._runner), iter(samples)
+            concurrency, remaining = extractor.concurrency(self._llm), iter(samples)
             while rows := list(islice(remaining, _ROWS_PER_RUN)):
-                tasks = ((row, extractor.process(self._runner, row, samples[row])) for row in rows)
+                tasks = ((row, extractor.process(self._llm, row, samples[row])) for row in rows)
                 yield from self._drive(_advance(tasks, keep), concurrency, keep)
 
-    def finish(self, folder: Folder) -> Totals:
-        totals = Totals()
+    def finish(self, folder: Folder) -> ExtractTotals:
+        totals = ExtractTotals()
         write_dataset(folder.path, self._labels(folder, totals))
         summary: dict[str, Any] = {"complete": not self.failures, **vars(totals), "failed_rows": sorted(self.failures)}
         folder.finish(summary | {"cut_lines": self.plan.cut_lines, "skipped_lines": self.plan.skipped_lines})
@@ -134,7 +203,7 @@ class ExtractJob:
 
     def _drive(self, tasks: dict[Generation, _Task], concurrency: int, keep: _Keep) -> Generator[None, None, None]:
         # An iterator, because the runner would keep a list, and every finished sample's states with it.
-        with closing(self._runner.run(iter(tasks), concurrency=concurrency)) as steps:
+        with closing(self._llm.run(iter(tasks), concurrency=concurrency)) as steps:
             for finished in steps:
                 if answered := _advance(map(tasks.pop, finished), keep):
                     # Without a pause, so that a stop cannot fall between an answer and its shard.
@@ -142,13 +211,13 @@ class ExtractJob:
                         pass
                 yield
 
-    def _keep(self, folder: Folder, writer: Writer, row: int, result: Shard | ValueError) -> None:
+    def _keep(self, folder: Folder, writer: BackgroundWriter, row: int, result: Shard | ValueError) -> None:
         if isinstance(result, ValueError):
             self.failures[row] = f"{self._source}, line {self.plan.samples[row].line}: {result}"
         else:
             writer.put(partial(folder.add, row, result), result.hidden_states.nbytes)
 
-    def _labels(self, folder: Folder, totals: Totals) -> Iterator[tuple[list[int], Spans]]:
+    def _labels(self, folder: Folder, totals: ExtractTotals) -> Iterator[tuple[list[int], Spans]]:
         for row, sample in enumerate(self.plan.samples):
             if row not in folder.done:
                 yield sample.tokens.tolist(), []  # it keeps its place, since shards are named by row

@@ -13,11 +13,11 @@ from safetensors.torch import load
 from torch import Tensor
 
 from outrider.batch import PAGE_SIZE, Batch, Segment, Tree
-from outrider.cache import Cache
-from outrider.jobs.train.store import FORMAT_VERSION, Sample, digest
-from outrider.llm.runner import Runner
-from outrider.models.heads.saving import save_tensors
-from outrider.protocols import Taps
+from outrider.interfaces import AuxHiddenStates
+from outrider.jobs.train.corpus import FORMAT_VERSION, Sample, digest
+from outrider.kv_cache import KvCache
+from outrider.llm.llm_engine import LLMEngine
+from outrider.models.heads.head_writer import save_tensors
 
 _ROWS = 256  # in one pass
 _SPARE_BYTES = 2**30  # left on the disk for answers and training state
@@ -36,11 +36,11 @@ class Features(NamedTuple):
 
 
 class FeatureCache:
-    def __init__(self, root: Path, runner: Runner, taps: Sequence[int], top_k: int, budget: float, shares: int) -> None:
+    def __init__(self, root: Path, llm: LLMEngine, taps: Sequence[int], top_k: int, budget: float, shares: int) -> None:
         """`budget` bytes cover everything under `root`. What is left of them is divided among `shares` processes."""
-        self.taps, self.top_k = tuple(taps), min(top_k, runner.spec.vocab_size)
-        self._runner = runner
-        self._folder = root / digest(FORMAT_VERSION, self.taps, self.top_k, runner.weight_type)
+        self.taps, self.top_k = tuple(taps), min(top_k, llm.spec.vocab_size)
+        self._llm = llm
+        self._folder = root / digest(FORMAT_VERSION, self.taps, self.top_k, llm.weight_type)
         self._folder.mkdir(parents=True, exist_ok=True)
         used = sum(path.stat().st_size for path in root.glob("*/[!.]*.safetensors"))
         self._room = min(budget - used, shutil.disk_usage(root).free - _SPARE_BYTES) / shares
@@ -71,7 +71,7 @@ class FeatureCache:
 
     def _is_sound(self, features: Features, sample: Sample) -> bool:
         """The files have no checksum, so this catches only what no target could have given."""
-        spec, (states, tokens, logprobs) = self._runner.spec, features
+        spec, (states, tokens, logprobs) = self._llm.spec, features
         return bool(
             states.shape == (len(sample.tokens) - 1, len(self.taps), spec.hidden_size)
             and tokens.shape == logprobs.shape == (sample.num_labels, self.top_k)
@@ -85,16 +85,16 @@ class FeatureCache:
 
     @torch.no_grad()
     def _compute(self, sample: Sample) -> Features:
-        engine, tokens = self._runner.engine, sample.tokens[:-1].tolist()
+        engine, tokens = self._llm.engine, sample.tokens[:-1].tolist()
         pages = list(range(len(tokens) // PAGE_SIZE + 1))
-        cache = Cache(engine.ops, self._runner.cache_shape, len(pages))
+        cache = KvCache(engine.ops, self._llm.cache_shape, len(pages))
         labelled = torch.from_numpy(sample.mask[1:]).to(cache.device)
-        states, tops = torch.empty(len(tokens), len(self.taps), self._runner.spec.hidden_size, device=cache.device), []
+        states, tops = torch.empty(len(tokens), len(self.taps), self._llm.spec.hidden_size, device=cache.device), []
         with torch.inference_mode():
             for start in range(0, len(tokens), _ROWS):
                 rows = tokens[start : start + _ROWS]
                 batch = Batch.build([Segment(Tree.chain(rows), start, pages)], cache.device)
-                hidden = engine.model.forward(batch, cache, Taps(self.taps, states[start:]))
+                hidden = engine.model.forward(batch, cache, AuxHiddenStates(self.taps, states[start:]))
                 cache.settle(0, start + len(rows))
                 if len(wanted := hidden[labelled[start : start + _ROWS]]):
                     tops.append(engine.ops.top_tokens(engine.model.logits(wanted), self.top_k))

@@ -1,29 +1,27 @@
 """One training run from start to end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
 from time import perf_counter
 from typing import Any
 
 import torch
 
-from outrider.drafters.prior import PRIOR_FILE, write_prior
-from outrider.jobs.destinations import naming_failure
+from outrider.drafters.prior import PRIOR_FILE, SEPARATOR, write_prior
+from outrider.files import naming_failure
 from outrider.jobs.export import describe_target, open_eagle3
-from outrider.jobs.train import initial
+from outrider.jobs.train import initialization
 from outrider.jobs.train.answers import Answers, Watcher
-from outrider.jobs.train.corpus import Corpus
+from outrider.jobs.train.corpus import Corpus, Sample
 from outrider.jobs.train.features import FeatureCache
-from outrider.jobs.train.phrases import phrase_texts
 from outrider.jobs.train.ranks import Ranks
-from outrider.jobs.train.recipe import Order, Recipe
-from outrider.jobs.train.store import Sample
+from outrider.jobs.train.recipe import Recipe, TrainOptions
 from outrider.jobs.train.student import Student
 from outrider.jobs.train.trainer import Trainer, rounded_products
 from outrider.jobs.train.workspace import Workspace
-from outrider.llm.runner import Runner
-from outrider.models.heads.eagle_writer import HeadFiles
-from outrider.models.heads.tables import LM_HEAD
+from outrider.llm.llm_engine import LLMEngine
+from outrider.models.heads.head_source import LM_HEAD
+from outrider.models.heads.head_writer import HeadFiles
 from outrider.ops.devices import using
 from outrider.text.prompt_files import PromptRow
 
@@ -34,28 +32,26 @@ _LEARNING_RATES = {"muon": 2e-3, "adamw": 1e-3}
 _FINE_TUNING = 0.2  # of those rates
 
 
-class Job:
+class TrainJob:
     """Checks everything that needs no weights when it is made."""
 
-    def __init__(self, runner: Runner, order: Order, rows: Sequence[PromptRow], ranks: Ranks) -> None:
-        self._runner, self._order, self._ranks = runner, order, ranks
-        self.workspace = Workspace(runner, order, rows)
-        self._start = None if order.start_from is None else open_eagle3(order.start_from, runner.blueprint)
+    def __init__(self, llm: LLMEngine, order: TrainOptions, rows: Sequence[PromptRow], ranks: Ranks) -> None:
+        self._llm, self._order, self._ranks = llm, order, ranks
+        self.workspace = Workspace(llm, order, rows)
+        self._start = None if order.start_from is None else open_eagle3(order.start_from, llm.loader)
         self._taps: tuple[int, ...] = ()
         if self._start is not None:
             self._taps = self._start[1].taps
         elif order.method == "eagle3":
-            self._taps = initial.new_design(self._sized(0), runner.spec).taps
-        self._answers = Answers(runner, order, rows, ranks, self.workspace)
+            self._taps = initialization.new_design(self._sized(0), llm.spec).taps
+        self._answers = Answers(llm, order, rows, ranks, self.workspace)
 
     def run(self, watcher: Watcher) -> tuple[dict[str, Any], list[Sample]]:
         """On a loaded runner. Writes the drafter, and returns its report and the samples that it has not seen."""
         order, ranks, work, features = self._order, self._ranks, self.workspace, None
         if self._taps:
             budget = order.disk_budget * 1e9
-            features = FeatureCache(
-                work.features_root, self._runner, self._taps, order.recipe.top_k, budget, ranks.size
-            )
+            features = FeatureCache(work.features_root, self._llm, self._taps, order.recipe.top_k, budget, ranks.size)
         if work.shards is None:
             self._answers.write(features, watcher)
         corpus = self._answers.corpus(warns=ranks.leads)
@@ -69,33 +65,33 @@ class Job:
             with using(ranks.device, "in training"), rounded_products(ranks.device):
                 report |= self._train(corpus, features, watcher)
         elif ranks.leads:
-            decode = self._runner.tokenizer.decode
+            decode = self._llm.tokenizer.decode
             answers = (decode(one.tokens[start:end].tolist()) for one in corpus.training for start, end in one.spans)
             with naming_failure(order.output / PRIOR_FILE):
                 write_prior(order.output, phrase_texts(answers))
         return report, corpus.held_out
 
     def _sized(self, num_tokens: int) -> Recipe:
-        recipe = self._order.recipe.sized(self._runner.spec.hidden_size, num_tokens)
+        recipe = self._order.recipe.sized(self._llm.spec.hidden_size, num_tokens)
         rate = _LEARNING_RATES[recipe.optimizer] * (_FINE_TUNING if self._order.start_from else 1)
         return replace(recipe, learning_rate=recipe.learning_rate or rate)
 
     def _student(self, corpus: Corpus, features: FeatureCache, recipe: Recipe, resumes: bool) -> Student:
-        runner, some = self._runner, corpus.training[:_CALIBRATION_SAMPLES]
+        llm, some = self._llm, corpus.training[:_CALIBRATION_SAMPLES]
         states = torch.cat([features.get(one).states[torch.from_numpy(one.mask[1:])] for one in some]).float()
         if self._start is not None:
             source, design = self._start
-            token_ids, weights = source.token_ids, initial.stored_weights(source, design, runner, states)
+            token_ids, weights = source.token_ids, initialization.stored_weights(source, design, llm, states)
         else:
-            design = initial.new_design(recipe, runner.spec)
-            token_ids = initial.choose_vocabulary(corpus.training, recipe.vocab_size or 1, runner.spec.vocab_size)
+            design = initialization.new_design(recipe, llm.spec)
+            token_ids = initialization.choose_vocabulary(corpus.training, recipe.vocab_size or 1, llm.spec.vocab_size)
             texts = ((torch.from_numpy(one.tokens).long(), features.get(one).states) for one in corpus.training)
             # Solving for the copying heads reads much of the corpus, and a saved state would overwrite the result.
             start = replace(recipe, attention_init="random") if resumes else recipe
             # Eigenvectors can differ between machines, so the leader's serve all.
-            arguments = design, start, runner, token_ids, states, texts, self._order.seed
-            weights = self._ranks.agree(initial.new_weights(*arguments) if self._ranks.leads else {})
-        return initial.make_student(design, weights, token_ids, recipe, runner)
+            arguments = design, start, llm, token_ids, states, texts, self._order.seed
+            weights = self._ranks.agree(initialization.new_weights(*arguments) if self._ranks.leads else {})
+        return initialization.make_student(design, weights, token_ids, recipe, llm)
 
     def _train(self, corpus: Corpus, features: FeatureCache, watcher: Watcher) -> dict[str, Any]:
         recipe, path = self._sized(corpus.num_tokens), self.workspace.state_path
@@ -149,7 +145,7 @@ class Job:
         tensors = {name: student.load(name).bfloat16().cpu() for name in student.tensors}
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise ValueError("the head's weights are not finite; lower learning_rate in --recipe, and add --restart")
-        files = HeadFiles(student.design, tensors, student.token_ids, *describe_target(self._runner.blueprint))
+        files = HeadFiles(student.design, tensors, student.token_ids, *describe_target(self._llm.loader))
         # Only one layout can state that a head has no final norm.
         with naming_failure(self._order.output / "config.json"):
             files.write(self._order.output, "speculators" if student.design.norm_before_head else "sglang")
@@ -172,3 +168,20 @@ def _measure(student: Student) -> dict[str, Any]:
         "mlp_width": decoder.intermediate_size,
         "num_heads": decoder.num_heads,
     }
+
+
+def phrase_texts(answers: Iterable[str]) -> list[str]:
+    """Without repeats and loops, which would outvote everything else."""
+    texts = dict.fromkeys(_before_loop(answer).replace(SEPARATOR, "").strip() for answer in answers)
+    return [text for text in texts if text]
+
+
+def _before_loop(text: str, length: int = 14) -> str:
+    """The text up to where it first repeats a run of this many words."""
+    words, seen = text.split(" "), set()
+    for start in range(len(words) - length + 1):
+        run = tuple(words[start : start + length])
+        if run in seen:
+            return " ".join(words[:start])
+        seen.add(run)
+    return text

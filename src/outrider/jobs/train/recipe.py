@@ -113,7 +113,7 @@ class Recipe:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class TrainOptions:
     """The command line's flags, but for the engine's."""
 
     output: Path
@@ -146,7 +146,7 @@ class Order:
     def _check_combinations(self) -> None:
         changed = [one.name for one in fields(Recipe) if getattr(self.recipe, one.name) != one.default]
         for_heads: dict[str, object] = {"--from": self.start_from, "--steps": self.steps, "--seed": self.seed or None}
-        for_heads["--disk-budget"] = None if self.disk_budget == Order.disk_budget else self.disk_budget
+        for_heads["--disk-budget"] = None if self.disk_budget == TrainOptions.disk_budget else self.disk_budget
         for flag, value in (for_heads | {f"{name} in --recipe": 1 for name in changed if name not in _WRITING}).items():
             if self.method == "lookup" and value is not None:
                 raise ValueError(f"{flag} is for heads, and --method lookup trains none; leave one of them out")

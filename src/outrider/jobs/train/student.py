@@ -1,27 +1,110 @@
-"""The head that is being trained: its weights, and the engine's `Eagle3Head` built on them."""
+"""The head that is being trained: the engine's own `Eagle3Head`, on a differentiable back end."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from outrider.jobs.train.autograd import TrainingOps
-from outrider.models.heads.design import Eagle3Design
-from outrider.models.heads.parts import Wiring
-from outrider.models.heads.step import Eagle3Head
-from outrider.models.heads.tables import EMBEDDING
-from outrider.models.reader import WeightReader
-from outrider.protocols import Model
+from outrider.interfaces import Model
+from outrider.models.decoder import WeightReader
+from outrider.models.heads.head_config import Eagle3Config
+from outrider.models.heads.head_source import EMBEDDING
+from outrider.models.heads.modules import Eagle3Head, Wiring
+from outrider.models.spec import DecoderSpec
+from outrider.ops import Norm, PackedLinear
+from outrider.ops.reference import ReferenceOps
 
 # The target's channels differ in size by orders of magnitude. fc learns on standardised ones, and their fixed scales
 # are folded into it, so that no layout needs a switch for them.
 INPUT_SCALES = "input_scales"
 
 
+@dataclass(frozen=True)
+class Rows:
+    """Stands in for a `Batch`. Each row lies `depth` drafts below the row that read the target's state `anchors`."""
+
+    tokens: Tensor
+    anchors: Tensor
+    depth: int
+    counts: list[int]  # of each text's rows, which lie together
+    floors: tuple[()] = ()
+    tensors: tuple[()] = ()
+
+    @property
+    def positions(self) -> Tensor:
+        return self.anchors + self.depth + 1
+
+    def embed_images(self, embeddings: Tensor) -> Tensor:
+        return embeddings
+
+
+@dataclass
+class _Layer:
+    """Stands in for `KvHeads`: for each pass so far, its rows and each text's keys and values."""
+
+    data: range  # only its length, the number of heads, is read
+    head_dim: int
+    passes: list[tuple[Rows, Sequence[Tensor], Sequence[Tensor]]] = field(default_factory=list)
+
+
+class Memory:
+    """Stands in for a `Cache`."""
+
+    def __init__(self, decoder: DecoderSpec) -> None:
+        self.layers = [_Layer(range(decoder.num_kv_heads), decoder.head_dim) for _ in range(decoder.num_layers)]
+        self.tapes = None
+
+
+class TrainingOps(ReferenceOps):
+    """The reference ops, with attention that keeps its keys in the graph."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def pack(
+        self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), gated: bool = False
+    ) -> PackedLinear:
+        data = parts[0] if len(parts) == 1 else torch.cat(list(parts))
+        bias = torch.cat(list(biases)) if biases else None
+        return PackedLinear(data, bias, "float32", data.shape[1], len(data) // (1 + gated), gated)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return functional.rms_norm(x, x.shape[-1:], *norm)
+
+    def rope_angles(self, positions: Tensor, frequencies: Tensor, factor: float) -> Tensor:
+        return super().rope_angles(positions, frequencies.to(positions.device), factor)
+
+    def store(self, keys: Tensor, values: Tensor, batch: Any, kv: Any) -> None:
+        kv.passes.append((batch, keys.split(batch.counts), values.split(batch.counts)))
+
+    def attend(self, queries: Tensor, batch: Any, kv: Any, scale: float, window: int, *_: Any, **__: Any) -> Tensor:
+        """A row sees the rows of depth 0 up to its anchor, and the drafts on its own path."""
+        outputs = []
+        anchors = [rows.anchors.split(rows.counts) for rows, _, _ in kv.passes]
+        for text, own in enumerate(queries.split(batch.counts)):
+            if not len(own):
+                continue
+            masks = []
+            for (rows, _, _), theirs in zip(kv.passes, anchors, strict=True):
+                ahead = anchors[-1][text][:, None] - theirs[text]
+                mask = ahead == 0 if rows.depth else ahead >= 0
+                masks.append(mask & (ahead + batch.depth - rows.depth < window) if window else mask)
+            keys, values = (torch.cat([one[part][text] for one in kv.passes]) for part in (1, 2))
+            query, key, value = (x.unflatten(1, (-1, kv.head_dim)).transpose(0, 1)[None] for x in (own, keys, values))
+            attended = functional.scaled_dot_product_attention(
+                query, key, value, torch.cat(masks, dim=1), scale=scale, enable_gqa=True
+            )
+            outputs.append(attended[0].transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+
 @dataclass
 class Student:
-    design: Eagle3Design
+    design: Eagle3Config
     weights: dict[str, Tensor]  # float32; those that learn require gradients
     token_ids: Tensor | None
     target: Model  # on the weights' device

@@ -1,25 +1,30 @@
-"""Steps, held-out acceptance, and the state from which a run resumes."""
+"""Training steps: drafting several levels deep, the loss, the optimizer, and the state from which a run resumes."""
 
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from torch.nn.functional import pad
 
-from outrider.jobs.train.corpus import Corpus, in_groups
-from outrider.jobs.train.features import FeatureCache
-from outrider.jobs.train.optimizer import Optimizer
+from outrider.jobs.train.corpus import FORMAT_VERSION, Corpus, Sample, check_version, digest, in_groups
+from outrider.jobs.train.features import FeatureCache, Features
 from outrider.jobs.train.ranks import Ranks
 from outrider.jobs.train.recipe import Recipe
-from outrider.jobs.train.store import FORMAT_VERSION, Sample, check_version, digest
-from outrider.jobs.train.student import Student
-from outrider.jobs.train.unroll import Pack, row_losses, unroll
-from outrider.models.heads.saving import save_tensors
+from outrider.jobs.train.student import Memory, Rows, Student
+from outrider.models.heads.head_source import LM_HEAD
+from outrider.models.heads.head_writer import save_tensors
+
+_LK_SHARPNESS = 3.0  # how soon the loss turns from KL to acceptance as drafts improve
+
+_MOMENTUM, _BETAS = 0.9, (0.9, 0.95)
+_NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+_GAIN_BOOST = 4.0  # a norm's gains are far larger than a matrix's entries
 
 CHAIN = 4  # the drafts a step for which acceptance is reported
 
@@ -29,8 +34,129 @@ _DECAY_SHARE = 0.7  # of the run, at its end
 _PASS_TOKENS = {"cpu": 2048, "cuda": 16384}
 
 
+class Pack:
+    """Texts end to end, with one entry of each tensor for each token.
+
+    The row at place p reads the target's state at p and the token at p + 1, and foretells the token at p + 2. Each
+    further step moves both tokens on by one.
+    """
+
+    def __init__(self, samples: Sequence[Sample], features: Sequence[Features], device: torch.device) -> None:
+        def join(parts: Sequence[Tensor]) -> Tensor:
+            return torch.cat(list(parts)).to(device)
+
+        lengths = [len(sample.tokens) for sample in samples]
+        self.num_texts = len(samples)
+        self.tokens = join([torch.from_numpy(sample.tokens) for sample in samples]).long()
+        self.texts = join([torch.full((length,), index) for index, length in enumerate(lengths)])
+        self.offsets = join([torch.arange(length) for length in lengths])
+        self.states = join([pad(one.states, (0, 0, 0, 0, 0, 1)) for one in features])
+        self.top_tokens = join([one.top_tokens for one in features]).long()
+        self.top_logprobs = join([one.top_logprobs for one in features]).float()
+        masks = [torch.from_numpy(sample.mask) for sample in samples]
+        # A text's first token is no label, so no path runs from one text into the next.
+        self.labelled = pad(join(masks), (0, 1))
+        self.label_of = self.labelled.cumsum(0) - 1
+        self.before_labels = join([pad(mask[2:].cumsum(0) == 0, (0, 2)) for mask in masks])
+        self.among_labels = join([pad(mask[2:].cumsum(0) > 0, (0, 2)) for mask in masks])
+
+    def rows(self, places: Tensor, depth: int) -> Any:
+        counts = self.texts[places].bincount(minlength=self.num_texts).tolist()
+        return Rows(self.tokens[places + 1 + depth], self.offsets[places], depth, counts)
+
+
+class Level(NamedTuple):
+    places: Tensor  # [rows]: where each row's path started
+    logits: Tensor  # [rows, draft vocabulary]
+    labels: Tensor  # [rows]: indices into the pack's top tokens
+    hits: Tensor  # [rows]: whether the head's likeliest token is the target's
+
+
+def unroll(student: Student, pack: Pack, depth: int, follows: Tensor | None = None) -> Iterator[Level]:
+    """A path goes on after a hit, or else where `follows` says: [2, depth, tokens], for after a miss and a hit."""
+    head = student.head()
+    memory: Any = Memory(student.design.decoder)
+
+    def read(places: Tensor) -> Tensor:
+        return head.forward(pack.rows(places, 0), head.features(pack.states[places].float()), memory)
+
+    # In a pass of their own, the prompts' rows get gradients only through their keys and values.
+    if len(prompts := pack.before_labels.nonzero()[:, 0]):
+        read(prompts)
+    places = pack.among_labels.nonzero()[:, 0]
+    y, kept = read(places), pack.labelled[places + 2]
+    for step in range(depth):
+        places, y = places[kept], y[kept]
+        if not len(places):
+            return
+        if step:
+            y = head.forward(pack.rows(places, step), head.feedback(y), memory)
+        logits, labels = head.logits(y), pack.label_of[places + 2 + step]
+        hits = student.target_ids[logits.argmax(1)] == pack.top_tokens[labels, 0]
+        yield Level(places, logits, labels, hits)
+        kept = pack.labelled[places + 3 + step] & (hits if follows is None else follows[hits.long(), step, places])
+
+
+def row_losses(student: Student, pack: Pack, level: Level, recipe: Recipe) -> Tensor:
+    """[rows]. What the target gives to tokens outside the head's vocabulary carries no weight."""
+    ids = student.draft_ids[pack.top_tokens[level.labels]]
+    teacher = (pack.top_logprobs[level.labels] / recipe.teacher_temperature).softmax(1) * (ids >= 0)
+    logprobs = level.logits.log_softmax(1).gather(1, ids.clamp_min(0))
+    divergence = (torch.xlogy(teacher, teacher) - teacher * logprobs).sum(1)
+    if recipe.loss == "kl":
+        return divergence
+    acceptance = torch.minimum(teacher, logprobs.exp()).sum(1)
+    # By text, so that a text's loss does not depend on its company or on the number of processes.
+    member = (pack.texts[level.places, None] == torch.arange(pack.num_texts, device=ids.device)).float()
+    mean = member @ (acceptance.detach() @ member / member.sum(0).clamp_min(1))
+    share = (-_LK_SHARPNESS * mean).exp()
+    return share * divergence + (1 - share) * (1 - acceptance)
+
+
+class Optimizer:
+    """torch's own Muon multiplies whole matrices in bfloat16, which on most CPUs takes longer than the step itself."""
+
+    def __init__(self, parameters: dict[str, Tensor], recipe: Recipe) -> None:
+        self._parameters, self._recipe = parameters, recipe
+        self.state = {f"momentum.{name}": torch.zeros_like(weight) for name, weight in parameters.items()}
+        for name, weight in parameters.items():
+            if recipe.optimizer == "adamw" or weight.ndim != 2 or name == LM_HEAD:
+                self.state[f"variance.{name}"] = torch.zeros_like(weight)
+
+    @torch.no_grad()
+    def step(self, gradients: dict[str, Tensor], rate: float, number: int) -> None:
+        """`number` counts from 1."""
+        for name, weight in self._parameters.items():
+            gradient, momentum = gradients[name], self.state[f"momentum.{name}"]
+            if (variance := self.state.get(f"variance.{name}")) is None:
+                momentum.lerp_(gradient, 1 - _MOMENTUM)
+                update = orthogonalize(gradient.lerp(momentum, _MOMENTUM), self._recipe.muon_rows)
+            else:
+                momentum.lerp_(gradient, 1 - _BETAS[0])
+                variance.lerp_(gradient.square(), 1 - _BETAS[1])
+                spread = (variance / (1 - _BETAS[1] ** number)).sqrt_().add_(1e-8)
+                update = momentum / spread.mul_(1 - _BETAS[0] ** number)
+            if weight.ndim == 2:
+                weight.mul_(1 - rate * self._recipe.weight_decay)
+            weight.sub_(update, alpha=rate * (1 if weight.ndim == 2 else _GAIN_BOOST))
+
+
+def orthogonalize(matrix: Tensor, most_rows: int) -> Tensor:
+    """Even out the singular values of each block of rows, at the size of a typical AdamW update."""
+    blocks = []
+    for block in matrix.tensor_split(-(-len(matrix) // most_rows)):
+        is_tall = block.shape[0] > block.shape[1]
+        x = (block.T if is_tall else block) / block.norm().clamp_min(1e-12)
+        linear, cubic, quintic = _NEWTON_SCHULZ
+        for _ in range(5):
+            gram = x @ x.T
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
+        blocks.append((x.T if is_tall else x) * (0.2 * max(block.shape) ** 0.5))
+    return torch.cat(blocks)
+
+
 @dataclass
-class Progress:
+class TrainingProgress:
     steps: int = 0
     cursor: int = 0  # samples taken
     tokens: int = 0  # labels learned, counted again in each epoch
@@ -43,7 +169,7 @@ class Trainer:
     def __init__(
         self, student: Student, corpus: Corpus, features: FeatureCache, recipe: Recipe, ranks: Ranks, seed: int
     ) -> None:
-        self.student, self.progress = student, Progress()
+        self.student, self.progress = student, TrainingProgress()
         self._corpus, self._features, self._recipe, self._ranks, self._seed = corpus, features, recipe, ranks, seed
         self._optimizer = Optimizer(student.parameters, recipe)
 
@@ -105,7 +231,7 @@ class Trainer:
             with safe_open(path, "pt") as saved:
                 metadata = saved.metadata() or {}
                 check_version(path, metadata["format_version"])
-                self.progress = Progress(**json.loads(metadata["progress"]))
+                self.progress = TrainingProgress(**json.loads(metadata["progress"]))
                 for name, tensor in (self.student.weights | self._optimizer.state).items():
                     tensor.copy_(saved.get_tensor(name))
                 if "token_ids" in metadata:

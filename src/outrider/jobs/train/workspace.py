@@ -8,12 +8,11 @@ from dataclasses import asdict
 from typing import Any
 
 from outrider.drafters.prior import PRIOR_FILE
-from outrider.files import try_lock
-from outrider.jobs.destinations import make_folder, unfinished_files, write_text
-from outrider.jobs.identity import model_digest
-from outrider.jobs.train.recipe import Order
-from outrider.jobs.train.store import FORMAT_VERSION, AnswerStore, check_version, digest
-from outrider.llm.runner import Runner
+from outrider.files import make_folder, try_lock, unfinished_files, write_text
+from outrider.jobs.manifest import model_digest
+from outrider.jobs.train.corpus import FORMAT_VERSION, AnswerStore, check_version, digest
+from outrider.jobs.train.recipe import TrainOptions
+from outrider.llm.llm_engine import LLMEngine
 from outrider.text.prompt_files import PromptRow
 
 _WORK = "training"
@@ -28,13 +27,13 @@ class Workspace:
         shards: The answers that the run learns from; None until they are all written.
     """
 
-    def __init__(self, runner: Runner, order: Order, rows: Sequence[PromptRow]) -> None:
+    def __init__(self, llm: LLMEngine, order: TrainOptions, rows: Sequence[PromptRow]) -> None:
         self._order, self._work = order, order.output / _WORK
         self.state_path, self._record_path = self._work / "state.safetensors", self._work / "run.json"
         self.writing_seconds = 0.0
         self.shards: list[str] | None = None
         recipe = order.recipe
-        model = model_digest(runner)
+        model = model_digest(llm)
         root = order.answers or order.output
         # Answers of another model, template or length lie in another folder, so none is ever stale.
         kind = digest(model, asdict(order.template), recipe.temperature, recipe.max_tokens, recipe.max_length)
@@ -43,7 +42,7 @@ class Workspace:
         flags = ("method", "keep_answers", "minutes", "steps", "seed")
         identity = {
             "the model": model,
-            "the weight type": runner.weight_type,
+            "the weight type": llm.weight_type,
             "the prompts": digest(sorted({digest(row.text, row.messages) for row in rows})),
             "--from": order.start_from,
             "--answers": order.answers is not None,

@@ -1,7 +1,7 @@
 """Split a model's reply into reasoning, content and tool calls, and write the grammars that force a call."""
 
 from outrider.text.replies.events import CallArguments, CallStart, Content, Event, Reasoning, ReplyParser
-from outrider.text.replies.formats import REASONING_PARSERS, TOOL_CALL_PARSERS, ReplyFormat
+from outrider.text.replies.reply_format import REASONING_PARSERS, TOOL_CALL_PARSERS, ReplyFormat
 from outrider.text.replies.tools import check_tools
 
 __all__ = [

@@ -1,16 +1,20 @@
-"""The parser for the formats that are known by name."""
+"""The reply parsers: for the formats that are known by name, and for a tokenizer's own `response_template`."""
 
+import json
 import re
 from enum import Enum
+from typing import Any
 
-from outrider.text.replies.events import Event, EventWriter
-from outrider.text.replies.json_calls import read_json_calls, read_value
-from outrider.text.replies.reader import Read, Reader
-from outrider.text.replies.thinking import Thinking
-from outrider.text.replies.tools import NAME_CHARACTERS, Schema
-from outrider.text.replies.xml_calls import read_xml_call
+from outrider.text.replies.calls import Read, Reader, read_json_calls, read_value, read_xml_call
+from outrider.text.replies.events import Event, EventWriter, Thinking
+from outrider.text.replies.tools import NAME_CHARACTERS, Schema, Tool
 
 _NAME = re.compile(f"{NAME_CHARACTERS}*")
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+CALLS_FIELD = "tool_calls"
+
+_MALFORMED = (ValueError, KeyError, TypeError, SyntaxError, RecursionError)
 
 
 class CallStyle(Enum):
@@ -99,3 +103,90 @@ class MarkerParser:
             out.start_call(name)
             yield from read_value(reader, out.arguments)
             reader.release()
+
+
+class TemplateParser:
+    """Streams reasoning and content. A call comes whole, since Transformers parses it only when it closes."""
+
+    def __init__(self, template: dict[str, Any], prompt_tail: str, tools: list[Tool] | None) -> None:
+        fields = {
+            name: field | {"optional": True}
+            for name, field in template["fields"].items()
+            if tools or name != CALLS_FIELD
+        }
+        self._template = template | {"fields": fields or {"content": {"content": "text"}}}
+        self._tools = tools
+        self._out = EventWriter(expects_calls=CALLS_FIELD in fields)
+        self._unreported: list[str] = []
+        self._finished = False
+        try:
+            self._parser = self._start(prompt_tail)
+        except _MALFORMED:  # a broken call in the prompt is no fault of the reply
+            self._parser = self._start("")
+        if any(event["field"] in REASONING_FIELDS for event in self._parser.initial_events):
+            self._out.start_reasoning()
+
+    def feed(self, text: str) -> list[Event]:
+        # Transformers drops all events of a feed that meets a malformed call, so a feed must hold nothing else.
+        for character in text:
+            self._unreported.append(character)
+            try:
+                self._report(self._parser.feed(character))
+            except _MALFORMED:
+                self._fall_back()
+        return self._out.drain()
+
+    def finish(self) -> list[Event]:
+        self._finished = True
+        try:
+            self._report(self._parser.finalize()[1])
+        except _MALFORMED:
+            self._fall_back()
+        self._out.finish()
+        return self._out.drain()
+
+    def _start(self, prefix: str) -> Any:
+        from transformers.utils.chat_parsing import ResponseParser
+
+        return ResponseParser(self._template, prefix=prefix, tools=self._tools)
+
+    def _fall_back(self) -> None:
+        self._out.content("".join(self._unreported))
+        self._unreported.clear()
+        self._parser = self._start("")
+
+    def _report(self, events: list[dict[str, Any]]) -> None:
+        for event in events:
+            field = event["field"]
+            if field in REASONING_FIELDS:
+                self._out.start_reasoning()
+            if event["type"] == "region_chunk" and field != CALLS_FIELD:
+                (self._out.reasoning if field in REASONING_FIELDS else self._out.content)(event["text"])
+                self._unreported = list("".join(self._unreported).partition(event["text"])[2])
+            elif event["type"] == "region_close":
+                if field == CALLS_FIELD:
+                    self._report_calls(event["value"])
+                self._pass_closing_marker(self._template["fields"][field])
+
+    def _pass_closing_marker(self, field: dict[str, Any]) -> None:
+        if "open" not in field and "open_pattern" not in field:
+            return  # such a field is closed by the next one's opening marker, which a fallback needs
+        # A pattern is known to have ended only one character later.
+        is_late = "close_pattern" in field and not self._finished
+        self._unreported = self._unreported[-1:] if is_late else []
+
+    def _report_calls(self, value: Any) -> None:
+        calls = [_name_and_arguments(call) for call in (value if isinstance(value, list) else [value])]
+        if not calls:
+            raise ValueError("the list of calls is empty")
+        for name, arguments in calls:
+            self._out.start_call(name)
+            self._out.arguments(arguments)
+
+
+def _name_and_arguments(call: Any) -> tuple[str, str]:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise ValueError("the call has no name")
+    arguments = function.get("arguments", function.get("parameters")) or {}
+    return function["name"], arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

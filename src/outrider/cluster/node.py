@@ -1,0 +1,67 @@
+"""The command's own view of the model, and how a node opens the same one."""
+
+import gc
+import os
+import socket
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from outrider.cluster.connection import Placement
+from outrider.config import EngineOptions
+from outrider.jobs.manifest import describe_files
+from outrider.llm.llm_engine import LLMEngine, open_llm_engine
+from outrider.llm.memory import MemoryBudget
+
+
+class Front(LLMEngine):
+    """Checks prompts, and is never loaded. This machine need have neither the engines' device nor their memory."""
+
+    def _choose_device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def _plan_memory(self) -> MemoryBudget:
+        most = self.spec.max_positions
+        if (length := self.options.max_model_len or most) > most:
+            raise ValueError(f"max_model_len {length} is above the model's {most} positions; lower it")
+        return MemoryBudget(length, 0, 0, self.options.max_num_seqs)
+
+
+@dataclass(frozen=True)
+class NodeOptions:
+    options: EngineOptions
+    num_threads: int
+    folder: str  # which relative paths start from
+    files: dict[str, Any] | None = None  # digests that the node's copies must have
+
+    @classmethod
+    def of(cls, options: EngineOptions, placement: Placement) -> Self:
+        device = "cuda" if placement.num_gpus else "cpu"
+        return cls(replace(options, data_parallel_size=1, device=device), placement.num_cpus, os.getcwd())
+
+    @classmethod
+    def matching(cls, front: LLMEngine, placement: Placement) -> Self:
+        """Fixes what a node would settle for itself, since every engine must give the same rows."""
+        commit = None if Path(front.options.model).expanduser().is_dir() else front.checkpoint.folder.name
+        options = replace(front.options, max_model_len=front.max_model_len, revision=commit)
+        return replace(cls.of(options, placement), files=describe_files(front))
+
+    def start(self) -> LLMEngine:
+        """Call it on the thread that will step the engine: OpenMP gives each thread a team of its own."""
+        with suppress(OSError):
+            os.chdir(self.folder)
+        torch.set_num_threads(self.num_threads)
+        try:
+            llm = open_llm_engine(self.options)
+            found = describe_files(llm)
+            if changed := [name for name, digest in (self.files or {}).items() if found[name] != digest]:
+                raise ValueError(f"its copy of {changed[0]} is not the command's; put the same files on every node")
+            llm.load()
+        except (ValueError, OSError, MemoryError) as error:
+            cause = str(error) or "out of memory"
+            raise ValueError(f"an engine cannot start on node {socket.gethostname()}: {cause}") from None
+        gc.freeze()  # collecting among all that the imports made would stall a step
+        return llm

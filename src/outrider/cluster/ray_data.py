@@ -1,0 +1,233 @@
+"""A job's rows as a Ray Data run. Each actor holds one engine, whose batch its many small blocks of rows share."""
+
+import gc
+import logging
+import os
+import pickle
+import threading
+import warnings
+from collections.abc import Generator, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from math import ceil, inf
+from queue import SimpleQueue
+from time import perf_counter, sleep
+from typing import Any
+
+import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
+import ray
+from ray.exceptions import RayError
+
+from outrider.cluster.connection import Placement, live_nodes
+from outrider.cluster.node import NodeOptions
+from outrider.jobs.rows import Result, RowTask
+from outrider.llm.llm_engine import LLMEngine
+from outrider.llm.output_processor import Generation
+
+_FAREWELL_SECONDS = 2  # for the replies that tell of a broken engine to leave its process
+
+_log = logging.getLogger("outrider")
+
+# A block leaves with its slowest row, so about half of the rows in an engine's blocks have finished and only wait.
+# Blocks are therefore small, and together hold two and a half batches.
+_BLOCKS_PER_BATCH, _BLOCKS_PER_ENGINE = 16, 40
+_MANY_BLOCKS = 20_000  # beyond this they grow, since each is an object for Ray to track
+_MAX_FRUITLESS_RUNS = 3
+_START_SECONDS = 24 * 3600  # as good as no limit: engines may wait for a busy cluster, and then for a download
+
+
+def pack(value: object) -> pa.Table:
+    """A block of one cell, so that Ray neither splits it nor converts what it holds."""
+    return pa.table({"value": pa.array([pickle.dumps(value, pickle.HIGHEST_PROTOCOL)], pa.large_binary())})
+
+
+def unpack(block: pa.Table) -> Any:
+    [cell] = block["value"]
+    return pickle.loads(cell.as_buffer())
+
+
+@dataclass
+class Reply:
+    results: dict[int, Any] = field(default_factory=dict)
+    seconds: float = 0.0  # that the block spent here
+    refusal: str | None = None  # why the engine cannot start
+    fault: str | None = None  # why it broke, which leaves some rows without a result
+
+
+@dataclass(frozen=True)
+class _Task:
+    index: int
+    steps: Generator[Generation, None, Any]
+    result: Future[Any]
+
+
+class EngineActor:
+    def __init__(self, recipe: NodeOptions, work: RowTask[Any]) -> None:
+        self._work = work
+        self._waiting: SimpleQueue[_Task] = SimpleQueue()
+        self._active: dict[int, tuple[_Task, Generation]] = {}
+        self._ended: list[int] = []
+        self._llm: Future[LLMEngine] = Future()
+        threading.Thread(target=self._run, args=(recipe,), name="outrider-engine", daemon=True).start()
+        self._llm.exception()  # Ray deals out blocks once every constructor has returned
+
+    def __call__(self, block: pa.Table) -> pa.Table:
+        started, reply = perf_counter(), Reply()
+        if error := self._llm.exception():  # raised in the constructor, it would come wrapped in Ray's traceback
+            return pack(Reply(refusal=str(error) if isinstance(error, ValueError) else _describe(error)))
+        llm = self._llm.result()
+        tasks = [_Task(index, self._work.process(llm, index, row), Future()) for index, row in unpack(block).items()]
+        for task in tasks:
+            self._waiting.put(task)
+        for task in tasks:
+            if error := task.result.exception():
+                reply.fault = _describe(error)
+                break
+            reply.results[task.index] = task.result.result()
+        reply.seconds = perf_counter() - started
+        return pack(reply)
+
+    def _run(self, recipe: NodeOptions) -> None:
+        try:
+            llm = recipe.start()
+        except BaseException as error:
+            self._llm.set_exception(error)
+            return
+        self._llm.set_result(llm)
+        try:
+            concurrency = self._work.concurrency(llm)
+            while True:
+                self._step(llm, concurrency)
+        except BaseException as error:
+            logging.getLogger("outrider").exception("the engine has stopped")
+            for task, _ in self._active.values():
+                task.result.set_exception(error)
+            sleep(_FAREWELL_SECONDS)
+        finally:
+            os._exit(1)  # Ray then starts another engine
+
+    def _step(self, llm: LLMEngine, concurrency: int) -> None:
+        while not self._active or (len(self._active) < concurrency and not self._waiting.empty()):
+            self._advance(llm, self._waiting.get())
+        llm.engine.step()
+        ended, self._ended[:] = dict.fromkeys(self._ended), []
+        for index in ended:
+            if index in self._active and self._active[index][1].finished:
+                self._advance(llm, self._active.pop(index)[0])
+
+    def _advance(self, llm: LLMEngine, task: _Task) -> None:
+        try:
+            generation = next(task.steps)
+            llm.submit(generation, partial(self._ended.append, task.index), perf_counter())
+            self._active[task.index] = task, generation
+        except StopIteration as end:
+            task.result.set_result(end.value)
+        except ValueError as error:
+            task.result.set_result(ValueError(str(error)))
+        except BaseException as error:
+            task.result.set_exception(error)
+            raise
+
+
+def _describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+class RayEngines:
+    """Ray replaces an engine that dies. The rows that it held go into another run, once this one has ended.
+
+    Ray's own retry would hold them until that very actor is back, which is never if its node has gone for good.
+    """
+
+    def __init__(self, recipe: NodeOptions, placement: Placement) -> None:
+        self.seconds = 0.0
+        self._recipe, self._placement = recipe, placement
+        self._started = inf
+        self._fault = ""
+
+    def map(
+        self, work: RowTask[Result], rows: Mapping[int, Any]
+    ) -> Generator[dict[int, Result | ValueError], None, None]:
+        missing, num_fruitless = dict(rows), 0
+        while num_missing := len(missing):
+            self._fault = "an engine's process died, as it does when a node is lost or runs out of memory"
+            with closing(self._run(work, missing)) as replies:
+                for reply in replies:
+                    # Ray may run a block twice, to rebuild a result that was lost with its node.
+                    if results := {index: result for index, result in self._read(reply).items() if index in missing}:
+                        for index in results:
+                            del missing[index]
+                        yield results
+            num_fruitless = num_fruitless + 1 if len(missing) == num_missing else 0
+            if num_fruitless == _MAX_FRUITLESS_RUNS:
+                raise OSError(f"{num_fruitless} tries in a row finished no row: {self._fault}")
+            if missing:
+                _log.warning("%s; trying %d of the rows again", self._fault, len(missing))
+
+    def _read(self, reply: Reply) -> dict[int, Any]:
+        if reply.refusal:
+            raise ValueError(reply.refusal)
+        self._fault = f"an engine failed ({reply.fault})" if reply.fault else self._fault
+        now = perf_counter()
+        self._started = min(self._started, now - reply.seconds)
+        self.seconds = now - self._started
+        return reply.results
+
+    def _run(self, work: RowTask[Any], rows: Mapping[int, Any]) -> Generator[Reply, None, None]:
+        placement, batch_size = self._placement, self._recipe.options.max_num_seqs
+        num_engines = max(min(placement.num_engines, placement.room(live_nodes()), len(rows)), 1)
+        num_calls = min(_BLOCKS_PER_ENGINE, 3 * batch_size)
+        size = max(ceil(batch_size / _BLOCKS_PER_BATCH), min(len(rows) // _MANY_BLOCKS, batch_size))
+        size = min(size, ceil(len(rows) / (num_engines * _BLOCKS_PER_BATCH)))
+        _configure(max_lost_blocks=2 * num_engines * num_calls)
+        dataset = ray.data.from_blocks([pack(block) for block in _blocks(rows, size)]).map_batches(
+            EngineActor,
+            fn_constructor_args=(self._recipe, work),
+            batch_size=None,
+            batch_format="pyarrow",
+            compute=ray.data.ActorPoolStrategy(
+                size=num_engines,
+                max_tasks_in_flight_per_actor=num_calls,
+                max_concurrent_calls_per_actor=num_calls,
+                enable_true_multi_threading=True,
+            ),
+            num_cpus=placement.num_cpus,
+            num_gpus=placement.num_gpus,
+            max_restarts=0,
+        )
+        bundles = None
+        try:
+            # Not iter_batches: its threads outlive an early exit, and end the process if Ray has shut down by then.
+            bundles = dataset.iter_internal_ref_bundles()
+            for bundle in bundles:
+                yield from map(unpack, ray.get(list(bundle.block_refs)))
+        except RayError as error:
+            self._fault = f"Ray gave up ({str(error).strip().splitlines()[-1]})"
+        finally:
+            # The run goes on, and its engines keep their CPUs and GPUs, for as long as anything refers to them.
+            dataset = bundles = bundle = None
+            gc.collect()
+
+
+def _blocks(rows: Mapping[int, Any], size: int) -> Iterator[dict[int, Any]]:
+    remaining = iter(rows.items())
+    while block := dict(islice(remaining, size)):
+        yield block
+
+
+def _configure(max_lost_blocks: int) -> None:
+    import ray.data
+
+    context = ray.data.DataContext.get_current()
+    context.max_errored_blocks = max_lost_blocks
+    context.wait_for_min_actors_s = _START_SECONDS  # or the first engine to load would take all of a small job
+    # Ray's budget for a new run is zero for the first ten seconds or so, which allows one block at a time.
+    context.op_resource_reservation_enabled = False
+    context.execution_no_progress_timeout_s = -1  # long answers on a slow engine are no fault
+    context.memory_usage_poll_interval_s = None  # a polling thread for each block
+    context.enable_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # it prints a traceback for each lost block
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # there is no other way to set max_restarts

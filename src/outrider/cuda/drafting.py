@@ -1,0 +1,296 @@
+"""Learned drafters on a GPU: their passes as CUDA graphs, and an EAGLE head whose trees grow on the device."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from outrider.batch import PAGE_SIZE, Batch, Segment, Tree
+from outrider.config import Shape
+from outrider.cuda.buffers import PaddedBatch
+from outrider.cuda.graphs import Graphs, bucket_of, buckets_up_to
+from outrider.cuda.tree_growth import TreeBuffers, TreeLayout
+from outrider.drafters.draft_heads import EagleDrafter
+from outrider.drafters.draft_probs import NEARLY_GREEDY
+from outrider.drafters.ensemble import AcceptanceMonitor
+from outrider.drafters.learned import free_slots
+from outrider.interfaces import DraftBudget, Drafter, Model, RequestView, StepResult, TargetStates
+from outrider.kv_cache import KvCache
+from outrider.models.heads import BlockHead
+from outrider.ops import Ops
+from outrider.ops.reference import signed
+
+_NODES_PER_SEQUENCE = 64  # for each sequence, those of earlier passes included
+_SPARE_SLOTS = 640  # after a request's last token
+
+_ROWS = (1, 4, 16, 32, 64, 128, 256)
+_BLOCKS = (1, 2, 4, 8, 16, 32)
+
+_DEPTH, _WIDTH, _NODES, _SEEDS = 8, 8, 64, 32  # of planned trees; the last two count the root
+_LEAST_SEED = 0.03  # the head does better than any less likely guess
+_FREE_ROWS = 64  # in a pass of the head
+_MOST_DEPTH, _MOST_FAN, _MOST_SLOTS = 32, 32, 256  # of a fixed shape; the host grows a larger one
+_MOST_BACKLOG = 32  # rows whose states wait in the device's memory while the head rests
+_GREEDY = (1.0, torch.inf, torch.inf, 0.0, 0.0)  # temperature, top_k, top_p, min_p, and whether there is noise
+
+
+class GraphLimits(NamedTuple):
+    """What a drafter needs in order to size its buffers. The last page of its cache is the null page."""
+
+    graphs: Graphs
+    max_sequences: int
+    max_length: int  # of a request
+    sees_trees: bool  # the target needs each tree on the host, so none may grow on the device
+
+    @property
+    def max_pages(self) -> int:
+        """Of a request."""
+        return (self.max_length + _SPARE_SLOTS) // PAGE_SIZE
+
+
+class CapturedPass:
+    """Stands for a function from a batch to one state for each row. Its result holds until the next call."""
+
+    def __init__(
+        self,
+        kind: str,
+        forward: Callable[[Batch], Tensor],
+        sequences: Mapping[int, int],
+        room: GraphLimits,
+        device: torch.device,
+        null_page: int,
+    ) -> None:
+        """`sequences` has the number of sequences for each bucket of rows."""
+        self._kind, self._forward, self._sequences, self._graphs = kind, forward, sequences, room.graphs
+        self._buckets, most = sorted(sequences), max(sequences.values())
+        self._max_nodes = self._buckets[-1] + most * _NODES_PER_SEQUENCE
+        self._inputs = PaddedBatch(device, self._buckets[-1], most, room.max_pages, null_page, {}, self._max_nodes)
+        self._states: Tensor | None = None
+        if device.type == "cuda":
+            self.warm_up()
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        for size in reversed(self._buckets):
+            for _ in range(2):
+                self._inputs.load([Segment(Tree.chain([0]), 0, [self._inputs.null_page])], size)
+                self._inputs.send()
+                self._graphs.run(self._kind, (id(self), size), partial(self._region, size))
+
+    def __call__(self, batch: Batch) -> Tensor:
+        num_rows, inputs = len(batch.tokens), self._inputs
+        size = bucket_of(self._buckets, num_rows)
+        fits = size in self._sequences and len(batch.parents) <= self._max_nodes
+        if not fits or len(batch.pages) > len(inputs.host["pages"]) or not self._graphs.takes(self._kind):
+            return self._forward(batch)
+        inputs.load(batch.segments, size)
+        inputs.send()
+        for name in ("tokens", "positions"):  # the caller may have changed them
+            inputs.device[name][:num_rows] = getattr(batch, name)
+        self._graphs.run(self._kind, (id(self), size), partial(self._region, size))
+        assert self._states is not None
+        return self._states[:num_rows]
+
+    def _region(self, size: int) -> None:
+        states = self._forward(self._inputs.padded(size, self._sequences[size]))
+        if self._states is None:  # in the very first run, which is never a capture
+            self._states = states.new_empty(self._buckets[-1], states.shape[1])
+        self._states[:size] = states
+
+
+class CapturedModel:
+    """The model, for use with this one cache."""
+
+    def __init__(self, model: Model, cache: KvCache, room: GraphLimits) -> None:
+        self._model, sequences = model, {size: min(size, room.max_sequences) for size in _ROWS}
+        forward = partial(model.forward, cache=cache)
+        self._pass = CapturedPass("draft model's pass", forward, sequences, room, cache.device, cache.num_pages - 1)
+
+    def forward(self, batch: Batch, cache: KvCache) -> Tensor:
+        return self._pass(batch)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+
+def captured_blocks(head: BlockHead, cache: KvCache, room: GraphLimits) -> Callable[[Batch], Tensor]:
+    """In place of `BlockHead.forward`."""
+    sequences = {count * head.block_size: count for count in buckets_up_to(_BLOCKS, room.max_sequences)}
+    forward = partial(head.forward, cache=cache)
+    return CapturedPass("block head's pass", forward, sequences, room, cache.device, cache.num_pages - 1)
+
+
+def can_grow(head: EagleDrafter, vocab_size: int, shape: Shape | None, has_company: bool) -> bool:
+    """A fixed shape ranks several drafters' opinions together, which only the host can do."""
+    if head.cache.shape.stateful:
+        return False
+    if shape is None:
+        return True
+    layout, most_fan = TreeLayout.of_shape(shape), min(_MOST_FAN, _num_columns(head, vocab_size))
+    return (
+        not has_company
+        and layout.depth <= _MOST_DEPTH
+        and layout.fan <= most_fan
+        and layout.scratch_slots <= _MOST_SLOTS
+    )
+
+
+class DeviceEagleDrafter(Drafter):
+    """It is its own `Grower`. `on_host` holds the same drafters, and serves the steps that the device cannot."""
+
+    def __init__(
+        self,
+        ops: Ops,
+        target: Model,
+        head: EagleDrafter,
+        matching: Drafter | None,
+        on_host: Drafter,
+        shape: Shape | None,
+        room: GraphLimits,
+    ) -> None:
+        self._head, self._matching, self._on_host, self._graphs = head, matching, on_host, room.graphs
+        self.num_top_tokens = on_host.num_top_tokens
+        self.buckets = buckets_up_to(
+            [1 << power for power in range(room.max_sequences.bit_length() + 1)], room.max_sequences
+        )
+        num_seeds, columns = _SEEDS if matching else 1, _num_columns(head, target.vocab_size)
+        widths = {count: min(max(_FREE_ROWS // count, 2), _WIDTH, columns) for count in self.buckets}
+        layouts = {
+            count: TreeLayout(_DEPTH, width, width, num_seeds, _NODES) if shape is None else TreeLayout.of_shape(shape)
+            for count, width in widths.items()
+        }
+        widest, most = layouts[1], self.buckets[-1]
+        self.taps, self.max_depth = head.taps, widest.depth
+        self.scratch_slots = max(on_host.scratch_slots, widest.scratch_slots)
+        self.nodes = torch.zeros(most, widest.num_nodes, 3, dtype=torch.int32, device=ops.device)
+        extras = {
+            **dict.fromkeys(("starts", "depths", "keys"), (torch.int64, (most,))),
+            **dict.fromkeys(("seed_tokens", "seed_parents"), (torch.int32, (most, num_seeds))),
+            "seed_scores": (torch.float32, (most, num_seeds)),
+            "filters": (torch.float32, (most, len(_GREEDY))),
+        }
+        self._inputs = PaddedBatch(
+            ops.device, _first_rows(most), most, room.max_pages, head.cache.num_pages - 1, extras
+        )
+        size = _first_rows(most), len(head.taps), target.hidden_size
+        self._states = torch.zeros(size, dtype=torch.float32, device=ops.device)
+        given = {name: self._inputs.device[name] for name in extras} | {"states": self._states}
+        self._levels = {
+            count: TreeBuffers(
+                ops,
+                head.head,
+                head.cache,
+                layout,
+                given,
+                self._inputs.padded(_first_rows(count), count),
+                target.vocab_size,
+            )
+            for count, layout in layouts.items()
+        }
+        self._proposer: Drafter | None = None  # of this step's host trees
+        self._unseeded: set[int] = set()  # this step's requests whose first draft is the head's first choice
+        self._watch = AcceptanceMonitor(head.name)
+
+    @property
+    def grower(self) -> "DeviceEagleDrafter":  # type: ignore[override]
+        return self  # as an attribute it would be a cycle, which would keep the device's memory after closing
+
+    def takes(self, requests: Sequence[RequestView]) -> bool:
+        """The device knows nothing of what steers an answer, so where most are steered, the host drafts better."""
+        steered = sum(bool(r.params.allowed_token_ids or r.params.logit_bias or r.constraint) for r in requests)
+        return 2 * steered <= len(requests) and all(request.images is None for request in requests)
+
+    def seed(self, requests: Sequence[RequestView], budget: DraftBudget, cache: KvCache) -> list[Tree]:
+        self._proposer, self._unseeded = self._matching, set()
+        if self._matching is None:
+            return [Tree.chain(request.tokens[-1:]) for request in requests]
+        min_probs = [max(prob, _LEAST_SEED) for prob in budget.min_probs[: _SEEDS - 1]]
+        return self._matching.propose(requests, replace(budget, min_probs=min_probs), cache)
+
+    def reach(self, request: RequestView) -> int:
+        if not self._head.room(request):
+            return 0
+        levels = 1 + (free_slots(request) - 1) // self._levels[1].layout.width
+        return min(levels, request.max_length - len(request.tokens) - 1)  # a step also yields a token that is no draft
+
+    def grow(self, requests: Sequence[RequestView], seeds: Sequence[Tree], depths: Sequence[int]) -> None:
+        count = bucket_of(self.buckets, len(requests))
+        segments, states = self._head.roots(requests, _first_rows(count) - (count - len(requests)))
+        host, sampled = self._inputs.host, False
+        self._load(segments, count)
+        for index, (request, seed, depth) in enumerate(zip(requests, seeds, depths, strict=True)):
+            host["starts"][index], host["depths"][index] = len(request.tokens) - 1, depth
+            host["seed_tokens"][index, : len(seed)], host["seed_parents"][index, : len(seed)] = (
+                seed.tokens,
+                seed.parents,
+            )
+            host["seed_scores"][index, : len(seed)] = 1
+            if (params := request.params).temperature > NEARLY_GREEDY:
+                top_k = min(params.top_k, 2**30) if params.top_k > 0 else torch.inf
+                host["filters"][index] = params.temperature, top_k, params.top_p, params.min_p, 1
+                host["keys"][index], sampled = signed(request.noise_key), True
+        torch.cat(states, out=self._states[: sum(map(len, states))])
+        self._run(count, max(depths), sampled)
+        self._head.stamp(requests)
+        self._unseeded = {request.id for request, seed in zip(requests, seeds, strict=True) if len(seed) == 1}
+
+    def rehearse(self, num_requests: int, sampled: bool) -> None:
+        self._load([], num_requests)
+        self._run(num_requests, self.max_depth, sampled)
+
+    def propose(self, requests: Sequence[RequestView], budget: DraftBudget, cache: KvCache) -> list[Tree]:
+        self._proposer, self._unseeded = self._on_host, set()
+        return self._on_host.propose(requests, budget, cache)
+
+    def observe(self, done: StepResult, cache: KvCache) -> None:
+        for request, tree, count in zip(done.requests, done.trees, done.num_new_tokens, strict=True):
+            if count and request.id in self._unseeded:
+                self._watch.record({tree.tokens[1]: 1.0}, request.tokens[-count])
+        if self._proposer is not None:
+            self._proposer.observe(done, cache)
+
+    def absorb(self, tapped: Sequence[TargetStates]) -> None:
+        self._head.active = True  # keeping up with prompts costs a device little
+        self._head.absorb(tapped)
+        self._head.keep_up([item.request for item in tapped if item.will_draft], _MOST_BACKLOG)
+
+    def usable_prefix(self, pages: Sequence[int], hashes: Sequence[bytes]) -> int:
+        return self._on_host.usable_prefix(pages, hashes)
+
+    def release(self, request: RequestView) -> None:
+        self._on_host.release(request)
+
+    def wait_until_ready(self) -> None:
+        self._on_host.wait_until_ready()
+
+    def _load(self, segments: list[Segment], count: int) -> None:
+        """Spare sequences, and levels for which a request has no slots, run on the null page."""
+        scratch, null = self._levels[count].layout.scratch_slots, [self._inputs.null_page]
+        whole = []
+        for segment in segments + [Segment(Tree.chain([0]), 0, [])] * (count - len(segments)):
+            needed = (segment.num_committed + len(segment.tree) + scratch - 1) // PAGE_SIZE + 1
+            whole.append(segment._replace(pages=[*segment.pages, *null * needed][:needed]))
+        self._inputs.load(whole, _first_rows(count))
+        blank = {"starts": 0, "depths": 0, "seed_parents": -1, "seed_scores": -torch.inf, "filters": _GREEDY}
+        for name, value in blank.items():
+            self._inputs.host[name][:count] = value
+
+    def _run(self, count: int, depth: int, sampled: bool) -> None:
+        levels = self._levels[count]
+        self._inputs.send()
+        self._graphs.run("head's pass", (count, sampled, "root"), partial(levels.start, sampled))
+        for _ in range(depth - 1):
+            self._graphs.run("head's pass", (count, sampled), partial(levels.deepen, sampled))
+        self._graphs.run("choice of drafts", count, lambda: levels.finish(self.nodes[:count]))
+
+
+def _first_rows(num_requests: int) -> int:
+    """Of the pass that runs the roots, after the tokens that the last step accepted."""
+    return min(16 * num_requests, max(_FREE_ROWS, 4 * num_requests))
+
+
+def _num_columns(head: EagleDrafter, vocab_size: int) -> int:
+    return vocab_size if head.head.token_ids is None else len(head.head.token_ids)

@@ -1,0 +1,216 @@
+"""What the data-parallel client and its replicas tell each other, and the connection that carries it."""
+
+import json
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from queue import SimpleQueue
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from outrider.config import SamplingParams
+from outrider.distributed import LostRankError, ProcessGroup
+from outrider.llm.output_processor import EngineStats, Update
+from outrider.outputs import Logprob, Metrics
+from outrider.text.image_processor import ImageInputs
+
+
+class LoadWeights(NamedTuple):
+    """Every replica has budgeted its memory, so the weights may now take some."""
+
+
+class Add(NamedTuple):
+    key: int
+    tokens: list[int]
+    params: str  # see `pack_params`
+    max_length: int
+    pictures: ImageInputs | None  # see `pack_pictures`
+    num_known_states: int  # rows that the front has, and so neither sends nor gets back
+    is_followed: bool  # whether each step is reported, or only the end
+    waited: float  # seconds since its arrival, since clocks differ between machines
+
+
+class Abort(NamedTuple):
+    key: int
+
+
+class Opened(NamedTuple):
+    max_model_len: int
+
+
+class Loading(NamedTuple):
+    done: int
+    total: int
+
+
+class Ready(NamedTuple):
+    max_model_len: int  # a GPU may turn out to have less room
+    capacity: int
+    num_kept_pages: int
+    status: EngineStats
+
+
+class Warned(NamedTuple):
+    text: str
+
+
+class Fault(NamedTuple):
+    """An exception, as much of it as the other side acts on. Not every exception can be pickled."""
+
+    kind: type[Exception]
+    text: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Fault":
+        for kind in (LostRankError, ValueError, MemoryError, OSError):
+            if isinstance(error, kind):
+                return cls(kind, str(error))
+        return cls(RuntimeError, f"{type(error).__name__}: {error}")
+
+    def error(self) -> Exception:
+        return self.kind(self.text)
+
+
+class TensorBytes(NamedTuple):
+    """A float32 tensor."""
+
+    shape: tuple[int, ...]
+    data: bytearray
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "TensorBytes":
+        return cls(tuple(tensor.shape), bytearray(tensor.to("cpu", torch.float32).contiguous().numpy().data))
+
+    def tensor(self) -> Tensor:
+        return (torch.frombuffer(self.data, dtype=torch.float32) if self.data else torch.empty(0)).view(self.shape)
+
+
+class Gain(NamedTuple):
+    update: Update
+    metrics: Metrics
+    num_cached_tokens: int | None
+    prompt_logprobs: list[dict[int, Logprob] | None] | None  # once, with the first token
+    error: str | None
+    states: TensorBytes | None  # at the end
+
+
+class News(NamedTuple):
+    """Of one answer, or else why its generation was refused."""
+
+    key: int
+    content: Gain | Fault
+
+
+class ReplicaOutput(NamedTuple):
+    news: list[News]
+    status: EngineStats
+    step_seconds: float
+
+
+class Pixels(NamedTuple):
+    size: tuple[int, int]
+    rgb: bytes
+
+
+def pack_params(params: SamplingParams, seed: int) -> str:
+    """As text, since a replica could not import a subclass from the caller's script."""
+    return json.dumps(asdict(params) | {"seed": seed})
+
+
+def unpack_params(text: str) -> SamplingParams:
+    return SamplingParams(**json.loads(text))
+
+
+def pack_pictures(pictures: ImageInputs) -> ImageInputs:
+    """Files are read here, since a replica may be on another machine."""
+    from outrider.text.images import open_image
+
+    def packed(name: str, source: Any) -> Any:
+        if type(source) is bytes or (type(source) is str and source.startswith("data:")):
+            return source
+        image = open_image(source, name)
+        return Pixels(image.size, image.tobytes())
+
+    sources = [(name, packed(name, source)) for name, source in pictures.sources]
+    return replace(pictures, sources=sources)
+
+
+def unpack_pictures(pictures: ImageInputs) -> ImageInputs:
+    from PIL import Image
+
+    sources = [(name, Image.frombytes("RGB", *s) if isinstance(s, Pixels) else s) for name, s in pictures.sources]
+    return replace(pictures, sources=sources)
+
+
+class Peer(Protocol):
+    def put(self, message: Any, /) -> None: ...
+
+    def get(self) -> Any: ...
+
+
+class RankPeer:
+    """A replica's or the front's process."""
+
+    def __init__(self, group: ProcessGroup, rank: int) -> None:
+        self._group, self._rank = group, rank
+
+    def put(self, message: Any) -> None:
+        self._group.send_object(message, self._rank, idle=True)
+
+    def get(self) -> Any:
+        return self._group.receive_object(self._rank)
+
+
+class ThreadPeer:
+    """Another thread of this process."""
+
+    def __init__(self, other: "ThreadPeer | None" = None) -> None:
+        self._sent: SimpleQueue[Any] = SimpleQueue() if other is None else other._received
+        self._received: SimpleQueue[Any] = SimpleQueue() if other is None else other._sent
+
+    def put(self, message: Any) -> None:
+        self._sent.put(message)
+
+    def get(self) -> Any:
+        return self._received.get()
+
+
+class Connection:
+    """`deliver` is called on the link's own thread. Its last message is None, or a `Fault` if the peer is lost."""
+
+    def __init__(self, peer: Peer, deliver: Callable[[Any], None]) -> None:
+        self._peer, self._deliver = peer, deliver
+        self._outbox: SimpleQueue[Any] = SimpleQueue()
+        self.threads = [
+            threading.Thread(target=self._repeat, args=(action,), name="outrider-link", daemon=True)
+            for action in (self._send_one, self._receive_one)
+        ]
+        for thread in self.threads:
+            thread.start()
+
+    def send(self, message: object) -> None:
+        self._outbox.put(message)
+
+    def close(self) -> None:
+        """The threads end once both sides have closed."""
+        self._outbox.put(None)
+
+    def _repeat(self, action: Callable[[], bool]) -> None:
+        try:
+            while action():  # a call for each message, so that none is kept while the thread sleeps
+                pass
+        except Exception as error:
+            self._deliver(Fault.of(error))
+
+    def _send_one(self) -> bool:
+        message = self._outbox.get()
+        with suppress(LostRankError):  # the other thread reports it
+            self._peer.put(message)
+        return message is not None
+
+    def _receive_one(self) -> bool:
+        self._deliver(message := self._peer.get())
+        return message is not None

@@ -1,0 +1,242 @@
+"""What every rank holds and does. The leader runs each command too, so all meet in the same collectives."""
+
+import pickle
+from array import array
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, pairwise
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from outrider.batch import Batch, Segment, Tree
+from outrider.config import EngineOptions
+from outrider.distributed import WorkerGroup
+from outrider.distributed.process_group import Transfer
+from outrider.interfaces import AuxHiddenStates
+from outrider.kv_cache import KvCache
+from outrider.models.sharding import ShardedOps, ShardSpec
+from outrider.ops import Ops
+from outrider.ops.devices import free_gpu_bytes
+
+# The first ones are methods of `ShardRank`. The others make and drop what commands refer to, and only workers run them.
+COMMANDS = (
+    *("forward", "start", "finish", "forget", "project", "look_up", "run_head", "commit", "settle", "release"),
+    *("load_drafter", "add_cache", "add_images", "drop", "send_report", "stop"),
+)
+HEAD_METHODS = ("forward", "store_context")  # their last argument is the cache
+FRAME_WORDS = 1 << 14  # a longer command follows in a second message
+TARGET = 0  # its handle
+
+_INT, _LIST, _TOKENS, _ROWS, _BATCH, _HANDLE, _PICKLED = range(7)
+_NO_IMAGES = -1
+
+
+def shard_of(options: EngineOptions, rank: int, feeds_drafter: bool) -> ShardSpec:
+    """The stages run towards rank 0, so that the logits come out where the user is."""
+    size, num_stages = options.tensor_parallel_size, options.pipeline_parallel_size
+    return ShardSpec(rank % size, size, num_stages - 1 - rank // size, num_stages, feeds_drafter)
+
+
+class RankStats(NamedTuple):
+    streamed_bytes: int
+    free_gpu_bytes: int
+    calls: Counter[str]  # since the start, by kind
+    sent_bytes: Counter[str]
+
+
+class _Waiting(NamedTuple):
+    model: Any
+    batch: Batch
+    cache: KvCache
+    layers: tuple[int, ...]
+    incoming: Transfer | None
+
+
+class ShardRank:
+    """A stage hands on [1 + taps so far, rows, hidden] states, the stream first, and then the seconds so far.
+
+    Attributes:
+        team: The ranks of this stage.
+        pipe: The ranks with this one's slices in each stage, from the last to the first.
+    """
+
+    def __init__(
+        self, worker_group: WorkerGroup, options: EngineOptions, shard: ShardSpec, ops: Ops, num_layers: int
+    ) -> None:
+        first = worker_group.rank - shard.rank
+        self.tp_group = worker_group.group(f"stage/{shard.stage}", range(first, first + shard.size), ops.device)
+        self.pp_group = worker_group.group(
+            f"pipe/{shard.rank}", range(shard.rank, worker_group.size, shard.size), ops.device
+        )
+        self.tp_group.is_ordered = options.batch_invariant
+        self.shard, self.ops = shard, ShardedOps(ops, self.tp_group)
+        self._worker_group, self._span = worker_group, shard.layers(num_layers)
+        self._waiting: dict[int, _Waiting] = {}
+        self._outgoing = deque[Transfer]()
+
+    def forward(self, model: Any, batch: Batch, cache: KvCache, layers: Sequence[int]) -> tuple[Tensor, Tensor, float]:
+        """Without a pipeline."""
+        return self._run(_Waiting(model, batch, cache, self._tapped(layers), None))
+
+    def start(self, number: int, model: Any, batch: Batch, cache: KvCache, layers: Sequence[int]) -> None:
+        layers, incoming = self._tapped(layers), None
+        if self.shard.stage:
+            size = (1 + sum(layer < self._span.start for layer in layers)) * len(batch.tokens) * model.hidden_size
+            incoming = self.pp_group.receive(self._empty(size + 1), self.pp_group.rank + 1)
+        self._waiting[number] = _Waiting(model, batch, cache, layers, incoming)
+        if self.shard.is_last:
+            return
+        stream, taps, seconds = self.finish(number)
+        message = torch.cat([stream.flatten(), taps.flatten(), stream.new_full((1,), seconds)])
+        self._outgoing.append(self.pp_group.send(message, self.pp_group.rank - 1, kind="stream"))
+        if len(self._outgoing) > self.shard.num_stages:
+            self._outgoing.popleft().wait()
+
+    def finish(self, number: int) -> tuple[Tensor, Tensor, float]:
+        return self._run(self._waiting.pop(number))
+
+    def forget(self, number: int) -> None:
+        if (incoming := self._waiting.pop(number).incoming) is not None:
+            incoming.wait()
+
+    def project(self, key: int, x: Tensor) -> Tensor:
+        logits = self.ops.alone("project", key, x)
+        self.tp_group.confirm()
+        return logits
+
+    def look_up(self, key: int, tokens: Tensor) -> Tensor:
+        return self.ops.alone("look_up", key, tokens)
+
+    def run_head(self, head: Any, method: int, arguments: Sequence[Any]) -> Tensor | None:
+        return getattr(type(head), HEAD_METHODS[method])(head, *arguments)
+
+    def commit(self, cache: KvCache, paths: Sequence[tuple[Sequence[int], int, Sequence[int]]]) -> None:
+        KvCache.commit(cache, paths)
+
+    def settle(self, cache: KvCache, owner: int, length: int) -> None:
+        KvCache.settle(cache, owner, length)
+
+    def release(self, cache: KvCache, owner: int) -> None:
+        KvCache.release(cache, owner)
+
+    def report(self, model: Any) -> RankStats:
+        groups, device = (self._worker_group.world, self.tp_group, self.pp_group), self.ops.device
+        return RankStats(
+            model.streamed_bytes,
+            free_gpu_bytes(device) if device.type == "cuda" else 0,
+            sum((group.calls for group in groups), Counter()),
+            sum((group.sent_bytes for group in groups), Counter()),
+        )
+
+    def _tapped(self, layers: Sequence[int]) -> tuple[int, ...]:
+        """Every rank of a stage has the same stream, so only one carries the taps."""
+        end = self._span.stop + self.shard.is_last
+        return () if self.shard.rank else tuple(layer for layer in layers if layer < end)
+
+    def _run(self, waiting: _Waiting) -> tuple[Tensor, Tensor, float]:
+        """The stream, the [taps so far, rows, hidden] states, and the seconds so far."""
+        model, batch, cache, layers, incoming = waiting
+        shape = len(batch.tokens), model.hidden_size
+        states, stream, known, seconds = self._empty(len(layers), *shape), None, 0, 0.0
+        if incoming is not None:
+            message = incoming.wait()
+            given, seconds = message[:-1].view(-1, *shape), float(message[-1])
+            stream, known = given[0], len(given) - 1
+            states[:known] = given[1:]
+        started = perf_counter()
+        taps = AuxHiddenStates(layers[known:], states[known:].transpose(0, 1)) if layers[known:] else None
+        stream = type(model).forward(model, batch, cache, taps, stream)
+        if self.shard.num_stages > 1:  # this also waits for a GPU, so that the seconds are true
+            self.tp_group.confirm()
+            self.pp_group.confirm()
+        return stream, states, seconds + perf_counter() - started
+
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32, device=self.ops.device)
+
+
+class Pickled(NamedTuple):
+    """For commands that are rare."""
+
+    value: Any
+
+
+def encode_command(values: Sequence[object], handle_of: Callable[[Any], int]) -> tuple[Tensor, list[Tensor]]:
+    """The words, which start with their count, and the float tensors, which travel apart on their own device."""
+    words, apart = array("i", [0]), list[Tensor]()
+
+    def put(value: object) -> None:
+        if isinstance(value, int):
+            words.extend((_INT, value))
+        elif isinstance(value, Batch):
+            words.extend((_BATCH, *map(len, value.tensors)))
+            words.frombytes(torch.cat(value.tensors).cpu().numpy().tobytes())
+            for segment in value.segments:
+                words.extend((segment.owner, _NO_IMAGES if segment.images is None else handle_of(segment.images)))
+        elif isinstance(value, Pickled):
+            data = pickle.dumps(value.value)
+            words.extend((_PICKLED, -(-len(data) // 4)))
+            words.frombytes(data + bytes(-len(data) % 4))
+        elif isinstance(value, Tensor) and value.is_floating_point():
+            words.extend((_ROWS, value.ndim, *value.shape))
+            apart.append(value.contiguous())
+        elif isinstance(value, Tensor):
+            words.extend((_TOKENS, len(value), *value.tolist()))
+        elif isinstance(value, list | tuple):
+            words.extend((_LIST, len(value)))
+            for item in value:
+                put(item)
+        else:
+            words.extend((_HANDLE, handle_of(value)))
+
+    put(values)
+    words[0] = len(words)
+    return torch.frombuffer(words, dtype=torch.int32), apart
+
+
+def decode_command(
+    message: Tensor, device: torch.device, object_of: Callable[[int], Any], receive: Callable[[Tensor], Tensor]
+) -> list[Any]:
+    """`receive` fills each float tensor."""
+    words = iter(message[1:].tolist())
+
+    def counted() -> list[int]:
+        return list(islice(words, next(words)))
+
+    def get() -> Any:
+        kind = next(words)
+        if kind == _INT:
+            return next(words)
+        if kind == _BATCH:
+            return _batch(words, device, object_of)
+        if kind == _PICKLED:
+            return Pickled(pickle.loads(array("i", counted()).tobytes()))
+        if kind == _HANDLE:
+            return object_of(next(words))
+        if kind == _ROWS:
+            return receive(torch.empty(counted(), dtype=torch.float32, device=device))
+        if kind == _TOKENS:
+            return torch.tensor(counted(), dtype=torch.int32, device=device)
+        return [get() for _ in range(next(words))]
+
+    return get()
+
+
+def _batch(words: Iterator[int], device: torch.device, object_of: Callable[[int], Any]) -> Batch:
+    sizes = list(islice(words, len(Batch._fields) - 1))
+    flat = array("i", islice(words, sum(sizes)))
+    rest = iter(flat)
+    lists: Any = Batch._make([*(list(islice(rest, size)) for size in sizes), []])
+    starts = map(pairwise, (lists.row_starts, lists.node_starts, lists.page_starts))
+    segments = []
+    for floor, rows, nodes, pages in zip(lists.floors, *starts, strict=True):
+        tokens, parents = lists.tokens[slice(*rows)], lists.parents[slice(*nodes)]
+        earlier, owner, shown = len(parents) - len(tokens), next(words), next(words)
+        tree = Tree([0] * earlier + tokens, parents, [])  # nothing reads the tokens of earlier nodes
+        images = None if shown == _NO_IMAGES else object_of(shown)
+        committed = lists.node_positions[nodes[0]]
+        segments.append(Segment(tree, committed, lists.pages[slice(*pages)], earlier, floor, images, owner))
+    return Batch._make([*torch.frombuffer(flat, dtype=torch.int32).to(device).split_with_sizes(sizes), segments])

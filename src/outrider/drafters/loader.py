@@ -1,0 +1,190 @@
+"""From the names that the user gave to one drafter, in two stages: check everything, and only then load."""
+
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from copy import copy
+from dataclasses import replace
+from difflib import get_close_matches
+from functools import cache
+from pathlib import Path
+from typing import Any, Self, cast
+
+import numpy as np
+import torch
+
+from outrider.config import EngineOptions, Speculation
+from outrider.config.speculation import fixed_shape
+from outrider.cuda.drafting import CapturedModel, DeviceEagleDrafter, GraphLimits, can_grow, captured_blocks
+from outrider.drafters.draft_heads import DFlashDrafter, EagleDrafter
+from outrider.drafters.draft_model import NUM_FREQUENT, DraftModelDrafter, PrunedLmHead
+from outrider.drafters.draft_probs import DraftProbsReader
+from outrider.drafters.ensemble import Ensemble
+from outrider.drafters.learned import LearnedDrafter
+from outrider.drafters.lookup import LookupDrafter, MatchingDrafter, NgramDrafter, SuffixDrafter
+from outrider.drafters.prior import Encoder, OwnPrior, read_prior, start_indexing
+from outrider.interfaces import Drafter, Model
+from outrider.kv_cache import CacheShape, KvCache
+from outrider.models.decoder import Decoder
+from outrider.models.heads import BlockHead
+from outrider.models.loader import ModelLoader
+from outrider.models.sources import ModelSource, Source, open_drafter, open_mtp
+from outrider.ops import Ops
+
+_Prior = Callable[[], Future[Any]]  # starts indexing at its first call
+
+_log = logging.getLogger("outrider")
+
+_MATCHING = ("lookup", "ngram", "suffix")
+_DRAFT_MODEL_TYPE = "int8"
+_MUCH_SMALLER = 4  # times
+
+
+class DrafterLoader:
+    """Fetches and checks every learned drafter when it is made, before the target's weights are touched."""
+
+    def __init__(self, options: EngineOptions, target: ModelLoader, weight_type: str, kv_dtype: torch.dtype) -> None:
+        speculation, self._own_prior = _take_prior(options.speculation)
+        learned = [name for name in speculation.drafters if name not in (*_MATCHING, "mtp")]
+        for name in learned:
+            close = get_close_matches(name.lower(), [*_MATCHING, "auto", "none", "mtp"], 1, cutoff=0.75)
+            if close and "/" not in name and not Path(name).exists():
+                raise ValueError(
+                    f"drafter {name!r} is neither a drafter's name nor a folder; did you mean {close[0]!r}?"
+                )
+        trusted, wants_mtp = options.trust_remote_code, "mtp" in speculation.drafters
+        self.source_of: dict[str, Source] = {
+            name: open_drafter(name, target, speculation, trust_remote_code=trusted) for name in learned
+        }
+        if (wants_mtp or options.drafts_automatically) and (mtp := open_mtp(target, required=wants_mtp)):
+            self.source_of["mtp"] = mtp
+            speculation = replace(speculation, drafters=tuple(dict.fromkeys((*speculation.drafters, "mtp"))))
+        self.speculation, self._needs_mtp = speculation, wants_mtp
+        self._weight_type, self._kv_dtype = weight_type, kv_dtype
+        self._target_size = target.spec.num_parameters
+
+    def select(self, names: Sequence[str], chain: int | None = None) -> Self:
+        """A plan for some of these drafters, or any that match text, with a fixed chain or else planned trees."""
+        plan = copy(self)
+        plan.speculation = replace(self.speculation, drafters=tuple(names), shape=fixed_shape(chain, None))
+        plan.source_of = {name: self.source_of[name] for name in names if name not in _MATCHING}
+        return plan
+
+    @property
+    def sources(self) -> list[Source]:
+        return list(self.source_of.values())
+
+    @property
+    def weight_bytes(self) -> int:
+        total = 0
+        for source in self.sources:
+            if not isinstance(source, ModelSource):
+                total += source.weight_bytes(self._weight_type)
+            elif not source.is_target:
+                total += source.loader.weight_bytes(_DRAFT_MODEL_TYPE)  # or less, in int4
+        return total
+
+    @property
+    def page_bytes(self) -> int:
+        """What the drafters' own layers add to each page of the cache."""
+        return sum(self._cache_shape(source).page_bytes for source in self.sources)
+
+    @property
+    def request_bytes(self) -> int:
+        return sum(self._cache_shape(source).request_bytes for source in self.sources)
+
+    def build(
+        self, ops: Ops, target: Model, encoder: Encoder, num_pages: int, room: GraphLimits | None = None
+    ) -> Drafter | None:
+        """With `room`, passes are graphs, and a lone stepwise head grows its trees on the device."""
+        own = self._own_prior
+        prior = cache(lambda: start_indexing(encoder, own) if own else start_indexing(encoder))
+        names, shape = self.speculation.drafters, self.speculation.shape
+        matching = [self._matching(name, ops, prior) for name in names if name in _MATCHING]
+        if not self.sources and len(matching) < 2:
+            return next(iter(matching), None)
+        has_draft_model = any(isinstance(source, ModelSource) and not source.is_target for source in self.sources)
+        guide = self._matching("lookup", ops, prior) if has_draft_model and not matching else None
+        learned = []
+        for name, source in self.source_of.items():
+            try:
+                learned.append(self.load(source, ops, target, num_pages, prior, room))
+            except ValueError as error:
+                if name != "mtp" or self._needs_mtp or len(names) == 1:
+                    raise
+                _log.warning("drafting without the model's MTP layers: %s", error)
+        drafter: Drafter = Ensemble(matching, learned, guide=guide, target_bytes=target.streamed_bytes, shape=shape)
+        head = learned[0] if len(learned) == 1 and room and not room.sees_trees else None
+        if room and isinstance(head, EagleDrafter) and can_grow(head, target.vocab_size, shape, bool(matching)):
+            seeder = Ensemble(matching) if len(matching) > 1 else next(iter(matching), None)
+            drafter = DeviceEagleDrafter(ops, target, head, seeder, drafter, shape, room)
+        return drafter
+
+    def load(
+        self, source: Source, ops: Ops, target: Model, num_pages: int, prior: _Prior, room: GraphLimits | None = None
+    ) -> LearnedDrafter:
+        own_cache = KvCache(ops, self._cache_shape(source), num_pages)
+        reader = DraftProbsReader(ops, target.vocab_size, exact=isinstance(source, ModelSource) and source.is_target)
+        if not isinstance(source, ModelSource):
+            head = source.load(ops, target, self._weight_type)
+            if isinstance(head, BlockHead):
+                depth = max(map(len, self.speculation.shape or ()), default=0)
+                if depth > head.num_drafts and len(self.speculation.drafters) == 1:
+                    _log.warning(
+                        "drafter %r drafts %d tokens deep at most, not %d", source.name, head.num_drafts, depth
+                    )
+                return DFlashDrafter(
+                    source.name, head, own_cache, reader, captured_blocks(head, own_cache, room) if room else None
+                )
+            return EagleDrafter(source.name, head, own_cache, reader)
+        model = target if source.is_target else source.loader.load(ops, self._type_of(source, ops))
+        size, cut = min(model.vocab_size, target.vocab_size), None
+        if not source.is_target and isinstance(model, Decoder) and size > 1.5 * NUM_FREQUENT:
+            cut = _cut_head(ops, source, model, size, prior())
+        if room and not own_cache.shape.stateful:
+            model = cast(Model, CapturedModel(model, own_cache, room))
+        return DraftModelDrafter(source.name, model, cut, own_cache, reader, source.spec.max_positions)
+
+    def _type_of(self, source: ModelSource, ops: Ops) -> str:
+        """A much smaller model errs far more than int4 does, which then only shortens its passes. No GPU was timed."""
+        is_small = _MUCH_SMALLER * source.spec.num_parameters <= self._target_size
+        return "int4" if is_small and ops.device.type == "cpu" else _DRAFT_MODEL_TYPE
+
+    def _matching(self, name: str, ops: Ops, prior: _Prior) -> MatchingDrafter:
+        speculation = self.speculation
+        if name == "ngram":
+            return NgramDrafter(speculation.prompt_lookup_min, speculation.prompt_lookup_max)
+        if name == "suffix":
+            return SuffixDrafter(speculation.suffix_max_depth, speculation.suffix_corpus_tokens)
+        return LookupDrafter(ops, speculation.suffix_corpus_tokens, prior())
+
+    def _cache_shape(self, source: Source) -> CacheShape:
+        if not isinstance(source, ModelSource):
+            return source.cache_shape(self._kv_dtype)
+        exact = source.is_target and self._kv_dtype == torch.float32
+        return source.loader.cache_shape("float32" if exact else _DRAFT_MODEL_TYPE)
+
+
+def _take_prior(speculation: Speculation) -> tuple[Speculation, OwnPrior | None]:
+    """A folder with a phrase prior stands for the lookup drafter."""
+    folders = [name for name in speculation.drafters if name not in (*_MATCHING, "mtp")]
+    priors = {name: prior for name in folders if (prior := read_prior(name))}
+    if not priors:
+        return speculation, None
+    if len(priors) > 1:
+        raise ValueError(f"drafters {' and '.join(map(repr, priors))} are each a phrase prior; give only one")
+    if speculation.method is not None:
+        raise ValueError(f"drafter {next(iter(priors))!r} is a phrase prior; leave method out of speculative_config")
+    names = dict.fromkeys("lookup" if name in priors else name for name in speculation.drafters)
+    return replace(speculation, drafters=tuple(names)), next(iter(priors.values()))
+
+
+def _cut_head(ops: Ops, source: ModelSource, model: Decoder, size: int, prior: Future[Any]) -> PrunedLmHead | None:
+    if (index := prior.result()) is None:
+        return None
+    counts = torch.zeros(size, dtype=torch.int32)
+    known = np.frombuffer(index.counts(), dtype=np.int32)[:size]
+    counts[: len(known)] = torch.tensor(known)
+    untied = "lm_head.weight" in source.checkpoint.tensors
+    table = source.checkpoint.load("lm_head.weight").clone() if untied else model.embedding
+    return PrunedLmHead(ops, table[:size], model.norm, model.head, counts)

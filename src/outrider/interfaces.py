@@ -1,0 +1,220 @@
+"""What the engine asks of models and drafters, and what it shows them."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+from torch import Tensor
+
+from outrider.batch import Batch, ImageEmbeddings, Tree
+from outrider.config import SamplingParams, Shape
+from outrider.kv_cache import KvCache
+from outrider.ops import PackedLinear, TopTokens
+from outrider.penalties import Bans
+
+
+class AuxHiddenStates(NamedTuple):
+    """Where a pass copies its residual stream. Id k is the stream entering layer k, or leaving the last."""
+
+    layers: tuple[int, ...]  # ascending
+    states: Tensor  # [at least the rows, layers, hidden]
+
+
+class Model(Protocol):
+    vocab_size: int
+    hidden_size: int
+    streamed_bytes: int  # the weights that a pass of one row reads
+
+    @property
+    def head(self) -> PackedLinear: ...
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """[rows, hidden]"""
+
+    def forward(self, batch: Batch, cache: KvCache, taps: AuxHiddenStates | None = None) -> Tensor:
+        """Run the rows, cache their keys and values, and return the [rows, hidden] states that `logits` takes."""
+
+    def final_norm(self, states: Tensor) -> Tensor:
+        """From [rows, hidden] states that leave the last layer."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocab_size]"""
+
+
+@runtime_checkable
+class VisionModel(Protocol):
+    def read_images(self, tokens: list[int], inputs: Mapping[str, Any], digest: bytes) -> ImageEmbeddings:
+        """Encode a prompt's images. `inputs` is what the model's processor made of them."""
+
+
+class GrammarCursor(Protocol):
+    """What a grammar says of the token after a request's text and then a path of drafts."""
+
+    def forced(self, path: Sequence[int]) -> int | None:
+        """The only token that may follow, if the grammar dictates one."""
+
+    def allowed(self, path: Sequence[int], tokens: Collection[int]) -> list[int]:
+        """Those of the tokens that may follow."""
+
+    def goes_on(self, path: Sequence[int]) -> bool:
+        """Whether the path fits the grammar and leaves the answer unfinished."""
+
+    def mask(self, path: Sequence[int]) -> Tensor | None:
+        """[vocab_size] bool. None if the path itself does not fit."""
+
+    def hint(self, path: Sequence[int]) -> dict[int, float]:
+        """Where only a few tokens may follow, a rough chance for each. Otherwise empty."""
+
+
+class GrammarMatcher(Protocol):
+    """Where one answer stands in its grammar."""
+
+    @property
+    def error(self) -> str | None:
+        """Why the grammar can no longer be followed."""
+
+    @property
+    def finished(self) -> bool:
+        """Whether the answer is complete, and nothing may follow."""
+
+    @property
+    def ahead(self) -> GrammarCursor: ...
+
+    def allows(self, token: int) -> bool:
+        """One entry of the mask, at far less cost."""
+
+    def fits(self, token: int) -> bool:
+        """Like `allows`, but forced text may be spelled in any tokens."""
+
+    def mask(self) -> Tensor:
+        """[vocab_size] bool"""
+
+    def advance(self, token: int) -> None: ...
+
+    def restart(self) -> None: ...
+
+    def close(self) -> None:
+        """Free the state of an answer that has ended."""
+
+
+class RequestView(Protocol):
+    """What a drafter may read of a request."""
+
+    id: int
+    tokens: list[int]  # the prompt, then the answer so far
+    num_prompt_tokens: int
+    max_length: int
+    params: SamplingParams
+    stop_tokens: frozenset[int]
+    bans: Bans  # from `params.bad_words`
+    constraint: GrammarMatcher | None  # from `params.structured_outputs`; drafters use only its `ahead`
+    noise_key: int  # with a position and a token id, it fixes the sampling noise
+    salt: bytes  # nothing may be shared between requests whose salts differ
+    prediction: list[int]
+    images: ImageEmbeddings | None
+    pages: list[int]  # a drafter's own layers use the same slots as the target's
+    page_hashes: list[bytes]  # of the first full pages; none without prefix caching
+    num_admissions: int  # when this changes, the request has other pages
+
+
+@dataclass(slots=True)
+class StepCosts:
+    """What this step's rows and time cost, in tokens forgone."""
+
+    row_costs: list[float]  # of 0, 1, ... drafts in the whole batch
+    tokens_per_second: float
+    plain_seconds: float  # of the step without drafts
+    justified_seconds: float = 0.0  # set by a drafter that weighs some of its own time, so the planner need not
+
+    def best_count(self, probs: Iterable[float]) -> tuple[int, float]:
+        """How many drafts to verify, given their chances from the highest down, and the tokens gained net of cost."""
+        count, best, tokens = 0, 0.0, 0.0
+        for bought, (prob, cost) in enumerate(zip(probs, self.row_costs[1:], strict=False), 1):
+            tokens += prob
+            if tokens - cost > best:
+                count, best = bought, tokens - cost
+        return count, best
+
+
+@dataclass(frozen=True, slots=True)
+class DraftBudget:
+    """How much to draft for each request. The engine trims whatever it cannot use."""
+
+    min_probs: Sequence[float]  # for each draft that is wanted: the least chance of acceptance that pays for its row
+    shape: Shape | None = None  # draft these rank paths, as far as there are candidates, however unlikely
+    step_costs: StepCosts | None = None  # absent with a shape
+    chains: bool = False  # only one path of each tree can be verified
+
+    @property
+    def max_nodes(self) -> int:
+        return len(self.min_probs)
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    """The verified trees of one pass. Each request's `tokens` already ends with its new tokens."""
+
+    requests: Sequence[RequestView]
+    trees: Sequence[Tree]
+    num_new_tokens: Sequence[int]
+    logits: Tensor  # [nodes of all the trees, vocab_size], rejected nodes included
+    top: TopTokens | None = None  # of those rows, on the host, where the logits are not
+
+
+class TargetStates(NamedTuple):
+    """The target's states at the rows that one request has just committed: a prompt chunk, or an accepted path."""
+
+    request: RequestView
+    start: int  # the position of the first
+    states: Tensor  # [rows, taps, hidden]
+    will_draft: bool  # whether the request is in mid-answer, and not in its prompt or at its end
+
+
+class DeviceTreeGrower(Protocol):
+    """Grows trees on the device, where the target's pass reads them. The host learns of them with the result."""
+
+    nodes: Tensor  # [requests, nodes, 3] int32: token, parent and position. Any prefix is a tree
+    max_depth: int
+    buckets: list[int]  # the numbers of requests that have graphs
+
+    def takes(self, requests: Sequence[RequestView]) -> bool: ...
+
+    def seed(self, requests: Sequence[RequestView], budget: DraftBudget, cache: KvCache) -> list[Tree]:
+        """In place of `propose`: the drafts that need no pass."""
+
+    def reach(self, request: RequestView) -> int:
+        """How deep the request's tree can grow in this step."""
+
+    def grow(self, requests: Sequence[RequestView], seeds: Sequence[Tree], depths: Sequence[int]) -> None:
+        """Queue the work that fills `nodes`. The first places are the seed's, and hold nothing of use."""
+
+    def rehearse(self, num_requests: int, sampled: bool) -> None:
+        """Grow the deepest trees on the null page."""
+
+
+class Drafter:
+    """A drafter may be paused for any number of steps, so it catches up from each request's tokens."""
+
+    taps: tuple[int, ...] = ()  # the layers whose states `absorb` wants
+    scratch_slots: int = 0  # after each request's last token, reserved for `propose` as far as pages allow
+    num_top_tokens: int = 0  # of each row, that `observe` wants when the logits lie on a device
+    grower: DeviceTreeGrower | None = None
+
+    def propose(self, requests: Sequence[RequestView], budget: DraftBudget, cache: KvCache) -> list[Tree]:
+        raise NotImplementedError
+
+    def observe(self, done: StepResult, cache: KvCache) -> None:
+        """Called after the pass that follows each `propose`."""
+
+    def absorb(self, tapped: Sequence[TargetStates]) -> None:
+        """Called after every pass, paused or not, if there are `taps`."""
+
+    def usable_prefix(self, pages: Sequence[int], hashes: Sequence[bytes]) -> int:
+        """How many pages of a prefix hit to take. The target runs the others again, for the sake of its states."""
+        return len(pages)
+
+    def release(self, request: RequestView) -> None:
+        """Called once when a request ends, whether or not it was ever drafted for."""
+
+    def wait_until_ready(self) -> None:
+        """Return when work started in the background is done."""

@@ -1,0 +1,100 @@
+"""Which tokens of a conversation the assistant wrote.
+
+Turns are found by rendering variants of the conversation, never by searching for role headers, which a user can quote.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+from outrider.text.messages import check_messages
+
+if TYPE_CHECKING:
+    from outrider.llm.input_processor import InputProcessor
+
+_Messages = Sequence[Mapping[str, Any]]
+
+
+def answer_mask(input_processor: "InputProcessor", messages: _Messages) -> tuple[list[int], list[bool]]:
+    """The conversation's ids, and for each whether it is part of an assistant's turn or the token that ends one.
+
+    Role headers and whatever the template puts between turns are left out. So the mask may be all false.
+    """
+    renderer = _Renderer(input_processor)
+    tokens = renderer.encode(messages)
+    mask = [False] * len(tokens)
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            start, end = renderer.span(messages, index, tokens)
+            mask[start:end] = [True] * (end - start)
+    return tokens, mask
+
+
+def spans_of(mask: Sequence[bool]) -> list[tuple[int, int]]:
+    """Where each run of true values starts and ends."""
+    spans, end = [], 0
+    for is_answer, run in groupby(mask):
+        start, end = end, end + len(list(run))
+        if is_answer:
+            spans.append((start, end))
+    return spans
+
+
+class _Renderer:
+    def __init__(self, input_processor: "InputProcessor") -> None:
+        self._input_processor, self._tokenizer = input_processor, input_processor.tokenizer
+        self._ends = input_processor.end_tokens | {self._tokenizer.eos_token_id}
+
+    def encode(self, messages: _Messages, *, to_answer: bool = False) -> list[int]:
+        return self._input_processor.encode_chat(messages, add_generation_prompt=to_answer)[0]
+
+    def span(self, messages: _Messages, index: int, tokens: list[int]) -> tuple[int, int]:
+        """The range of `tokens` that the assistant wrote in this turn."""
+        turn = messages[index]
+        variant = self.encode([*messages[:index], _with_other_text(turn), *messages[index + 1 :]])
+        if variant == tokens and not _calls_tool(turn):
+            return 0, 0  # the template drops this turn
+        start = _num_shared(tokens, variant)
+        end = max(start, len(tokens) - _num_shared(reversed(tokens), reversed(variant)))
+        # Reasoning and tool calls can come between the header and the text.
+        opening = self.encode(messages[:index], to_answer=True) if index else tokens
+        if len(opening) < start and tokens[: len(opening)] == opening and opening != self.encode(messages[:index]):
+            start = len(opening)
+        if _calls_tool(turn):
+            return start, self._after_calls(tokens, start if variant == tokens else end)
+        return start, self._after_closer(tokens, end)
+
+    def _after_closer(self, tokens: list[int], end: int) -> int:
+        for position in range(end, len(tokens)):
+            token = tokens[position]
+            if token in self._ends or token in self._tokenizer.special_ids:
+                return position + 1
+            if self._tokenizer.decode([token]).strip():
+                break
+        return end
+
+    def _after_calls(self, tokens: list[int], end: int) -> int:
+        """Calls hold special tokens of their own, so only one that ends a plain turn, or any answer, will do."""
+        plain = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+        probe = self.encode(plain)
+        closers = self._ends | {probe[self.span(plain, 1, probe)[1] - 1]} & self._tokenizer.special_ids
+        return next((position + 1 for position in range(end, len(tokens)) if tokens[position] in closers), end)
+
+
+def _calls_tool(turn: Mapping[str, Any]) -> bool:
+    return bool(turn.get("tool_calls") or turn.get("function_call"))
+
+
+def _with_other_text(turn: Mapping[str, Any]) -> dict[str, Any]:
+    """The turn with a text that neither starts nor ends as its own does."""
+    text = check_messages([turn])[0]["content"].strip()
+    return {**turn, "content": next(digit for digit in "012" if digit not in text[:1] + text[-1:])}
+
+
+def _num_shared(first: Iterable[int], second: Iterable[int]) -> int:
+    count = 0
+    for ours, theirs in zip(first, second, strict=False):
+        if ours != theirs:
+            break
+        count += 1
+    return count

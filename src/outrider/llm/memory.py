@@ -1,0 +1,216 @@
+"""How much memory the cache may take: settled before any weights are read, and on a GPU once more after a trial."""
+
+import logging
+from contextlib import suppress
+from dataclasses import astuple, dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from outrider.batch import PAGE_SIZE, Batch, Tree
+from outrider.config import MAX_TREE_NODES, EngineOptions
+from outrider.cuda.verifier import BUCKETS
+from outrider.engine.scheduler import pages_for
+from outrider.interfaces import Model
+from outrider.kv_cache import CacheShape, KvCache
+from outrider.models.spec import ModelSpec
+from outrider.ops import Ops
+from outrider.ops.devices import free_gpu_bytes
+
+_log = logging.getLogger("outrider")
+
+NULL_PAGES = 1  # after the pool's, in every cache on a device
+
+_WORKING_BYTES = 256 << 20  # the lookup drafter, the tokenizer, and tensors on their way to being packed
+_CACHE_SHARE = 0.5  # of what the weights leave free
+_STATE_SHARE = 0.4  # likewise, for recurrent state
+_WARM_BYTES = 512 << 20
+_LEAST_CONTEXT = 256
+_GPU_SHARE = 0.9
+_GPU_MARGIN = 512 << 20  # for the driver, which loads kernels and graphs as they are first used
+
+_GRAPH_BYTES = 256 << 20  # a generous guess at what the driver holds for the graphs themselves
+_NUM_TAPS = 3  # as most heads have
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    max_model_len: int
+    num_pages: int
+    num_warm_pages: int  # see PagePool
+    max_num_seqs: int
+
+
+class _Room(NamedTuple):
+    num_bytes: int
+    name: str = "memory"
+    why: str = ""
+    remedy: str = "free some memory"
+
+
+@dataclass(frozen=True)
+class MemoryNeeds:
+    max_positions: int
+    weight_bytes: int
+    page_bytes: int
+    row_bytes: int  # working memory for each row of a pass
+    request_bytes: int = 0  # recurrent state
+    buffer_bytes: int = 0  # a GPU engine's fixed buffers and graphs
+
+
+def plan_memory(
+    options: EngineOptions,
+    needs: MemoryNeeds,
+    device: torch.device,
+    sharers: int = 1,
+    *,
+    num_engines: int = 1,
+    free_bytes: int | None = None,
+) -> MemoryBudget:
+    """Fit the weights, one pass and at least one request of full length, or say what does not fit.
+
+    On the CPU, `sharers` processes like this one divide the available memory. On a GPU, `num_engines` divide what the
+    weights leave, and `free_bytes` is what was free before them: without it, the whole GPU is taken to be free.
+    """
+    max_positions, weight_bytes, page_bytes, row_bytes, request_bytes, buffer_bytes = astuple(needs)
+    length, on_gpu = options.max_model_len or max_positions, device.type == "cuda"
+    if length > max_positions:
+        raise ValueError(f"max_model_len {length} is above the model's {max_positions} positions; lower it")
+    room = _gpu_room(options, device, free_bytes) if on_gpu else _Room(available_memory() // sharers)
+    available, num_engines = room.num_bytes, num_engines if on_gpu else 1
+    fixed = weight_bytes + buffer_bytes + _WORKING_BYTES + options.max_num_batched_tokens * row_bytes
+    num_seqs = min(options.max_num_seqs, max(int((available - fixed) * _STATE_SHARE) // max(request_bytes, 1), 1))
+    fixed += num_seqs * request_bytes
+    least = pages_for(min(length, _LEAST_CONTEXT)) * page_bytes * num_engines
+    if fixed + least > available:
+        remedy = {None: "use quantization 'int8', ", "int8": "use quantization 'int4', "}.get(options.quantization, "")
+        raise ValueError(
+            f"the model needs {_size(fixed + least)} of {room.name}, {_size(weight_bytes)} of it for weights, but "
+            f"{_size(available)} is available{room.why}; {remedy}{room.remedy}, lower max_num_batched_tokens, "
+            "or pick a smaller model"
+        )
+    left, asked = (available - fixed) // num_engines, options.kv_cache_memory_bytes
+    if asked is not None and asked > left:
+        raise ValueError(
+            f"kv_cache_memory_bytes is {_size(asked)}, but the model leaves {_size(left)} of {room.name}; lower it"
+        )
+    if asked is None:
+        one_request = pages_for(length) * page_bytes
+        useful = options.max_num_seqs * pages_for(length + MAX_TREE_NODES) * page_bytes
+        allowed = min(
+            left if on_gpu else max(int(left * _CACHE_SHARE), min(one_request, left)), max(useful, _WARM_BYTES)
+        )
+        warm = allowed if on_gpu else max(_WARM_BYTES, weight_bytes // 4)
+    else:
+        allowed = warm = asked
+    num_pages = allowed // page_bytes
+    length = _fitting_length(options, length, num_pages, page_bytes)
+    return MemoryBudget(length, num_pages, warm // page_bytes, num_seqs if request_bytes else options.max_num_seqs)
+
+
+def warn_of_limits(options: EngineOptions, needs: MemoryNeeds, budget: MemoryBudget) -> None:
+    if budget.max_num_seqs < options.max_num_seqs:
+        _log.warning(
+            "there is memory for the recurrent state of %d requests, so no more run at once", budget.max_num_seqs
+        )
+    if budget.max_model_len < (wanted := options.max_model_len or needs.max_positions):
+        _log.warning(
+            "the KV cache has room for %d tokens, so max_model_len is that and not %d", budget.max_model_len, wanted
+        )
+
+
+def _gpu_room(options: EngineOptions, device: torch.device, free_bytes: int | None) -> _Room:
+    share, name = options.gpu_memory_utilization or _GPU_SHARE, f"GPU {device.index}'s memory"
+    total = torch.cuda.get_device_properties(device).total_memory
+    if free_bytes is not None and free_bytes - _GPU_MARGIN < total * share:
+        why = f" ({_size(total - free_bytes)} of its {_size(total)} is in use)"
+        return _Room(max(free_bytes - _GPU_MARGIN, 0), name, why, "stop what else is using it")
+    return _Room(int(total * share), name, f" ({share:g} of {_size(total)})", "raise gpu_memory_utilization")
+
+
+def _fitting_length(options: EngineOptions, length: int, num_pages: int, page_bytes: int) -> int:
+    capacity = num_pages * PAGE_SIZE
+    if length <= capacity:
+        return length
+    if options.max_model_len is not None or num_pages == 0:
+        raise ValueError(
+            f"a request of {length} tokens needs {_size(pages_for(length) * page_bytes)} of KV cache, but there is "
+            f"room for {capacity} tokens; lower max_model_len, or raise kv_cache_memory_bytes or the free memory"
+        )
+    return capacity
+
+
+def available_memory() -> int:
+    """What the system can give without swapping, or what a container's limit leaves, if that is less."""
+    available = psutil.virtual_memory().available
+    root = Path("/sys/fs/cgroup")
+    for limit, stat, used in (
+        (root / "memory.max", root / "memory.stat", "anon"),
+        (root / "memory/memory.limit_in_bytes", root / "memory/memory.stat", "total_rss"),
+    ):
+        with suppress(OSError, ValueError, KeyError):  # no such control group, or a limit of "max"
+            counters = dict(line.split() for line in stat.read_text().splitlines())
+            available = min(available, int(limit.read_text()) - int(counters[used]))
+    return available
+
+
+def _size(num_bytes: int) -> str:
+    return f"{num_bytes / 1e9:.1f} GB" if num_bytes >= 1e9 else f"{num_bytes / 1e6:.1f} MB"
+
+
+@dataclass
+class GpuBudget:
+    options: EngineOptions
+    device: torch.device
+    spec: ModelSpec
+    needs: MemoryNeeds  # as estimated
+    drafter_bytes: int  # of each engine; they load after the measurement
+    num_engines: int = 1  # on the same weights
+    free_before: int = 0  # before the weights; 0 until that is known
+
+    def estimated(self) -> MemoryBudget:
+        return self._plan(self.needs)
+
+    def before_loading(self) -> None:
+        """Refuses a model that cannot fit beside what else is on the GPU."""
+        self.free_before = free_gpu_bytes(self.device)
+        self.estimated()
+
+    def measured(self, model: Model, ops: Ops, shape: CacheShape, max_model_len: int) -> MemoryBudget:
+        max_rows = self.options.max_num_batched_tokens
+        torch.cuda.reset_peak_memory_stats(self.device)
+        self._try_pass(model, ops, shape, min(max_rows, max_model_len))
+        peak = torch.cuda.max_memory_allocated(self.device) - torch.cuda.memory_allocated(self.device)
+        budget = self.given_free(free_gpu_bytes(self.device), peak // max_rows)
+        warn_of_limits(self.options, self.needs, budget)
+        return budget
+
+    def given_free(self, free_bytes: int, row_bytes: int = 0) -> MemoryBudget:
+        """For a GPU on which the loaded model leaves so much."""
+        weight_bytes = max(self.free_before - free_bytes, 0) + self.drafter_bytes
+        row_bytes = max(row_bytes, self.needs.row_bytes)
+        return self._plan(replace(self.needs, weight_bytes=weight_bytes, row_bytes=row_bytes))
+
+    def _plan(self, needs: MemoryNeeds) -> MemoryBudget:
+        count = self.num_engines
+        needs = replace(
+            needs,
+            weight_bytes=needs.weight_bytes + (count - 1) * self.drafter_bytes,
+            buffer_bytes=count * (self._static_bytes() + NULL_PAGES * needs.page_bytes),
+        )
+        return plan_memory(self.options, needs, self.device, num_engines=count, free_bytes=self.free_before or None)
+
+    def _static_bytes(self) -> int:
+        """About what an engine holds beside its weights, its caches and the temporaries of one eager pass."""
+        spec, max_rows = self.spec, self.options.max_num_batched_tokens
+        row = 3 * spec.vocab_size + 3 * spec.intermediate_size + 12 * spec.hidden_size  # logits, and the graphs' pool
+        return 4 * (min(max_rows, BUCKETS[-1]) * row + 3 * max_rows * _NUM_TAPS * spec.hidden_size) + _GRAPH_BYTES
+
+    @torch.inference_mode()
+    def _try_pass(self, model: Model, ops: Ops, shape: CacheShape, num_rows: int) -> None:
+        """On a cache of its own."""
+        pages = list(range(pages_for(num_rows)))
+        batch = Batch.build([(Tree.chain([0] * num_rows), 0, pages)], ops.device)
+        model.logits(model.forward(batch, KvCache(ops, shape, len(pages))))

@@ -1,1 +1,0 @@
-"""Data parallelism: independent engines in worker processes, behind one runner."""

@@ -1,0 +1,206 @@
+"""The draft heads' networks: EAGLE and EAGLE-3 draft one level a pass, and DFlash a whole block."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from outrider.batch import Batch
+from outrider.kv_cache import KvCache
+from outrider.models.decoder import DecoderLayer, WeightReader
+from outrider.models.heads.head_config import DFlashConfig, Eagle3Config, EagleConfig
+from outrider.models.rope import RopeSpec
+from outrider.ops import Norm, Ops, PackedLinear
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """How a head meets its target."""
+
+    ops: Ops
+    taps: tuple[int, ...]
+    rope: RopeSpec
+    token_ids: Tensor | None
+    embed: Callable[[Tensor], Tensor]
+    lm_head: PackedLinear
+    logit_scale: float
+    target_norm: Callable[[Tensor], Tensor]
+
+
+class Head:
+    """A stack of layers between an embedding and an LM head.
+
+    Attributes:
+        taps: The target's streams that it reads, ascending.
+        token_ids: The target's id for each draft id; None if they are the same.
+        streamed_bytes: The weights that one drafting pass reads, the LM head included.
+    """
+
+    def __init__(self, wiring: Wiring, layers: Sequence[DecoderLayer]) -> None:
+        self.taps, self.token_ids = wiring.taps, wiring.token_ids
+        matrices = [matrix for layer in layers for matrix in (layer.qkv, layer.out, layer.gate_up, layer.down)]
+        self.streamed_bytes = sum(matrix.data.nbytes for matrix in (*matrices, wiring.lm_head))
+        self._wiring, self._ops, self._layers = wiring, wiring.ops, layers
+        self._frequencies = wiring.rope.inverse_frequencies().to(wiring.ops.device)
+
+    def _embed(self, batch: Batch) -> Tensor:
+        return batch.embed_images(self._wiring.embed(batch.tokens))
+
+    def _norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._ops.norm(x.contiguous(), norm)
+
+    def _angles(self, batch: Batch) -> Tensor:
+        return self._ops.rope_angles(batch.positions, self._frequencies, self._wiring.rope.attention_factor)
+
+    def _run_layers(self, x: Tensor, batch: Batch, cache: KvCache, first_inputs: Tensor | None = None) -> Tensor:
+        """May overwrite `x`. The first layer's attention reads `first_inputs`, if they are given."""
+        angles = self._angles(batch)
+
+        def run() -> Tensor:
+            y = x
+            for index, layer in enumerate(self._layers):
+                y = layer.forward(self._ops, y, angles, batch, cache.layers[index], None if index else first_inputs)
+            return y
+
+        inputs = (x, angles, *batch.tensors, *([] if first_inputs is None else [first_inputs]))
+        # With the head in the key, its weights live as long as the recordings that point into them.
+        return self._ops.replay(cache.tapes, (self, len(batch.floors)), run, inputs)
+
+    def _logits(self, y: Tensor, norm: Norm | None) -> Tensor:
+        logits = self._ops.linear(y, self._wiring.lm_head, norm)
+        return logits if self._wiring.logit_scale == 1 else logits.mul_(self._wiring.logit_scale)
+
+
+class StepHead(ABC):
+    """The row at slot i pairs token i with the target's state at i - 1, so slot 0 stays empty (`Segment.floor`)."""
+
+    taps: tuple[int, ...]
+    token_ids: Tensor | None
+    streamed_bytes: int
+
+    @abstractmethod
+    def features(self, tapped: Tensor) -> Tensor:
+        """From the target's [rows, taps, hidden] states to [rows, width] features."""
+
+    @abstractmethod
+    def forward(self, batch: Batch, features: Tensor, cache: KvCache) -> Tensor:
+        """Run rows of target token ids with their features, which stay as they are, and cache keys and values."""
+
+    @abstractmethod
+    def feedback(self, y: Tensor) -> Tensor:
+        """The features for the children of these rows. It may be `y` itself."""
+
+    def at_depths(self, y: Tensor, depths: Sequence[int] | Tensor) -> Tensor:
+        """What `logits` takes, for rows that lie this far below the root."""
+        return y
+
+    @abstractmethod
+    def logits(self, y: Tensor) -> Tensor:
+        """[rows, draft vocabulary]"""
+
+
+class EagleHead(Head, StepHead):
+    def __init__(self, design: EagleConfig, reader: WeightReader, wiring: Wiring) -> None:
+        norms = [None, *["input_layernorm"] * (len(design.prefixes) - 1)]
+        super().__init__(wiring, list(map(reader.layer, design.prefixes, design.decoder.windows, norms)))
+        self._fc = reader.linear("fc")
+        self.streamed_bytes += self._fc.data.nbytes
+
+    def features(self, tapped: Tensor) -> Tensor:
+        return self._wiring.target_norm(tapped[:, 0])
+
+    def forward(self, batch: Batch, features: Tensor, cache: KvCache) -> Tensor:
+        joined = torch.cat([self._embed(batch), features], dim=1)
+        return self._run_layers(self._ops.linear(joined, self._fc), batch, cache)
+
+    def feedback(self, y: Tensor) -> Tensor:
+        return y
+
+    def logits(self, y: Tensor) -> Tensor:
+        return self._logits(y, None)
+
+
+class Eagle3Head(Head, StepHead):
+    def __init__(self, design: Eagle3Config, reader: WeightReader, wiring: Wiring) -> None:
+        norms = [None, *design.input_norms]
+        super().__init__(wiring, list(map(reader.layer, design.prefixes, design.decoder.windows, norms)))
+        self._fc = reader.linear("fc") if design.fuses_taps else None
+        self._joint_norm = reader.norm("input_norm") if design.norm_before_fc else None
+        self._tap_norms = [reader.norm(name) for name in design.tap_norms]
+        self._token_norm = reader.norm(f"{design.prefixes[0]}.input_layernorm")
+        self._feature_norm = reader.norm(f"{design.prefixes[0]}.hidden_norm")
+        self._norm_before_residual = design.norm_before_residual
+        self._head_norm = reader.norm("norm") if design.norm_before_head else None
+        self._feedback_norm = self._head_norm if design.norm_feedback else None
+
+    def features(self, tapped: Tensor) -> Tensor:
+        if self._fc is None:
+            return self._wiring.target_norm(tapped[:, 0])
+        joined = tapped.flatten(1).contiguous()
+        if not self._tap_norms:
+            return self._ops.linear(joined, self._fc, self._joint_norm)
+        if self._joint_norm is not None:
+            joined = self._norm(joined, self._joint_norm)
+        parts = map(self._norm, joined.chunk(len(self._tap_norms), dim=1), self._tap_norms)
+        return self._ops.linear(torch.cat(list(parts), dim=1), self._fc)
+
+    def forward(self, batch: Batch, features: Tensor, cache: KvCache) -> Tensor:
+        normed = self._norm(features, self._feature_norm)
+        joined = torch.cat([self._norm(self._embed(batch), self._token_norm), normed], dim=1)
+        stream = normed if self._norm_before_residual else features.clone(memory_format=torch.contiguous_format)
+        return self._run_layers(stream, batch, cache, joined)
+
+    def feedback(self, y: Tensor) -> Tensor:
+        return y if self._feedback_norm is None else self._norm(y, self._feedback_norm)
+
+    def logits(self, y: Tensor) -> Tensor:
+        return self._logits(y, self._head_norm)
+
+
+class BlockHead(Head):
+    """A block is the newest token (the anchor) followed by masks. It attends to itself and to the target's states.
+
+    Attributes:
+        block_size: The rows of a block, the anchor included.
+        num_drafts: The positions after the anchor that one block foretells.
+    """
+
+    def __init__(self, design: DFlashConfig, reader: WeightReader, wiring: Wiring) -> None:
+        settings = zip(design.prefixes, design.decoder.windows, design.bidirectional, strict=True)
+        super().__init__(wiring, [reader.layer(name, window, bidirectional=both) for name, window, both in settings])
+        self.block_size = design.block_size
+        self.num_drafts = design.block_size - (not design.sample_from_anchor)
+        self._mask_token, self._mask_embedding = design.mask_token, design.mask_embedding
+        self._fc = reader.linear("fc")
+        self._context_norm, self._head_norm = reader.norm("hidden_norm"), reader.norm("norm")
+        # Context rows are never queries, so a second copy without the query matrix saves most of their cost.
+        self._context_kv = [
+            reader.linear(f"{prefix}.self_attn.k_proj", f"{prefix}.self_attn.v_proj") for prefix in design.prefixes
+        ]
+
+    def store_context(self, tapped: Tensor, batch: Batch, cache: KvCache) -> None:
+        """Cache keys and values made from the target's [rows, taps, hidden] states, at these rows' own slots."""
+        context, angles = self._ops.linear(tapped.flatten(1).contiguous(), self._fc), self._angles(batch)
+        for index, layer in enumerate(self._layers):
+            keys_and_values = self._ops.linear(context, self._context_kv[index], self._context_norm)
+            self._ops.rope_and_store(keys_and_values, angles, layer.qk_norms, batch, cache.layers[index])
+
+    def block(self, anchor: int) -> list[int]:
+        return [anchor, *[self._mask_token] * (self.block_size - 1)]
+
+    def draft(self, batch: Batch, cache: KvCache) -> Tensor:
+        return self.logits(self.forward(batch, cache))
+
+    def forward(self, batch: Batch, cache: KvCache) -> Tensor:
+        """Run one whole block for each sequence."""
+        x = self._wiring.embed(batch.tokens)
+        if self._mask_embedding is not None:
+            x.unflatten(0, (-1, self.block_size))[:, 1:] = self._mask_embedding
+        return self._run_layers(x, batch, cache)
+
+    def logits(self, y: Tensor) -> Tensor:
+        """[sequences, num_drafts, draft vocabulary]"""
+        y = y.unflatten(0, (-1, self.block_size))[:, -self.num_drafts :]
+        return self._logits(y.flatten(0, 1).contiguous(), self._head_norm).unflatten(0, y.shape[:2])

@@ -1,0 +1,63 @@
+"""A model before its weights are read: what every loader offers, and the native decoder's loader."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from outrider.interfaces import Model
+from outrider.kv_cache import CacheShape
+from outrider.models import decoder
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.sharding import WHOLE, ShardSpec
+from outrider.models.spec import DecoderSpec, ModelSpec
+from outrider.ops import Ops
+
+Progress = Callable[[int, int], None]
+
+MTP_COUNT_KEYS = ("num_mtp_layers", "num_nextn_predict_layers", "mtp_num_hidden_layers")
+
+
+class ModelLoader(Protocol):
+    @property
+    def checkpoint(self) -> Checkpoint: ...
+    @property
+    def spec(self) -> ModelSpec: ...
+    @property
+    def takes_images(self) -> bool: ...
+
+    def cache_shape(self, dtype: str) -> CacheShape: ...
+
+    def weight_bytes(self, weight_type: str) -> int:
+        """About what the loaded model takes."""
+
+    def check_tensors(self) -> None:
+        """Refuse fetched weights that do not fit, as far as that shows without loading them."""
+
+    def load(self, ops: Ops, weight_type: str, progress: Progress = ...) -> Model: ...
+
+    def part(self, shard: ShardSpec) -> "ModelLoader":
+        """What one rank holds, or a refusal. Its `spec` stays the whole model's, and it loads with `ShardedOps`."""
+
+
+@dataclass(frozen=True)
+class NativeLoader:
+    checkpoint: Checkpoint
+    spec: DecoderSpec
+    takes_images: bool = False
+    shard: ShardSpec = WHOLE
+
+    def cache_shape(self, dtype: str) -> CacheShape:
+        return decoder.cache_shape(self.spec, dtype, self.shard)
+
+    def weight_bytes(self, weight_type: str) -> int:
+        return decoder.weight_bytes(self.spec, weight_type, self.shard)
+
+    def check_tensors(self) -> None:
+        decoder.check_tensors(self.checkpoint, self.spec)
+
+    def load(self, ops: Ops, weight_type: str, progress: Progress = lambda done, total: None) -> decoder.Decoder:
+        return decoder.Decoder(self.checkpoint, self.spec, ops, weight_type, progress, self.shard)
+
+    def part(self, shard: ShardSpec) -> "NativeLoader":
+        decoder.check_shard(self.spec, shard)
+        return replace(self, shard=shard)

@@ -1,0 +1,248 @@
+"""Which shard of a model one rank holds, and the ops that join the shards' results."""
+
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Literal, Protocol, cast
+
+from torch import Tensor
+
+from outrider.models.checkpoint import Checkpoint
+from outrider.ops import Norm, Ops, PackedLinear
+from outrider.ops.devices import lazy_zeros
+from outrider.ops.interface import GROUP, Tapes
+
+
+@dataclass(frozen=True)
+class ShardSpec:
+    """The default is the whole model."""
+
+    rank: int = 0  # among those that share each layer
+    size: int = 1
+    stage: int = 0
+    num_stages: int = 1
+    feeds_drafter: bool = False  # the last stage holds the embedding too
+    whole_tables: bool = False  # the embedding and the LM head are not divided
+
+    @property
+    def is_last(self) -> bool:
+        return self.stage == self.num_stages - 1
+
+    @property
+    def embeds(self) -> bool:
+        return self.stage == 0 or (self.is_last and self.feeds_drafter)
+
+    def layers(self, num_layers: int) -> range:
+        """Earlier stages take the remainder, since the last also has the LM head and the drafter."""
+        return _spans(num_layers, self.num_stages, 1)[self.stage]
+
+    def spans(self, count: int, unit: int = 1) -> list[range]:
+        """Each rank's share, in whole units if there are enough of them."""
+        return _spans(count, self.size, unit if count >= unit * self.size else 1)
+
+    def inner(self, width: int) -> range:
+        """Of an MLP. It is cut between the groups of inputs that share a scale."""
+        return self.spans(width, GROUP)[self.rank]
+
+    def heads(self, num_heads: int, head_dim: int = 1) -> range:
+        """With fewer heads than ranks, neighbours hold the same one."""
+        first = self.rank * num_heads // self.size
+        return range(first * head_dim, (first + max(num_heads // self.size, 1)) * head_dim)
+
+    def check_layers(self, num_layers: int) -> None:
+        if num_layers < self.num_stages:
+            raise ValueError(
+                f"pipeline_parallel_size {self.num_stages} is more than the model's {num_layers} layers; lower it"
+            )
+
+    def check_heads(self, num_heads: int, num_kv_heads: int) -> None:
+        fitting = [n for n in range(1, num_heads + 1) if not num_heads % n and _nests(num_kv_heads, n)]
+        if self.size not in fitting:
+            raise ValueError(
+                f"tensor_parallel_size {self.size} does not divide {num_heads} attention heads with {num_kv_heads} KV "
+                f"heads; use one of {', '.join(map(str, fitting))}, or pipeline_parallel_size"
+            )
+
+
+WHOLE = ShardSpec()
+
+
+@dataclass(frozen=True)
+class ShardedCheckpoint:
+    """Tells a `WeightReader` to take only one rank's slices."""
+
+    whole: Checkpoint
+    shard: ShardSpec
+
+    @property
+    def tensors(self) -> Collection[str]:
+        return self.whole.tensors
+
+    def load(self, name: str) -> Tensor:
+        return self.whole.load(name)
+
+
+def take(tensor: Tensor, span: range, axis: int = 0) -> Tensor:
+    """A view, so the rest of a mapped file is never read."""
+    return tensor.narrow(axis, span.start, len(span))
+
+
+def _nests(one: int, other: int) -> bool:
+    return not one % other or not other % one
+
+
+def _spans(count: int, parts: int, unit: int) -> list[range]:
+    each, extra = divmod(-(-count // unit), parts)
+    edges = [min((part * each + min(part, extra)) * unit, count) for part in range(parts + 1)]
+    return [range(start, stop) for start, stop in pairwise(edges)]
+
+
+class TensorParallelGroup(Protocol):
+    """The ranks that share each layer."""
+
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+
+    def all_reduce(self, x: Tensor) -> Tensor: ...
+
+    def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor: ...
+
+    def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor: ...
+
+
+class DummyGroup:
+    """Stands for a team where only the shapes matter."""
+
+    rank, size = 0, 1
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return x
+
+    def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        return x.repeat(1, len(widths) + 1)[:, : sum(widths)].contiguous()
+
+    gather = all_gather
+
+
+@dataclass(frozen=True)
+class ShardedLinear(PackedLinear):
+    """One rank's part of a linear layer. The sizes are those that its caller sees."""
+
+    own: PackedLinear
+    way: Literal["sum", "join", "gather"]
+    widths: tuple[int, ...] = ()  # of each rank's outputs, unless they are summed
+    inputs: range | None = None  # if it is given all inputs, those that are its own
+    key: int = 0
+
+
+class ShardedTable:
+    """The rows of an embedding that one rank holds. Called with any tokens, it gives [..., hidden]."""
+
+    def __init__(self, ops: "ShardedOps", look_up: Callable[[Tensor], Tensor], span: range, key: int) -> None:
+        self.look_up, self.span, self._ops, self._key = look_up, span, ops, key
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        return self._ops.together("look_up", self._key, tokens.flatten()).unflatten(0, tokens.shape)
+
+
+class ShardedOps:
+    """All other ops are those of the back end.
+
+    Attributes:
+        summon: Set on the rank that decides, while the others are not running the same code. It has the whole team
+            run `alone`, since logits and whole drafters need the divided tables too.
+    """
+
+    def __init__(self, ops: Ops, tp_group: TensorParallelGroup) -> None:
+        self.summon: Callable[[str, int, Tensor], Tensor] | None = None
+        self._ops, self._tp_group, self._owner = ops, tp_group, 0
+        self._tables = weakref.WeakValueDictionary[int, Any]()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    @contextmanager
+    def loading(self, owner: int) -> Iterator[Ops]:
+        """Ranks load at their own pace, so a model that is tried meanwhile meets nobody. `owner` names its tables."""
+        before = self._tp_group, self.summon
+        self._tp_group, self.summon, self._owner = DummyGroup(), None, owner
+        try:
+            yield cast(Ops, self)
+        finally:
+            self._tp_group, self.summon = before
+
+    def summed(self, own: PackedLinear, inputs: range | None = None) -> ShardedLinear:
+        """For a layer that is divided by its inputs. Only rank 0's may have a bias."""
+        return ShardedLinear(*_fields(own, own.num_outputs), own, "sum", inputs=inputs)
+
+    def joined(self, own: PackedLinear, spans: Sequence[range]) -> ShardedLinear:
+        """For a layer that is divided by its outputs, all of which every rank needs."""
+        return ShardedLinear(*_fields(own, spans[-1].stop), own, "join", tuple(map(len, spans)))
+
+    def head(self, own: PackedLinear, spans: Sequence[range]) -> ShardedLinear:
+        """For an LM head, whose logits only rank 0 needs."""
+        key = 2 * self._owner
+        part = self._tables[key] = ShardedLinear(
+            *_fields(own, spans[-1].stop), own, "gather", tuple(map(len, spans)), key=key
+        )
+        return part
+
+    def table(self, look_up: Callable[[Tensor], Tensor], span: range) -> ShardedTable:
+        key = 2 * self._owner + 1
+        table = self._tables[key] = ShardedTable(self, look_up, span, key)
+        return table
+
+    def pack(
+        self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), gated: bool = False
+    ) -> PackedLinear:
+        if self._ops.name != "sketch":
+            parts = [part if part.is_contiguous() else _copied(part) for part in parts]
+        return self._ops.pack(parts, weight_type, biases, gated)
+
+    def linear(
+        self, x: Tensor, weights: PackedLinear, norm: Norm | None = None, add_to: Tensor | None = None
+    ) -> Tensor:
+        if not isinstance(weights, ShardedLinear):
+            return self._ops.linear(x, weights, norm, add_to)
+        if weights.way == "sum":
+            if (span := weights.inputs) is not None:
+                x = x[:, span.start : span.stop].contiguous()
+            return self.all_reduce(self._ops.linear(x, weights.own, norm, None if self._tp_group.rank else add_to))
+        assert add_to is None
+        if weights.way == "join":
+            return self._tp_group.all_gather(self._ops.linear(x, weights.own, norm), weights.widths)
+        if not len(x):
+            return x.new_empty(0, weights.num_outputs)
+        return self.together("project", weights.key, x if norm is None else self._ops.norm(x, norm))
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self._tp_group.all_reduce(x)
+
+    def replay(self, tapes: Tapes, key: Hashable, run: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        if self._tp_group.size > 1 and self.summon is None:
+            return run()  # a recording would miss the collectives
+        return self._ops.replay(tapes, key, run, inputs)
+
+    def together(self, name: str, key: int, x: Tensor) -> Tensor:
+        return (self.summon or self.alone)(name, key, x)
+
+    def alone(self, name: str, key: int, x: Tensor) -> Tensor:
+        """This rank's share of `together`."""
+        found = self._tables[key]
+        if name == "project":
+            return self._tp_group.gather(self._ops.linear(x, found.own), found.widths)
+        own = (x - found.span.start).clamp_(0, len(found.span) - 1)
+        return self.all_reduce(found.look_up(own).masked_fill_((own + found.span.start != x)[:, None], 0))
+
+
+def _copied(columns: Tensor) -> Tensor:
+    """Outside the heap, which would keep about one such copy for each layer."""
+    return lazy_zeros(columns.nbytes, huge_pages=False).view(columns.dtype).view(columns.shape).copy_(columns)
+
+
+def _fields(own: PackedLinear, num_outputs: int) -> tuple[Tensor, None, str, int, int, bool]:
+    return own.data, None, own.weight_type, own.num_inputs, num_outputs, own.gated

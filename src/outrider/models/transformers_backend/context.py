@@ -1,0 +1,89 @@
+"""What a Transformers model's modules can reach during a pass, and which of their arguments hold rows."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from outrider.batch import Batch
+from outrider.kv_cache import KvCache
+from outrider.ops import Ops
+
+ATTRIBUTE = "_outrider_context"  # of each module
+
+Path = tuple[Hashable, ...]
+RowAxes = dict[Path, int]  # counted from the end
+
+
+@dataclass
+class Memo:
+    """The results of a pass's matmuls, so that replaying its first rows reads no weights."""
+
+    results: dict[object, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    replaying: bool = False
+
+    def through(self, key: object, x: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+        """`x` and the result are [rows, width]."""
+        if not self.replaying:
+            y = compute()
+            self.results[key] = x.clone(), y.clone()
+            return y
+        if key in self.results:
+            seen, y = (rows[: len(x)] for rows in self.results[key])
+            # A module may be handed other rows than before, as an expert is.
+            if seen.shape == x.shape and torch.dist(seen, x) <= 1e-4 * x.norm():
+                return y.clone()
+        return compute()
+
+
+class Block(NamedTuple):
+    """Rows of an image that see each other both ways, in the layers with these windows."""
+
+    rows: slice
+    batch: Batch
+    windows: frozenset[int]
+
+
+@dataclass
+class Context:
+    ops: Ops
+    batch: Batch | None = None
+    cache: KvCache | None = None
+    calls: Iterator[Any] | None = None  # of attention, that the pass has yet to make
+    blocks: Sequence[Block] = ()
+    memo: Memo | None = None
+    recorder: Any = None
+    seen_calls: list[Any] = field(default_factory=list)  # while surveying
+
+
+def tensors_in(value: object, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+    if isinstance(value, Tensor):
+        yield path, value
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from tensors_in(item, (*path, key))
+
+
+def with_items(value: Any, items: Mapping[Path, object]) -> Any:
+    """A copy of nested tuples and dicts, with other things at these paths."""
+    if () in items:
+        return items[()]
+    inner: dict[Any, dict[Path, object]] = {}
+    for path, item in items.items():
+        inner.setdefault(path[0], {})[path[1:]] = item
+    if isinstance(value, dict):
+        return value | {key: with_items(value.get(key), deeper) for key, deeper in inner.items()}
+    return tuple(with_items(item, inner[key]) if key in inner else item for key, item in enumerate(value))
+
+
+def row_axes(short: object, long: object, sizes: tuple[int, int]) -> RowAxes:
+    """From the same call with two numbers of rows. A tensor that changes in any other way, as a mask does, has none."""
+    axes, others = {}, dict(tensors_in(long))
+    for path, tensor in tensors_in(short):
+        if path in others and tensor.ndim == others[path].ndim:
+            pairs = list(zip(tensor.shape, others[path].shape, strict=True))
+            if [pair for pair in pairs if pair[0] != pair[1]] == [sizes]:
+                axes[path] = pairs.index(sizes) - tensor.ndim
+    return axes

@@ -1,0 +1,126 @@
+"""Reading a config and its weights with Transformers, with its errors turned into ours."""
+
+import logging
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+from transformers.utils import logging as their_logging
+
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.spec import refuse_quantized
+from outrider.models.transformers_backend import attention
+from outrider.models.transformers_backend.probe import describe
+
+_log = logging.getLogger("outrider")
+
+_WRITES_TEXT = re.compile(r"For(CausalLM|ConditionalGeneration|\w*Generation|VisionText2Text)|^(?!\w+For[A-Z])")
+_SPARE = re.compile(r"mtp|nextn|vis(ion|ual)|audio|projector|inv_freq|\.attn\.(masked_)?bias$")
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Without Transformers' progress bars and advice, which are about its own way of running a model."""
+    verbosity, bars = their_logging.get_verbosity(), their_logging.is_progress_bar_enabled()
+    their_logging.set_verbosity(logging.CRITICAL)
+    their_logging._tqdm_active = False  # its public switch would also silence the Hub's downloads
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        their_logging.set_verbosity(verbosity)
+        their_logging._tqdm_active = bars
+
+
+def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:
+    """The config, and the Auto class that builds its model."""
+    raw, family = checkpoint.config, checkpoint.config.get("model_type")
+    refuse_quantized(raw)
+    remote = raw.get("auto_map") if isinstance(raw.get("auto_map"), dict) else {}
+    if not isinstance(family, str):
+        raise ValueError("config.json: model_type is missing; use a model that was saved by Transformers")
+    if family not in transformers.CONFIG_MAPPING and not (remote and trust_remote_code):
+        remedy = "set trust_remote_code to run the code that comes with it" if remote else "upgrade Transformers"
+        raise ValueError(
+            f"the architecture {family!r} is not known to Transformers {transformers.__version__}; {remedy}"
+        )
+    if remote and trust_remote_code:
+        checkpoint.fetch_code()
+    try:
+        config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # each config class has checks of its own
+        raise ValueError(f"config.json was refused by Transformers ({describe(error)}); correct it") from None
+    return config, _auto_class(config, family, remote if trust_remote_code else {})
+
+
+def _auto_class(config: Any, family: str, remote: Any) -> Any:
+    saved = str(next(iter(config.architectures or ()), ""))
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family)
+    seeing = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(family)
+    if (causal or seeing or remote) and _WRITES_TEXT.search(saved) and not getattr(config, "is_encoder_decoder", False):
+        if "AutoModelForImageTextToText" in remote or (seeing and (saved == seeing or not causal)):
+            return transformers.AutoModelForImageTextToText
+        return transformers.AutoModelForCausalLM
+    raise ValueError(f"the architecture {saved or family} is not a causal language model of text; use one that is")
+
+
+def load_module(
+    checkpoint: Checkpoint,
+    config: Any,
+    auto_class: Any,
+    weight_type: str,
+    trust_remote_code: bool,
+    renamed: dict[str, str] | None = None,
+) -> Any:
+    """`renamed` maps patterns in the tensors' names. It is given, if empty, for a part, which leaves tensors unused."""
+    try:
+        model, report = auto_class.from_pretrained(
+            str(checkpoint.folder),
+            config=config,
+            dtype=torch.float32 if weight_type == "float32" else "auto",
+            attn_implementation="eager",
+            trust_remote_code=trust_remote_code,
+            weights_only=True,
+            ignore_mismatched_sizes=True,  # reported below, by name
+            output_loading_info=True,
+            key_mapping=renamed or None,
+        )
+    except Exception as error:
+        raise ValueError(
+            f"Transformers could not load model {checkpoint.name!r} ({describe(error)}); "
+            "check that its weights are complete and belong with its config.json"
+        ) from None
+    for name, stored, wanted in sorted(report["mismatched_keys"]):
+        raise ValueError(
+            f"tensor {name} has shape {tuple(stored)}, but config.json implies {tuple(wanted)}; "
+            "use the config.json that was saved with these weights"
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise checkpoint.missing(missing)
+    depth = getattr(config.get_text_config(decoder=True), "num_hidden_layers", 0)
+    unused = [
+        name
+        for name in sorted(report["unexpected_keys"])
+        if not _SPARE.search(name) and not _is_mtp(name, depth, checkpoint)
+    ]
+    if unused and renamed is None:
+        _log.warning(
+            "model %r holds %d tensors that it does not use, such as %s", checkpoint.name, len(unused), unused[0]
+        )
+    return prepare(model)
+
+
+def _is_mtp(name: str, depth: int, checkpoint: Checkpoint) -> bool:
+    layer = re.search(r"layers\.(\d+)\.", name)
+    return bool(layer) and int(layer[1]) >= depth and any(".eh_proj." in other for other in checkpoint.tensors)  # type: ignore[index]
+
+
+def prepare(model: Any) -> Any:
+    for config in attention.configs_of(model):
+        config._experts_implementation_internal = "eager"
+    return model.eval().requires_grad_(False)

@@ -1,0 +1,222 @@
+"""Where things are in a model and what it needs, found by watching it run."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.cache_utils import DynamicCache
+
+from outrider.models.transformers_backend import attention
+from outrider.models.transformers_backend.attention import Call, UnfitError
+from outrider.models.transformers_backend.context import Context, Path, RowAxes, row_axes, tensors_in
+from outrider.models.transformers_backend.recurrent_state import CACHE_NAMES, Arguments, Mixer, state_bytes
+
+_SIZES = (5, 7)  # rows of the two passes whose shapes are compared
+_STATE_COPIES = 3  # the committed state, the one after the drafts, and one in the making
+
+
+@dataclass(frozen=True)
+class ModelLayout:
+    """Modules go by name, so that what a sketch shows holds for the real model."""
+
+    decoder: str  # takes the tokens or their embeddings, and gives the states that the LM head reads
+    vocab_size: int
+    layers: str | None  # None unless one stream passes from each to the next
+    final_norm: str | None
+    calls: tuple[Call, ...] = ()
+    mixers: dict[str, Mixer] = field(default_factory=dict)
+    row_by_row: bool = False  # state is continued one token at a time
+    # Set if the decoder runs one sequence at a time on its own attention and cache:
+    cache_name: str | None = None
+    decoder_inputs: RowAxes = field(default_factory=dict)
+    takes_positions: bool = True
+    request_bytes: int = 0
+    slot_bytes: int = 0
+
+    @property
+    def stateful(self) -> bool:
+        return bool(self.mixers or self.cache_name)
+
+
+@dataclass
+class _Trace:
+    """One pass: each module's calls, in the order in which they returned."""
+
+    calls: list[tuple[nn.Module, Arguments, Any]] = field(default_factory=list)
+    running: list[tuple[nn.Module, Arguments]] = field(default_factory=list)
+
+    def of(self, module: nn.Module) -> list[tuple[Arguments, Any]]:
+        return [(arguments, result) for other, arguments, result in self.calls if other is module]
+
+
+@contextmanager
+def _traced(model: nn.Module) -> Iterator[_Trace]:
+    trace = _Trace()
+
+    def enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        trace.running.append((module, (args, dict(kwargs))))
+
+    def leave(module: nn.Module, args: tuple[Any, ...], result: Any) -> None:
+        trace.calls.append((*trace.running.pop(), result))
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.callback(module.register_forward_pre_hook(enter, with_kwargs=True).remove)
+            hooks.callback(module.register_forward_hook(leave).remove)
+        yield trace
+
+
+def some_tokens(count: int) -> Tensor:
+    return torch.arange(10, 10 + count)[None]
+
+
+def find_parts(model: Any, num_layers: int, hidden_size: int) -> ModelLayout:
+    with _traced(model) as trace:
+        logits = model(input_ids=some_tokens(_SIZES[0]), use_cache=False).logits
+    if logits.shape[:-1] != (1, _SIZES[0]):
+        raise UnfitError("does not give one row of logits for each token")
+    names = {module: name for name, module in model.named_modules()}
+    called = {module for module, _, _ in trace.calls}
+    decoder = model
+    while len(inner := _outermost(decoder, lambda m: isinstance(m, PreTrainedModel) and m in called)) == 1:
+        decoder = inner[0]
+    if decoder is model or len(trace.of(decoder)) != 1:
+        raise UnfitError("has no decoder apart from its LM head")
+    layers, final_norm = _find_stream(decoder, trace, num_layers, hidden_size)
+    return ModelLayout(names[decoder], logits.shape[-1], names.get(layers), names.get(final_norm))
+
+
+def _outermost(root: nn.Module, wanted: Callable[[nn.Module], bool]) -> list[nn.Module]:
+    return [found for child in root.children() for found in ([child] if wanted(child) else _outermost(child, wanted))]
+
+
+def first_tensor(value: object) -> Tensor:
+    return next(tensors_in(value))[1]
+
+
+def _find_stream(
+    decoder: nn.Module, trace: _Trace, num_layers: int, hidden_size: int
+) -> tuple[nn.Module | None, nn.Module | None]:
+    """The layers and the final norm, if heads can read the one and apply the other."""
+    lists = _outermost(decoder, lambda module: isinstance(module, nn.ModuleList) and len(module) == num_layers)
+    layers: Any = max(lists, key=lambda modules: len(list(modules.modules())), default=None)
+    calls = [trace.of(layer) for layer in layers or ()]
+    if not calls or any(len(own) != 1 for own in calls):
+        return None, None
+    last, final = first_tensor(calls[-1][0][1]), first_tensor(trace.of(decoder)[0][1])
+    if any(x.shape != (1, _SIZES[0], hidden_size) for x in (last, *(first_tensor(own[0][0]) for own in calls))):
+        return None, None
+    if torch.equal(last, final):
+        return layers, None
+    for module, (args, kwargs), result in trace.calls:
+        alone = len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and isinstance(result, Tensor)
+        if alone and torch.equal(args[0], last) and torch.equal(result, final):
+            return layers, module
+    return None, None
+
+
+class _WatchedCache(DynamicCache):
+    """Notes which modules write recurrent state, and can claim to hold tokens that it does not."""
+
+    def __init__(self, config: Any, trace: _Trace, claimed: int = 0) -> None:
+        super().__init__(config=config)
+        self.writers: dict[nn.Module, set[int]] = {}
+        self._trace, self._claimed = trace, claimed
+
+    def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
+        return self._claimed
+
+    def update_conv_state(self, states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        self._note(layer_idx)
+        return super().update_conv_state(states, layer_idx, *args, **kwargs)
+
+    def update_recurrent_state(self, states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        self._note(layer_idx)
+        return super().update_recurrent_state(states, layer_idx, *args, **kwargs)
+
+    def _note(self, index: int) -> None:
+        if self._trace.running:
+            self.writers.setdefault(self._trace.running[-1][0], set()).add(index)
+
+
+def cache_keyword(model: Any) -> str:
+    output = model(input_ids=some_tokens(_SIZES[0]), use_cache=True)
+    if (name := next((name for name in CACHE_NAMES if name in output), None)) is None:
+        raise UnfitError("keeps no cache between passes")
+    return name
+
+
+def survey_paged(model: Any, context: Context, parts: ModelLayout, max_positions: int) -> ModelLayout:
+    """For running all sequences in one flat pass, on our attention."""
+    decoder, keyword = model.get_submodule(parts.decoder), cache_keyword(model)
+    configs = attention.configs_of(decoder)
+
+    def run(positions: list[int], trace: _Trace, claimed: int = 0) -> tuple[Tensor, tuple[Call, ...], _WatchedCache]:
+        cache, logits = _WatchedCache(model.config, trace, claimed), []
+        inputs = {"input_ids": some_tokens(len(positions)), "position_ids": torch.tensor([positions]), keyword: cache}
+        calls = attention.survey(context, configs, lambda: logits.append(model(**inputs, use_cache=True).logits[0]))
+        return logits[0], calls, cache
+
+    with _traced(decoder) as short:
+        logits, calls, cache = run(list(range(_SIZES[0])), short)
+    if not calls and not cache.writers:
+        raise UnfitError("does not use Transformers' attention interface")
+    far = max_positions - 1
+    if not _same(run(list(range(_SIZES[0])), _Trace(), far - _SIZES[0])[0], logits):
+        raise UnfitError("takes positions from the length of its cache")
+    if not _same(run([*range(_SIZES[0] - 1), far], _Trace())[0][:-1], logits[:-1]):
+        raise UnfitError("changes a row by how far along the other rows are")
+    if not cache.writers:
+        return replace(parts, calls=calls)
+    with _traced(decoder) as long:
+        run(list(range(_SIZES[1])), long)
+    names = {module: name for name, module in model.named_modules()}
+    mixers = {
+        names[module]: _mixer(module, cache, short, long) for module in _outermost(decoder, cache.writers.__contains__)
+    }
+    held = sum(
+        state_bytes([vars(layer).get(f"{kind}_states") for kind in ("conv", "recurrent")]) for layer in cache.layers
+    )
+    return replace(parts, calls=calls, mixers=mixers, request_bytes=_STATE_COPIES * held)
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    return bool(torch.dist(one, other) <= 1e-5 * other.norm())
+
+
+def _mixer(module: nn.Module, cache: _WatchedCache, short: _Trace, long: _Trace) -> Mixer:
+    if len(short.of(module)) != 1:
+        raise UnfitError("runs a recurrent module more than once in a pass")
+    [(arguments, result)], [(more_arguments, longer_result)] = short.of(module), long.of(module)
+    args, kwargs = arguments
+    paths: list[Path] = [(0, index) for index, value in enumerate(args) if value is cache]
+    paths += [(1, name) for name, value in kwargs.items() if value is cache]
+    if not paths:
+        raise UnfitError("does not hand its cache to the modules that write it")
+    layers = sorted({index for inner in module.modules() for index in cache.writers.get(inner, ())})
+    inputs, outputs = row_axes(arguments, more_arguments, _SIZES), row_axes(result, longer_result, _SIZES)
+    return Mixer(paths[0], tuple(layers), inputs, outputs)
+
+
+def survey_own_cache(model: Any, parts: ModelLayout, takes_positions: bool) -> ModelLayout:
+    """For running one sequence at a time, on the model's own attention."""
+    decoder, keyword, passes = model.get_submodule(parts.decoder), cache_keyword(model), []
+    for size in _SIZES:
+        positions = {"position_ids": torch.arange(size)[None]} if takes_positions else {}
+        with _traced(decoder) as trace:
+            model(input_ids=some_tokens(size), use_cache=True, **positions)
+        [(arguments, output)] = trace.of(decoder)
+        passes.append((arguments, state_bytes(output[keyword])))
+    (short, held), (long, more_held) = passes
+    return replace(
+        parts,
+        cache_name=keyword,
+        decoder_inputs=row_axes(short, long, _SIZES),
+        takes_positions=takes_positions,
+        request_bytes=_STATE_COPIES * held,
+        slot_bytes=_STATE_COPIES * max(more_held - held, 0) // (_SIZES[1] - _SIZES[0]),
+    )

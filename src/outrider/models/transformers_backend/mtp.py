@@ -1,0 +1,254 @@
+"""MTP layers as a stepwise head.
+
+Layer k's row at slot i pairs token i with layer k - 1's output at slot i - 1, the first layer taking the target's
+state. So a page depends on no later token and can be shared, and layer k's first valid slot lies k after the first's.
+Every row runs through all the layers, since a node at depth d drafts with layer d % n, which attends to its ancestors.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import modeling_layers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
+
+from outrider.batch import PAGE_SIZE, Batch
+from outrider.interfaces import Model
+from outrider.kv_cache import CacheShape, KvCache
+from outrider.models.heads.modules import StepHead
+from outrider.models.loader import MTP_COUNT_KEYS, ModelLoader
+from outrider.models.sharding import WHOLE, DummyGroup, ShardedOps, ShardSpec
+from outrider.models.transformers_backend import attention, dummy_weights, from_pretrained
+from outrider.models.transformers_backend.attention import Call, UnfitError
+from outrider.models.transformers_backend.context import Context
+from outrider.models.transformers_backend.loader import TransformersLoader
+from outrider.models.transformers_backend.model import TransformersModel
+from outrider.models.transformers_backend.packing import Packer
+from outrider.models.transformers_backend.probe import describe
+from outrider.models.transformers_backend.sharding import Splitter, layer_plan
+from outrider.models.transformers_backend.vision import position_ids
+from outrider.ops import Ops
+from outrider.ops.cpu import packed_bytes
+from outrider.ops.devices import lazy_zeros
+
+_LEAST_VERSION = "5.20"
+
+
+class MtpHead(StepHead):
+    """`forward` gives [rows, layers, hidden]."""
+
+    def __init__(
+        self, module: Any, target: TransformersModel, calls: Sequence[Sequence[Call]], depth: int, streamed_bytes: int
+    ) -> None:
+        self.taps, self.token_ids, self.streamed_bytes = (depth,), None, streamed_bytes
+        self._module, self._target, self._calls = module, target, calls
+        self._outputs: Tensor | None = None  # [slots, layers but the last, hidden], paged like the keys
+
+    def features(self, tapped: Tensor) -> Tensor:
+        return self._target.final_norm(tapped[:, 0])
+
+    def forward(self, batch: Batch, features: Tensor, cache: KvCache) -> Tensor:
+        embeddings = batch.embed_images(self._module.embed_tokens(batch.tokens.long()))[None]
+        context, layers, positions = self._target.context, iter(cache.layers), position_ids(batch)
+        outputs: list[Tensor] = []
+        for index, calls in enumerate(self._calls):
+            if index:
+                features = self._passed_on(outputs[-1], index - 1, batch, cache)
+            own = batch._replace(floors=batch.floors + index) if index else batch
+            context.calls = iter([(own, next(layers), call.window) for call in calls])
+            try:
+                y = self._module.forward_layer(index, features[None], positions, None, inputs_embeds=embeddings)
+            finally:
+                context.calls = None
+            outputs.append(y[0])
+        return torch.stack(outputs, 1)
+
+    def feedback(self, y: Tensor) -> Tensor:
+        return y[:, -1]
+
+    def at_depths(self, y: Tensor, depths: Sequence[int] | Tensor) -> Tensor:
+        return y[torch.arange(len(y), device=y.device), torch.as_tensor(depths, device=y.device) % y.shape[1]]
+
+    def logits(self, y: Tensor) -> Tensor:
+        return self._target.logits(y)
+
+    def _passed_on(self, y: Tensor, index: int, batch: Batch, cache: KvCache) -> Tensor:
+        """Store a layer's outputs, and return those of each row's parent."""
+        if self._outputs is None:
+            shape = cache.num_pages * PAGE_SIZE, len(self._calls) - 1, y.shape[1]
+            memory = lazy_zeros(4 * torch.Size(shape).numel(), huge_pages=False, device=y.device)
+            self._outputs = memory.view(torch.float32).view(shape)
+        self._outputs[batch.slots.long(), index] = y
+        return self._outputs[_parent_slots(batch), index]
+
+
+def _parent_slots(batch: Batch) -> Tensor:
+    """For each row. A spare row of a padded batch gets its own slot, as does the text's first token."""
+    rows = torch.arange(len(batch.slots), dtype=torch.int32, device=batch.slots.device)
+    real = rows < batch.row_starts[-1:]
+    sequences = torch.searchsorted(batch.row_starts[1:], rows, right=True) * real
+    nodes = (rows + batch.node_starts[sequences + 1] - batch.row_starts[sequences + 1]) * real
+    offsets = (batch.node_positions[batch.node_starts[sequences]] + batch.parents[nodes]).clamp(min=0)
+    slots = batch.pages[batch.page_starts[sequences] + offsets // PAGE_SIZE] * PAGE_SIZE + offsets % PAGE_SIZE
+    return torch.where(real, slots, batch.slots)
+
+
+def find_mtp(target: ModelLoader) -> "TransformersMtpSource | None":
+    """None if the model has no MTP layers. Those that it should have, but that cannot be used, are a ValueError."""
+    assert isinstance(target, TransformersLoader)
+    checkpoint, depth = target.checkpoint, target.spec.num_layers
+    count, names = _declared_count(target), checkpoint.known_tensor_names()
+    if count is None:  # Qwen3-Next's config does not say
+        count = len({found[1] for name in names or () if (found := re.match(r"mtp\.layers\.(\d+)\.", name))})
+    if not count:
+        return None
+    if names is None:
+        checkpoint.fetch_weights()
+        names = list(checkpoint.tensors)
+    appended = [rf"layers\.{depth + index}\." for index in range(count)]
+    follow_the_last = any(re.search(appended[0], name) for name in names)
+    if not follow_the_last and not any(re.search(r"(^|\.)mtp", name) for name in names):
+        raise ValueError(
+            f"config.json implies {count} MTP layer{'s' * (count > 1)}, but the weights hold none "
+            f"(model.layers.{depth}.* or mtp.*); use a checkpoint that they were not stripped from"
+        )
+    if not hasattr(getattr(modeling_layers, "MtpModel", None), "forward_layer"):
+        raise ValueError(
+            f"MTP needs Transformers {_LEAST_VERSION} or later, and {transformers.__version__} is installed; upgrade it"
+        )
+    try:
+        return TransformersMtpSource(target, count, appended if follow_the_last else None)
+    except Exception as error:  # the model's own code can raise anything
+        reason = f"each {error}" if isinstance(error, UnfitError) else describe(error)
+        raise ValueError(
+            f"this architecture's MTP layers cannot run on paged attention ({reason}); do without"
+        ) from None
+
+
+def _declared_count(target: TransformersLoader) -> int | None:
+    raw = target.checkpoint.config
+    stated = [
+        part.get(key) for part in (raw.get("text_config"), raw) if isinstance(part, dict) for key in MTP_COUNT_KEYS
+    ]
+    default = getattr(target.sketch.config.get_text_config(decoder=True), "num_mtp_layers", None)
+    return next((count for count in (*stated, default) if isinstance(count, int)), None)
+
+
+class TransformersMtpSource:
+    name = "mtp"
+
+    def __init__(
+        self, target: TransformersLoader, count: int, patterns: list[str] | None, shard: ShardSpec = WHOLE
+    ) -> None:
+        if not target.spec.has_taps:
+            raise UnfitError("reads several streams")
+        self.checkpoint, self._count, self._patterns = target.checkpoint, count, patterns
+        self._target, self._shard = target, shard
+        self._depth, self._width = target.spec.num_layers, target.spec.hidden_size
+        with from_pretrained.quiet():
+            self._opt_in(target.sketch)
+            with torch.device("meta"):
+                module = modeling_layers.MtpModel(target.sketch, count)
+            self.num_parameters = sum(parameter.numel() for parameter in module.layers.parameters())
+            dummy_weights.fill(from_pretrained.prepare(module))
+            context = target.sketch_context()
+            context.ops = cast(Ops, ShardedOps(context.ops, DummyGroup()))
+            splitter = self._divide(module)
+            self._shapes = [tuple(parameter.shape) for parameter in module.layers.parameters()]
+            _pack(module, context, "float32", splitter)
+            self._calls = [self._survey(module, context, index) for index in range(count)]
+
+    def part(self, shard: ShardSpec) -> "TransformersMtpSource":
+        try:
+            return TransformersMtpSource(self._target, self._count, self._patterns, shard)
+        except Exception as error:
+            reason = f"it {error}" if isinstance(error, UnfitError) else describe(error)
+            raise ValueError(f"tensor_parallel_size {shard.size} does not divide it ({reason})") from None
+
+    def cache_shape(self, kv_dtype: torch.dtype) -> CacheShape:
+        layers = tuple((call.num_kv_heads, call.width) for calls in self._calls for call in calls)
+        return CacheShape(layers, kv_dtype, slot_bytes=4 * self._width * (self._count - 1))
+
+    def weight_bytes(self, weight_type: str) -> int:
+        matrices = (shape for shape in self._shapes if len(shape) > 1)
+        return sum(packed_bytes(torch.Size(shape[:-1]).numel(), shape[-1], weight_type) for shape in matrices)
+
+    def load(self, ops: Ops, target: Model, weight_type: str) -> MtpHead:
+        assert isinstance(target, TransformersModel)
+        with from_pretrained.quiet():
+            self._opt_in(target.module)
+            try:
+                _offer_converters(target)
+                module = from_pretrained.prepare(modeling_layers.MtpModel.from_pretrained(target.module))
+            except Exception as error:
+                raise ValueError(
+                    f"the MTP layers of model {self.checkpoint.name!r} cannot be loaded ({_cause(error)}); "
+                    "check that its weights are whole safetensors files, or use drafter 'lookup'"
+                ) from None
+            streamed_bytes = _pack(module, target.context, weight_type, self._divide(module))
+            streamed_bytes += target.head.data.nbytes
+        attention.select([module.config, *attention.configs_of(module.layers)], attention.PAGED)
+        return MtpHead(module, target, self._calls, self._depth, streamed_bytes)
+
+    def _divide(self, module: Any) -> Splitter:
+        """Each block is a layer of the target's kind, so the plan for those fits it."""
+        plan = layer_plan(self._target.sketch.config.get_text_config(decoder=True)) if self._shard.size > 1 else {}
+        splitter = Splitter(self._shard, plan)
+        for layer in module.layers if plan else ():
+            splitter.divide(layer.mtp_block)
+        return splitter
+
+    def _opt_in(self, model: Any) -> None:
+        """Tell Transformers what it knows only of the models that it supports, and only at their real depths."""
+        config = model.config.get_text_config(decoder=True)
+        config.num_mtp_layers = self._count
+        for kinds, usual in (("layer_types", "full_attention"), ("mlp_layer_types", None)):
+            if (own := getattr(config, kinds, None)) and getattr(config, f"mtp_{kinds}", None) is None:
+                setattr(config, f"mtp_{kinds}", [usual or own[-1]] * self._count)
+        known = model._keys_to_ignore_on_load_unexpected
+        model._keys_to_ignore_on_load_unexpected = self._patterns or known or [r"(^|\.)mtp"]
+
+    def _survey(self, module: Any, context: Context, index: int) -> tuple[Call, ...]:
+        states, positions = torch.ones(1, 3, self._width), torch.arange(3)[None]
+        with torch.inference_mode():
+            calls = attention.survey(
+                context,
+                [module.config, *attention.configs_of(module.layers)],
+                lambda: module.forward_layer(index, states, positions, None, inputs_embeds=states),
+            )
+        if not calls:
+            raise UnfitError("has no attention")
+        return calls
+
+
+def _offer_converters(target: TransformersModel) -> None:
+    """Transformers would pass on only those that the target's tensors needed, and only for names in its decoder.
+
+    But an MTP layer lies outside a vision model's decoder, and may store apart the experts that the target stacks.
+    """
+    model = target.module
+    every = get_model_conversion_mapping(model.get_submodule(target.layout.decoder), add_legacy=False)
+    converters = [conversion for conversion in every if isinstance(conversion, WeightConverter)]
+    model._weight_conversions = [*model._weight_conversions, *converters]
+
+
+def _pack(module: Any, context: Context, weight_type: str, splitter: Splitter) -> int:
+    """All but what is shared with the target. Returns what a pass reads."""
+    packer = Packer(context, weight_type, module.config)
+    with torch.no_grad():
+        for name, part in module.named_children():
+            if name not in ("embed_tokens", "shared_head", "rotary_emb"):
+                packer.pack(part)
+    splitter.join(cast(ShardedOps, context.ops))
+    return sum(packer.streamed_bytes.values())
+
+
+def _cause(error: Exception) -> str:
+    missing = re.findall(r"'(layers\.[\w.]+)'", str(error))
+    return (
+        f"they lack {missing[0]}" + f" and {len(missing) - 1} more" * (len(missing) > 1) if missing else describe(error)
+    )

@@ -1,0 +1,216 @@
+"""Moves a model's weights onto our kernels. Its modules stay, and all that they compute is in float32."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from outrider.models.transformers_backend import match_modules
+from outrider.models.transformers_backend.context import ATTRIBUTE, Context
+from outrider.ops import Norm, Ops, PackedLinear
+from outrider.ops.interface import FLOAT_TYPES, table_copy
+from outrider.ops.quantize import down_type, head_type
+
+_FACTS = frozenset(
+    "device dim dtype element_size grad is_cuda is_floating_point is_meta layout ndim numel requires_grad shape size".split()  # noqa: SIM905, E501
+)
+
+_SCAN_ROWS = 32  # state-space layers pad every pass to whole chunks, and only rounding depends on their size
+_TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
+
+
+class WeightPlaceholder(Tensor):
+    """Looks like a float32 weight and holds nothing. A model that reads its values gets them, rebuilt once."""
+
+    rebuild: Callable[[], Tensor]
+    look_up: Callable[[Tensor], Tensor] | None  # rows of an embedding table
+    dense: Tensor | None
+
+    @classmethod
+    def of(
+        cls,
+        shape: torch.Size,
+        device: torch.device,
+        rebuild: Callable[[], Tensor],
+        look_up: Callable[[Tensor], Tensor] | None = None,
+    ) -> "WeightPlaceholder":
+        weight = Tensor._make_subclass(cls, torch.zeros((), dtype=torch.float32, device=device).expand(shape))
+        weight.rebuild, weight.look_up, weight.dense = rebuild, look_up, None
+        return weight
+
+    def values_in_full(self) -> Tensor:
+        if self.dense is None:
+            self.dense = self.rebuild()
+        return self.dense
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.embedding and args[1].look_up is not None and kwargs.get("max_norm") is None:
+            return args[1].look_up(args[0])
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name in ("detach", "requires_grad_"):
+            return args[0]
+        if name not in _FACTS:
+            args, kwargs = tree_map_only(cls, cls.values_in_full, (args, kwargs))
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+
+class Matmuls:
+    """The `forward` of a linear layer, or of a SwiGLU block as two."""
+
+    def __init__(self, context: Context, *layers: PackedLinear) -> None:
+        self.layers, self._context = layers, context
+
+    def __call__(self, x: Tensor) -> Tensor:
+        *lead, width = x.shape
+        rows = x.view(-1, width) if x.dtype is torch.float32 and x.is_contiguous() else _plain(x).view(-1, width)
+        memo = self._context.memo
+        y = self._run(rows) if memo is None else memo.through(self, rows, lambda: self._run(rows))
+        return y.view(*lead, self.layers[-1].num_outputs)
+
+    def _run(self, x: Tensor) -> Tensor:
+        for weights in self.layers:
+            x = self._context.ops.linear(x, weights)
+        return x
+
+
+class Packer:
+    """Attributes:
+    streamed_bytes: For each packed module, what a pass of one row reads of it.
+    """
+
+    def __init__(self, context: Context, weight_type: str, config: Any) -> None:
+        self._context, self._weight_type = context, weight_type
+        self._experts_per_row = getattr(config, "num_experts_per_tok", None) or 2
+        self._tables: dict[
+            int, tuple[Tensor, WeightPlaceholder]
+        ] = {}  # by the original's id, since tables are often shared
+        self._checked: dict[type, bool] = {}
+        self.streamed_bytes: dict[nn.Module, int] = {}
+
+    def pack(self, root: nn.Module, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
+        """One module at a time, each dropping its original weights. It is tried on the CPU, and only then moved."""
+        modules, device = list(root.modules()), self._context.ops.device
+        routed = {count for module in modules if isinstance(count := getattr(module, "num_experts", None), int)}
+        head = root.get_output_embeddings() if hasattr(type(root), "get_output_embeddings") else None  # type: ignore[operator]
+        for done, module in enumerate(modules, 1):
+            module.__dict__[ATTRIBUTE] = self._context
+            if not isinstance(module._parameters.get("weight"), WeightPlaceholder):
+                self._pack_matrices(module, routed, module is head)
+            _to_float32(module)
+            if (norm := match_modules.as_rms_norm(module)) is not None:
+                norm = norm._replace(gain=norm.gain.to(device))
+                _replace_forward(module, _norm_forward(self._context.ops, norm, module.forward))
+            move_own_tensors(module, device)
+            if hasattr(module, "A_log") and getattr(module, "chunk_size", 0) > _SCAN_ROWS:
+                module.__dict__["chunk_size"] = _SCAN_ROWS
+            progress(done, len(modules))
+        self._tables.clear()
+
+    def _pack_matrices(self, module: nn.Module, routed: set[int], is_head: bool) -> None:
+        ops = self._context.ops
+        if isinstance(module, nn.Embedding) and "weight" in module._parameters:
+            self._pack_table(module)
+        elif (matrix := match_modules.matrix_of(module)) is not None:
+            # A router's near ties decide which experts run, so it is never quantised.
+            stored = _TYPE_NAMES.get(matrix.dtype, "float32")
+            weight_type = stored if len(matrix) in routed else self._weight_type
+            weights = ops.pack([matrix.detach()], head_type(weight_type) if is_head else weight_type, _biases(module))
+            self._install(module, weights)
+            _stand_in(module, ops, weights, transposed=not isinstance(module, nn.Linear))
+        elif (layers := match_modules.as_swiglu(module)) is not None:
+            gate, up, down = layers
+            first = ops.pack([gate.weight.detach(), up.weight.detach()], self._weight_type, _biases(gate, up), True)
+            weight_type = down_type(self._weight_type, (gate.weight, up.weight))
+            self._install(module, first, ops.pack([down.weight.detach()], weight_type, _biases(down)))
+            for layer in layers:
+                layer._parameters["weight"] = WeightPlaceholder.of(layer.weight.shape, ops.device, _gone)  # type: ignore[assignment]
+        elif (names := match_modules.matrix_names(module)) is not None:
+            self._pack_experts(module, names)
+
+    def _install(self, module: nn.Module, *layers: PackedLinear) -> None:
+        _replace_forward(module, Matmuls(self._context, *layers))
+        self.streamed_bytes[module] = sum(weights.data.nbytes for weights in layers)
+
+    def _pack_table(self, module: nn.Embedding) -> None:
+        original, device = module.weight, self._context.ops.device
+        if id(original) not in self._tables:
+            table = original.detach()
+            if table.is_contiguous():  # a sketch's is a view of a few numbers
+                table = table_copy(table, self._weight_type, device)
+            stand_in = WeightPlaceholder.of(table.shape, device, table.float, lambda ids: table[ids].float())
+            self._tables[id(original)] = original, stand_in
+        module._parameters["weight"] = self._tables[id(original)][1]  # type: ignore[assignment]
+
+    def _pack_experts(self, module: nn.Module, names: tuple[str, str]) -> None:
+        packed = match_modules.Experts(module, names, self._context, self._weight_type)
+        if type(module) not in self._checked:
+            self._checked[type(module)] = self._context.ops.name == "sketch" or packed.agrees_with(module)
+        if self._checked[type(module)]:
+            _replace_forward(module, packed)
+            self.streamed_bytes[module] = packed.num_bytes * self._experts_per_row // packed.num_experts
+            for name in names:
+                gone = WeightPlaceholder.of(getattr(module, name).shape, self._context.ops.device, _gone)
+                module._parameters[name] = gone  # type: ignore[assignment]
+
+
+def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    module.__dict__["forward"] = forward
+
+
+def _norm_forward(ops: Ops, norm: Norm, original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    width = len(norm.gain)
+
+    def forward(*args: Tensor, **kwargs: Any) -> Tensor:
+        if kwargs or len(args) != 1 or (x := args[0]).shape[-1] != width:  # such as a gate, which was not tried
+            return original(*args, **kwargs)
+        return ops.norm(x if x.dtype is torch.float32 and x.is_contiguous() else _plain(x), norm)
+
+    return forward
+
+
+def _plain(x: Tensor) -> Tensor:
+    return x.float().contiguous()
+
+
+def _biases(*layers: nn.Module) -> list[Tensor]:
+    return [layer.bias.detach() for layer in layers if isinstance(layer.bias, Tensor)]
+
+
+def _stand_in(module: Any, ops: Ops, weights: PackedLinear, *, transposed: bool) -> None:
+    def rebuild() -> Tensor:
+        identity = torch.eye(weights.num_inputs, dtype=torch.float32, device=ops.device)
+        columns = ops.linear(identity, replace(weights, bias=None))
+        return columns if transposed else columns.T.contiguous()
+
+    module._parameters["weight"] = WeightPlaceholder.of(module.weight.shape, ops.device, rebuild)
+
+
+def _gone() -> Tensor:
+    raise RuntimeError("it reads the weights of a block from outside that block")
+
+
+def move_own_tensors(module: nn.Module, device: torch.device) -> None:
+    for name, parameter in module._parameters.items():
+        if parameter is not None and parameter.device != device:
+            module._parameters[name] = nn.Parameter(parameter.to(device), requires_grad=False)
+    for name, buffer in module._buffers.items():
+        if buffer is not None:
+            module._buffers[name] = buffer.to(device)
+
+
+def _to_float32(module: nn.Module) -> None:
+    for name, parameter in module._parameters.items():
+        if parameter is not None and not isinstance(parameter, WeightPlaceholder):
+            dtype = torch.float32 if parameter.is_floating_point() else parameter.dtype
+            owned = parameter.detach().to(dtype, copy=parameter.is_contiguous())
+            module._parameters[name] = nn.Parameter(owned, requires_grad=False)
+    for name, buffer in module._buffers.items():
+        if buffer is not None:
+            module._buffers[name] = buffer.to(torch.float32 if buffer.is_floating_point() else buffer.dtype, copy=True)

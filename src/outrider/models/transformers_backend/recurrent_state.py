@@ -1,0 +1,230 @@
+"""Runs a recurrent module one sequence at a time, and keeps each request's state through rejected drafts."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttentionLayer
+
+from outrider.batch import Segment
+from outrider.models.transformers_backend.context import Context, Memo, Path, RowAxes, tensors_in, with_items
+
+Rows = list[Tensor]  # each with its rows on the first axis
+Step = Callable[[Any, Rows], tuple[Rows, Any]]  # from a state, or None at the start, which it leaves as it is
+Rewind = Callable[[Any, int], Any]  # the state without so many last rows, or None if only a replay can tell
+
+_MOST_MEMO_ROWS = 64  # a longer chain is a prompt's, which is not taken back
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+# Up to so many rows, a scan token by token beats one that is padded to a whole chunk, and leaves a state for each row.
+MOST_SCANNED_ROWS = 12
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# Given the arguments, their number of rows, and a state that it may change or None: the result and the state.
+Forward = Callable[[Arguments, int, Any], tuple[Any, Any]]
+
+
+# One request's state in one module that remembers, and how drafts are taken back out of it.
+#
+# Such a state cannot be split by token. So it is kept as of the committed length, with the module's inputs since then,
+# and the accepted ones are replayed.
+
+
+class RecurrentHistory:
+    def __init__(self, context: Context, rewind: Rewind) -> None:
+        self._context, self._rewind = context, rewind
+        self._length, self._state = 0, None
+        self._log: Rows = []  # the inputs in each slot from `_length` on
+        self._step: Step | None = None
+        self._ahead: tuple[Any, Memo | None] | None = None  # after the whole log, if it is a chain that ran at once
+
+    def settle(self, length: int) -> None:
+        count = length - self._length
+        if not length:
+            self._state, self._log, self._ahead = None, [], None
+        elif count:
+            assert self._step is not None and 0 < count <= len(self._log[0])
+            self._state = self._state_after(self._step, count)
+            self._log, self._ahead = [rows[count:].clone() for rows in self._log], None
+        self._length = length
+
+    def run(self, segment: Segment, inputs: Rows, step: Step) -> Rows:
+        self.settle(segment.num_committed)
+        earlier, parents = segment.num_earlier, segment.tree.parents
+        kept = self._log if earlier else [rows[:0] for rows in inputs]
+        self._log = [torch.cat([old[:earlier], new]) for old, new in zip(kept, inputs, strict=True)]
+        self._step, self._ahead = step, None
+        if earlier or parents != list(range(-1, len(parents) - 1)):
+            return self._run_paths(step, parents, earlier)
+        memo = Memo() if 1 < len(parents) <= _MOST_MEMO_ROWS else None
+        outputs, state = self._with_memo(memo, step, inputs)
+        self._ahead = state, memo
+        return outputs
+
+    def _state_after(self, step: Step, count: int) -> Any:
+        memo = None
+        if self._ahead is not None:
+            (state, memo), excess = self._ahead, len(self._log[0]) - count
+            if (state := self._rewind(state, excess)) is not None:
+                return state
+        if memo is not None:
+            memo.replaying = True
+        return self._rewind(self._with_memo(memo, step, [rows[:count] for rows in self._log])[1], 0)
+
+    def _with_memo(self, memo: Memo | None, step: Step, inputs: Rows) -> tuple[Rows, Any]:
+        self._context.memo = memo
+        try:
+            return step(self._state, inputs)
+        finally:
+            self._context.memo = None
+
+    def _run_paths(self, step: Step, parents: list[int], earlier: int) -> Rows:
+        """A draft model's tree, one path at a time."""
+        found: dict[int, Rows] = {}
+        for node in reversed(range(earlier, len(parents))):
+            if node not in found:
+                path = [node]
+                while parents[path[0]] >= 0:
+                    path.insert(0, parents[path[0]])
+                outputs, _ = step(self._state, [rows[path] for rows in self._log])
+                found |= {seen: [rows[depth] for rows in outputs] for depth, seen in enumerate(path)}
+        by_node = [found[node] for node in range(earlier, len(parents))]
+        return [torch.stack(rows) for rows in zip(*by_node, strict=True)]
+
+
+@dataclass(frozen=True)
+class Mixer:
+    """A recurrent or convolution module inside a layer."""
+
+    cache_path: Path
+    layers: tuple[int, ...]  # of the cache, that it writes
+    inputs: RowAxes
+    outputs: RowAxes
+
+
+class Recurrence:
+    def __init__(
+        self, context: Context, forward: Forward, inputs: RowAxes, outputs: RowAxes | None, row_by_row: bool
+    ) -> None:
+        """Without `outputs`, the result is a list of [1, rows, width] tensors."""
+        self._context, self._forward, self._inputs, self._outputs = context, forward, inputs, outputs
+        self._row_by_row = row_by_row
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        batch, pages = self._context.batch, self._context.cache
+        assert batch is not None and pages is not None
+        given = {path: tensor for path, tensor in tensors_in((args, kwargs)) if path in self._inputs}
+        sizes = [rows.stop - rows.start for _, rows in batch.spans()]
+        split = [tensor.movedim(self._inputs[path], 0).split_with_sizes(sizes) for path, tensor in given.items()]
+        forms: list[tuple[Any, RowAxes]] = []
+        step, outputs = self._step(with_items((args, kwargs), dict.fromkeys(given)), list(given), forms), []
+        for segment, *inputs in zip(batch.segments, *split, strict=True):
+            states = pages.states.setdefault(segment.owner, {})
+            if not isinstance(timeline := states.get(self), RecurrentHistory):
+                timeline = states[self] = RecurrentHistory(self._context, _rewind)
+            outputs.append(timeline.run(segment, inputs, step))
+        form, axes = forms[-1]
+        joined = [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*outputs, strict=True)]
+        return with_items(form, {path: rows.movedim(0, axes[path]) for path, rows in zip(axes, joined, strict=True)})
+
+    def _step(self, others: Arguments, paths: list[Path], forms: list[tuple[Any, RowAxes]]) -> Step:
+        def step(state: Any, inputs: Rows) -> tuple[Rows, Any]:
+            own = {path: rows.movedim(0, self._inputs[path]) for path, rows in zip(paths, inputs, strict=True)}
+            result, state = self._forward(with_items(others, own), len(inputs[0]), fork(state))
+            found = dict(tensors_in(result))
+            axes = self._outputs or dict.fromkeys(found, -2)
+            forms[:] = [(with_items(result, dict.fromkeys(axes)), axes)]
+            return [found[path].movedim(axis, 0) for path, axis in axes.items()], state
+
+        def row_by_row(state: Any, inputs: Rows) -> tuple[Rows, Any]:
+            if state is None:
+                return step(state, inputs)
+            outputs = []
+            for row in zip(*(rows.split(1) for rows in inputs), strict=True):
+                output, state = step(state, list(row))
+                outputs.append(output)
+            return [torch.cat(parts) for parts in zip(*outputs, strict=True)], state
+
+        return row_by_row if self._row_by_row else step
+
+
+def mixer_forward(forward: Callable[..., Any], mixer: Mixer, blank: Any) -> Forward:
+    """Its state is its own layers of a cache, whose other layers are `blank`'s."""
+
+    def run(arguments: Arguments, num_rows: int, state: Any) -> tuple[Any, Any]:
+        for layer in (state or {}).values():
+            if 1 < num_rows <= MOST_SCANNED_ROWS and _keeps_history(layer.__class__):
+                layer.activate_past_recording(recurrent_states_to_keep=num_rows)
+        own = copy.copy(blank)
+        own.layers = list(blank.layers)
+        state = state or {index: fork(blank.layers[index]) for index in mixer.layers}
+        for index, layer in state.items():
+            own.layers[index] = layer
+        args, kwargs = with_items(arguments, {mixer.cache_path: own})
+        return forward(*args, **kwargs), state
+
+    return run
+
+
+def fork(state: Any) -> Any:
+    """A copy that shares nothing that a pass changes in place."""
+    if isinstance(state, Tensor):
+        return state.clone()
+    if isinstance(state, dict):
+        return {key: fork(value) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(map(fork, state))
+    if not _holds_state(state):
+        return state
+    twin = copy.copy(state)
+    if type(state) is not DynamicLayer:  # which only ever replaces its tensors
+        twin.__dict__ = fork(state.__dict__)
+    return twin
+
+
+def state_bytes(state: Any) -> int:
+    if isinstance(state, Tensor):
+        return state.nbytes
+    if isinstance(state, dict | list | tuple):
+        return sum(map(state_bytes, state.values() if isinstance(state, dict) else state))
+    return state_bytes(state.__dict__) if _holds_state(state) else 0
+
+
+def _holds_state(value: object) -> bool:
+    return hasattr(value, "__dict__") and not isinstance(value, PreTrainedConfig) and not callable(value)
+
+
+@cache
+def _keeps_history(kind: Any) -> bool:
+    method = getattr(kind, "activate_past_recording", None)
+    return method is not None and "recurrent_states_to_keep" in inspect.signature(method).parameters
+
+
+def _rewind(state: Any, excess: int) -> Any:
+    if isinstance(state, dict) and all(getattr(layer, "record_past", False) for layer in state.values()):
+        return _rewind_history(state, excess)
+    if not excess:
+        return state
+    if type(state) is not DynamicCache or any(type(layer) is not DynamicLayer for layer in state.layers):
+        return None
+    for layer in state.layers:
+        layer.crop(-excess)
+    return state
+
+
+def _rewind_history(state: dict[int, Any], excess: int) -> Any:
+    """None for a mixer that did not leave a state for each row."""
+    for layer in state.values():
+        if excess and any(
+            0 < len(kept) < layer.recurrent_states_to_keep for kept in layer.recurrent_states_history.values()
+        ):
+            return None
+        LinearAttentionLayer.crop(layer, -excess)  # a hybrid layer's keys are in our pages, not here
+        layer.record_past = False
+    return state

@@ -1,0 +1,299 @@
+"""An answer's deltas as a response's JSON, whole or in server-sent events, with its usage and timings."""
+
+import json
+import secrets
+import string
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from outrider.llm.output_processor import Generation, Update
+from outrider.server.api_errors import to_json
+from outrider.server.driver import Job
+from outrider.server.logprobs import Entry, Offsets, Spelling, chat_logprobs, prompt_logprobs, text_logprobs
+from outrider.server.preparation import PreparedRequest
+from outrider.server.protocol import ChatRequest, CompletionRequest, Object, StreamOptions
+from outrider.text.replies import CallStart, Content, Event, Reasoning, ReplyParser
+
+_ID_LETTERS = string.ascii_letters + string.digits
+
+DONE = b"data: [DONE]\n\n"
+
+_NEWS = ("delta", "text", "finish_reason", "logprobs", "token_ids", "prompt_logprobs")
+
+
+class ChatChoice:
+    def __init__(self, body: ChatRequest, spelling: Spelling, echo: str, parser: ReplyParser | None) -> None:
+        self.num_tokens = 0
+        self._body, self._spelling, self._echo, self._parser = body, spelling, echo, parser
+        self._is_first, self._has_calls = True, False
+        self._arguments: list[str] = []  # of the last call
+
+    def write(self, update: Update) -> Object:
+        body = self._body
+        message = self._message(self._events(update))
+        if self._is_first:
+            message = {"role": "assistant", **message, "content": self._echo + message.get("content", "")}
+            if not message["content"] and ("tool_calls" in message or ("reasoning" in message and not body.stream)):
+                message["content"] = None
+        self._is_first = False
+        self.num_tokens += len(update.token_ids)
+        choice = _ending(update) | {"delta" if body.stream else "message": message}
+        if self._has_calls and update.finish_reason == "stop" and not self._is_cut_off(update):
+            choice["finish_reason"] = "tool_calls"
+        if body.logprobs:
+            choice["logprobs"] = chat_logprobs(
+                self._spelling, update.token_ids, update.logprobs, body.top_logprobs, body.return_tokens_as_token_ids
+            )
+        if body.return_token_ids:
+            choice["token_ids"] = update.token_ids
+        return choice
+
+    def _is_cut_off(self, update: Update) -> bool:
+        """Whether a stop string fell within a call, which a client must then not run."""
+        if not isinstance(update.stop_reason, str):
+            return False
+        try:
+            json.loads("".join(self._arguments))
+        except (ValueError, RecursionError):
+            return True
+        return False
+
+    def _events(self, update: Update) -> list[Event]:
+        text = update.text
+        if self._parser is None:
+            return [Content(text)] if text else []
+        return self._parser.feed(text) + (self._parser.finish() if update.finish_reason else [])
+
+    def _message(self, events: list[Event]) -> Object:
+        message: Object = {}
+        calls: dict[int, Object] = {}
+        for event in events:
+            if isinstance(event, Content):
+                message["content"] = message.get("content", "") + event.text
+            elif isinstance(event, Reasoning):
+                if self._body.include_reasoning:
+                    message["reasoning"] = message["reasoning_content"] = message.get("reasoning", "") + event.text
+            elif event.index and not self._body.parallel_tool_calls:
+                continue
+            elif isinstance(event, CallStart):
+                function = {"name": event.name, "arguments": ""}
+                calls[event.index] = {"id": _call_id(), "type": "function", "function": function}
+                self._arguments = []
+            else:
+                calls.setdefault(event.index, {"function": {"arguments": ""}})["function"]["arguments"] += event.text
+                self._arguments.append(event.text)
+        if calls:
+            self._has_calls = True
+            message["tool_calls"] = [{"index": i, **call} if self._body.stream else call for i, call in calls.items()]
+        return message
+
+
+class TextChoice:
+    def __init__(self, body: CompletionRequest, spelling: Spelling, echo: str, generation: Generation) -> None:
+        self.num_tokens = 0
+        self._body, self._spelling, self._echo, self._generation = body, spelling, echo, generation
+        self._offsets = Offsets(spelling, body.skip_special_tokens)
+        self._is_first = True
+
+    def write(self, update: Update) -> Object:
+        body, generation = self._body, self._generation
+        if body.max_tokens == 0:
+            update = Update(update.index, [], [], [], [], "length", None)
+        choice = _ending(update) | {"text": self._echo + update.text if self._is_first else update.text}
+        if body.logprobs is not None:
+            choice["logprobs"] = self._logprobs(update)
+        if body.return_token_ids:
+            choice["token_ids"] = update.token_ids
+            if self._is_first:
+                choice["prompt_token_ids"] = generation.prompt_token_ids
+        if body.prompt_logprobs is not None and self._is_first:
+            choice["prompt_logprobs"] = prompt_logprobs(self._spelling, prompt_scores(generation))
+        self._is_first = False
+        self.num_tokens += len(update.token_ids)
+        return choice
+
+    def _logprobs(self, update: Update) -> Object:
+        tokens, offsets = update.token_ids, []
+        entries: Sequence[Entry | None] = update.logprobs
+        if self._body.echo and self._is_first:
+            prompt = self._generation.prompt_token_ids
+            tokens, entries = prompt + tokens, [*prompt_scores(self._generation), *entries]
+            offsets = self._offsets.in_prompt(prompt, self._echo)
+        offsets += self._offsets.in_answer(update.token_ids)
+        return text_logprobs(self._spelling, tokens, entries, offsets, self._body.return_tokens_as_token_ids)
+
+
+def prompt_scores(generation: Generation) -> list[Entry | None]:
+    """The first answer scores the prompt. Prompts run in order, so it is done before any answer has a token."""
+    return generation.requests[0].prompt_logprobs or []
+
+
+def _ending(update: Update) -> Object:
+    choice: Object = {"index": update.index, "logprobs": None, "finish_reason": update.finish_reason}
+    if update.finish_reason:
+        choice["stop_reason"] = update.stop_reason
+    return choice
+
+
+def _call_id() -> str:
+    """Mistral's templates take only ids of nine letters and digits."""
+    return "".join(secrets.choice(_ID_LETTERS) for _ in range(9))
+
+
+def usage(job: Job, num_tokens: int) -> Object:
+    num_prompt_tokens = sum(len(generation.prompt_token_ids) for generation in job.generations)
+    return {
+        "prompt_tokens": num_prompt_tokens,
+        "completion_tokens": num_tokens,
+        "total_tokens": num_prompt_tokens + num_tokens,
+    }
+
+
+def usage_details(job: Job, prediction: list[int] | None) -> Object:
+    num_cached = sum(generation.requests[0].num_cached_tokens or 0 for generation in job.generations)
+    details: Object = {"prompt_tokens_details": {"cached_tokens": num_cached}}
+    if prediction is not None:
+        answers = [r.tokens[r.num_prompt_tokens :] for generation in job.generations for r in generation.requests]
+        num_accepted = sum(common_length(prediction, answer) for answer in answers)
+        details["completion_tokens_details"] = {
+            "accepted_prediction_tokens": num_accepted,
+            "rejected_prediction_tokens": len(prediction) * len(answers) - num_accepted,
+        }
+    return details
+
+
+def common_length(first: list[int], second: list[int]) -> int:
+    """The length of the longest common subsequence, with a whole row of the usual table in one integer."""
+    short, long = sorted((first, second), key=len)
+    places: dict[int, int] = {}
+    for place, token in enumerate(short):
+        places[token] = places.get(token, 0) | 1 << place
+    row = ones = (1 << len(short)) - 1  # a zero marks a place where the row's value rises
+    for token in long:
+        if matches := row & places.get(token, 0):
+            row = ((row + matches) | (row - matches)) & ones
+    return len(short) - row.bit_count()
+
+
+def response_metrics(job: Job) -> Object:
+    """Counts are summed over the answers. Times run from the request's arrival."""
+    each = [request.metrics for generation in job.generations for request in generation.requests]
+    num_drafted, num_accepted = sum(m.num_draft_tokens for m in each), sum(m.num_accepted_tokens for m in each)
+    num_steps, num_rounds, longest = sum(m.num_steps for m in each), job.runs.total(), max(job.runs, default=0)
+    num_later_tokens = sum(r.num_generated - 1 for generation in job.generations for r in generation.requests)
+    first = min(m.first_token_seconds for m in each)
+    decode = max(m.first_token_seconds + m.decode_seconds for m in each) - first
+    return {
+        "queue_seconds": job.queue_seconds,
+        "first_token_seconds": first,
+        "decode_seconds": decode,
+        "tokens_per_second": num_later_tokens / decode if decode > 0 else None,
+        "num_steps": num_steps,
+        "speculative_decoding": {
+            "mean_acceptance_length": 1 + num_accepted / max(num_rounds, 1),
+            "draft_acceptance_rate": num_accepted / max(num_drafted, 1),
+            "acceptance_histogram": [job.runs[length] for length in range(longest + 1)],
+            "num_spec_steps": num_rounds,
+            "num_spec_tokens": longest,
+            "num_draft_tokens": num_drafted,
+            "num_verified_draft_tokens": num_drafted,
+            "num_accepted_draft_tokens": num_accepted,
+        },
+    }
+
+
+def event(value: Object) -> bytes:
+    return f"data: {to_json(value)}\n\n".encode()
+
+
+class ResponseWriter:
+    def __init__(
+        self,
+        body: ChatRequest | CompletionRequest,
+        plan: PreparedRequest,
+        job: Job,
+        spelling: Spelling,
+        model: str,
+        name: str,
+    ) -> None:
+        self._body, self._plan, self._job, self._spelling = body, plan, job, spelling
+        self._options = body.stream_options or StreamOptions()
+        self._choices: list[ChatChoice | TextChoice] = []
+        for generation, echo in zip(plan.generations, plan.echoes, strict=True):
+            for _ in range(body.n):
+                if isinstance(body, ChatRequest):
+                    parser = plan.new_parser() if plan.new_parser else None
+                    self._choices.append(ChatChoice(body, spelling, echo, parser))
+                else:
+                    self._choices.append(TextChoice(body, spelling, echo, generation))
+        prefix, kind = "cmpl", "text_completion"
+        if isinstance(body, ChatRequest):
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
+        self._head = {"id": f"{prefix}-{name}", "object": kind, "created": int(time.time()), "model": model}
+        self._is_first = True
+        self._handle: Object = {}
+
+    def name_states(self, path: Path) -> None:
+        self._handle = {"kv_transfer_params": {"hidden_states_path": str(path)}}
+
+    def whole(self, updates: list[Update]) -> bytes:
+        updates.sort(key=lambda update: update.index)
+        choices = [self._choices[update.index].write(update) for update in updates]
+        if self._body.trace:
+            choices = [choice | self._trace(update) for choice, update in zip(choices, updates, strict=True)]
+        return to_json(self._head | {"choices": choices} | self._opening() | self._closing(with_usage=True)).encode()
+
+    def events(self, updates: list[Update]) -> bytes:
+        """One event for each update that has something to say. Those that end the job end the stream."""
+        chunks = [chunk for update in updates if (chunk := self._chunk(update))]
+        if self._job.num_open:
+            return b"".join(map(event, chunks))
+        if self._options.include_usage:
+            chunks.append(self._head | {"choices": []})
+        chunks[-1] |= self._closing(with_usage=bool(self._options.include_usage))
+        return b"".join(map(event, chunks)) + DONE
+
+    def _chunk(self, update: Update) -> Object | None:
+        choice = self._choices[update.index].write(update)
+        chunk = self._head | {"choices": [choice]}
+        if self._body.trace:
+            chunk |= self._trace(update)
+        elif not any(map(choice.get, _NEWS)):
+            return None
+        if self._options.continuous_usage_stats:
+            chunk["usage"] = self._usage()
+        elif self._options.include_usage:
+            chunk["usage"] = None
+        if self._is_first:
+            self._is_first = False
+            chunk |= self._opening()
+        return chunk
+
+    def _opening(self) -> Object:
+        """A chat has one prompt, so what concerns it stands outside the choices."""
+        body, generation, fields = self._body, self._plan.generations[0], dict[str, object]()
+        if isinstance(body, ChatRequest) and body.return_token_ids:
+            fields["prompt_token_ids"] = generation.prompt_token_ids
+        if isinstance(body, ChatRequest) and body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = prompt_logprobs(self._spelling, prompt_scores(generation))
+        return fields
+
+    def _closing(self, *, with_usage: bool) -> Object:
+        fields = {"usage": self._usage() | usage_details(self._job, self._plan.prediction)} if with_usage else {}
+        return fields | {"metrics": response_metrics(self._job)} | self._handle
+
+    def _usage(self) -> Object:
+        return usage(self._job, sum(choice.num_tokens for choice in self._choices))
+
+    def _trace(self, update: Update) -> Object:
+        steps = [
+            {
+                "tokens": [self._spelling.text(token) for token in step.tokens],
+                "token_ids": step.tokens,
+                "parents": step.parents,
+                "accepted": step.accepted,
+            }
+            for step in update.steps
+        ]
+        return {"outrider": {"pieces": [piece._asdict() for piece in update.pieces], "steps": steps}}

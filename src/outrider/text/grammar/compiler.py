@@ -1,0 +1,123 @@
+"""Compiles constraints for one tokenizer, from any thread, and keeps the most recent."""
+
+import json
+from collections.abc import Collection
+from contextlib import suppress
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from outrider.config import StructuredOutputsParams
+from outrider.text.grammar.matcher import LlguidanceMatcher
+from outrider.text.grammar.sources import LONGEST_FAILURE, build
+from outrider.text.grammar.trial import TooComplex, Trials
+from outrider.text.tokenizer import Tokenizer
+
+_MOST_CACHED = 64
+_SCHEMA_REMEDY = "correct the schema, remove the keyword that is not supported, and keep each $ref within the schema"
+_REMEDIES = {
+    "json": _SCHEMA_REMEDY,
+    "regex": "use the syntax of Rust's regex crate, which has no look-around or back-references",
+    "choice": "give fewer or shorter choices",
+    "grammar": "give llguidance's Lark dialect with a rule 'start', or GBNF with a rule 'root'",
+    "json_object": "correct whitespace_pattern",
+    "structural_tag": "correct the tags or their schemas",
+}
+
+
+def vocabulary_of(tokenizer: Tokenizer, vocab_size: int) -> LLTokenizer:
+    """Its end token is one past every real id, so that one compiled grammar serves requests with any stop tokens."""
+    end = max(vocab_size, tokenizer.vocab_size)
+    if (pipeline := tokenizer.pipeline_json()) is not None:
+        with suppress(ValueError):  # llguidance reads only byte-level and byte-fallback pipelines
+            vocabulary = LLTokenizer(_padded(pipeline, range(tokenizer.vocab_size, end + 1)), eos_token=end)
+            if vocabulary.decode_str([end]) == _filler(end):
+                return vocabulary
+    return LLTokenizer(TokenizerWrapper(_Spelled(tokenizer, end)))
+
+
+def markers_of(tokenizer: Tokenizer, vocabulary: LLTokenizer) -> dict[str, int]:
+    """The tokens that text in a grammar never matches."""
+    ids = filter(vocabulary.is_special_token, tokenizer.special_ids | tokenizer.marker_ids())
+    return {text: token for token in ids if (text := tokenizer.decode([token], skip_special_tokens=False))}
+
+
+def _padded(pipeline: str, ids: range) -> str:
+    document = json.loads(pipeline)
+    flags = {"special": True} | dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    document["added_tokens"] += [{"id": token, "content": _filler(token)} | flags for token in ids]
+    return json.dumps(document | {"truncation": None, "padding": None})
+
+
+def _filler(token: int) -> str:
+    return f"<|outrider {token}|>"
+
+
+class _Spelled:
+    """Any tokenizer, from what its tokens decode to."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, end: int) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = end
+        special = {token for token in tokenizer.special_ids if token < end} | tokenizer.marker_ids()
+        self._special, self.special_token_ids = special, [*sorted(special), end]
+        # Decoders treat a text's first token apart, so each is spelled after another.
+        anchor = tokenizer.encode("a", add_special_tokens=False)[-1:]
+        skipped = len(tokenizer.decode(anchor, skip_special_tokens=False))
+        self.tokens: list[bytes] = []
+        for token in range(end):
+            spelling = tokenizer.token_bytes(token, skip_special_tokens=False)
+            if spelling is None:
+                text = tokenizer.decode([*anchor, token], skip_special_tokens=False)[skipped:]
+                spelling = b"" if "\ufffd" in text else text.encode()  # its true bytes are unknown
+            self.tokens.append(spelling)
+        self._ids = {spelling: token for token, spelling in enumerate(self.tokens) if token not in special}
+        self._longest = max(map(len, self._ids))
+        self.tokens.append(_filler(end).encode())
+        # llguidance must be able to spell any text, even part of a word. No model ever emits these.
+        for byte in (bytes([value]) for value in range(255)):
+            if byte not in self._ids:
+                self._ids[byte] = len(self.tokens)
+                self.tokens.append(byte)
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokens that spell exactly this text, or as much of its start as can be spelled."""
+        tokens = self._tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False)
+        if b"".join(self.tokens[token] for token in tokens) == text and self._special.isdisjoint(tokens):
+            return tokens
+        tokens, start = [], 0
+        while start < len(text):
+            ends = range(min(start + self._longest, len(text)), start, -1)
+            if (end := next((end for end in ends if text[start:end] in self._ids), None)) is None:
+                break
+            tokens.append(self._ids[text[start:end]])
+            start = end
+        return tokens
+
+
+class Grammar:
+    """Compiled, and shared between requests, so its matcher is only ever copied."""
+
+    def __init__(self, start: LLMatcher, vocabulary: LLTokenizer, vocab_size: int) -> None:
+        self._start, self._vocabulary, self._vocab_size = start, vocabulary, vocab_size
+
+    def matcher(self, stop_tokens: Collection[int]) -> LlguidanceMatcher:
+        return LlguidanceMatcher(self._start, self._vocabulary, self._vocab_size, stop_tokens)
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._vocabulary, self._vocab_size = vocabulary_of(tokenizer, vocab_size), vocab_size
+        self._trials = Trials(self._vocabulary, markers_of(tokenizer, self._vocabulary))
+        self.compile = lru_cache(_MOST_CACHED)(self._compile)
+
+    def _compile(self, params: StructuredOutputsParams) -> Grammar:
+        try:
+            start = build(self._trials.source_of(params), self._vocabulary)
+        except ValueError as error:
+            reason = str(error)[:LONGEST_FAILURE]
+            remedy = "simplify it" if isinstance(error, TooComplex) else _REMEDIES[params.kind]
+            raise ValueError(f"structured_outputs.{params.kind} does not compile ({reason}); {remedy}") from None
+        return Grammar(start, self._vocabulary, self._vocab_size)

@@ -1,0 +1,162 @@
+"""From each kind of constraint to the text of a grammar, and from that text to llguidance's matcher."""
+
+import json
+import re
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from outrider.config import StructuredOutputsParams
+
+# At most one space after a separator and none elsewhere, since a small model will repeat whitespace for ever.
+SPACED = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+UNSPACED = {"whitespace_flexible": False, "whitespace_pattern": None, "item_separator": ",", "key_separator": ":"}
+
+_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf")
+_TAG_FORM = 'it needs "structures", a list of {"begin", "schema", "end"}, and "triggers", a list of strings'
+
+LONGEST_FAILURE = 300  # characters
+
+_MOST_FORCED_BYTES = 2**14  # llguidance tokenises all the forced text again for every token
+_STACK_BYTES = 2**29  # address space, touched only as deep as a grammar goes
+
+_stack_size_lock = threading.Lock()  # the size is one setting for the whole process
+
+
+def pieces_of(text: str, markers: Mapping[str, int]) -> list[str | int]:
+    """Runs of text, and the ids of the marker tokens between them, which llguidance matches only by id."""
+    found = sorted((marker for marker in markers if marker in text), key=len, reverse=True)
+    parts = re.split(f"({'|'.join(map(re.escape, found))})", text) if found else [text]
+    return [markers.get(part, part) for part in parts if part]
+
+
+def spell(pieces: list[str | int]) -> str:
+    return " ".join(f"<[{piece}]>" if isinstance(piece, int) else literal(piece) for piece in pieces if piece != "")
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def grammar_source(params: StructuredOutputsParams, markers: Mapping[str, int]) -> str:
+    if params.regex is not None:
+        return LLMatcher.grammar_from_regex(params.regex)
+    if params.choice is not None:
+        # One terminal, since a rule may have only 2,000 alternatives.
+        lark = "start: CHOICE\nCHOICE: " + " | ".join(map(literal, dict.fromkeys(params.choice)))
+    elif params.grammar is not None:
+        lark = _as_lark(params.grammar)
+    elif isinstance(params.structural_tag, str):
+        lark = _tags(json.loads(params.structural_tag), params, markers)
+    else:
+        return LLMatcher.grammar_from_json_schema(_schema(params.json or '{"type": "object"}', params))
+    return LLMatcher.grammar_from_lark(lark)
+
+
+def _as_lark(grammar: str) -> str:
+    if re.search(r"(?m)^[ \t]*\??start[ \t]*:(?!:=)", grammar) or not re.search(r"(?m)^[ \t]*[\w-]+\s*::=", grammar):
+        return grammar
+    try:
+        return gbnf_to_lark(grammar)
+    except Exception as error:  # the converter raises the bare class
+        raise ValueError(f"as GBNF: {error}") from None
+
+
+def _schema(text: str, params: StructuredOutputsParams) -> str:
+    schema = json.loads(text)
+    if params.disable_additional_properties:
+        _close(schema)
+    own = schema.get("x-guidance", {})
+    if not isinstance(own, dict):
+        raise ValueError("x-guidance must be an object")
+    if params.whitespace_pattern:
+        spacing = own | {"whitespace_pattern": params.whitespace_pattern}
+    elif params.disable_any_whitespace:
+        spacing = own | UNSPACED
+    elif own.get("whitespace_flexible") or own.get("whitespace_pattern"):
+        spacing = own
+    else:
+        spacing = SPACED | own
+    return json.dumps(schema | {"x-guidance": spacing})
+
+
+def _close(schema: object) -> None:
+    """The parts of an allOf stay open, as each would forbid the others' properties."""
+    if isinstance(schema, list):
+        for part in schema:
+            _close(part)
+    elif isinstance(schema, dict):
+        for key in _SCHEMAS:
+            _close(schema.get(key))
+        for key in _MAPS_OF_SCHEMAS:
+            if isinstance(schema.get(key), dict):
+                _close(list(schema[key].values()))
+        if "properties" in schema or "patternProperties" in schema:
+            schema.setdefault("additionalProperties", False)
+
+
+def _tags(document: dict[str, Any], params: StructuredOutputsParams, markers: Mapping[str, int]) -> str:
+    structures, triggers = document.get("structures"), document.get("triggers")
+    if not (isinstance(structures, list) and isinstance(triggers, list) and structures):
+        raise ValueError(_TAG_FORM)
+    if not all(isinstance(trigger, str) and trigger for trigger in triggers):
+        raise ValueError(_TAG_FORM)
+    rules, tags = [], []
+    for index, structure in enumerate(structures):
+        match structure:
+            case {"begin": str(begin), "schema": dict(schema), "end": str(end)}:
+                trigger = min(filter(begin.startswith, triggers), key=len, default=None)
+            case _:
+                raise ValueError(_TAG_FORM)
+        if trigger is None:
+            raise ValueError(f"no trigger starts {begin!r}")
+        first, *_ = pieces = pieces_of(begin, markers)
+        if isinstance(first, int):
+            opening = f"TEXT {spell(pieces)}"
+        else:
+            trigger, name = first[: len(trigger)], f"trigger_{triggers.index(trigger)}"
+            rules.append(f"{name}[lazy]: TEXT {literal(trigger)}")
+            opening = f"{name} {spell([first[len(trigger) :], *pieces[1:]])}"
+        tags.append(f"{opening} body_{index} {spell(pieces_of(end, markers))}")
+        rules.append(f"body_{index}: %json {_schema(json.dumps(schema), params)}")
+    return "\n".join(["start: tag* TEXT", "tag: " + " | ".join(tags), "TEXT: /(?s:.*)/", *dict.fromkeys(rules)])
+
+
+def failure(matcher: LLMatcher) -> str:
+    if matcher.get_error().startswith("NoExtension"):
+        return "no token can come next"
+    return " ".join(matcher.get_error().replace("<non-verbose/>", "").split())[:LONGEST_FAILURE]
+
+
+def build(source: str, vocabulary: LLTokenizer) -> LLMatcher:
+    """A ValueError says what is wrong, without naming the field."""
+    return _on_a_deep_stack(partial(_start_of, source, vocabulary))
+
+
+def _start_of(source: str, vocabulary: LLTokenizer) -> LLMatcher:
+    start = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    copy = start.deep_copy()  # some grammars fail only at their first mask
+    if len(copy.compute_ff_bytes()) > _MOST_FORCED_BYTES:
+        raise ValueError(f"its fixed opening must be shortened to {_MOST_FORCED_BYTES} bytes")
+    copy.compute_bitmask()
+    if copy.is_error():
+        raise ValueError(failure(copy))
+    return start
+
+
+def _on_a_deep_stack(work: Callable[[], LLMatcher]) -> LLMatcher:
+    """llguidance recurses along a chain of rules or references, and a long one would crash an ordinary thread."""
+    with ThreadPoolExecutor(1, "outrider-grammar") as pool:
+        with _stack_size_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                future = pool.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return future.result()

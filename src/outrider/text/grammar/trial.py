@@ -1,0 +1,148 @@
+"""Tries each new constraint in a helper process. Run as a program, this is the helper.
+
+llguidance's own limits miss grammars that take minutes and gigabytes, some of its calls hold the interpreter's lock,
+and it can overflow the stack. A thread could be neither stopped nor survived.
+"""
+
+import faulthandler
+import os
+import pickle
+import random
+import subprocess
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import IO, Any
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from outrider.config import StructuredOutputsParams
+from outrider.text.grammar.sources import build, grammar_source
+
+TRIAL_SECONDS = 5.0
+
+_WALK_TOKENS = 16
+_MOST_IDLE = 2
+
+
+class TooComplex(ValueError):
+    """The helper ran out of time, or crashed."""
+
+
+class Trials:
+    """May be called from several threads, each of which gets a helper to itself."""
+
+    def __init__(self, vocabulary: LLTokenizer, markers: Mapping[str, int]) -> None:
+        self._setup = pickle.dumps((_table_of(vocabulary), markers))
+        self._idle: list[_Helper] = []
+
+    def source_of(self, params: StructuredOutputsParams) -> str:
+        """The text of a grammar that is safe to build. A ValueError says what is wrong, without naming the field."""
+        helper = self._take()
+        reply = helper.ask(pickle.dumps((params, TRIAL_SECONDS)))
+        if reply is None:
+            raise TooComplex(f"it needs more than {TRIAL_SECONDS:g} seconds, or too deep a stack")
+        if len(self._idle) < _MOST_IDLE:
+            self._idle.append(helper)
+        if isinstance(reply, ValueError):
+            raise ValueError(str(reply))  # raised itself, it would keep this frame and the helper in a cycle
+        return reply
+
+    def _take(self) -> "_Helper":
+        with suppress(IndexError):
+            while True:
+                if (helper := self._idle.pop()).process.poll() is None:
+                    return helper
+        helper = _Helper()
+        if helper.ask(self._setup) is None:
+            raise RuntimeError(f"the grammar helper did not start; check that {sys.executable} can import outrider")
+        return helper
+
+
+class _Helper:
+    def __init__(self) -> None:
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,  # a crash may quote the grammar
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            start_new_session=True,  # Ctrl-C is for the parent, which may go on to drain
+        )
+        self._close = weakref.finalize(self, _end, self.process)
+
+    def ask(self, message: bytes) -> Any:
+        """The reply, or None if the process has died."""
+        assert self.process.stdin is not None and self.process.stdout is not None
+        try:
+            _send(self.process.stdin, message)
+            return pickle.load(self.process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self._close()
+            return None
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    with suppress(OSError), process:
+        process.kill()
+
+
+def _send(pipe: IO[bytes], message: bytes) -> None:
+    pipe.write(message)
+    pipe.flush()
+
+
+def _table_of(vocabulary: LLTokenizer) -> tuple[list[bytes], list[int], int]:
+    ids = range(vocabulary.vocab_size)
+    special = list(filter(vocabulary.is_special_token, ids))
+    return [vocabulary.decode_bytes([token]) for token in ids], special, vocabulary.eos_token
+
+
+class _Bytewise:
+    """The model's tokens and then one for each byte, which spell any text without the model's tokenizer."""
+
+    bos_token_id = None
+
+    def __init__(self, tokens: list[bytes], special: list[int], end: int) -> None:
+        self.tokens = tokens + [bytes([value]) for value in range(255)]
+        self.special_token_ids, self.eos_token_id, self._first_byte = special, end, len(tokens)
+
+    def __call__(self, text: bytes) -> list[int]:
+        return [self._first_byte + value for value in text if value < 255]
+
+
+def _walk(matcher: LLMatcher, pick: Callable[[int], int]) -> None:
+    """Follow one path on an ordinary stack, as the engine will. A dead end is no fault of the grammar's."""
+    for _ in range(_WALK_TOKENS):
+        matcher.consume_tokens(matcher.compute_ff_tokens()[:64])
+        bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8), bitorder="little")
+        allowed = np.flatnonzero(bits)
+        if matcher.is_stopped() or not len(allowed):
+            return
+        matcher.consume_token(int(allowed[pick(len(allowed))]))
+
+
+def _serve(orders: IO[bytes], replies: IO[bytes]) -> None:
+    table, markers = pickle.load(orders)
+    vocabulary = LLTokenizer(TokenizerWrapper(_Bytewise(*table)))
+    reply: str | ValueError = "ready"
+    while True:
+        _send(replies, pickle.dumps(reply))
+        params, seconds = pickle.load(orders)
+        faulthandler.dump_traceback_later(seconds, exit=True)  # its timer needs no interpreter lock
+        try:
+            reply = grammar_source(params, markers)
+            start = build(reply, vocabulary)
+            for pick in (lambda count: 0, random.Random(0).randrange):  # low ids are mostly single characters
+                _walk(start.deep_copy(), pick)
+            del start
+        except (ValueError, RecursionError) as error:
+            reply = ValueError(str(error))
+        faulthandler.cancel_dump_traceback_later()
+
+
+if __name__ == "__main__":
+    with suppress(EOFError):
+        _serve(sys.stdin.buffer, sys.stdout.buffer)
