@@ -143,10 +143,12 @@ def measure_engine(config: dict[str, Any], device: torch.device, num_tokens: int
     eagle_seconds, rows = median_step(drafting)
     print(f"An EAGLE-3 step of depth 6: {eagle_seconds * 1e3:.2f} ms for {rows:.1f} rows; the head is random")
     judged("That step over a plain one", eagle_seconds / seconds, ".2f", most=1.6)
-    counts = {"plain": dict(plain.engine.counts), "eagle3": dict(drafting.engine.counts)}
+    counts = {"plain": dict(plain.engine.runner.counts), "eagle3": dict(drafting.engine.runner.counts)}
     print(f"Counts: {counts}")
     write_json(results, report | {"eagle3_step_seconds": eagle_seconds, "eagle3_rows": rows, "counts": counts})
-    if device.type == "cuda" and (refused := plain.engine.graphs.refused | drafting.engine.graphs.refused):
+    if device.type == "cuda" and (
+        refused := plain.engine.runner.graphs.refused | drafting.engine.runner.graphs.refused
+    ):
         raise SystemExit(f"These ran without graphs: {refused}")
 
 

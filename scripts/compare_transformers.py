@@ -40,7 +40,7 @@ def our_side(llm: LLM, speculate: bool) -> Side:
     def run(prompt: Generation) -> Answer:
         params = replace(prompt.params, speculate=speculate, cache_salt=str(speculate))
         generation = llm._llm_engine.prepare({"prompt_token_ids": prompt.prompt_token_ids}, params)
-        generation.pictures = prompt.pictures
+        generation.images = prompt.images
         for _ in llm._llm_engine.run([generation]):
             pass
         [output] = generation.result().outputs
@@ -69,8 +69,8 @@ def their_side(llm: LLM, settings: list[str], cache_length: int) -> Side:
 
     def run(prompt: Generation) -> Answer:
         inputs = text_inputs(prompt.prompt_token_ids)
-        if prompt.pictures:
-            inputs = runner.input_processor._processor.inputs(prompt.pictures)
+        if prompt.images:
+            inputs = runner.input_processor._processor.inputs(prompt.images)
         reply = timed_generate(model, inputs, max_new_tokens=prompt.params.max_tokens, **options)
         return Answer(reply["answers"][0], reply["first_token_seconds"], reply["decode_seconds"])
 

@@ -6,14 +6,18 @@ The names in `__all__` are the public interface. Every submodule is private and 
 from typing import TYPE_CHECKING, Any
 
 from outrider.config import SamplingParams, StructuredOutputsParams
+from outrider.errors import InputError
 from outrider.outputs import CompletionOutput, Logprob, Metrics, RequestOutput, Step
 
 if TYPE_CHECKING:
     from outrider.llm import LLM
+    from outrider.llm.async_llm import AsyncLLM
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "CompletionOutput",
+    "InputError",
     "Logprob",
     "Metrics",
     "RequestOutput",
@@ -29,4 +33,8 @@ def __getattr__(name: str) -> Any:
         from outrider.llm import LLM
 
         return LLM
+    if name == "AsyncLLM":
+        from outrider.llm.async_llm import AsyncLLM
+
+        return AsyncLLM
     raise AttributeError(f"module 'outrider' has no attribute {name!r}")

@@ -117,57 +117,64 @@ class RequestView(Protocol):
     num_admissions: int  # when this changes, the request has other pages
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class StepCosts:
-    """What this step's rows and time cost, in tokens forgone."""
+    """What drafts and time cost in this step. The unit is the tokens that the same time would usually yield."""
 
-    row_costs: list[float]  # of 0, 1, ... drafts in the whole batch
+    row_costs: list[float]  # Of verifying 0, 1, ... drafts in the whole batch.
     tokens_per_second: float
-    plain_seconds: float  # of the step without drafts
-    justified_seconds: float = 0.0  # set by a drafter that weighs some of its own time, so the planner need not
+    plain_seconds: float  # Of the step without drafts.
+    relative_times: Sequence[float] = ()  # Of the step with 0, 1, ... drafts, against a plain step.
 
     def best_count(self, probs: Iterable[float]) -> tuple[int, float]:
-        """How many drafts to verify, given their chances from the highest down, and the tokens gained net of cost."""
-        count, best, tokens = 0, 0.0, 0.0
-        for bought, (prob, cost) in enumerate(zip(probs, self.row_costs[1:], strict=False), 1):
+        """How many drafts to verify, given their probabilities in descending order, and their gain net of cost."""
+        best_count, best, tokens = 0, 0.0, 0.0
+        for count, (prob, cost) in enumerate(zip(probs, self.row_costs[1:], strict=False), 1):
             tokens += prob
             if tokens - cost > best:
-                count, best = bought, tokens - cost
-        return count, best
+                best_count, best = count, tokens - cost
+        return best_count, best
 
 
 @dataclass(frozen=True, slots=True)
 class DraftBudget:
     """How much to draft for each request. The engine trims whatever it cannot use."""
 
-    min_probs: Sequence[float]  # for each draft that is wanted: the least chance of acceptance that pays for its row
-    shape: Shape | None = None  # draft these rank paths, as far as there are candidates, however unlikely
-    step_costs: StepCosts | None = None  # absent with a shape
-    chains: bool = False  # only one path of each tree can be verified
+    min_probs: Sequence[float]  # For each draft that is wanted, the least probability of acceptance worth its row.
+    shape: Shape | None = None  # A fixed tree to fill, however unlikely its nodes are.
+    costs: StepCosts | None = None  # None with a fixed tree.
+    chains: bool = False  # Whether only one path of each tree can be verified.
 
     @property
     def max_nodes(self) -> int:
         return len(self.min_probs)
 
 
-@dataclass(frozen=True, slots=True)
-class StepResult:
-    """The verified trees of one pass. Each request's `tokens` already ends with its new tokens."""
-
-    requests: Sequence[RequestView]
-    trees: Sequence[Tree]
-    num_new_tokens: Sequence[int]
-    logits: Tensor  # [nodes of all the trees, vocab_size], rejected nodes included
-    top: TopTokens | None = None  # of those rows, on the host, where the logits are not
+class Proposal(NamedTuple):
+    trees: list[Tree]  # One for each request.
+    # Drafting time that the drafter has already weighed against its gain, so that the planner need not.
+    justified_seconds: float = 0.0
+    grows_on_device: bool = False  # Whether the drafter's `grower` should add nodes to these trees.
 
 
 class TargetStates(NamedTuple):
     """The target's states at the rows that one request has just committed: a prompt chunk, or an accepted path."""
 
     request: RequestView
-    start: int  # the position of the first
+    start: int  # The position of the first.
     states: Tensor  # [rows, taps, hidden]
-    will_draft: bool  # whether the request is in mid-answer, and not in its prompt or at its end
+    will_draft: bool  # Whether the request is in mid-answer, and not in its prompt or at its end.
+
+
+class StepResult(NamedTuple):
+    """What a drafter sees of a finished step. Each request's `tokens` already ends with its new tokens."""
+
+    requests: Sequence[RequestView]  # Those that it proposed trees for, so none while it is paused.
+    trees: Sequence[Tree]  # As they were verified.
+    num_new_tokens: Sequence[int]
+    logits: Tensor  # [nodes of all the trees, vocab_size], rejected nodes included.
+    top: TopTokens | None = None  # Those rows' likeliest tokens on the host, if the logits are on a device.
+    states: Sequence[TargetStates] = ()  # For every request that speculates, if the drafter has `taps`.
 
 
 class DeviceTreeGrower(Protocol):
@@ -176,11 +183,6 @@ class DeviceTreeGrower(Protocol):
     nodes: Tensor  # [requests, nodes, 3] int32: token, parent and position. Any prefix is a tree
     max_depth: int
     buckets: list[int]  # the numbers of requests that have graphs
-
-    def takes(self, requests: Sequence[RequestView]) -> bool: ...
-
-    def seed(self, requests: Sequence[RequestView], budget: DraftBudget, cache: KvCache) -> list[Tree]:
-        """In place of `propose`: the drafts that need no pass."""
 
     def reach(self, request: RequestView) -> int:
         """How deep the request's tree can grow in this step."""
@@ -193,21 +195,18 @@ class DeviceTreeGrower(Protocol):
 
 
 class Drafter:
-    """A drafter may be paused for any number of steps, so it catches up from each request's tokens."""
+    """The planner may pause a drafter for any number of steps, so it catches up from each request's tokens."""
 
-    taps: tuple[int, ...] = ()  # the layers whose states `absorb` wants
-    scratch_slots: int = 0  # after each request's last token, reserved for `propose` as far as pages allow
-    num_top_tokens: int = 0  # of each row, that `observe` wants when the logits lie on a device
+    taps: tuple[int, ...] = ()  # The target's layers whose hidden states it reads.
+    scratch_slots: int = 0  # After each request's last token, reserved for `propose` as far as pages allow.
+    num_top_tokens: int = 0  # Of each row, that `observe` wants when the logits lie on a device.
     grower: DeviceTreeGrower | None = None
 
-    def propose(self, requests: Sequence[RequestView], budget: DraftBudget, cache: KvCache) -> list[Tree]:
+    def propose(self, requests: Sequence[RequestView], budget: DraftBudget) -> Proposal:
         raise NotImplementedError
 
-    def observe(self, done: StepResult, cache: KvCache) -> None:
-        """Called after the pass that follows each `propose`."""
-
-    def absorb(self, tapped: Sequence[TargetStates]) -> None:
-        """Called after every pass, paused or not, if there are `taps`."""
+    def observe(self, done: StepResult) -> None:
+        """Called after every step, whether or not it had drafts."""
 
     def usable_prefix(self, pages: Sequence[int], hashes: Sequence[bytes]) -> int:
         """How many pages of a prefix hit to take. The target runs the others again, for the sake of its states."""

@@ -15,7 +15,8 @@ from outrider import LLM, SamplingParams, __version__
 from outrider.cli import terminal
 from outrider.cli.flags import ENGINE_FLAGS, SAMPLING_FLAGS
 from outrider.config import EngineOptions
-from outrider.llm.output_processor import Generation, Piece
+from outrider.llm.output_processor import Generation
+from outrider.outputs import Piece
 
 
 class Screen(io.StringIO):

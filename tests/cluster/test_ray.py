@@ -102,7 +102,7 @@ def test_a_local_cluster_is_private_and_leaves_nothing(model, reply, tmp_path, m
 
 def is_running(process):
     try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return process.is_running() and process.stats() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
 
@@ -200,7 +200,7 @@ def test_the_openai_client_works_against_the_serve_application(cluster, model, r
         running(built, "127.0.0.1", port),
         openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="7", max_retries=0) as client,
     ):
-        assert serve.status().applications["outrider"].deployments["Engine"].replica_states == {"RUNNING": 2}
+        assert serve.stats().applications["outrider"].deployments["Engine"].replica_states == {"RUNNING": 2}
         check_api(client, reply)
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="8").models.list()

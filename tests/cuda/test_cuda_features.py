@@ -20,7 +20,7 @@ from support.tiny_heads import KINDS, make_head
 from support.tiny_vision import TEXT_ONLY, about, make_image, other_model
 
 from outrider import LLM
-from outrider.cuda.graph_runner import DeviceEngine
+from outrider.cuda.graph_runner import GraphRunner
 from outrider.drafters import draft_model, loader
 from outrider.jobs.bench import machine
 from outrider.models.decoder import Decoder
@@ -43,7 +43,7 @@ def gpu(warm=False):
         else:
             patch.setattr("outrider.cuda.graph_runner._WARM_RUNS", 1)
             if not warm:  # it would take most of each test's time
-                patch.setattr(DeviceEngine, "warm_up", lambda engine: None)
+                patch.setattr(GraphRunner, "warm_up", lambda runner, planner: None)
             with simulated_gpu():
                 yield
 
@@ -56,7 +56,7 @@ def on_both(folder, run, warm=False, **options):
         assert model_of(llm).head.data.device == torch.device("cuda:0")
         results = run(llm)
         if REAL and isinstance(model_of(llm), Decoder):
-            assert len(engine_of(llm).graphs) and not engine_of(llm).graphs.refused
+            assert len(engine_of(llm).runner.graphs) and not engine_of(llm).runner.graphs.refused
     assert token_ids(results) == token_ids(expected)
     return results, expected
 
@@ -233,7 +233,7 @@ def test_row_costs_are_timed_in_graphs_where_there_are_any(model, monkeypatch):
         runner = llm_engine_of(LLM(model, drafter="none", **SMALL | options))
         report = machine.measure_row_costs(runner, lambda done, total: None, (1, 5))
         assert [one["rows"] for one in report["passes"]] == [1, 5]
-        return len(runner.engine.graphs)
+        return len(runner.engine.runner.graphs)
 
     with gpu():
         assert bool(num_graphs()) == REAL

@@ -25,7 +25,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_graphs_to_capture(monkeypatch):
-    monkeypatch.setattr("outrider.cuda.graph_runner.DeviceEngine.warm_up", lambda engine: None)
+    monkeypatch.setattr("outrider.cuda.graph_runner.GraphRunner.warm_up", lambda runner, planner: None)
 
 
 @pytest.fixture
@@ -114,13 +114,13 @@ def test_the_pool_is_what_the_weights_and_a_pass_really_leave(model, monkeypatch
         with simulated_gpu(GB) as gpu:
             runner = runner_of(model, max_num_batched_tokens=8, gpu_memory_utilization=0.4, **options)
             runner.share_gpu(num_engines)
-            try_pass = runner._gpu._try_pass
+            try_pass = runner.builder._gpu._try_pass
 
             def hungry(*args):
                 gpu.free_bytes, gpu.peak_bytes = GB - taken, peak
                 try_pass(*args)
 
-            monkeypatch.setattr(runner._gpu, "_try_pass", hungry)
+            monkeypatch.setattr(runner.builder._gpu, "_try_pass", hungry)
             late = runner.prepare(ids([3] * 40_000), greedy(1))
             runner.load()
             num_pages = runner.engine.scheduler.pool.num_pages

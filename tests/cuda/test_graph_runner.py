@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support.internals import cache_shape_of, drafter_plan_of, engine_of
+from support.internals import cache_shape_of, drafter_loader_of, engine_of
 from support.scripted import (
     BUSH,
     FEW,
@@ -34,7 +34,7 @@ from outrider import LLM
 from outrider.batch import PAGE_SIZE, slot_of
 from outrider.cuda import drafting, verifier
 from outrider.cuda.buffers import Download, Upload, _Mirrored
-from outrider.cuda.graph_runner import DeviceEngine, TreeSize, TreeSizer
+from outrider.cuda.graph_runner import GraphRunner, TreeSize, TreeSizer
 from outrider.cuda.graphs import Graphs
 from outrider.interfaces import DraftBudget, StepCosts
 from outrider.ops.reference import ReferenceOps
@@ -88,16 +88,16 @@ def on_device(folder, **options):
         patch.delenv("OUTRIDER_ISA", raising=False)
         patch.setattr("outrider.llm.build.runs_on_device", lambda ops: True)
         llm = LLM(folder, device="cuda" if REAL else "cpu", **SMALL | options)
-    assert isinstance(engine_of(llm), DeviceEngine)
+    assert isinstance(engine_of(llm), GraphRunner)
     return llm, engine_of(llm)
 
 
 def always_grow(monkeypatch, engine, depth, num_nodes, num_seeds=0):
     """Take the clock out of the planner's choices."""
-    budget = DraftBudget([0.0] * num_seeds, step_costs=StepCosts([0.0] * 256, 1.0, 1.0))
+    budget = DraftBudget([0.0] * num_seeds, costs=StepCosts([0.0] * 256, 1.0, 1.0))
     monkeypatch.setattr(engine.planner, "budget", lambda *args: budget)
     engine.planner.charge = lambda *args: None
-    engine.planner._step_costs, engine.planner._times = budget.step_costs, [1.0] * 256
+    engine.planner._step_costs, engine.planner._times = budget.costs, [1.0] * 256
     monkeypatch.setattr(TreeSizer, "choose", lambda *args: TreeSize(depth, num_nodes))
 
 
@@ -116,7 +116,7 @@ def poison_before_each_step(monkeypatch, engine):
             view[~live] = torch.nan
         before = [view[live] for view in views]
         real()
-        segments = engine.verifier._inputs.exact().segments
+        segments = engine.runner.verifier._inputs.exact().segments
         sizes.append(sum(len(segment.tree) for segment in segments))
         written = ~views[0].isnan().all(3).all(2) & ~live
         assert written[:-1].sum() == sizes[-1]
@@ -132,8 +132,8 @@ def test_graphs_match_eager_passes_as_a_batch_shrinks_across_page_edges(target, 
     params = [greedy(count, logprobs=2 if count == 22 else None) for count in (4, 4, 4, 9, 9, 14, 14, 22)]
     options = {"drafter": "none", "enable_prefix_caching": False, "max_num_batched_tokens": 128}
     llm, engine = on_device(target, **options)
-    engine.warm_up()
-    num_graphs, sizes = len(engine.graphs), poison_before_each_step(monkeypatch, engine)
+    engine.runner.warm_up(engine.planner)
+    num_graphs, sizes = len(engine.runner.graphs), poison_before_each_step(monkeypatch, engine)
     results = llm.generate(prompts, params)
     eager_llm, eager = on_device(target, enforce_eager=True, **options)
     expected = eager_llm.generate(prompts, params)
@@ -142,9 +142,9 @@ def test_graphs_match_eager_passes_as_a_batch_shrinks_across_page_edges(target, 
     assert token_ids(results) == token_ids(expected) == token_ids(plain.generate(prompts, params))
     for ours, theirs in zip(results[-1].outputs[0].logprobs, expected[-1].outputs[0].logprobs, strict=True):
         assert [x.logprob for x in ours.values()] == pytest.approx([x.logprob for x in theirs.values()], abs=1e-4)
-    assert (engine.counts["graph_passes"], engine.counts["eager_passes"]) == (21, 1)
+    assert (engine.runner.counts["graph_passes"], engine.runner.counts["eager_passes"]) == (21, 1)
     assert (eager.counts["graph_passes"], eager.counts["eager_passes"], len(eager.graphs)) == (0, 22, 0)
-    assert len(engine.graphs) == num_graphs == 5 and not engine.graphs.refused
+    assert len(engine.runner.graphs) == num_graphs == 5 and not engine.runner.graphs.refused
 
 
 @pytest.mark.parametrize("exact", [False, True] if REAL else [False])
@@ -160,7 +160,7 @@ def test_narrow_weights_give_the_logits_of_the_cpu_in_graphs(target, heads, weig
     options = weights | {"batch_invariant": exact, "max_num_seqs": 2}
     llm, engine = on_device(target, drafter=heads["eagle3"], num_speculative_tokens=2, **options)
     ours = logprobs(llm)
-    assert engine.counts["graph_passes"] and engine.counts["device_drafts"]
+    assert engine.runner.counts["graph_passes"] and engine.runner.counts["device_drafts"]
     error = (ours - logprobs(on_host(target, drafter="none", **options))).abs().mean()
     assert error < (0.4 if "quantization" in weights else 0.1)  # each back end rounds to its own int8 grid
     if exact:
@@ -174,7 +174,7 @@ def assert_same_steps(folder, prompts, params, **options):
     results = llm.generate(prompts, params)
     assert token_ids(results) == token_ids(expected)
     assert [result.outputs[0].steps for result in results] == [result.outputs[0].steps for result in expected]
-    assert engine.counts["device_drafts"] and not engine.counts["host_drafts"] and is_idle(llm)
+    assert engine.runner.counts["device_drafts"] and not engine.runner.counts["host_drafts"] and is_idle(llm)
     return results, engine
 
 
@@ -182,7 +182,7 @@ def assert_same_steps(folder, prompts, params, **options):
 def test_the_device_grows_the_trees_that_the_host_does_at_every_step(target, heads, plain, kind):
     params = [*MIXED[:2], greedy(18, temperature=1.5, top_k=5)]
     results, engine = assert_same_steps(target, PROMPTS, params, drafter=heads[kind], speculative_token_tree=BUSH)
-    assert token_ids(results) == token_ids(plain.generate(PROMPTS, params)) and not engine.graphs.refused
+    assert token_ids(results) == token_ids(plain.generate(PROMPTS, params)) and not engine.runner.graphs.refused
     assert all(result.outputs[0].metrics.num_accepted_tokens for result in results)
     assert any(step.accepted[:1] == [2] for result in results for step in result.outputs[0].steps)
 
@@ -205,8 +205,8 @@ def test_passes_of_drafters_that_the_host_grows_are_graphs_too(target, heads, na
     assert len(shared) > 0.9 * len(expected) and total(results, "num_accepted_tokens") > 0
     for key in shared:
         torch.testing.assert_close(rows[key].cpu(), expected[key], atol=1e-3, rtol=0)
-    captured = {kind for (kind, _), replay in engine.graphs._replays.items() if replay}
-    assert {"block head's pass", "draft model's pass"} & captured and not engine.graphs.refused
+    captured = {kind for (kind, _), replay in engine.runner.graphs._replays.items() if replay}
+    assert {"block head's pass", "draft model's pass"} & captured and not engine.runner.graphs.refused
 
 
 @pytest.mark.parametrize(("kind", "captured"), [("llama", True), ("three", False)])
@@ -218,7 +218,7 @@ def test_mtp_layers_grow_on_the_device_whether_or_not_they_can_be_captured(tmp_p
     folder, *_ = with_mtp(tmp_path, kind)
     options = {"drafter": "mtp", "speculative_token_tree": BUSH, "model_impl": "transformers"}
     _, engine = assert_same_steps(folder, PROMPTS, [greedy(count) for count in (9, 7, 7)], **options)
-    assert bool(engine.counts["graph_passes"]) == captured != bool(refusals)
+    assert bool(engine.runner.counts["graph_passes"]) == captured != bool(refusals)
     refusals.clear()
 
 
@@ -243,7 +243,7 @@ def test_the_heads_tree_joins_lookups_without_repeating_it(target, heads, plain,
     seeds, grow = [], engine.drafter.grow
     monkeypatch.setattr(engine.drafter, "grow", lambda *args: (seeds.extend(args[1]), grow(*args)))
     output = answer(llm, PROMPTS[2], params := replace(MIXED[1], max_tokens=40, trace=True))
-    assert output.token_ids == answer(plain, PROMPTS[2], params).token_ids and not engine.graphs.refused
+    assert output.token_ids == answer(plain, PROMPTS[2], params).token_ids and not engine.runner.graphs.refused
     pairs = list(zip(seeds, output.steps, strict=False))[:-3]
     for seed, step in pairs:
         assert step.tokens[: len(seed)] == seed.tokens
@@ -257,8 +257,11 @@ def test_planned_drafts_leave_the_text_alone(target, heads, plain, names):
     llm, engine = on_device(target, drafter=[heads.get(name, name) for name in names], max_num_batched_tokens=24)
     results = llm.generate(PROMPTS, MIXED)
     assert token_ids(results) == token_ids(plain.generate(PROMPTS, MIXED))
-    assert total(results, "num_draft_tokens") > 0 and is_idle(llm) and not engine.graphs.refused
-    assert bool(engine.counts["host_drafts"]) == ("lookup" not in names) and not engine.counts["host_acceptances"]
+    assert total(results, "num_draft_tokens") > 0 and is_idle(llm) and not engine.runner.graphs.refused
+    assert (
+        bool(engine.runner.counts["host_drafts"]) == ("lookup" not in names)
+        and not engine.runner.counts["host_acceptances"]
+    )
 
 
 @pytest.mark.parametrize("drafter", [Chain, Random])
@@ -301,7 +304,11 @@ def test_requests_that_need_the_host_or_end_in_mid_path_share_a_batch_with_the_o
         ours, theirs = ours.outputs[0], theirs.outputs[0]
         assert (ours.token_ids, ours.text, ours.finish_reason) == (theirs.token_ids, theirs.text, theirs.finish_reason)
     assert total(results, "num_accepted_tokens") > 0
-    assert engine.counts["host_acceptances"] and engine.counts["device_acceptances"] and engine.counts["graph_passes"]
+    assert (
+        engine.runner.counts["host_acceptances"]
+        and engine.runner.counts["device_acceptances"]
+        and engine.runner.counts["graph_passes"]
+    )
 
 
 def test_the_host_takes_over_a_heads_state_when_only_a_steered_request_is_left(target, heads, plain):
@@ -310,14 +317,14 @@ def test_the_host_takes_over_a_heads_state_when_only_a_steered_request_is_left(t
     with draft_logits() as rows:
         results = llm.generate(PROMPTS[1:], params)
     assert token_ids(results) == token_ids(plain.generate(PROMPTS[1:], params))
-    assert engine.counts["device_drafts"] and engine.counts["host_drafts"]
+    assert engine.runner.counts["device_drafts"] and engine.runner.counts["host_drafts"]
     assert_as_if_cold({key: row.cpu() for key, row in rows.items()}, target, heads["eagle3"])
 
 
 def test_a_head_drafts_the_same_after_resting_preemption_and_prefix_hits(target, heads, plain, monkeypatch):
     options = {"drafter": heads["eagle"], "num_speculative_tokens": 2}
     host = on_host(target, **options)
-    page_bytes = cache_shape_of(host).page_bytes + drafter_plan_of(host).page_bytes
+    page_bytes = cache_shape_of(host).page_bytes + drafter_loader_of(host).page_bytes
     seven_pages = 15 * page_bytes // 2  # a GPU also counts the state that is kept for each
     llm, engine = on_device(target, **options, kv_cache_memory_bytes=seven_pages, max_model_len=96)
     prompts, params = [PROMPTS[2]] * 2, [greedy(56, temperature=1.0, seed=seed, trace=True) for seed in (1, 2)]
@@ -380,19 +387,23 @@ def test_after_warming_up_a_step_replays_graphs_and_reads_the_device_once(target
 
     monkeypatch.setattr(drafting, "_DEPTH", 3)
     llm, engine = on_device(target, drafter=["lookup", heads["eagle3"]], max_num_seqs=2, max_num_batched_tokens=24)
-    reads = Reads(engine.verifier._outputs)
+    reads = Reads(engine.runner.verifier._outputs)
     monkeypatch.setattr(ReferenceOps, "attend", as_a_kernel)
-    engine.warm_up()
-    num_graphs = len(engine.graphs)
+    engine.runner.warm_up(engine.planner)
+    num_graphs = len(engine.runner.graphs)
     always_grow(monkeypatch, engine, 3, 6, num_seeds=3)
-    for owner, name in ((Download, "fetch"), (Upload, "send"), (DeviceEngine, "_step")):
+    for owner, name in ((Download, "fetch"), (Upload, "send"), (GraphRunner, "_step")):
         counted(owner, name)
     with reads:
         with only_events_may_wait(monkeypatch):
             results = llm.generate(PROMPTS[:2], MIXED[:2])
-        assert reads.names == [] and calls["fetch"] == calls["_step"] == engine.counts["graph_passes"]
-        assert calls["send"] == calls["_step"] + engine.counts["device_drafts"] > calls["_step"]
+        assert reads.names == [] and calls["fetch"] == calls["_step"] == engine.runner.counts["graph_passes"]
+        assert calls["send"] == calls["_step"] + engine.runner.counts["device_drafts"] > calls["_step"]
         answer(llm, PROMPTS[0], greedy(2, logprobs=1))
         assert reads.names
     assert token_ids(results) == token_ids(plain.generate(PROMPTS[:2], MIXED[:2]))
-    assert total(results, "num_accepted_tokens") > 0 and len(engine.graphs) == num_graphs and not engine.graphs.refused
+    assert (
+        total(results, "num_accepted_tokens") > 0
+        and len(engine.runner.graphs) == num_graphs
+        and not engine.runner.graphs.refused
+    )

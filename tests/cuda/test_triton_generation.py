@@ -30,5 +30,5 @@ def test_speculation_gives_the_text_of_plain_decoding_and_of_the_cpu(tmp_path, m
     results = drafting.generate(prompts, params)
     assert token_ids(results) == token_ids(plain.generate(prompts, params)) == token_ids(expected)
     assert 0 < total(results, "num_accepted_tokens") < total(results, "num_draft_tokens")
-    counts = engine_of(drafting).counts
+    counts = engine_of(drafting).runner.counts
     assert counts["graph_passes"] and counts["device_drafts"] and counts["device_acceptances"]

@@ -16,8 +16,8 @@ from outrider.distributed.dp_replica import ReplicaOptions
 from outrider.distributed.dp_router import RemoteRequest, Router
 from outrider.llm import llm_engine, memory
 from outrider.llm.llm_engine import LLMEngine
-from outrider.llm.output_processor import EngineStats, Update
-from outrider.outputs import Metrics
+from outrider.llm.output_processor import Update
+from outrider.outputs import EngineStats, Metrics
 
 pytestmark = pytest.mark.slow
 
@@ -102,7 +102,7 @@ def test_prompts_wait_at_the_front_for_whichever_replica_has_room(staged):
         (0, tickets[0].key),
         (1, tickets[1].key),
     }
-    wait_until(lambda: stage.dispatcher.status().num_waiting == 6, "every prompt to be counted")
+    wait_until(lambda: stage.dispatcher.stats().num_waiting == 6, "every prompt to be counted")
     stage.dispatcher.abort(tickets.pop(3))
     for done, following in pairwise(tickets[1:]):
         stage.finish(1, done.key)
@@ -110,7 +110,7 @@ def test_prompts_wait_at_the_front_for_whichever_replica_has_room(staged):
         assert (replica, add.key) == (1, following.key)
     stage.dispatcher.abort(tickets[0])
     assert stage.next_order() == (0, Abort(tickets[0].key))
-    assert [(lane.num_answers, lane.work) for lane in stage.dispatcher.lanes] == [(0, 0), (1, 101)]
+    assert [(lane.num_answers, lane.work) for lane in stage.dispatcher.loads] == [(0, 0), (1, 101)]
 
 
 def test_replicas_divide_the_memory(model, monkeypatch):

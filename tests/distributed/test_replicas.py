@@ -16,7 +16,7 @@ import pytest
 import torch
 from support.commands import outrider, refusal
 from support.extraction import ROWS, contents
-from support.internals import dispatcher_of, llm_engine_of, replica_processes_of, seeds_of
+from support.internals import llm_engine_of, replica_processes_of, router_of, seeds_of
 from support.replica_entry import work_without_prior
 from support.scripted import BUSH, FEW, greedy, ids, plain, random_tokens, token_ids, total
 from support.serving import PATIENCE, serving, user, wait_until
@@ -63,16 +63,16 @@ def processes(llm):
 
 
 def routed(llm):
-    return [lane.num_routed for lane in dispatcher_of(llm).lanes]
+    return [lane.num_routed for lane in router_of(llm).loads]
 
 
 def wait_until_idle(llm):
-    wait_until(lambda: not any(dispatcher_of(llm).status()[index] for index in (0, 1, 3)), "the replicas to idle")
+    wait_until(lambda: not any(router_of(llm).stats()[index] for index in (0, 1, 3)), "the replicas to idle")
 
 
 def is_gone(process):
     with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
+        return process.stats() == psutil.STATUS_ZOMBIE
     return True
 
 
@@ -222,9 +222,9 @@ def test_a_shared_prefix_goes_to_the_replica_that_holds_it(pair):
 def test_a_closed_stream_frees_its_replica(pair):
     with closing(pair.stream("a", ENDLESS)) as pieces:
         next(pieces)
-        assert dispatcher_of(pair).status().num_held_pages > 0
+        assert router_of(pair).stats().num_held_pages > 0
     wait_until_idle(pair)
-    assert sum(status.num_touched_pages for status in dispatcher_of(pair).statuses) < 32768 // 16
+    assert sum(status.num_touched_pages for status in router_of(pair).replica_stats) < 32768 // 16
 
 
 @pytest.mark.parametrize("slow", [0, 1])
@@ -253,7 +253,7 @@ def test_sharded_replicas_give_the_tokens_of_one_process_and_end_together(model,
         assert len(shards) == len(list(tmp_path.glob("outrider-*/outrider-*"))) == 2
         with ThreadPoolExecutor(2) as threads:
             waiting = [threads.submit(llm.generate, prompt, ENDLESS) for prompt in "ab"]
-            wait_until(lambda: dispatcher_of(llm).status().num_running == 2, "both to start")
+            wait_until(lambda: router_of(llm).stats().num_running == 2, "both to start")
             with stopped(replicas[0]):
                 replicas[1].kill()
                 for call in waiting:

@@ -15,12 +15,13 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from outrider.server.driver import Job
 from safetensors.torch import load_file, save_file
 from support.internals import (
     drafter_of,
     drafting,
     engine_of,
-    link_of,
+    leader_of,
     llm_engine_of,
     model_of,
     planners_of,
@@ -34,12 +35,12 @@ from support.tiny_heads import make_head
 
 from outrider import LLM, SamplingParams
 from outrider.batch import Batch, Tree
-from outrider.distributed import WorkerGroup, shard_rank
+from outrider.distributed import shard_rank
 from outrider.distributed import shard_setup as runner_module
+from outrider.distributed.worker_group import WorkerGroup
 from outrider.models.loader import NativeLoader
 from outrider.models.sharding import ShardSpec
 from outrider.models.spec import DecoderSpec
-from outrider.server.driver import Job
 from outrider.server.options import ServerOptions
 from outrider.server.service import Service
 
@@ -161,7 +162,7 @@ def test_requests_are_preempted_and_run_out_of_draft_room(setup):
 @pytest.mark.parametrize("nudge", [-1e-3, 1e-3])
 def test_one_rank_settles_a_tie_for_all(setups, monkeypatch, params, nudge):
     setup = setups("tensor")
-    tp_group = link_of(setup.many).rank.tp_group
+    tp_group = leader_of(setup.many).rank.tp_group
     gather = tp_group.gather
     monkeypatch.setattr(tp_group, "gather", lambda x, widths: gather(x + nudge, widths))
     fields = {"seed": 0, "max_tokens": 8, "allowed_token_ids": TWINS, "hidden_state_layers": [DEPTH]} | params
@@ -181,7 +182,7 @@ def test_passes_overlap_and_an_abort_waits_for_its_own(setups):
     aborted = None
     with closing(runner.run(generations)) as steps:
         for _ in steps:
-            flying = [request for request in scheduler_of(llm).busy if request.num_generated > 2]
+            flying = [request for request in scheduler_of(llm).in_flight if request.num_generated > 2]
             if flying and not aborted:
                 engine_of(llm).abort(aborted := flying[0])
                 assert aborted.finish_reason == "abort" and not aborted.pages
@@ -201,7 +202,7 @@ def test_the_server_delivers_an_answer_that_ends_while_another_is_aborted(setups
 
     def step_and_disconnect():
         step()
-        assert scheduler_of(llm).busy == {one.requests[0] for one in generations[2:]}
+        assert scheduler_of(llm).in_flight == {one.requests[0] for one in generations[2:]}
         driver.release(dropped)
         driver.stop()
 
@@ -222,7 +223,7 @@ def test_the_server_delivers_an_answer_that_ends_while_another_is_aborted(setups
 
 def test_a_pass_is_charged_for_all_stages_to_the_planner_that_sized_it(setups, monkeypatch):
     llm, calls = drafting(setups("pipeline").many, ["lookup"]), []
-    link = link_of(llm)
+    link = leader_of(llm)
     finish = link.finish
     monkeypatch.setattr(link, "finish", lambda *arguments: (finish(*arguments)[0], 1e4))
     for planner in planners_of(llm):
@@ -242,7 +243,7 @@ def test_a_pass_is_charged_for_all_stages_to_the_planner_that_sized_it(setups, m
 def test_an_interrupt_leaves_the_ranks_in_step(setups, monkeypatch, where):
     setup = setups("both")
     llm, calls = drafting(setup.many, [setup.drafters["eagle3"]], SHAPES["tree"]), Counter()
-    owner, name = (link_of(llm).rank.tp_group, "sum") if "collectives" in where else (engine_of(llm).ops, "sample")
+    owner, name = (leader_of(llm).rank.tp_group, "sum") if "collectives" in where else (engine_of(llm).ops, "sample")
     real = getattr(owner, name)
 
     def interrupted(*arguments):
@@ -261,7 +262,7 @@ def test_an_interrupt_leaves_the_ranks_in_step(setups, monkeypatch, where):
     for worker in workers_of(llm):
         worker.send_signal(signal.SIGINT)
     assert token_ids(llm.generate(PROMPTS, PARAMS)) == token_ids(drafting(setup.one, []).generate(PROMPTS, PARAMS))
-    assert is_idle(llm) and not link_of(llm).rank._waiting
+    assert is_idle(llm) and not leader_of(llm).rank._waiting
 
 
 def test_a_long_command_goes_in_two_messages(setups):
@@ -380,7 +381,7 @@ def test_a_worker_that_cannot_load_stops_the_start_with_its_reason(tmp_path, mon
 
 def test_idle_workers_wait_but_one_that_does_not_answer_times_out(setups):
     llm = drafting(setups("tensor").many, [])
-    link, [worker] = link_of(llm), workers_of(llm)
+    link, [worker] = leader_of(llm), workers_of(llm)
     sleep(1.5)
     assert len(answer(llm, PROMPTS[1], greedy(3)).token_ids) == 3 and llm_engine_of(llm).failure() is None
     link.rank.tp_group.timeout = timedelta(seconds=0.5)

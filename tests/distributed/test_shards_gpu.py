@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 import torch
-from support.internals import link_of, llm_engine_of
+from support.internals import leader_of, llm_engine_of
 from support.scripted import BUSH, FEW, greedy, token_ids, total
 from support.sharded import LAYOUTS, PROMPTS
 from support.simulated_nccl import simulated_ranks
@@ -13,7 +13,8 @@ from support.tiny import make_model
 from support.tiny_heads import make_head
 
 from outrider import LLM
-from outrider.distributed import first_gpu, launcher
+from outrider.distributed import launcher
+from outrider.distributed.launcher import first_gpu
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_prior")]
 
@@ -33,7 +34,7 @@ def test_ranks_keep_to_their_gpus_and_no_token_comes_of_an_aborted_collective(tm
         states = [[result.outputs[0].hidden_states for result in run] for run in (results, expected)]
         torch.testing.assert_close(*states, atol=3e-4, rtol=1e-4)
 
-        getattr(link_of(llm).rank, group)._backend.error = "TIMEOUT"
+        getattr(leader_of(llm).rank, group)._backend.error = "TIMEOUT"
         generation = runner.prepare(PROMPTS[1], greedy(1))
         with closing(runner.run([generation])) as steps, pytest.raises(ChildProcessError, match="did not answer"):
             next(steps)

@@ -17,7 +17,7 @@ from transformers import core_model_loading
 
 from outrider import LLM
 from outrider.batch import Batch, Tree
-from outrider.distributed import ProcessGroup
+from outrider.distributed.process_group import ProcessGroup
 from outrider.kv_cache import KvCache
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.sharding import ShardedOps, ShardSpec

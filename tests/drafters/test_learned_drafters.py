@@ -89,7 +89,7 @@ def test_a_dynamic_tree_is_upstreams_when_drafting_is_free(shared, monkeypatch, 
     monkeypatch.setattr(draft_passes, "_MOST_PASSES", depth + 1)
     llm = LLM(folder.parent / "target-llama", drafter=folder)
     planner = engine_of(llm).planner = FixedPlanner(())
-    planner._budget = DraftBudget([0.0] * (size - 1), step_costs=StepCosts([0.0] * size, 1e-9, 1.0))
+    planner._budget = DraftBudget([0.0] * (size - 1), costs=StepCosts([0.0] * size, 1e-9, 1.0))
     step = answer(llm, ids(expected["prompt_ids"].tolist()), greedy(12, trace=True)).steps[0]
     assert paths_of(step.tokens, step.parents) == paths_of(
         *(expected[f"tree_{n}"].tolist() for n in ("tokens", "parents"))

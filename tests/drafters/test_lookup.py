@@ -59,7 +59,7 @@ def text(seed, length):
 
 
 def draft(drafter, view, max_nodes=8, min_prob=0.0, shape=None):
-    [tree] = drafter.propose([view], DraftBudget([min_prob] * max_nodes, shape), None)
+    [tree] = drafter.propose([view], DraftBudget([min_prob] * max_nodes, shape)).trees
     return tree
 
 
@@ -79,7 +79,7 @@ def decode(drafter, view, logits_after, choose, length, max_nodes=8):
         while node is not None:
             view.tokens.append(choose(logits[node], len(view.tokens)))
             node = tree.child(node, view.tokens[-1])
-        drafter.observe(StepResult([view], [tree], [len(view.tokens) - before], logits), None)
+        drafter.observe(StepResult([view], [tree], [len(view.tokens) - before], logits))
         steps += 1
     drafter.release(view)
     return (len(view.tokens) - view.num_prompt_tokens) / steps
@@ -132,7 +132,7 @@ def test_top_tokens_are_recycled_from_rejected_rows(ops):
     logits = torch.zeros(2, VOCAB)
     logits[0, 40], logits[1, 77], logits[1, 78] = 12, 12, 10
     view.tokens.append(40)
-    drafter.observe(StepResult([view], [Tree([3, 50], [-1, 0], [1, 1])], [1], logits), None)
+    drafter.observe(StepResult([view], [Tree([3, 50], [-1, 0], [1, 1])], [1], logits))
     assert draft(drafter, View([9, 3, 50]), 2, shape=((0,), (1,))).tokens == [50, 77, 78]
     assert len(draft(drafter, View([9, 3, 50], salt=b"b" * 32))) == 1
     # The same row is also a hint at what follows the token that won.
@@ -205,7 +205,7 @@ def test_logits_that_are_not_numbers_leave_no_trace(ops):
     view.tokens.append(3)
     logits = torch.full((2, VOCAB), torch.nan)
     logits[1, :4] = torch.inf
-    drafter.observe(StepResult([view], [Tree([2, 9], [-1, 0], [1, 1])], [1], logits), None)
+    drafter.observe(StepResult([view], [Tree([2, 9], [-1, 0], [1, 1])], [1], logits))
     tree = draft(drafter, view)
     assert tree.tokens[1] == 4 and all(0 <= prob <= 1 for prob in tree.probs)
 

@@ -182,7 +182,7 @@ def test_the_drafter_sees_the_logits_of_every_node(model):
     seen = []
 
     class Watching(Branching):
-        def observe(self, done, cache):
+        def observe(self, done):
             rows = iter(done.logits)
             for request, tree, count in zip(done.requests, done.trees, done.num_new_tokens, strict=True):
                 paths = {-1: request.tokens[: -count - 1]}

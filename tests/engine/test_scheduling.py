@@ -82,7 +82,7 @@ def test_metrics_count_real_drafts(model, reference):
 def test_times_run_from_the_calls_entry_and_from_the_first_token(model, monkeypatch):
     llm = plain(model, max_num_seqs=1, max_num_batched_tokens=16)
     passes = watch_passes(llm)
-    for module in ("engine.engine", "llm", "llm.engine_loop"):  # a clock that ticks once a pass
+    for module in ("engine.engine", "engine.request", "llm"):  # a clock that ticks once a pass
         monkeypatch.setattr(f"outrider.{module}.perf_counter", lambda: 100.0 + len(passes))
     metrics = [result.outputs[0].metrics for result in llm.generate([PROMPT] * 3, greedy(5))]
     assert [(entry.first_token_seconds, entry.decode_seconds) for entry in metrics] == [(2, 4), (8, 4), (14, 4)]

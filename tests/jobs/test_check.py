@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.commands import outrider, refusal
-from support.internals import drafter_plan_of, llm_engine_of
+from support.internals import drafter_loader_of, llm_engine_of
 from support.tiny import make_model
 from support.tiny_heads import make_head
 
@@ -74,7 +74,9 @@ def fit_head(folder, target, kind="eagle3", vocabulary=SCATTERED, raw=False):
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Head, "_logits", record)
-            Replay(llm_engine_of(llm), [Text(prompt + answer, len(prompt))], TAPS).hits(drafter_plan_of(llm).sources[0])
+            Replay(llm_engine_of(llm), [Text(prompt + answer, len(prompt))], TAPS).hits(
+                drafter_loader_of(llm).sources[0]
+            )
         rows += seen if kind == "eagle3" else [block[:1] for block in reversed(seen)]
         labels += map(vocabulary.index, answer[1:])
     inputs, weight = torch.cat(rows), torch.zeros(len(vocabulary), rows[0].shape[1])

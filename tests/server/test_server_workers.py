@@ -3,12 +3,12 @@
 import asyncio
 
 import pytest
+from outrider.server.driver import Job
 from support.internals import llm_engine_of
 from support.scripted import greedy, plain
 from support.tiny import make_model
 
 from outrider.server.api_errors import ApiError
-from outrider.server.driver import Job
 from outrider.server.options import ServerOptions
 from outrider.server.service import Service
 
@@ -50,7 +50,7 @@ def test_a_worker_that_dies_in_a_step_fails_every_request_with_the_cause(service
 
 
 def test_the_engines_counters_are_metrics(service):
-    service.llm.engine.counts.update(graph_passes=7, eager_passes=2)
+    service.llm.engine.runner.counts.update(graph_passes=7, eager_passes=2)
     service.llm.engine.scheduler.num_preemptions = 3
     lines = service.meters.render().decode().splitlines()
     assert 'outrider:gpu_steps_total{engine="0",model_name="m",path="graph_passes"} 7.0' in lines

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from outrider import LLM, SamplingParams
 from outrider.batch import Tree
-from outrider.interfaces import Drafter
+from outrider.interfaces import Drafter, Proposal
 from support.internals import engine_of, loader_of, spec_of
 
 TOLERANCE = 2e-3  # of a log-probability, in float32
@@ -20,8 +20,8 @@ class HalfRight(Drafter):
     def __init__(self, answers, vocab_size):
         self._answers, self._vocab_size, self._draws = answers, vocab_size, random.Random(0)
 
-    def propose(self, requests, budget, cache):
-        return [self._tree(request, budget.chains) for request in requests]
+    def propose(self, requests, budget):
+        return Proposal([self._tree(request, budget.chains) for request in requests])
 
     def _tree(self, request, chain):
         prompt = tuple(request.tokens[: request.num_prompt_tokens])

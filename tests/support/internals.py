@@ -46,7 +46,7 @@ def cache_shape_of(llm):
     return llm_engine_of(llm).cache_shape
 
 
-def drafter_plan_of(llm):
+def drafter_loader_of(llm):
     return llm_engine_of(llm).drafters
 
 
@@ -59,31 +59,27 @@ def image_processor_of(llm):
 
 
 def grammar_compiler_of(llm):
-    return input_processor_of(llm)._rule_maker._compiler
+    return input_processor_of(llm)._constraint_compiler._compiler
 
 
 def seeds_of(llm):
     return llm_engine_of(llm)._seeds
 
 
-def link_of(llm):
-    return llm_engine_of(llm)._link
+def leader_of(llm):
+    return llm_engine_of(llm).builder.shards.leader
 
 
 def workers_of(llm):
-    return link_of(llm).worker_group.processes
+    return leader_of(llm).worker_group.processes
 
 
-def dispatcher_of(llm):
-    return llm_engine_of(llm).dispatcher
+def router_of(llm):
+    return llm_engine_of(llm).replicas.router
 
 
 def replica_processes_of(llm):
-    return llm_engine_of(llm).fleet.worker_group.processes
-
-
-def planners_of(llm):
-    return engine_of(llm)._planners
+    return llm_engine_of(llm).replicas.manager.worker_group.processes
 
 
 def drafting(llm, names, shape=None, num_pages=None):
@@ -91,12 +87,13 @@ def drafting(llm, names, shape=None, num_pages=None):
     runner, other = copy(llm_engine_of(llm)), copy(llm)
     plan = runner.drafters.select([str(name) for name in names])
     plan.speculation = replace(plan.speculation, shape=shape)
-    runner._memory = replace(runner._memory, num_pages=num_pages or 64)
+    runner.builder = copy(runner.builder)
+    runner.builder.memory = replace(runner.builder.memory, num_pages=num_pages or 64)
     other._llm_engine = runner.with_drafters(plan)
     return other
 
 
 def divide_drafters_by(llm, options):
     """Drafters that load from now on are split among the ranks as these options say."""
-    runner = llm_engine_of(llm)
-    runner._divider = DrafterSharder(options, runner._cut, runner._parts[0])
+    shards = llm_engine_of(llm).builder.shards
+    shards._sharder = DrafterSharder(options, shards._shard, shards._part)

@@ -10,7 +10,7 @@ import torch
 from outrider import LLM, SamplingParams
 from outrider.batch import PAGE_SIZE, Tree
 from outrider.drafters.draft_probs import DraftProbsReader
-from outrider.interfaces import Drafter
+from outrider.interfaces import Drafter, Proposal
 from support.internals import cache_shape_of, engine_of, scheduler_of
 
 BUSH = [(0,), (1,), (0, 0), (0, 1), (1, 0), (1, 1), (0, 0, 0), (1, 0, 1)]
@@ -123,11 +123,11 @@ class Scripted(Drafter):
     def wrong(self, request, depth, rank=0):
         return [token for token in range(3, rank + 5) if token != self.right(request, depth)][rank]
 
-    def propose(self, requests, budget, cache):
+    def propose(self, requests, budget):
         assert all(request.params.speculate and request.id not in self.released for request in requests)
-        return [self.draft(request, budget.max_nodes) for request in requests]
+        return Proposal([self.draft(request, budget.max_nodes) for request in requests])
 
-    def observe(self, done, cache):
+    def observe(self, done):
         start = 0
         for request, tree, count in zip(done.requests, done.trees, done.num_new_tokens, strict=True):
             assert tree.tokens[0] == request.tokens[-count - 1] and request.id not in self.released

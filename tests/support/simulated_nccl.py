@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from outrider.distributed import WorkerGroup, process_group, shard_worker
+from outrider.distributed import process_group, shard_worker
+from outrider.distributed.worker_group import WorkerGroup
 from support.simulated_gpu import simulated_gpu
 
 _DONE = SimpleNamespace(wait=lambda: None)

@@ -126,6 +126,6 @@ def _join(command: str | None, sizes: dict[str, int], num_ranks: int) -> None:
             f"each of torchrun's {num_ranks} ranks would do the whole job; give --data-parallel-size, "
             f"--tensor-parallel-size or --pipeline-parallel-size, so that they multiply to {num_ranks}"
         )
-    from outrider.distributed import join_torchrun
+    from outrider.distributed.launcher import join_torchrun
 
     join_torchrun(size)

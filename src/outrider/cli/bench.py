@@ -76,7 +76,7 @@ def bench(
 def _row_costs(options: EngineOptions) -> dict[str, Any]:
     llm = open_llm_engine(options)
     from outrider.jobs.bench.machine import check_row_costs, measure_row_costs
-    from outrider.llm.progress import progress_bar
+    from outrider.llm import progress_bar
 
     check_row_costs(llm)
     load_weights(llm)
@@ -97,7 +97,7 @@ def _compare(
     rows = (built_in_rows() if prompts is None else read_prompts(prompts))[:limit]
     llm = open_llm_engine(options)
     from outrider.jobs.bench.comparison import Comparison
-    from outrider.llm.progress import progress_bar
+    from outrider.llm import progress_bar
 
     source = prompts or "the built-in prompts"
     job = Comparison(llm, source, rows, template, params, concurrency=concurrency, share_prefill=share_prefill)

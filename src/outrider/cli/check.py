@@ -57,7 +57,7 @@ def check(
     rows = (built_in_rows() if prompts is None else read_prompts(prompts))[:limit]
     llm = open_llm_engine(options)
     from outrider.jobs.check.job import Check
-    from outrider.llm.progress import progress_bar
+    from outrider.llm import progress_bar
 
     job = Check(llm, prompts or "the built-in prompts", rows, template, params, chain)
     load_weights(job.plain)

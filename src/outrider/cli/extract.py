@@ -57,7 +57,7 @@ def extract(
     rows = read_prompts(prompts, keep_answers=not regenerate)
     llm = open_for(cluster, options)
     from outrider.jobs.extract.job import ExtractJob
-    from outrider.llm.progress import progress_bar
+    from outrider.llm import progress_bar
 
     job = ExtractJob(llm, prompts, rows, template, params, layers=layer_ids, regenerate=regenerate)
     del rows

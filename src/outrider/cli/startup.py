@@ -22,7 +22,6 @@ from outrider.interrupts import deferred_interrupt, exit_on_interrupt
 from outrider.server.options import ServerOptions, address_of, is_loopback, listen
 
 if TYPE_CHECKING:
-    from outrider.cluster.node import Front
     from outrider.jobs.rows import Engines
     from outrider.llm.llm_engine import LLMEngine
 
@@ -50,13 +49,13 @@ def open_llm_engine(options: EngineOptions) -> "LLMEngine":
         finally:
             gc.freeze()
             gc.enable()
-    from outrider.llm import llm_engine
+    from outrider.llm.llm_engine import LLMEngine
 
-    return llm_engine.open_llm_engine(options)
+    return LLMEngine(options)
 
 
 def load_weights(llm: "LLMEngine") -> None:
-    from outrider.llm.progress import progress_bar
+    from outrider.llm import progress_bar
 
     with progress_bar("Loading") as progress:
         llm.load(progress)
@@ -78,7 +77,7 @@ def ray_request(address: str | None, num_cpus: int | None, flags: Flags) -> Clus
 
 def open_for(request: ClusterRequest | None, options: EngineOptions) -> "LLMEngine":
     """The runner that checks a job's rows. Without Ray, it also runs them."""
-    return open_llm_engine(options) if request is None else _open_front(request, options)
+    return open_llm_engine(options) if request is None else _open_for_checks(request, options)
 
 
 def run_job(
@@ -92,7 +91,7 @@ def run_job(
     show_bar: bool = True,
 ) -> None:
     """Step a job here or on Ray, showing how `done` grows. Ctrl-C ends it between two steps."""
-    from outrider.llm.progress import progress_bar
+    from outrider.llm import progress_bar
 
     with (
         _started(request, llm) as (engines, interrupted),
@@ -126,15 +125,15 @@ def _started(request: ClusterRequest | None, llm: "LLMEngine") -> Iterator[tuple
 def serve_on_ray(request: ClusterRequest, engine: EngineOptions, options: ServerOptions, host: str, port: int) -> None:
     with listen(host, port) as listener:  # Serve opens its own, but would report a taken port late
         url, on_loopback, (host, port) = address_of(listener), is_loopback(listener), listener.getsockname()[:2]
-    front = _open_front(request, engine)
+    checker = _open_for_checks(request, engine)
     from outrider.server.service import Service
 
-    Service(front, options)  # checks the options against the model
+    Service(checker, options)  # checks the options against the model
     with _connected(request, engine) as placement:
         from outrider.cluster.node import NodeOptions
         from outrider.cluster.serving import bind, running
 
-        application = bind(NodeOptions.matching(front, placement), placement, options, on_loopback=on_loopback)
+        application = bind(NodeOptions.matching(checker, placement), placement, options, on_loopback=on_loopback)
         with running(application, host, port):
             stop = threading.Event()
             for number in (signal.SIGTERM, signal.SIGINT):
@@ -145,11 +144,11 @@ def serve_on_ray(request: ClusterRequest, engine: EngineOptions, options: Server
             stop.wait()
 
 
-def _open_front(request: ClusterRequest, options: EngineOptions) -> "Front":
+def _open_for_checks(request: ClusterRequest, options: EngineOptions) -> "LLMEngine":
     request.check(options)
     with exit_on_interrupt():
-        from outrider.cluster.node import Front
-    return Front(options)
+        from outrider.llm.llm_engine import LLMEngine
+    return LLMEngine(options, check_only=True)
 
 
 @contextmanager

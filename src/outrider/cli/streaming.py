@@ -24,9 +24,9 @@ def stream_answer(
     """Write the answer to standard output, and end its last line."""
     last = ""
     try:
-        with closing(llm.run([generation])) as steps:
-            for _ in steps:
-                for piece in generation.take_pieces():
+        with closing(llm.stream(generation)) as steps:
+            for pieces in steps:
+                for piece in pieces:
                     terminal.write(last := piece.text, draft_colour if piece.drafted else None)
                 if should_stop():
                     break

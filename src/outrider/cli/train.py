@@ -124,7 +124,7 @@ def _run(options: EngineOptions, order: TrainOptions) -> None:
         from outrider.jobs.train.job import TrainJob
         from outrider.jobs.train.ranks import join_ranks, with_own_device
         from outrider.jobs.train.report import NUM_ENGINES, try_drafter, write_card
-        from outrider.llm.progress import progress_bar
+        from outrider.llm import progress_bar
     gc.freeze()  # a collection among the imports' objects would stall a timed step
 
     llm = open_llm_engine(with_own_device(options))

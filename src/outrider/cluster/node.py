@@ -13,21 +13,7 @@ import torch
 from outrider.cluster.connection import Placement
 from outrider.config import EngineOptions
 from outrider.jobs.manifest import describe_files
-from outrider.llm.llm_engine import LLMEngine, open_llm_engine
-from outrider.llm.memory import MemoryBudget
-
-
-class Front(LLMEngine):
-    """Checks prompts, and is never loaded. This machine need have neither the engines' device nor their memory."""
-
-    def _choose_device(self) -> torch.device:
-        return torch.device("cpu")
-
-    def _plan_memory(self) -> MemoryBudget:
-        most = self.spec.max_positions
-        if (length := self.options.max_model_len or most) > most:
-            raise ValueError(f"max_model_len {length} is above the model's {most} positions; lower it")
-        return MemoryBudget(length, 0, 0, self.options.max_num_seqs)
+from outrider.llm.llm_engine import LLMEngine
 
 
 @dataclass(frozen=True)
@@ -43,11 +29,11 @@ class NodeOptions:
         return cls(replace(options, data_parallel_size=1, device=device), placement.num_cpus, os.getcwd())
 
     @classmethod
-    def matching(cls, front: LLMEngine, placement: Placement) -> Self:
+    def matching(cls, checker: LLMEngine, placement: Placement) -> Self:
         """Fixes what a node would settle for itself, since every engine must give the same rows."""
-        commit = None if Path(front.options.model).expanduser().is_dir() else front.checkpoint.folder.name
-        options = replace(front.options, max_model_len=front.max_model_len, revision=commit)
-        return replace(cls.of(options, placement), files=describe_files(front))
+        commit = None if Path(checker.options.model).expanduser().is_dir() else checker.checkpoint.folder.name
+        options = replace(checker.options, max_model_len=checker.max_model_len, revision=commit)
+        return replace(cls.of(options, placement), files=describe_files(checker))
 
     def start(self) -> LLMEngine:
         """Call it on the thread that will step the engine: OpenMP gives each thread a team of its own."""
@@ -55,7 +41,7 @@ class NodeOptions:
             os.chdir(self.folder)
         torch.set_num_threads(self.num_threads)
         try:
-            llm = open_llm_engine(self.options)
+            llm = LLMEngine(self.options)
             found = describe_files(llm)
             if changed := [name for name, digest in (self.files or {}).items() if found[name] != digest]:
                 raise ValueError(f"its copy of {changed[0]} is not the command's; put the same files on every node")

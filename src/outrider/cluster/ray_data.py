@@ -10,7 +10,6 @@ from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
 from math import ceil, inf
 from queue import SimpleQueue
@@ -24,7 +23,7 @@ from ray.exceptions import RayError
 from outrider.cluster.connection import Placement, live_nodes
 from outrider.cluster.node import NodeOptions
 from outrider.jobs.rows import Result, RowTask
-from outrider.llm.llm_engine import LLMEngine
+from outrider.llm.llm_engine import LLMEngine, SyncClient
 from outrider.llm.output_processor import Generation
 
 _FAREWELL_SECONDS = 2  # for the replies that tell of a broken engine to leave its process
@@ -68,8 +67,7 @@ class EngineActor:
     def __init__(self, recipe: NodeOptions, work: RowTask[Any]) -> None:
         self._work = work
         self._waiting: SimpleQueue[_Task] = SimpleQueue()
-        self._active: dict[int, tuple[_Task, Generation]] = {}
-        self._ended: list[int] = []
+        self._active: dict[Generation, _Task] = {}
         self._llm: Future[LLMEngine] = Future()
         threading.Thread(target=self._run, args=(recipe,), name="outrider-engine", daemon=True).start()
         self._llm.exception()  # Ray deals out blocks once every constructor has returned
@@ -98,31 +96,24 @@ class EngineActor:
             return
         self._llm.set_result(llm)
         try:
-            concurrency = self._work.concurrency(llm)
+            client, concurrency = SyncClient(llm), self._work.concurrency(llm)
             while True:
-                self._step(llm, concurrency)
+                while not self._active or (len(self._active) < concurrency and not self._waiting.empty()):
+                    self._advance(client, self._waiting.get())
+                for generation in client.poll().finished:
+                    self._advance(client, self._active.pop(generation))
         except BaseException as error:
             logging.getLogger("outrider").exception("the engine has stopped")
-            for task, _ in self._active.values():
+            for task in self._active.values():
                 task.result.set_exception(error)
             sleep(_FAREWELL_SECONDS)
         finally:
             os._exit(1)  # Ray then starts another engine
 
-    def _step(self, llm: LLMEngine, concurrency: int) -> None:
-        while not self._active or (len(self._active) < concurrency and not self._waiting.empty()):
-            self._advance(llm, self._waiting.get())
-        llm.engine.step()
-        ended, self._ended[:] = dict.fromkeys(self._ended), []
-        for index in ended:
-            if index in self._active and self._active[index][1].finished:
-                self._advance(llm, self._active.pop(index)[0])
-
-    def _advance(self, llm: LLMEngine, task: _Task) -> None:
+    def _advance(self, client: SyncClient, task: _Task) -> None:
         try:
-            generation = next(task.steps)
-            llm.submit(generation, partial(self._ended.append, task.index), perf_counter())
-            self._active[task.index] = task, generation
+            client.submit(generation := next(task.steps))
+            self._active[generation] = task
         except StopIteration as end:
             task.result.set_result(end.value)
         except ValueError as error:

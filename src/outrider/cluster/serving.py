@@ -49,7 +49,7 @@ class ServeReplica:
         return answer
 
     async def check_health(self) -> None:
-        self._service.driver.check_alive()
+        self._service.check_alive()
 
 
 def _keep_on_loopback() -> None:
@@ -69,7 +69,7 @@ def _run(recipe: NodeOptions, options: ServerOptions, started: Future[Service]) 
         return
     started.set_result(service)
     sys.setswitchinterval(SWITCH_SECONDS)
-    service.driver.run()
+    service.run_engine()
 
 
 def application(args: Mapping[str, Any]) -> Any:

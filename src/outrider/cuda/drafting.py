@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from outrider.drafters.draft_heads import EagleDrafter
 from outrider.drafters.draft_probs import NEARLY_GREEDY
 from outrider.drafters.ensemble import AcceptanceMonitor
 from outrider.drafters.learned import free_slots
-from outrider.interfaces import DraftBudget, Drafter, Model, RequestView, StepResult, TargetStates
+from outrider.interfaces import DraftBudget, Drafter, Model, Proposal, RequestView, StepResult
 from outrider.kv_cache import KvCache
 from outrider.models.heads import BlockHead
 from outrider.ops import Ops
@@ -37,8 +37,8 @@ _MOST_BACKLOG = 32  # rows whose states wait in the device's memory while the he
 _GREEDY = (1.0, torch.inf, torch.inf, 0.0, 0.0)  # temperature, top_k, top_p, min_p, and whether there is noise
 
 
-class GraphLimits(NamedTuple):
-    """What a drafter needs in order to size its buffers. The last page of its cache is the null page."""
+class GraphDrafting(NamedTuple):
+    """Adapts drafters to a GPU, with buffers sized for these limits. A drafter's last cache page is the null page."""
 
     graphs: Graphs
     max_sequences: int
@@ -50,6 +50,21 @@ class GraphLimits(NamedTuple):
         """Of a request."""
         return (self.max_length + _SPARE_SLOTS) // PAGE_SIZE
 
+    def capture_model(self, model: Model, cache: KvCache) -> Model:
+        return cast(Model, CapturedModel(model, cache, self))
+
+    def capture_block_head(self, head: BlockHead, cache: KvCache) -> Callable[[Batch], Tensor]:
+        sequences = {count * head.block_size: count for count in buckets_up_to(_BLOCKS, self.max_sequences)}
+        forward = partial(head.forward, cache=cache)
+        return CapturedPass("block head's pass", forward, sequences, self, cache.device, cache.num_pages - 1)
+
+    def grow_on_device(
+        self, ops: Ops, target: Model, head: EagleDrafter, seeder: Drafter | None, on_host: Drafter, shape: Shape | None
+    ) -> Drafter:
+        if self.sees_trees or not can_grow(head, target.vocab_size, shape, seeder is not None):
+            return on_host
+        return DeviceEagleDrafter(ops, target, head, seeder, on_host, shape, self)
+
 
 class CapturedPass:
     """Stands for a function from a batch to one state for each row. Its result holds until the next call."""
@@ -59,15 +74,15 @@ class CapturedPass:
         kind: str,
         forward: Callable[[Batch], Tensor],
         sequences: Mapping[int, int],
-        room: GraphLimits,
+        limits: GraphDrafting,
         device: torch.device,
         null_page: int,
     ) -> None:
         """`sequences` has the number of sequences for each bucket of rows."""
-        self._kind, self._forward, self._sequences, self._graphs = kind, forward, sequences, room.graphs
+        self._kind, self._forward, self._sequences, self._graphs = kind, forward, sequences, limits.graphs
         self._buckets, most = sorted(sequences), max(sequences.values())
         self._max_nodes = self._buckets[-1] + most * _NODES_PER_SEQUENCE
-        self._inputs = PaddedBatch(device, self._buckets[-1], most, room.max_pages, null_page, {}, self._max_nodes)
+        self._inputs = PaddedBatch(device, self._buckets[-1], most, limits.max_pages, null_page, {}, self._max_nodes)
         self._states: Tensor | None = None
         if device.type == "cuda":
             self.warm_up()
@@ -104,23 +119,16 @@ class CapturedPass:
 class CapturedModel:
     """The model, for use with this one cache."""
 
-    def __init__(self, model: Model, cache: KvCache, room: GraphLimits) -> None:
-        self._model, sequences = model, {size: min(size, room.max_sequences) for size in _ROWS}
+    def __init__(self, model: Model, cache: KvCache, limits: GraphDrafting) -> None:
+        self._model, sequences = model, {size: min(size, limits.max_sequences) for size in _ROWS}
         forward = partial(model.forward, cache=cache)
-        self._pass = CapturedPass("draft model's pass", forward, sequences, room, cache.device, cache.num_pages - 1)
+        self._pass = CapturedPass("draft model's pass", forward, sequences, limits, cache.device, cache.num_pages - 1)
 
     def forward(self, batch: Batch, cache: KvCache) -> Tensor:
         return self._pass(batch)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
-
-
-def captured_blocks(head: BlockHead, cache: KvCache, room: GraphLimits) -> Callable[[Batch], Tensor]:
-    """In place of `BlockHead.forward`."""
-    sequences = {count * head.block_size: count for count in buckets_up_to(_BLOCKS, room.max_sequences)}
-    forward = partial(head.forward, cache=cache)
-    return CapturedPass("block head's pass", forward, sequences, room, cache.device, cache.num_pages - 1)
 
 
 def can_grow(head: EagleDrafter, vocab_size: int, shape: Shape | None, has_company: bool) -> bool:
@@ -149,12 +157,12 @@ class DeviceEagleDrafter(Drafter):
         matching: Drafter | None,
         on_host: Drafter,
         shape: Shape | None,
-        room: GraphLimits,
+        limits: GraphDrafting,
     ) -> None:
-        self._head, self._matching, self._on_host, self._graphs = head, matching, on_host, room.graphs
+        self._head, self._matching, self._on_host, self._graphs = head, matching, on_host, limits.graphs
         self.num_top_tokens = on_host.num_top_tokens
         self.buckets = buckets_up_to(
-            [1 << power for power in range(room.max_sequences.bit_length() + 1)], room.max_sequences
+            [1 << power for power in range(limits.max_sequences.bit_length() + 1)], limits.max_sequences
         )
         num_seeds, columns = _SEEDS if matching else 1, _num_columns(head, target.vocab_size)
         widths = {count: min(max(_FREE_ROWS // count, 2), _WIDTH, columns) for count in self.buckets}
@@ -173,7 +181,7 @@ class DeviceEagleDrafter(Drafter):
             "filters": (torch.float32, (most, len(_GREEDY))),
         }
         self._inputs = PaddedBatch(
-            ops.device, _first_rows(most), most, room.max_pages, head.cache.num_pages - 1, extras
+            ops.device, _first_rows(most), most, limits.max_pages, head.cache.num_pages - 1, extras
         )
         size = _first_rows(most), len(head.taps), target.hidden_size
         self._states = torch.zeros(size, dtype=torch.float32, device=ops.device)
@@ -198,17 +206,22 @@ class DeviceEagleDrafter(Drafter):
     def grower(self) -> "DeviceEagleDrafter":  # type: ignore[override]
         return self  # as an attribute it would be a cycle, which would keep the device's memory after closing
 
-    def takes(self, requests: Sequence[RequestView]) -> bool:
+    def _suits_device(self, requests: Sequence[RequestView]) -> bool:
         """The device knows nothing of what steers an answer, so where most are steered, the host drafts better."""
         steered = sum(bool(r.params.allowed_token_ids or r.params.logit_bias or r.constraint) for r in requests)
         return 2 * steered <= len(requests) and all(request.images is None for request in requests)
 
-    def seed(self, requests: Sequence[RequestView], budget: DraftBudget, cache: KvCache) -> list[Tree]:
-        self._proposer, self._unseeded = self._matching, set()
+    def propose(self, requests: Sequence[RequestView], budget: DraftBudget) -> Proposal:
+        """Only the drafts that need no pass, unless the host has to draft this step."""
+        self._unseeded = set()
+        if not self._suits_device(requests):
+            self._proposer = self._on_host
+            return self._on_host.propose(requests, budget)
+        self._proposer = self._matching
         if self._matching is None:
-            return [Tree.chain(request.tokens[-1:]) for request in requests]
+            return Proposal([Tree.chain(request.tokens[-1:]) for request in requests], grows_on_device=True)
         min_probs = [max(prob, _LEAST_SEED) for prob in budget.min_probs[: _SEEDS - 1]]
-        return self._matching.propose(requests, replace(budget, min_probs=min_probs), cache)
+        return self._matching.propose(requests, replace(budget, min_probs=min_probs))._replace(grows_on_device=True)
 
     def reach(self, request: RequestView) -> int:
         if not self._head.room(request):
@@ -241,21 +254,15 @@ class DeviceEagleDrafter(Drafter):
         self._load([], num_requests)
         self._run(num_requests, self.max_depth, sampled)
 
-    def propose(self, requests: Sequence[RequestView], budget: DraftBudget, cache: KvCache) -> list[Tree]:
-        self._proposer, self._unseeded = self._on_host, set()
-        return self._on_host.propose(requests, budget, cache)
-
-    def observe(self, done: StepResult, cache: KvCache) -> None:
+    def observe(self, done: StepResult) -> None:
+        self._head.active = True  # Keeping up with prompts costs a device little.
+        self._head.add_target_states(done.states)
+        self._head.keep_up([item.request for item in done.states if item.will_draft], _MOST_BACKLOG)
         for request, tree, count in zip(done.requests, done.trees, done.num_new_tokens, strict=True):
             if count and request.id in self._unseeded:
                 self._watch.record({tree.tokens[1]: 1.0}, request.tokens[-count])
         if self._proposer is not None:
-            self._proposer.observe(done, cache)
-
-    def absorb(self, tapped: Sequence[TargetStates]) -> None:
-        self._head.active = True  # keeping up with prompts costs a device little
-        self._head.absorb(tapped)
-        self._head.keep_up([item.request for item in tapped if item.will_draft], _MOST_BACKLOG)
+            self._proposer.observe(done._replace(states=()))  # The head has the states already.
 
     def usable_prefix(self, pages: Sequence[int], hashes: Sequence[bytes]) -> int:
         return self._on_host.usable_prefix(pages, hashes)

@@ -1,7 +1,6 @@
-"""The same loop on a device that runs ahead of the host: a step is queued whole, and waited for once."""
+"""The model runner for a GPU. It queues a step whole, with sampling and the commit, and waits for it once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from time import perf_counter
 from typing import NamedTuple
 
@@ -13,18 +12,18 @@ from outrider.batch import PAGE_SIZE, Batch, Segment, Tree
 from outrider.cuda.buffers import Stopwatch
 from outrider.cuda.graphs import Graphs
 from outrider.cuda.verifier import FEW_SEQUENCES, MOVED_DEPTH, Verifier, VerifierInput, VerifierOutput
-from outrider.engine.engine import Engine, ScheduledRequest, StepState, shape_of
-from outrider.engine.planner import AdaptivePlanner, Planner
+from outrider.engine.model_runner import ModelOutput, ModelRunner, ScheduledRequest, StepState, shape_of
+from outrider.engine.planner import Planner
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler, pages_for
-from outrider.interfaces import DeviceTreeGrower, DraftBudget, Drafter, Model, StepCosts
+from outrider.interfaces import AuxHiddenStates, DeviceTreeGrower, DraftBudget, Drafter, Model, StepCosts
 from outrider.kv_cache import KvCache
 from outrider.ops import Ops
 from outrider.ops.devices import synchronize
 from outrider.penalties import adjusts_logits
 
-_DECAY = 0.998  # for each step. As a size's record fades, hope takes over, and it is tried again
-_HOPE = 2.0  # tries that the first guess counts as
+_DECAY = 0.998  # Counts decay at each step towards an optimistic prior, so every size is retried.
+_PRIOR_TRIES = 2.0  # The weight of that prior.
 _RECENT = 0.2
 
 _COUNTS = ("graph_passes", "eager_passes", "device_drafts", "host_drafts", "device_acceptances", "host_acceptances")
@@ -47,20 +46,20 @@ class TreeSizer:
     def __init__(self, max_depth: int, max_nodes: int) -> None:
         self._depths, self._counts = np.arange(1, max_depth + 1)[:, None], np.arange(max_nodes + 1)
         each = 0.7 + 0.2 * np.log1p(self._counts) / np.log1p(max_nodes)
-        self._hoped = _HOPE * each**self._depths * (self._counts >= self._depths)
-        self._hits, self._tries = np.zeros_like(self._hoped), np.zeros_like(self._hoped)
+        self._prior_hits = _PRIOR_TRIES * each**self._depths * (self._counts >= self._depths)
+        self._hits, self._tries = np.zeros_like(self._prior_hits), np.zeros_like(self._prior_hits)
         self._pass_seconds: dict[int, float] = {}  # by the binary length of the number of requests
 
-    def choose(self, step_costs: StepCosts, num_requests: int, num_bought: int, most_nodes: int) -> TreeSize | None:
-        """The best size beside the drafts that are already bought, or None if growing does not pay."""
+    def choose(self, costs: StepCosts, num_requests: int, num_drafts: int, most_nodes: int) -> TreeSize | None:
+        """The best size beside the drafts that are already planned, or None if growing does not pay."""
         self._hits *= _DECAY
         self._tries *= _DECAY
-        costs = np.array(step_costs.row_costs[num_bought::num_requests][: min(most_nodes + 1, len(self._counts))])
-        chances = ((self._hits + self._hoped) / (self._tries + _HOPE))[:, : len(costs)]
+        row_costs = np.array(costs.row_costs[num_drafts::num_requests][: min(most_nodes + 1, len(self._counts))])
+        chances = ((self._hits + self._prior_hits) / (self._tries + _PRIOR_TRIES))[:, : len(row_costs)]
         tokens = num_requests * np.maximum.accumulate(chances.cumsum(0), axis=1)
         seconds = self._pass_seconds.get((num_requests - 1).bit_length(), 0.0) * (self._depths + 1)
-        worth = tokens - (costs - costs[0]) - seconds * step_costs.tokens_per_second
-        level, count = divmod(int(worth.argmax()), len(costs))
+        worth = tokens - (row_costs - row_costs[0]) - seconds * costs.tokens_per_second
+        level, count = divmod(int(worth.argmax()), len(row_costs))
         return TreeSize(level + 1, count, float(tokens[level, count])) if worth[level, count] > 0 else None
 
     def score(self, depth: int, num_nodes: int, accepted: Sequence[tuple[int, int]]) -> None:
@@ -69,24 +68,15 @@ class TreeSizer:
         for level, rank in accepted:
             self._hits[level - 1, rank : num_nodes + 1] += level <= depth
 
-    def charge(self, num_requests: int, depth: int, seconds: float) -> None:
+    def record_time(self, num_requests: int, depth: int, seconds: float) -> None:
         """Starting and finishing a tree count as one more pass. A slow one may have been interrupted."""
         key, seconds = (num_requests - 1).bit_length(), seconds / (depth + 1)
         usual = self._pass_seconds.get(key, seconds)
         self._pass_seconds[key] = min(usual + _RECENT * (min(seconds, 2 * usual) - usual), 1.25 * seconds)
 
 
-@dataclass(slots=True)
-class _Growth:
-    """What the grower was asked for in this step."""
-
-    budget: DraftBudget
-    depth: int = 0
-    items: Sequence[ScheduledRequest] = ()
-
-
-class DeviceEngine(Engine):
-    """The cache has one page more than the scheduler's pool: the last is the null page."""
+class GraphRunner(ModelRunner):
+    """The cache has one page more than the scheduler's pool. The last is the null page, which padding rows write to."""
 
     def __init__(
         self,
@@ -95,15 +85,15 @@ class DeviceEngine(Engine):
         cache: KvCache,
         scheduler: Scheduler,
         drafter: Drafter | None,
-        planner: Planner,
         graphs: Graphs,
         *,
         max_sequences: int,
         max_length: int,
     ) -> None:
-        super().__init__(model, ops, cache, scheduler, drafter, planner)
+        super().__init__(model, ops, cache, scheduler.max_rows, drafter.taps if drafter else ())
         assert cache.num_pages > scheduler.pool.num_pages
         self.graphs, self.counts = graphs, dict.fromkeys(_COUNTS, 0)
+        self._scheduler, self._drafter_has_passes = scheduler, bool(drafter and drafter.scratch_slots)
         grower = self._grower = drafter.grower if drafter else None
         self.verifier = Verifier(
             model,
@@ -113,16 +103,19 @@ class DeviceEngine(Engine):
             max_rows=scheduler.max_rows,
             max_sequences=max_sequences,
             max_pages=pages_for(max_length + max(scheduler.max_rows, drafter.scratch_slots if drafter else 0)) + 1,
-            taps=self._taps,
+            taps=self._aux,
             grown=grower.nodes if grower else None,
             num_top=drafter.num_top_tokens if drafter else 0,
         )
         self._sizer = TreeSizer(grower.max_depth, grower.nodes.shape[1] - 1) if grower else TreeSizer(1, 1)
         self._stopwatch = Stopwatch(ops.device)
-        self._growth: _Growth | None = None
+        # For the current step: the grower's nodes that fill each request's last rows, and the depth that it grew to.
+        self._grown: dict[ScheduledRequest, range] = {}
+        self._grown_depth = 0
+        self._sampled: list[list[int] | None] = []  # See `ModelOutput`.
 
     @torch.inference_mode()
-    def warm_up(self) -> None:
+    def warm_up(self, planner: Planner) -> None:
         """Capture every graph, with batches aimed at the null page, and tell the planner what each costs."""
         # The largest goes first, so that the others fit in the memory that it leaves in the pool.
         seconds = {size: self._time_pass(size) for size in reversed(self.verifier.buckets)}
@@ -131,8 +124,8 @@ class DeviceEngine(Engine):
                 self.verifier.load([self._blank(rows) for rows in (size - FEW_SEQUENCES, *[1] * FEW_SEQUENCES)])
                 for _ in range(2):
                     self.verifier.run()
-        if isinstance(self.planner, AdaptivePlanner) and not self.cache.shape.stateful:
-            self.planner.seed(seconds, padded=self.verifier.captures)
+        if not self.cache.shape.stateful:
+            planner.seed(seconds, padded=self.verifier.captures)
         if (grower := self._grower) is not None:
             for num_requests in reversed(grower.buckets):
                 for sampled in (True, False):
@@ -140,7 +133,7 @@ class DeviceEngine(Engine):
                         with self._stopwatch:
                             grower.rehearse(num_requests, sampled)
                 synchronize(self.ops.device)
-                self._sizer.charge(num_requests, grower.max_depth, self._stopwatch.seconds)
+                self._sizer.record_time(num_requests, grower.max_depth, self._stopwatch.seconds)
 
     def _blank(self, size: int) -> VerifierInput:
         tree = Tree([0] * size, [-1] + [0] * (size - 1), [])
@@ -156,53 +149,71 @@ class DeviceEngine(Engine):
             elif self.cache.shape.stateful:  # its state has no null page, so only acceptance is warmed up
                 logits = torch.zeros(size, self.model.vocab_size, dtype=torch.float32, device=self.ops.device)
             else:
-                logits = self.model.logits(self.model.forward(batch, self.cache, self._taps))
+                logits = self.model.logits(self.model.forward(batch, self.cache, self._aux))
             self.verifier.judge(logits, with_top=True)
             times.append(perf_counter() - started)
         return min(times)
 
-    def _step(self) -> None:
-        self._growth = None
-        if (one := self._begin()) is None:
-            return
-        logits = self._forward(one)
-        if len(logits):
-            self._take(one, self.verifier.judge(logits, with_top=bool(one.drafted)))
-        self._conclude(one, logits)
+    def launch(self, state: StepState) -> None:
+        self._grown = {}
+        if state.grows_on_device:
+            self._grow(state)
+        elif state.plan.budget is not None:
+            self.counts["host_drafts"] += self._drafter_has_passes
 
-    def _propose(self, drafter: Drafter, requests: Sequence[Request], budget: DraftBudget) -> list[Tree]:
-        if self._grower is not None and self._grower.takes(requests):
-            self._growth = _Growth(budget)
-            return self._grower.seed(requests, budget, self.cache)
-        self.counts["host_drafts"] += drafter.scratch_slots > 0  # it has passes of its own
-        return drafter.propose(requests, budget, self.cache)
+    def run(self, state: StepState) -> ModelOutput:
+        entries = []
+        for item in state.work:
+            request, grown = item.request, self._grown.get(item, range(0))
+            filters = None if _needs_host(request) else request.params
+            entries.append(VerifierInput(item.segment, item.num_scored, filters, request.noise_key, grown))
+        batch, aux = self.verifier.load(entries), self._aux_for(state.work)
+        logits = self._forward(state, batch, aux)
+        self._sampled = [None] * len(entries)
+        if not len(logits):
+            return ModelOutput(logits, aux)
+        verified = self.verifier.judge(logits, with_top=bool(state.drafted))
+        self._read_back(state, verified)
+        return ModelOutput(logits, aux, self._sampled, verified.top)
 
-    def _draft(self, work: list[ScheduledRequest]) -> tuple[list[ScheduledRequest], float]:
-        drafted, seconds = super()._draft(work)
-        if self._grower is not None and self._growth is not None:
-            self._grow(self._grower, self._growth, drafted, self.scheduler.max_rows - shape_of(work).num_rows)
-        return drafted, seconds
+    def commit(self, state: StepState) -> None:
+        """Where the device sampled, it has also moved the accepted nodes down to `MOVED_DEPTH`."""
+        paths = []
+        for item, sampled in zip(state.work, self._sampled, strict=True):
+            num_in_place = item.num_known + (0 if sampled is None else min(len(item.accepted), MOVED_DEPTH))
+            rows = [*range(num_in_place), *item.committed_rows[num_in_place:]]
+            paths.append((item.request.pages, item.request.num_committed, rows))
+        self.cache.commit(paths)
+        for item, nodes in self._grown.items():
+            if not item.request.finish_reason:  # Otherwise its path may have been cut short.
+                seeded = len(item.rows) - len(nodes)
+                hits = [(depth, node - seeded + 1) for depth, node in enumerate(item.accepted, 1) if node >= seeded]
+                self._sizer.score(self._grown_depth, len(nodes), hits)
+        self._grown = {}
 
-    def _grow(self, grower: DeviceTreeGrower, growth: _Growth, drafted: list[ScheduledRequest], free_rows: int) -> None:
+    def _grow(self, state: StepState) -> None:
         """Queue the trees' growth, and give each request blank rows that the device will fill."""
-        reaches = {item: reach for item in drafted if (reach := grower.reach(item.request)) > 0}
-        if not reaches or (size := self._size(grower, growth.budget, drafted, list(reaches))) is None:
+        grower, budget = self._grower, state.plan.budget
+        assert grower is not None and budget is not None
+        reaches = {item: reach for item in state.drafted if (reach := grower.reach(item.request)) > 0}
+        if not reaches or (size := self._size(grower, budget, state.drafted, list(reaches))) is None:
             return
-        items, seeds, depths, shape = list[ScheduledRequest](), [], [], growth.budget.shape
+        if budget.costs is not None:
+            state.plan = state.plan.add_drafts(size.num_nodes * len(reaches), size.tokens)
+        free_rows, seeds, depths = self._scheduler.max_rows - shape_of(state.work).num_rows, [], []
         for item, reach in reaches.items():
             seed, depth = item.rows, min(reach, size.depth)
-            wanted = min(size.num_nodes if shape is None else sum(len(path) <= depth for path in shape), free_rows)
-            if count := self.scheduler.reserve(item.request, len(seed) + wanted) - len(seed):
+            wanted = size.num_nodes if budget.shape is None else sum(len(path) <= depth for path in budget.shape)
+            if count := self._scheduler.reserve(item.request, len(seed) + min(wanted, free_rows)) - len(seed):
                 item.rows = Tree(seed.tokens + [0] * count, seed.parents + [0] * count, seed.probs + [0.0] * count)
-                first = len(items) * grower.nodes.shape[1] + len(seed)
-                item.grown, free_rows = range(first, first + count), free_rows - count
-                items.append(item)
+                first = len(self._grown) * grower.nodes.shape[1] + len(seed)
+                self._grown[item], free_rows = range(first, first + count), free_rows - count
                 seeds.append(seed)
                 depths.append(depth)
-        if items:
-            growth.items, growth.depth = items, max(depths)
+        if self._grown:
+            self._grown_depth = max(depths)
             with self._stopwatch:
-                grower.grow([item.request for item in items], seeds, depths)
+                grower.grow([item.request for item in self._grown], seeds, depths)
             self.counts["device_drafts"] += 1
 
     def _size(
@@ -212,67 +223,47 @@ class DeviceEngine(Engine):
         drafted: list[ScheduledRequest],
         items: list[ScheduledRequest],
     ) -> TreeSize | None:
-        if budget.step_costs is None:
+        if budget.costs is None:
             return TreeSize(grower.max_depth, budget.max_nodes)
-        num_bought = sum(len(item.rows) - 1 for item in drafted)
+        num_drafts = sum(len(item.rows) - 1 for item in drafted)
         room = grower.nodes.shape[1] - max(len(item.rows) for item in items)
-        size = self._sizer.choose(budget.step_costs, len(items), num_bought, room)
-        if size is not None and isinstance(self.planner, AdaptivePlanner):
-            self.planner.buy(size.num_nodes * len(items), size.tokens)
-        return size
+        return self._sizer.choose(budget.costs, len(items), num_drafts, room)
 
-    def _batch(self, work: list[ScheduledRequest]) -> Batch:
-        entries = []
-        for item in work:
-            request = item.request
-            filters = None if _needs_host(request) else request.params
-            entries.append(VerifierInput(item.segment, item.num_scored, filters, request.noise_key, item.grown))
-        return self.verifier.load(entries)
-
-    def _forward(self, one: StepState) -> Tensor:
-        most = self.verifier.buckets[-1] if one.load else min(self.verifier.buckets[-1], _PADDED_PROMPT_ROWS)
+    def _forward(self, state: StepState, batch: Batch, aux: AuxHiddenStates | None) -> Tensor:
+        most = (
+            self.verifier.buckets[-1] if state.is_decode_only else min(self.verifier.buckets[-1], _PADDED_PROMPT_ROWS)
+        )
         if (
             self.verifier.captures
-            and len(one.batch.tokens) <= most
-            and one.taps is self._taps
-            and not any(item.request.lacks_prompt_logprobs or _places_images(item.request) for item in one.work)
+            and len(batch.tokens) <= most
+            and aux is self._aux
+            and not any(item.request.lacks_prompt_logprobs or _places_images(item.request) for item in state.work)
         ):
             logits, replayed = self.verifier.run()
         else:
-            self.verifier.graft(one.batch)
-            logits, replayed = self._logits(one.work, self.model.forward(one.batch, self.cache, one.taps)), False
+            self.verifier.graft(batch)
+            logits, replayed = self._logits(state.work, self.model.forward(batch, self.cache, aux)), False
         self.counts["graph_passes" if replayed else "eager_passes"] += 1
         return logits
 
-    def _take(self, one: StepState, verdict: VerifierOutput) -> None:
-        end, one.top = 0, verdict.top
-        for item in one.work:
+    def _read_back(self, state: StepState, verified: VerifierOutput) -> None:
+        """Take in what the device decided: the nodes that it grew, and the tokens that it sampled."""
+        end = 0
+        for index, item in enumerate(state.work):
             rows = slice(end, end := end + item.num_scored)
-            if item.grown:
-                item.rows = Tree(verdict.tokens[rows], verdict.parents[rows], item.rows.probs)
-                assert verdict.positions[rows] == [item.request.num_committed + depth for depth in item.rows.depths()]
+            if item in self._grown:
+                item.rows = Tree(verified.tokens[rows], verified.parents[rows], item.rows.probs)
+                assert verified.positions[rows] == [item.request.num_committed + depth for depth in item.rows.depths()]
             if item.num_scored and _needs_host(item.request):
                 self.counts["host_acceptances"] += 1
             elif item.num_scored:
-                item.picks, item.num_moved = verdict.picks[rows], MOVED_DEPTH
+                self._sampled[index] = verified.picks[rows]
                 self.counts["device_acceptances"] += 1
-        if (growth := self._growth) is not None and growth.items:
+        if self._grown:
             seconds = self._stopwatch.seconds
-            one.draft_seconds += seconds
-            self._sizer.charge(len(growth.items), growth.depth, seconds)
-            if growth.budget.step_costs is not None:
-                growth.budget.step_costs.justified_seconds += seconds
-
-    def _observe(self, one: StepState, logits: Tensor) -> float:
-        if (growth := self._growth) is not None:
-            for item in growth.items:
-                if not item.request.finish_reason:  # or its path was cut short
-                    seeded = len(item.rows) - len(item.grown)
-                    grown = [
-                        (depth, node - seeded + 1) for depth, node in enumerate(item.accepted, 1) if node >= seeded
-                    ]
-                    self._sizer.score(growth.depth, len(item.grown), grown)
-        return super()._observe(one, logits)
+            state.draft_seconds += seconds
+            state.justified_seconds += seconds
+            self._sizer.record_time(len(self._grown), self._grown_depth, seconds)
 
 
 def _needs_host(request: Request) -> bool:

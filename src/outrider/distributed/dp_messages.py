@@ -9,12 +9,11 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
 
 from outrider.config import SamplingParams
-from outrider.distributed import LostRankError, ProcessGroup
-from outrider.llm.output_processor import EngineStats, Update
-from outrider.outputs import Logprob, Metrics
+from outrider.distributed.process_group import LostRankError, ProcessGroup
+from outrider.errors import InputError, ModelError
+from outrider.outputs import EngineStats, OutputDelta
 from outrider.text.image_processor import ImageInputs
 
 
@@ -22,19 +21,19 @@ class LoadWeights(NamedTuple):
     """Every replica has budgeted its memory, so the weights may now take some."""
 
 
-class Add(NamedTuple):
-    key: int
+class AddRequest(NamedTuple):
+    generation_id: int
     tokens: list[int]
-    params: str  # see `pack_params`
-    max_length: int
-    pictures: ImageInputs | None  # see `pack_pictures`
-    num_known_states: int  # rows that the front has, and so neither sends nor gets back
-    is_followed: bool  # whether each step is reported, or only the end
-    waited: float  # seconds since its arrival, since clocks differ between machines
+    params: str  # See `pack_params`.
+    max_tokens: int  # Another replica may have less memory, and all must stop at the same length.
+    images: ImageInputs | None  # See `pack_images`.
+    num_known_states: int  # Rows that the client has, and so neither sends nor gets back.
+    streams: bool
+    waited: float  # Seconds since its arrival, since clocks differ between machines.
 
 
-class Abort(NamedTuple):
-    key: int
+class AbortRequest(NamedTuple):
+    generation_id: int
 
 
 class Opened(NamedTuple):
@@ -50,7 +49,7 @@ class Ready(NamedTuple):
     max_model_len: int  # a GPU may turn out to have less room
     capacity: int
     num_kept_pages: int
-    status: EngineStats
+    stats: EngineStats
 
 
 class Warned(NamedTuple):
@@ -74,45 +73,27 @@ class Fault(NamedTuple):
         return self.kind(self.text)
 
 
-class TensorBytes(NamedTuple):
-    """A float32 tensor."""
-
-    shape: tuple[int, ...]
-    data: bytearray
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "TensorBytes":
-        return cls(tuple(tensor.shape), bytearray(tensor.to("cpu", torch.float32).contiguous().numpy().data))
-
-    def tensor(self) -> Tensor:
-        return (torch.frombuffer(self.data, dtype=torch.float32) if self.data else torch.empty(0)).view(self.shape)
-
-
-class Gain(NamedTuple):
-    update: Update
-    metrics: Metrics
-    num_cached_tokens: int | None
-    prompt_logprobs: list[dict[int, Logprob] | None] | None  # once, with the first token
-    error: str | None
-    states: TensorBytes | None  # at the end
-
-
-class News(NamedTuple):
-    """Of one answer, or else why its generation was refused."""
-
-    key: int
-    content: Gain | Fault
-
-
 class ReplicaOutput(NamedTuple):
-    news: list[News]
-    status: EngineStats
-    step_seconds: float
+    deltas: list[OutputDelta]  # See `pack_delta`.
+    stats: EngineStats
 
 
 class Pixels(NamedTuple):
     size: tuple[int, int]
     rgb: bytes
+
+
+def pack_delta(delta: OutputDelta) -> OutputDelta:
+    """In a form that can be pickled: hidden states as an array, and an error of another library as one of ours."""
+    states: Any = None if delta.hidden_states is None else delta.hidden_states.numpy()
+    error = delta.error
+    if error is not None and not isinstance(error, InputError | ModelError):
+        error = Fault.of(error).error()
+    return delta if states is None and error is None else replace(delta, hidden_states=states, error=error)
+
+
+def unpack_delta(delta: OutputDelta) -> OutputDelta:
+    return delta if delta.hidden_states is None else replace(delta, hidden_states=torch.as_tensor(delta.hidden_states))
 
 
 def pack_params(params: SamplingParams, seed: int) -> str:
@@ -124,7 +105,7 @@ def unpack_params(text: str) -> SamplingParams:
     return SamplingParams(**json.loads(text))
 
 
-def pack_pictures(pictures: ImageInputs) -> ImageInputs:
+def pack_images(images: ImageInputs) -> ImageInputs:
     """Files are read here, since a replica may be on another machine."""
     from outrider.text.images import open_image
 
@@ -134,15 +115,15 @@ def pack_pictures(pictures: ImageInputs) -> ImageInputs:
         image = open_image(source, name)
         return Pixels(image.size, image.tobytes())
 
-    sources = [(name, packed(name, source)) for name, source in pictures.sources]
-    return replace(pictures, sources=sources)
+    sources = [(name, packed(name, source)) for name, source in images.sources]
+    return replace(images, sources=sources)
 
 
-def unpack_pictures(pictures: ImageInputs) -> ImageInputs:
+def unpack_images(images: ImageInputs) -> ImageInputs:
     from PIL import Image
 
-    sources = [(name, Image.frombytes("RGB", *s) if isinstance(s, Pixels) else s) for name, s in pictures.sources]
-    return replace(pictures, sources=sources)
+    sources = [(name, Image.frombytes("RGB", *s) if isinstance(s, Pixels) else s) for name, s in images.sources]
+    return replace(images, sources=sources)
 
 
 class Peer(Protocol):
@@ -152,7 +133,7 @@ class Peer(Protocol):
 
 
 class RankPeer:
-    """A replica's or the front's process."""
+    """A replica's or the client's process."""
 
     def __init__(self, group: ProcessGroup, rank: int) -> None:
         self._group, self._rank = group, rank

@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from outrider.batch import PAGE_SIZE, Batch, ImageEmbeddings
-from outrider.distributed import LostRankError, WorkerGroup, shard_rank
-from outrider.distributed.process_group import Transfer
+from outrider.distributed import shard_rank
+from outrider.distributed.process_group import LostRankError, Transfer
 from outrider.distributed.shard_rank import COMMANDS, FRAME_WORDS, HEAD_METHODS, TARGET, RankStats, ShardRank
+from outrider.distributed.worker_group import WorkerGroup
 from outrider.interfaces import AuxHiddenStates, Model
 from outrider.interrupts import held_interrupts
 from outrider.kv_cache import KvCache

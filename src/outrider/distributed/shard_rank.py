@@ -13,8 +13,8 @@ from torch import Tensor
 
 from outrider.batch import Batch, Segment, Tree
 from outrider.config import EngineOptions
-from outrider.distributed import WorkerGroup
 from outrider.distributed.process_group import Transfer
+from outrider.distributed.worker_group import WorkerGroup
 from outrider.interfaces import AuxHiddenStates
 from outrider.kv_cache import KvCache
 from outrider.models.sharding import ShardedOps, ShardSpec

@@ -10,9 +10,10 @@ from torch.utils._pytree import tree_map_only
 
 from outrider.config import EngineOptions
 from outrider.cuda import select_device_ops
-from outrider.distributed import WorkerGroup, shard_rank
+from outrider.distributed import shard_rank
 from outrider.distributed.shard_drafters import part_of
 from outrider.distributed.shard_rank import COMMANDS, FRAME_WORDS, TARGET, ShardRank, shard_of
+from outrider.distributed.worker_group import WorkerGroup
 from outrider.kv_cache import CacheShape, KvCache
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.sources import ModelSource, Source, open_drafter, open_model, open_mtp

@@ -52,9 +52,9 @@ class _HeadDrafter(LearnedDrafter):
         if self.backlog(request) > SHORT_BACKLOG:
             self._write([request])
 
-    def absorb(self, tapped: Sequence[TargetStates]) -> None:
+    def add_target_states(self, target_states: Sequence[TargetStates]) -> None:
         due = []
-        for request, start, states, will_draft in tapped:
+        for request, start, states, will_draft in target_states:
             if not self._has_states(request):
                 self._progress[request.id] = self._start(request, start)
             progress = self._progress[request.id]
@@ -199,6 +199,7 @@ class DFlashDrafter(_HeadDrafter):
         reader: DraftProbsReader,
         forward: Callable[[Batch], Tensor] | None = None,
     ) -> None:
+        """`forward` replaces the head's own, on a GPU with a CUDA graph."""
         super().__init__(name, head, cache, reader)
         self.head = head
         self._forward = forward or partial(head.forward, cache=cache)

@@ -145,7 +145,7 @@ class DraftModelDrafter(LearnedDrafter):
             for (logits, token_ids), (request, nodes) in zip(outputs, questions, strict=True)
         ]
 
-    def absorb(self, tapped: Sequence[TargetStates]) -> None:
+    def add_target_states(self, target_states: Sequence[TargetStates]) -> None:
         pass
 
     def usable_prefix(self, pages: Sequence[int], hashes: Sequence[bytes]) -> int:

@@ -128,9 +128,9 @@ def consult_while_it_pays(
     everyone: Sequence[TreeBuilder],
     drafts: list[ScoredTree],
     budget: DraftBudget,
-) -> list[ScoredTree]:
-    """Improve each request's tree with passes of one learned drafter."""
-    step_costs = budget.step_costs
+) -> tuple[list[ScoredTree], float]:
+    """Improve each request's tree with passes of one learned drafter. Also returns the seconds that they took."""
+    step_costs, seconds = budget.costs, 0.0
     assert step_costs is not None
     account.start_step(step_costs, len(everyone))
     sizes, _ = _purchase(drafts, step_costs)
@@ -160,8 +160,8 @@ def consult_while_it_pays(
         drafts = [guesses.grow(budget.min_probs) for guesses in everyone]
         sizes, worth = _purchase(drafts, step_costs)
         account.record_pass(turn, mass, worth - before, rows, perf_counter() - clock)
-        step_costs.justified_seconds += perf_counter() - started
-    return drafts
+        seconds += perf_counter() - started
+    return drafts, seconds
 
 
 def fill_shapes(panel: DrafterSet, everyone: Sequence[TreeBuilder], shape: Shape) -> list[Tree]:

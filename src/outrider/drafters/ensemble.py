@@ -8,15 +8,13 @@ guesses well, the tree already runs several levels deep, and one pass of a draft
 import logging
 from collections.abc import Sequence
 
-from outrider.batch import Tree
 from outrider.config import Shape
 from outrider.drafters.draft_passes import SPARE_SLOTS, DraftDepthController, consult_while_it_pays, fill_shapes
 from outrider.drafters.draft_probs import DraftProbs
 from outrider.drafters.learned import LearnedDrafter
 from outrider.drafters.lookup import MatchingDrafter
 from outrider.drafters.tree_builder import DrafterSet, TreeBuilder, num_candidates
-from outrider.interfaces import DraftBudget, Drafter, RequestView, StepResult, TargetStates
-from outrider.kv_cache import KvCache
+from outrider.interfaces import DraftBudget, Drafter, Proposal, RequestView, StepResult, TargetStates
 
 _CANDIDATES = 6  # from each drafter at each node, unless a fixed shape names a lower rank
 _PAUSED_STEPS = 8  # without a call to `propose`, after which the planner counts as having paused drafting
@@ -51,22 +49,25 @@ class Ensemble(Drafter):
         self._fixed, self._steps_unasked = shape is not None, 0
         self._rest_those_that_do_not_pay()
 
-    def propose(self, requests: Sequence[RequestView], budget: DraftBudget, cache: KvCache) -> list[Tree]:
+    def propose(self, requests: Sequence[RequestView], budget: DraftBudget) -> Proposal:
         count = num_candidates(_CANDIDATES, budget.shape)
         everyone = [TreeBuilder(self._panel, request, count, budget.chains) for request in requests]
         self._guesses.update((guesses.request.id, guesses) for guesses in everyone)
-        self._steps_unasked = 0
+        self._steps_unasked, seconds = 0, 0.0
         if budget.shape is not None:
             trees = fill_shapes(self._panel, everyone, budget.shape)
         else:
             drafts = [guesses.grow(budget.min_probs) for guesses in everyone]
             for number, account in enumerate(self._accounts):
-                drafts = consult_while_it_pays(self._panel, number, account, everyone, drafts, budget)
+                drafts, spent = consult_while_it_pays(self._panel, number, account, everyone, drafts, budget)
+                seconds += spent
             trees = [draft.tree for draft in drafts]
         self._rest_those_that_do_not_pay()
-        return trees
+        return Proposal(trees, seconds)
 
-    def observe(self, done: StepResult, cache: KvCache) -> None:
+    def observe(self, done: StepResult) -> None:
+        if done.states:
+            self._share_states(done.states)
         for request, count in zip(done.requests, done.num_new_tokens, strict=True):
             if (guesses := self._guesses.pop(request.id, None)) and count:
                 guesses.learn(request.tokens[-count:])
@@ -74,17 +75,17 @@ class Ensemble(Drafter):
                     if number in guesses.root.opinions:
                         watch.record(guesses.root.opinions[number], request.tokens[-count])
         for drafter in self._matching:
-            drafter.observe(done, cache)
+            drafter.observe(done)
 
-    def absorb(self, tapped: Sequence[TargetStates]) -> None:
-        self._steps_unasked += any(len(item.request.tokens) > item.request.num_prompt_tokens for item in tapped)
+    def _share_states(self, target_states: Sequence[TargetStates]) -> None:
+        self._steps_unasked += any(len(item.request.tokens) > item.request.num_prompt_tokens for item in target_states)
         for drafter in self.learned:
             drafter.active &= self._fixed or self._steps_unasked < _PAUSED_STEPS
             if drafter.taps == self.taps:
-                drafter.absorb(tapped)
+                drafter.add_target_states(target_states)
             elif drafter.taps:
                 own = [self.taps.index(tap) for tap in drafter.taps]
-                drafter.absorb([item._replace(states=item.states[:, own]) for item in tapped])
+                drafter.add_target_states([item._replace(states=item.states[:, own]) for item in target_states])
 
     def usable_prefix(self, pages: Sequence[int], hashes: Sequence[bytes]) -> int:
         usable = min((drafter.usable_prefix(pages, hashes) for drafter in self.learned), default=len(pages))

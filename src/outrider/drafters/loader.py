@@ -8,14 +8,14 @@ from dataclasses import replace
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
 
-from outrider.config import EngineOptions, Speculation
+from outrider.batch import Batch
+from outrider.config import EngineOptions, Shape, Speculation
 from outrider.config.speculation import fixed_shape
-from outrider.cuda.drafting import CapturedModel, DeviceEagleDrafter, GraphLimits, can_grow, captured_blocks
 from outrider.drafters.draft_heads import DFlashDrafter, EagleDrafter
 from outrider.drafters.draft_model import NUM_FREQUENT, DraftModelDrafter, PrunedLmHead
 from outrider.drafters.draft_probs import DraftProbsReader
@@ -38,6 +38,19 @@ _log = logging.getLogger("outrider")
 _MATCHING = ("lookup", "ngram", "suffix")
 _DRAFT_MODEL_TYPE = "int8"
 _MUCH_SMALLER = 4  # times
+
+
+class GpuDrafting(Protocol):
+    """How drafters are adapted to a GPU. `cuda.drafting` implements it."""
+
+    def capture_model(self, model: Model, cache: KvCache) -> Model: ...
+
+    def capture_block_head(self, head: BlockHead, cache: KvCache) -> Callable[[Batch], torch.Tensor]: ...
+
+    def grow_on_device(
+        self, ops: Ops, target: Model, head: EagleDrafter, seeder: Drafter | None, on_host: Drafter, shape: Shape | None
+    ) -> Drafter:
+        """A drafter that grows the head's trees on the device, from the seeder's. `on_host` if that is not possible."""
 
 
 class DrafterLoader:
@@ -94,9 +107,9 @@ class DrafterLoader:
         return sum(self._cache_shape(source).request_bytes for source in self.sources)
 
     def build(
-        self, ops: Ops, target: Model, encoder: Encoder, num_pages: int, room: GraphLimits | None = None
+        self, ops: Ops, target: Model, encoder: Encoder, num_pages: int, gpu: GpuDrafting | None = None
     ) -> Drafter | None:
-        """With `room`, passes are graphs, and a lone stepwise head grows its trees on the device."""
+        """With `gpu`, passes are CUDA graphs, and a lone EAGLE head grows its trees on the device."""
         own = self._own_prior
         prior = cache(lambda: start_indexing(encoder, own) if own else start_indexing(encoder))
         names, shape = self.speculation.drafters, self.speculation.shape
@@ -108,20 +121,19 @@ class DrafterLoader:
         learned = []
         for name, source in self.source_of.items():
             try:
-                learned.append(self.load(source, ops, target, num_pages, prior, room))
+                learned.append(self.load(source, ops, target, num_pages, prior, gpu))
             except ValueError as error:
                 if name != "mtp" or self._needs_mtp or len(names) == 1:
                     raise
                 _log.warning("drafting without the model's MTP layers: %s", error)
         drafter: Drafter = Ensemble(matching, learned, guide=guide, target_bytes=target.streamed_bytes, shape=shape)
-        head = learned[0] if len(learned) == 1 and room and not room.sees_trees else None
-        if room and isinstance(head, EagleDrafter) and can_grow(head, target.vocab_size, shape, bool(matching)):
+        if gpu is not None and len(learned) == 1 and isinstance(learned[0], EagleDrafter):
             seeder = Ensemble(matching) if len(matching) > 1 else next(iter(matching), None)
-            drafter = DeviceEagleDrafter(ops, target, head, seeder, drafter, shape, room)
+            return gpu.grow_on_device(ops, target, learned[0], seeder, drafter, shape)
         return drafter
 
     def load(
-        self, source: Source, ops: Ops, target: Model, num_pages: int, prior: _Prior, room: GraphLimits | None = None
+        self, source: Source, ops: Ops, target: Model, num_pages: int, prior: _Prior, gpu: GpuDrafting | None = None
     ) -> LearnedDrafter:
         own_cache = KvCache(ops, self._cache_shape(source), num_pages)
         reader = DraftProbsReader(ops, target.vocab_size, exact=isinstance(source, ModelSource) and source.is_target)
@@ -134,15 +146,15 @@ class DrafterLoader:
                         "drafter %r drafts %d tokens deep at most, not %d", source.name, head.num_drafts, depth
                     )
                 return DFlashDrafter(
-                    source.name, head, own_cache, reader, captured_blocks(head, own_cache, room) if room else None
+                    source.name, head, own_cache, reader, gpu.capture_block_head(head, own_cache) if gpu else None
                 )
             return EagleDrafter(source.name, head, own_cache, reader)
         model = target if source.is_target else source.loader.load(ops, self._type_of(source, ops))
         size, cut = min(model.vocab_size, target.vocab_size), None
         if not source.is_target and isinstance(model, Decoder) and size > 1.5 * NUM_FREQUENT:
             cut = _cut_head(ops, source, model, size, prior())
-        if room and not own_cache.shape.stateful:
-            model = cast(Model, CapturedModel(model, own_cache, room))
+        if gpu and not own_cache.shape.stateful:
+            model = gpu.capture_model(model, own_cache)
         return DraftModelDrafter(source.name, model, cut, own_cache, reader, source.spec.max_positions)
 
     def _type_of(self, source: ModelSource, ops: Ops) -> str:

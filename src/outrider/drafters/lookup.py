@@ -13,8 +13,7 @@ from outrider.config import MAX_TREE_NODES, Shape
 from outrider.drafters.draft_probs import DraftProbs
 from outrider.drafters.mixer import LogLinearMixer
 from outrider.drafters.tree_builder import DrafterSet, TreeBuilder, num_candidates
-from outrider.interfaces import DraftBudget, Drafter, RequestView, StepResult
-from outrider.kv_cache import KvCache
+from outrider.interfaces import DraftBudget, Drafter, Proposal, RequestView, StepResult
 from outrider.ops import Ops
 from outrider.ops.native import core
 
@@ -41,16 +40,17 @@ class MatchingDrafter(Drafter):
         self._constrained_pool = LogLinearMixer()
         self._guesses: dict[int, TreeBuilder] = {}  # by constrained request, until its pass is observed
 
-    def propose(self, requests: Sequence[RequestView], budget: DraftBudget, cache: KvCache) -> list[Tree]:
+    def propose(self, requests: Sequence[RequestView], budget: DraftBudget) -> Proposal:
         limits = core.Budget(budget.min_probs, _parents_and_ranks(budget.shape or ()))
-        return [
+        trees = [
             Tree(*self._draft(self._sequence(request, len(request.tokens)), limits))
             if request.params.structured_outputs is None
             else self._draft_within_grammar(request, budget)
             for request in requests
         ]
+        return Proposal(trees)
 
-    def observe(self, done: StepResult, cache: KvCache) -> None:
+    def observe(self, done: StepResult) -> None:
         for request, count in zip(done.requests, done.num_new_tokens, strict=True):
             if (guesses := self._guesses.pop(request.id, None)) and count:
                 guesses.learn(request.tokens[-count:])
@@ -169,8 +169,10 @@ class LookupDrafter(MatchingDrafter):
         self._take_prior_if_ready()
         return self.native.guess(self._sequence(request, len(request.tokens)), path, count)
 
-    def observe(self, done: StepResult, cache: KvCache) -> None:
-        super().observe(done, cache)
+    def observe(self, done: StepResult) -> None:
+        if not done.requests:
+            return
+        super().observe(done)
         passes = self._whole(done) if done.top is None and done.logits.is_cpu else self._sparse.passes(done, self._ops)
         for request, tree, count, outputs in passes:
             sequence = self._sequence(request, len(request.tokens) - count)

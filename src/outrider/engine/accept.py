@@ -9,20 +9,21 @@ from torch import Tensor
 
 from outrider.batch import Tree
 from outrider.engine.request import Request
+from outrider.errors import InputError, ModelError
 from outrider.interfaces import GrammarCursor, GrammarMatcher
 from outrider.ops import Ops
 from outrider.outputs import Logprob
 from outrider.penalties import adjusted
 
 
-def accept(ops: Ops, request: Request, tree: Tree, logits: Tensor, picks: list[int] | None = None) -> list[int]:
+def accept(ops: Ops, request: Request, tree: Tree, logits: Tensor, sampled: list[int] | None = None) -> list[int]:
     """Append the accepted tokens and one more to the request, unless it ends first. Returns the accepted nodes.
 
-    `picks` are the target's tokens after all the nodes, if a device has sampled them already.
+    `sampled` are the target's tokens after all the nodes, if a device has sampled them already.
     """
     node, accepted = 0, []
     while request.finish_reason is None:
-        token = _sample(ops, request, logits[node]) if picks is None else picks[node]
+        token = _sample(ops, request, logits[node]) if sampled is None else sampled[node]
         if token < 0:
             request.error, request.finish_reason = _why_no_token(request, logits[node]), "error"
             break
@@ -43,11 +44,12 @@ def _sample(ops: Ops, request: Request, row: Tensor) -> int:
     return ops.sample(scores, request.params, request.noise_key, len(request.tokens))
 
 
-def _why_no_token(request: Request, row: Tensor) -> str:
+def _why_no_token(request: Request, row: Tensor) -> ValueError:
     params, constraint = request.params, request.constraint
     place = f"token {request.num_generated + 1} of an answer"
     if constraint is not None and constraint.error is not None:
-        return f"structured_outputs could not be followed at {place} ({constraint.error}); simplify it"
+        message = f"structured_outputs could not be followed at {place} ({constraint.error}); simplify it"
+        return InputError(message, "structured_outputs")
     limits = {
         "structured_outputs": constraint is not None,
         "allowed_token_ids": params.allowed_token_ids,
@@ -57,8 +59,13 @@ def _why_no_token(request: Request, row: Tensor) -> str:
     }
     names = [name for name, applies in limits.items() if applies]
     if names and row.max().isfinite():
-        return f"{' with '.join(names)} leaves no choice for {place}; loosen or remove {'one' if names[1:] else 'it'}"
-    return f"the model gave no finite logit for {place}; check that its weights are not damaged, or try dtype 'float32'"
+        remedy = f"loosen or remove {'one' if names[1:] else 'it'}"
+        return InputError(f"{' with '.join(names)} leaves no choice for {place}; {remedy}", names[0])
+    if params.repetition_penalty != 1 and row.max().isfinite():
+        return InputError("repetition_penalty leaves no finite logit; bring it nearer to 1", "repetition_penalty")
+    return ModelError(
+        f"the model gave no finite logit for {place}; check that its weights are not damaged, or try dtype 'float32'"
+    )
 
 
 def logprobs_of(ops: Ops, logits: Tensor, tokens: list[int], num_top: int) -> list[dict[int, Logprob]]:
@@ -76,18 +83,33 @@ def logprobs_of(ops: Ops, logits: Tensor, tokens: list[int], num_top: int) -> li
 def sample_within(constraint: GrammarMatcher, ops: Ops, request: Request, scores: Tensor) -> int:
     """The next token, from those that the grammar allows. Negative if there is none."""
     params, noise = request.params, (request.noise_key, len(request.tokens))
-    # A winner stays the winner when rivals go, unless a filter's cut-off depends on them.
+    # Masking other tokens cannot change an allowed pick, so the costly mask is skipped where possible.
+    # That does not hold under top-k, top-p or min-p, whose cut-offs depend on the other tokens.
     if params.temperature == 0 or (params.top_k <= 0 and params.top_p == 1 and params.min_p == 0):
         token = ops.sample(scores, params, *noise)
         if token < 0 or constraint.allows(token):
             return token if constraint.error is None else -1
     token = ops.sample(torch.where(constraint.mask().to(scores.device), scores, -torch.inf), params, *noise)
-    if token < 0 and params.allowed_token_ids:  # they may spell forced text in a way of their own
+    if token < 0 and params.allowed_token_ids:  # They may spell forced text in other tokens than the mask allows.
         fitting = [token for token in params.allowed_token_ids if constraint.fits(token)]
         others = torch.full_like(scores, -torch.inf)
         others[fitting] = scores[fitting]
         token = ops.sample(others, params, *noise)
     return token if constraint.error is None else -1
+
+
+def usable_nodes(tree: Tree, request: Request, vocab_size: int) -> Tree:
+    """A proposal without its malformed nodes, and those past the request's last position or outside its grammar."""
+    root = request.tokens[-1:]
+    if tree.tokens[:1] != root or tree.parents[:1] != [-1] or not len(tree) == len(tree.parents) == len(tree.probs):
+        return Tree.chain(root)
+    room = {0: request.max_length - len(request.tokens) - 1}  # A step also yields one token that is not a draft.
+    for node in range(1, len(tree)):
+        left = room.get(tree.parents[node], 0)
+        if left > 0 and 0 <= tree.tokens[node] < vocab_size and 0 <= tree.probs[node] <= 1:
+            room[node] = left - 1
+    tree = tree if len(room) == len(tree) else tree.keep(list(room))
+    return tree if request.constraint is None else pruned(tree, request.constraint.ahead)
 
 
 def pruned(tree: Tree, ahead: GrammarCursor) -> Tree:

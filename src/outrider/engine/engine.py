@@ -1,313 +1,215 @@
-"""One step: schedule, draft, run the target once, accept and commit. Plain decoding is a tree of one node."""
+"""One step of generation. Plain decoding is the same step, with a tree of one node for each request."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections import deque
+from collections.abc import Collection
+from dataclasses import replace
 from itertools import chain
 from time import perf_counter
 
 import torch
-from torch import Tensor
 
-from outrider.batch import Batch, Segment, Tree
-from outrider.engine.accept import accept, logprobs_of, pruned
-from outrider.engine.planner import BatchShape, Planner
-from outrider.engine.request import Request, select
+from outrider.batch import Tree
+from outrider.engine.accept import accept, usable_nodes
+from outrider.engine.model_runner import ModelOutput, ModelRunner, ScheduledRequest, StepState, shape_of
+from outrider.engine.planner import Planner, StepTime
+from outrider.engine.request import Request, select_states
 from outrider.engine.scheduler import Scheduler
-from outrider.interfaces import AuxHiddenStates, DraftBudget, Drafter, Model, StepResult, TargetStates
-from outrider.kv_cache import KvCache
-from outrider.ops import Ops, TopTokens
-from outrider.ops.devices import using
-from outrider.outputs import Step
-
-_SCORED_ROWS = 48  # prompt rows whose logits are held at once
-
-
-@dataclass(slots=True, eq=False)
-class ScheduledRequest:
-    """One request's share of a step."""
-
-    request: Request
-    rows: Tree  # a chunk of known tokens, or one known token and drafts
-    num_known: int
-    proposal: Tree | None = None  # all that the drafter offered
-    accepted: list[int] = field(default_factory=list)
-    num_new_tokens: int = 0
-    # What a device does without the host:
-    grown: range = range(0)  # the grower's nodes that fill the last of `rows`
-    picks: list[int] | None = None  # the target's token after each scored row
-    num_moved: int = 0  # accepted nodes down to this depth are in place
-
-    @property
-    def num_scored(self) -> int:
-        """The last known token and its drafts need logits. A prompt's other rows need none."""
-        return len(self.rows) - self.num_known + 1 if self.num_known == self.request.num_pending else 0
-
-    @property
-    def segment(self) -> Segment:
-        request = self.request
-        return Segment(self.rows, request.num_committed, request.pages, images=request.images, owner=request.id)
-
-
-@dataclass(slots=True)
-class StepState:
-    """A step from when its rows are chosen until they are committed."""
-
-    work: list[ScheduledRequest]
-    drafted: list[ScheduledRequest]
-    batch: Batch
-    taps: AuxHiddenStates | None
-    load: BatchShape | None  # None if a prompt chunk rides along
-    started: float
-    draft_seconds: float
-    top: TopTokens | None = None  # of the scored rows, if a device sent them
+from outrider.errors import InputError
+from outrider.interfaces import AuxHiddenStates, Drafter, StepResult, TargetStates
+from outrider.outputs import EngineStats, OutputDelta
 
 
 class Engine:
-    def __init__(
-        self, model: Model, ops: Ops, cache: KvCache, scheduler: Scheduler, drafter: Drafter | None, planner: Planner
-    ) -> None:
-        self.model, self.ops, self.cache, self.scheduler = model, ops, cache, scheduler
-        self.drafter, self.planner = drafter, planner
-        self.counts: dict[str, int] = {}  # on a device: how often each fast path was taken, and missed
-        self._taps: AuxHiddenStates | None = None
-        if drafter is not None and drafter.taps:
-            shape = scheduler.max_rows, len(drafter.taps), model.hidden_size
-            self._taps = AuxHiddenStates(drafter.taps, torch.empty(shape, dtype=torch.float32, device=cache.device))
+    """Not thread-safe: `EngineLoop` is its only caller."""
+
+    def __init__(self, runner: ModelRunner, scheduler: Scheduler, drafter: Drafter | None, planner: Planner) -> None:
+        self.runner, self.scheduler, self.drafter, self.planner = runner, scheduler, drafter, planner
+        self.model, self.ops, self.cache = runner.model, runner.ops, runner.cache
+        self._in_flight = deque[StepState]()
+        self._to_resend: list[Request] = []
+
+    @torch.inference_mode()
+    def step(self) -> list[OutputDelta]:
+        """Run one pass of the target, and return what the answers have gained. If it raises, call `recover`."""
+        with self.runner.stepping():
+            # A pipeline has a step under way in each stage. With any other runner, this launches exactly one.
+            while self._can_launch() and (state := self._schedule()):
+                self._draft(state)
+                self.runner.launch(state)
+                state.shape = shape_of(state.work) if state.is_decode_only else None
+                self._in_flight.append(state)
+            if not self._in_flight:
+                return self._deltas([])
+            state = self._in_flight.popleft()
+            output = self.runner.run(state)
+            self._accept_and_commit(state, output)
+            seconds = perf_counter() - state.started - state.draft_seconds - output.queued_seconds
+            self._observe(state, output, seconds)
+            return self._deltas([item.request for item in state.work])
 
     def add(self, request: Request) -> None:
         longest = max(map(len, request.images.blocks), default=0) if request.images else 0
         if longest > self.scheduler.max_rows:
-            raise ValueError(f"an image's {longest} tokens must run in one pass; raise max_num_batched_tokens to that")
+            raise InputError(f"an image's {longest} tokens must run in one pass; raise max_num_batched_tokens to that")
         self.scheduler.waiting.append(request)
 
     def abort(self, request: Request) -> None:
-        """End a request wherever it is. This is harmless to one that has ended, or was never added."""
-        request.finish_reason = request.finish_reason or "abort"
-        self._retire(request)
+        """End a request without a delta. One that is in flight keeps its pages until the pass that writes them ends."""
+        request.finish_reason = "abort"
+        if request not in self.scheduler.in_flight:
+            self._retire(request)
 
-    def step(self) -> None:
-        try:
-            with using(self.ops.device), torch.inference_mode():
-                self._step()
-        except BaseException:
-            self._recover()
-            raise
+    @property
+    def is_aborting(self) -> bool:
+        """Whether an aborted request still holds pages, which further steps will free."""
+        return any(request.finish_reason for request in self.scheduler.in_flight)
 
-    def _recover(self) -> None:
-        """Ctrl-C can land between any two lines, so trust only each request's tokens and rebuild the rest."""
+    def recover(self, requests: Collection[Request]) -> None:
+        """Rebuild all state from the requests' tokens, since Ctrl-C can stop a step between any two lines.
+
+        `requests` are those whose last delta has not been delivered. Deltas may have been lost with the step, so the
+        next step reports each of them from its first token.
+        """
+        self._in_flight.clear()
+        self.runner.discard()
         interrupted = self.scheduler.running
         self.scheduler.reset()
         for request in interrupted:
             request.replay()
             if request.finish_reason:
                 self._retire(request)
-
-    def _step(self) -> None:
-        if (one := self._begin()) is not None:
-            self._finish(one, self.model.forward(one.batch, self.cache, one.taps))
-
-    def _begin(self) -> StepState | None:
-        started = perf_counter()
-        work = [
-            ScheduledRequest(
-                request, Tree.chain(request.tokens[request.num_committed : request.num_committed + count]), count
-            )
-            for request, count in self.scheduler.schedule(self.planner.reserved_rows, self.drafter)
-        ]
-        if not work:
-            return None
-        # Requests that speculate go first, so that their logits lie together for the drafter.
-        work.sort(key=lambda item: not (item.request.is_decoding and item.request.params.speculate))
-        only_decoding = all(item.request.is_decoding for item in work)
-        drafted, draft_seconds = self._draft(work)
-        load = shape_of(work)
-        batch, taps = self._batch(work), self._taps_for(work, load.num_rows)
-        return StepState(work, drafted, batch, taps, load if only_decoding else None, started, draft_seconds)
-
-    def _batch(self, work: list[ScheduledRequest]) -> Batch:
-        return Batch.build([item.segment for item in work], self.cache.device)
-
-    def _finish(self, one: StepState, hidden: Tensor) -> None:
-        self._conclude(one, self._logits(one.work, hidden))
-
-    def _conclude(self, one: StepState, logits: Tensor) -> None:
-        work, taps, draft_seconds = one.work, one.taps, one.draft_seconds
-        committed_rows = self._accept_and_commit(work, logits)
-
-        step_seconds = perf_counter() - one.started - draft_seconds
-        if taps is not None:
-            self._share_states(work, committed_rows, taps)
-        draft_seconds += self._observe(one, logits)
-        for item in work:
-            if item.request.finish_reason:
-                self._retire(item.request)
-        if self.drafter is not None:
-            self.planner.charge(one.load, step_seconds, draft_seconds)
-
-    def _draft(self, work: list[ScheduledRequest]) -> tuple[list[ScheduledRequest], float]:
-        started = perf_counter()
-        items = [item for item in work if item.request.is_decoding and item.request.params.speculate]
-        if self.drafter is None or not items:
-            return [], 0.0
-        requests, load = [item.request for item in items], shape_of(work)
-        free_rows = self.scheduler.max_rows - load.num_rows
-        budget = free_rows and self.planner.budget(load, [request.num_committed for request in requests], free_rows)
-        if not budget:
-            return [], 0.0
         for request in requests:
-            self.scheduler.reserve(request, 1 + self.drafter.scratch_slots)
+            request.forget_deltas()
+        self._to_resend = list(requests)
+
+    def stats(self) -> EngineStats:
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        return EngineStats(
+            num_running=len(scheduler.running),
+            num_waiting=len(scheduler.waiting),
+            num_pages=pool.num_pages,
+            num_held_pages=pool.num_pages - pool.num_available,
+            num_touched_pages=pool.num_touched,
+            num_preemptions=scheduler.num_preemptions,
+            gpu_counts=dict(self.runner.counts),
+        )
+
+    def _can_launch(self) -> bool:
+        if not self._in_flight:
+            return True
+        return len(self._in_flight) < self.runner.max_in_flight and not self.scheduler.must_preempt()
+
+    def _schedule(self) -> StepState | None:
+        started, work = perf_counter(), []
+        for request, count in self.scheduler.schedule(
+            self.planner.reserved_rows, self.drafter, self.runner.max_in_flight
+        ):
+            if request.queue_seconds is None:
+                request.queue_seconds = started - request.arrival
+            known = request.tokens[request.num_committed : request.num_committed + count]
+            work.append(ScheduledRequest(request, Tree.chain(known), count))
+        # Requests that speculate go first, so that their logits lie together for the drafter.
+        work.sort(key=lambda item: not item.request.wants_drafts)
+        return StepState(work, started, all(item.request.is_decoding for item in work)) if work else None
+
+    def _draft(self, state: StepState) -> None:
+        """The planner sets a budget, the drafter proposes trees within it, and the planner picks what to verify."""
+        started = perf_counter()
+        requests = [item.request for item in state.work if item.request.wants_drafts]
+        if self.drafter is None or not requests:
+            return
+        shape = shape_of(state.work)
+        free_rows = self.scheduler.max_rows - shape.num_rows
+        contexts = [request.num_committed for request in requests]
+        if not free_rows or (budget := self.planner.budget(shape, contexts, free_rows)) is None:
+            return
         if self.cache.shape.stateful:
             budget = replace(budget, chains=True)
-        proposals = [
-            _usable(tree, request, self.model.vocab_size)
-            for tree, request in zip(self._propose(self.drafter, requests, budget), requests, strict=True)
-        ]
+        for request in requests:
+            self.scheduler.reserve(request, 1 + self.drafter.scratch_slots)
+        proposal = self.drafter.propose(requests, budget)
+        trees = [usable_nodes(*pair, self.model.vocab_size) for pair in zip(proposal.trees, requests, strict=True)]
         if budget.chains:
-            proposals = [tree.likeliest_chain() for tree in proposals]
-        for item, proposal, tree in zip(items, proposals, self.planner.choose(proposals, free_rows), strict=True):
+            trees = [tree.likeliest_chain() for tree in trees]
+        state.plan = self.planner.plan(shape, budget, trees, free_rows)
+        for item, tree in zip(state.work, state.plan.trees, strict=False):
             num_rows = self.scheduler.reserve(item.request, len(tree))
-            item.proposal, item.rows = proposal, tree if num_rows == len(tree) else tree.keep(range(num_rows))
-        return items, perf_counter() - started
+            item.rows = tree if num_rows == len(tree) else tree.keep(range(num_rows))
+        state.grows_on_device, state.justified_seconds = proposal.grows_on_device, proposal.justified_seconds
+        state.draft_seconds = perf_counter() - started
 
-    def _propose(self, drafter: Drafter, requests: Sequence[Request], budget: DraftBudget) -> list[Tree]:
-        return drafter.propose(requests, budget, self.cache)
-
-    def _taps_for(self, work: list[ScheduledRequest], num_rows: int) -> AuxHiddenStates | None:
-        """The drafter's taps, widened by the layers that this pass's requests ask for."""
-        asked = {layer for item in work for layer in item.request.params.hidden_state_layers or ()}
-        if not asked:
-            return self._taps
-        layers = tuple(sorted(asked.union(self._taps.layers if self._taps else ())))
-        shape = num_rows, len(layers), self.model.hidden_size
-        return AuxHiddenStates(layers, torch.empty(shape, dtype=torch.float32, device=self.cache.device))
-
-    def _logits(self, work: list[ScheduledRequest], hidden: Tensor) -> Tensor:
-        rows: list[int] = []
-        start = 0
-        for item in work:
-            if item.request.lacks_prompt_logprobs:
-                self._score_prompt(item.request, hidden[start : start + item.num_known])
-            start += len(item.rows)
-            rows += range(start - item.num_scored, start)
-        if len(rows) < start:
-            hidden = hidden[torch.tensor(rows, dtype=torch.int64).to(hidden.device, non_blocking=True)]
-        return self.model.logits(hidden)
-
-    def _score_prompt(self, request: Request, hidden: Tensor) -> None:
-        assert request.prompt_logprobs is not None and request.params.prompt_logprobs is not None
-        offset = request.num_committed + 1  # a row scores the token after it
-        end = min(offset + len(hidden), request.num_prompt_tokens)
-        for first in range(len(request.prompt_logprobs), end, _SCORED_ROWS):
-            last = min(first + _SCORED_ROWS, end)
-            logits = self.model.logits(hidden[first - offset : last - offset])
-            tokens = request.tokens[first:last]
-            request.prompt_logprobs += logprobs_of(self.ops, logits, tokens, request.params.prompt_logprobs)
-
-    def _accept_and_commit(self, work: list[ScheduledRequest], logits: Tensor) -> list[list[int]]:
-        paths, committed_rows, start = [], [], 0
-        for item in work:
-            request = item.request
-            if item.num_scored:
+    def _accept_and_commit(self, state: StepState, output: ModelOutput) -> None:
+        end = 0
+        for index, item in enumerate(state.work):
+            request, rows = item.request, slice(end, end := end + item.num_scored)
+            if item.num_scored and not request.finish_reason:
                 tree = item.rows if item.num_known == 1 else Tree.chain(request.tokens[-1:])
-                before = request.num_generated
-                item.accepted = accept(self.ops, request, tree, logits[start : start + len(tree)], item.picks)
+                before, sampled = request.num_generated, output.sampled[index] if output.sampled else None
+                item.accepted = accept(self.ops, request, tree, output.logits[rows], sampled)
                 item.num_new_tokens = request.num_generated - before
-                _record(request, tree, item.accepted, is_first=before == 0)
-                start += len(tree)
-            committed_rows.append([*range(item.num_known), *item.accepted])
-            moved, left = item.accepted[: item.num_moved], item.accepted[item.num_moved :]
-            paths.append((request.pages, request.num_committed, [*range(item.num_known + len(moved)), *left]))
-        self.cache.commit(paths)
-        for item, rows in zip(work, committed_rows, strict=True):
-            self.scheduler.commit(item.request, len(rows))
-            if not item.request.finish_reason:
-                self.cache.settle(item.request.id, item.request.num_committed)
-        return committed_rows
-
-    def _share_states(
-        self, work: list[ScheduledRequest], committed_rows: list[list[int]], taps: AuxHiddenStates
-    ) -> None:
-        """Give the committed rows' states to the requests that asked, and then to the drafter."""
-        tapped, first = [], 0
-        for item, rows in zip(work, committed_rows, strict=True):
-            request = item.request
-            start, rows = request.num_committed - len(rows), [first + row for row in rows]
-            if request.hidden_states is not None:
-                request.hidden_states.record(start, taps, rows)
-            if self._taps is not None and request.params.speculate:
-                will_draft = item.num_known == 1 and request.is_decoding and not request.finish_reason
-                tapped.append((request, start, rows, will_draft))
+                request.record_step(tree, item.accepted, is_first=before == 0)
+        self.runner.commit(state)
+        first = 0
+        for item in state.work:
+            request, rows_kept = item.request, item.committed_rows
+            if request.hidden_states is not None and output.aux is not None:
+                request.hidden_states.record(request.num_committed, output.aux, [first + row for row in rows_kept])
+            self.scheduler.commit(request, len(rows_kept))
+            if not request.finish_reason:
+                self.cache.settle(request.id, request.num_committed)
             first += len(item.rows)
-        if self.drafter is not None and self._taps is not None:
-            # Answers share one copy. A drafter may keep theirs for long, which must not keep a prompt's alive too.
-            layers, answers = self._taps.layers, [rows for _, _, rows, will_draft in tapped if will_draft]
-            copies = iter(select(taps, list(chain(*answers)), layers).split_with_sizes(list(map(len, answers))))
-            self.drafter.absorb(
-                [
-                    TargetStates(request, start, next(copies) if will_draft else select(taps, rows, layers), will_draft)
-                    for request, start, rows, will_draft in tapped
-                ]
-            )
 
-    def _observe(self, one: StepState, logits: Tensor) -> float:
-        if self.drafter is None or not (drafted := one.drafted):
-            return 0.0
-        started = perf_counter()
-        requests, trees = [item.request for item in drafted], [item.rows for item in drafted]
-        counts = [item.num_new_tokens for item in drafted]
-        self.drafter.observe(StepResult(requests, trees, counts, logits[: sum(map(len, trees))], one.top), self.cache)
-        self.planner.score(
-            [
-                (item.proposal, item.request.tokens[-item.num_new_tokens :])
-                for item in drafted
-                if item.proposal and item.num_new_tokens
-            ]
-        )
-        return perf_counter() - started
+    def _observe(self, state: StepState, output: ModelOutput, seconds: float) -> None:
+        """Show the drafter and the planner how the step went. `seconds` is its time without drafting."""
+        if self.drafter is None:
+            return
+        started, drafted = perf_counter(), state.drafted
+        trees, counts = [item.rows for item in drafted], [item.num_new_tokens for item in drafted]
+        logits = output.logits[: sum(map(len, trees))]
+        states = _target_states(state.work, output.aux, self.drafter.taps)
+        self.drafter.observe(StepResult([item.request for item in drafted], trees, counts, logits, output.top, states))
+        # A head that reads a prompt's states does work that is no cost of this step's drafts.
+        is_drafting_cost = drafted and (state.is_decode_only or not states)
+        draft_seconds = state.draft_seconds + (perf_counter() - started if is_drafting_cost else 0.0)
+        new_tokens = [item.request.tokens[len(item.request.tokens) - item.num_new_tokens :] for item in drafted]
+        time = StepTime(state.shape, seconds, draft_seconds, state.justified_seconds)
+        self.planner.observe(state.plan, new_tokens, time)
+
+    def _deltas(self, requests: list[Request]) -> list[OutputDelta]:
+        """Retire the requests that have ended, and collect what they and the others have to report."""
+        for request in requests:
+            if request.finish_reason:
+                self._retire(request)
+        requests, self._to_resend = [*self._to_resend, *requests], []
+        return [delta for request in requests if (delta := request.take_delta())]
 
     def _retire(self, request: Request) -> None:
-        request.listener.on_finish()
         if not request.retired:
             request.retired = True
             if self.drafter is not None and request.params.speculate:
                 self.drafter.release(request)
-        if request.constraint is not None:
-            request.constraint.close()
+        request.close()
         self.cache.release(request.id)
         self.scheduler.remove(request)
 
 
-def shape_of(work: Sequence[ScheduledRequest]) -> BatchShape:
-    rows = context = row_context = 0
+def _target_states(
+    work: list[ScheduledRequest], aux: AuxHiddenStates | None, layers: tuple[int, ...]
+) -> list[TargetStates]:
+    """The hidden states of the rows that were just committed, for a drafter that reads these layers."""
+    if aux is None or not layers:
+        return []
+    parts, first = [], 0
     for item in work:
-        rows += len(item.rows)
-        context += item.request.num_committed
-        row_context += len(item.rows) * item.request.num_committed
-    return BatchShape(rows, len(work), context, row_context)
-
-
-def _usable(tree: Tree, request: Request, vocab_size: int) -> Tree:
-    """Without the nodes past the request's last position or outside its grammar, and any that hold nonsense."""
-    root = request.tokens[-1:]
-    if tree.tokens[:1] != root or tree.parents[:1] != [-1] or not len(tree) == len(tree.parents) == len(tree.probs):
-        return Tree.chain(root)
-    room = {0: request.max_length - len(request.tokens) - 1}  # a step also yields a token that is no draft
-    for node in range(1, len(tree)):
-        left = room.get(tree.parents[node], 0)
-        if left > 0 and 0 <= tree.tokens[node] < vocab_size and 0 <= tree.probs[node] <= 1:
-            room[node] = left - 1
-    tree = tree if len(room) == len(tree) else tree.keep(list(room))
-    return tree if request.constraint is None else pruned(tree, request.constraint.ahead)
-
-
-def _record(request: Request, tree: Tree, accepted: list[int], is_first: bool) -> None:
-    metrics, elapsed = request.metrics, perf_counter() - request.arrival
-    if is_first:
-        metrics.first_token_seconds = elapsed
-        return
-    metrics.decode_seconds = elapsed - metrics.first_token_seconds
-    metrics.num_steps += 1
-    metrics.num_draft_tokens += len(tree) - 1
-    metrics.num_accepted_tokens += len(accepted)
-    if request.params.trace:
-        request.steps.append(Step(tree.tokens, tree.parents, accepted))
+        if (request := item.request).params.speculate:
+            rows = [first + row for row in item.committed_rows]
+            will_draft = item.num_known == 1 and request.is_decoding and not request.finish_reason
+            parts.append((request, request.num_committed - len(rows), rows, will_draft))
+        first += len(item.rows)
+    # Decoding requests share one copy. The drafter may keep that for long, so a prompt's many rows get their own.
+    decoding = [rows for _, _, rows, will_draft in parts if will_draft]
+    shared = iter(select_states(aux, list(chain(*decoding)), layers).split_with_sizes(list(map(len, decoding))))
+    return [
+        TargetStates(request, start, next(shared) if will_draft else select_states(aux, rows, layers), will_draft)
+        for request, start, rows, will_draft in parts
+    ]

@@ -1,8 +1,13 @@
-"""Chooses, for the whole batch, the draft nodes that give the most tokens a second."""
+"""Chooses, for the whole batch, the draft nodes that give the most expected tokens a second.
+
+A step calls `budget` before drafting, `plan` before the target's pass, and `observe` after it. What belongs to one step
+travels in its `Plan`, so a pipeline can have several in flight. scripts/ablate_planner.py measures what each part adds.
+"""
 
 import math
 from bisect import bisect
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,321 +16,324 @@ from outrider.batch import Tree
 from outrider.config import Shape
 from outrider.interfaces import DraftBudget, StepCosts
 
-_KNOTS = np.log([1, 2, 4, 6, 9, 12, 18, 24, 32, 48, 64, 128, 2**24])
+_KNOTS = np.log([1, 2, 4, 6, 9, 12, 18, 24, 32, 48, 64, 128, 2**24])  # log rows at which the cost curve may bend
 _WIDTHS = np.diff(_KNOTS)
-_SLOPES, _TERMS = slice(1, -3), slice(-3, None)
-_KNEE = 12  # a first guess at the rows where arithmetic overtakes memory
-_FIRST_TERMS = (6e-5, 8e-6, 5e-3)  # a, b and c, likewise
-_DEVICE_TERMS = (8e-6, 2e-7, 3e-3)  # the same for a GPU and a model of some billions of weights
-_NOISE = 0.05  # of one step's time
-_OUTLIER = 2.5  # standard deviations
-_CREEP = 0.03  # of an outlier goes to the speed, in case it lasts
-_CURIOSITY = 0.8  # of a standard deviation
+_SLOPES, _TERMS = slice(1, -3), slice(-3, None)  # of the filter's state, which starts with the log of `scale`
+_PRIOR_KNEE = 12  # rows at which a pass turns from memory-bound to compute-bound
+_PRIOR_TERMS = (6e-5, 8e-6, 5e-3)  # a, b and c on a CPU
+_GPU_PRIOR_TERMS = (8e-6, 2e-7, 3e-3)  # a, b and c on a GPU, for a model of some billions of weights
+_NOISE = 0.05  # standard deviation of a step's log time
+_SCALE_DRIFT, _CURVE_DRIFT = 0.02**2, 3e-5  # process noise: a variance, and a share of the prior covariance
+_OUTLIER_SIGMAS = 2.5
+_OUTLIER_WEIGHT = 0.03  # share of an outlier's excess that still moves `scale`, in case the slowdown lasts
+_THOMPSON_SIGMAS = 0.8
+_OBSERVATION_INTERVAL = 0.05  # seconds
 
-_EDGES = (0.03, 0.1, 0.25, 0.5, 0.75, 0.9)
-_DECAY = 0.99  # for each step
-_DOUBT = 10.0  # expected hits that a band needs before its own record counts as much as the drafter's
+_BAND_EDGES = (0.03, 0.1, 0.25, 0.5, 0.75, 0.9)
+_BAND_DECAY = 0.99  # for each step
+_BAND_PRIOR = 10.0  # predicted acceptances at which a band's own ratio weighs as much as the overall ratio
 
-
-_REBATE, _SALE_ROWS = 0.75, 3
-_LEAST_SALE_STEPS, _MOST_SALE_STEPS = 12.0, 150.0
-_LESSON_SECONDS = 0.05
-_RECORDED_ROWS = 8  # up to this size, a first pass is no guide: it also records itself, which costs as much as its rows
+_EXPLORATION_DISCOUNT, _EXPLORATION_ROWS = 0.75, 3
+_MIN_EXPLORATION_WAIT, _MAX_EXPLORATION_WAIT = 12.0, 150.0  # steps
 
 _MAX_NODES = 63  # for each request
-_LEAST_PROB = 0.015
-_PROBING_SHARE = 0.01  # of the time may go on drafting that does not pay
-_CHECKING_SHARE = 0.003  # of the time may go on plain steps, which are the yardstick of every gain
-_RECENT = 0.05
-_FIRST_CHECK = 5  # steps
-_MAX_CREDIT = 4  # steps' worth of time
-
-
-# How long a step takes, learned from the steps themselves.
-#
-#     seconds = speed * (curve(rows) + a * context + b * context summed over rows + c * sequences)
-#
-# `curve` is piecewise linear between logarithms. A Kalman filter tracks all the unknowns. `speed` may drift quickly and
-# the rest only slowly, so a neighbour that slows the whole machine is not mistaken for a change in the price of a row.
-# Where passes are padded to fixed sizes, `rows` is the padded number, which makes the curve a staircase.
+_MIN_PROB = 0.015
+_RETRY_SHARE = 0.01  # of the time, which may go on drafting that saves none
+_MAX_SAVINGS = 4.0  # steps
+_SMOOTHING = 0.05  # weight of the newest step in the moving averages of tokens and time
 
 
 class BatchShape(NamedTuple):
+    """The sizes that a step's time depends on."""
+
     num_rows: int
     num_sequences: int
     context: int  # cached tokens, summed over sequences
-    row_context: int  # the same, summed over rows
+    row_context: int  # cached tokens, summed over rows
 
 
-class CostModel:
-    def __init__(self) -> None:
-        middles = np.minimum((_KNOTS[:-1] + _KNOTS[1:]) / 2, math.log(256))
-        share = 1 / (1 + np.exp(-2.5 * (middles - math.log(_KNEE))))
-        self._state = np.concatenate([[0.0], 0.02 + 0.95 * share, np.log(_FIRST_TERMS)])
-        # The knee may lie elsewhere, which moves many slopes together; beyond that, neighbouring slopes are alike.
-        shift = 2.5 * share * (1 - share)
-        nearby = np.exp(-np.abs(middles[:, None] - middles))
-        self._covariance = np.diag([1.0, *np.zeros(len(middles)), 0.5, 0.5, 0.5])
-        self._covariance[_SLOPES, _SLOPES] = 0.3 * np.outer(shift, shift) + 0.02 * nearby
-        self._drift = self._covariance * 3e-5
-        slow = 1 - share  # or the machine may be short of arithmetic from the first rows on
-        self._covariance[_SLOPES, _SLOPES] += 0.06 * np.outer(slow, slow) * np.sqrt(nearby)
-        self._drift[0, 0] = 0.02**2
-        self._chance = np.random.default_rng(0)
-        self._buckets: np.ndarray | None = None
-        self.num_observations = 0
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """The drafts that one step verifies. `Plan()` is a step without drafts."""
 
-    def seed(self, seconds: Mapping[int, float], padded: bool) -> None:
-        """Start from the times of some numbers of rows, with no context. If `padded`, passes take only these sizes."""
-        sizes = sorted(seconds)
-        places, heights = np.log(sizes), np.log([seconds[size] for size in sizes])
-        ends = np.minimum(_KNOTS, places[-1])
-        spans = np.diff(ends)
-        slopes = np.diff(np.interp(ends, places, heights)) / np.maximum(spans, 1e-9)
-        self._state[_SLOPES] = np.where(spans > 0, slopes.clip(0, 1.5), 1.0)
-        self._state[0], self._state[_TERMS] = heights[0], np.log(_DEVICE_TERMS)
-        self._covariance[_SLOPES, _SLOPES] *= 0.01
-        self._buckets = np.array(sizes) if padded else None
+    trees: Sequence[Tree] = ()  # what to verify of each proposal
+    proposals: Sequence[Tree] = ()  # all that the drafter offered
+    budget: DraftBudget | None = None
+    num_plain_rows: int = 1  # the step's rows without drafts
+    num_drafts: int = 0
+    expected_tokens: float = 0.0  # from the drafts of the whole batch
 
-    def _padded(self, rows: Any) -> Any:
-        if self._buckets is None:
-            return rows
-        return np.maximum(self._buckets[np.searchsorted(self._buckets[:-1], rows)], rows)
-
-    def seconds(self, load: BatchShape, max_extra_rows: int, context_per_row: float) -> np.ndarray:
-        """The time of this load with 0, 1, ... `max_extra_rows` more rows.
-
-        The curve is drawn at random from those that fit the steps so far, which makes the planner try the sizes,
-        larger and smaller, that it knows little about.
-        """
-        extra = np.arange(max_extra_rows + 1)
-        doubt = np.linalg.cholesky(self._covariance[_SLOPES, _SLOPES]) @ self._chance.standard_normal(len(_WIDTHS))
-        slopes = self._state[_SLOPES] + _CURIOSITY * doubt
-        heights = np.zeros(len(_KNOTS))
-        np.cumsum(np.maximum(slopes, 0.01) * _WIDTHS, out=heights[1:])
-        curve = np.exp(np.interp(np.log(self._padded(load.num_rows + extra)), _KNOTS, heights))
-        speed, (a, b, c) = math.exp(self._state[0]), np.exp(self._state[_TERMS]).tolist()
-        fixed = a * load.context + b * load.row_context + c * load.num_sequences
-        return speed * (curve + (fixed + b * context_per_row * extra))
-
-    def observe(self, load: BatchShape, seconds: float) -> None:
-        state = self._state
-        rows = self._padded(load.num_rows)
-        spans = np.minimum(np.maximum(math.log(rows) - _KNOTS[:-1], 0), _WIDTHS)
-        curve = math.exp(spans @ state[_SLOPES])
-        terms = np.exp(state[_TERMS]) * (load.context, load.row_context, load.num_sequences)
-        total = curve + terms.sum()
-        surprise = math.log(seconds / total) - state[0]
-        self.num_observations += 1
-        if self.num_observations <= 2:  # the very first step also pays for warming up
-            state[0] += surprise
-            return
-        # Dearer than its rows one at a time: believed, it would bend the curve where no later step goes to mend it.
-        if rows > 1 and surprise > math.log((rows + total - curve) / total) + _OUTLIER * _NOISE:
-            state[0] += _CREEP * surprise
-            return
-        gradient = np.concatenate([[total], curve * spans, terms]) / total
-        self._covariance += self._drift
-        spread = self._covariance @ gradient
-        variance = gradient @ spread + _NOISE**2
-        gain = spread / variance
-        self._covariance -= gain[:, None] * spread
-        # An interruption only ever makes a step slower, so a step that is surprisingly fast is believed.
-        limited = min(surprise, _OUTLIER * math.sqrt(variance))
-        state += gain * limited
-        state[0] += _CREEP * (surprise - limited)
-        state[_SLOPES] = np.minimum(np.maximum(state[_SLOPES], 0), 1.5)
-        state[_TERMS] = np.minimum(state[_TERMS], 0)
+    def add_drafts(self, num_rows: int, tokens: float) -> "Plan":
+        """Return this plan with more drafts, grown on a GPU, that are expected to yield `tokens` in all."""
+        return replace(self, num_drafts=self.num_drafts + num_rows, expected_tokens=self.expected_tokens + tokens)
 
 
-class Calibration:
-    """Compares the acceptances that a drafter claimed with those that happened, in bands of claimed probability."""
-
-    def __init__(self) -> None:
-        self._claimed = [0.0] * (len(_EDGES) + 1)
-        self._hits = self._claimed.copy()
-        self._ratios = [1.0] * len(self._claimed)
-
-    def path_probs(self, tree: Tree) -> list[float]:
-        """Each node's chance of being accepted, which never exceeds its parent's."""
-        paths = [1.0]
-        for parent, prob in zip(tree.parents[1:], tree.probs[1:], strict=True):
-            paths.append(paths[parent] * min(prob * self._ratios[bisect(_EDGES, prob)], 0.99))
-        return paths
-
-    def observe(self, outcomes: Sequence[tuple[Tree, Sequence[int]]]) -> None:
-        """Score whole proposals against the tokens that came. Nodes that were never verified count too, for free."""
-        claimed = self._claimed = [value * _DECAY for value in self._claimed]
-        hits = self._hits = [value * _DECAY for value in self._hits]
-        for tree, tokens in outcomes:
-            node: int | None = 0
-            for token in tokens:
-                parent, node = node, None
-                for child in [child for child, its_parent in enumerate(tree.parents) if its_parent == parent]:
-                    band = bisect(_EDGES, tree.probs[child])
-                    claimed[band] += tree.probs[child]
-                    if tree.tokens[child] == token:
-                        hits[band] += 1
-                        node = child
-                if node is None:
-                    break
-        overall = (sum(hits) + 1) / (sum(claimed) + 1)
-        self._ratios = [(hit + _DOUBT * overall) / (claim + _DOUBT) for hit, claim in zip(hits, claimed, strict=True)]
-
-
-class ObservationThrottle:
-    """After a pass has emptied the caches, learning and pricing take 0.4 ms. So a size that has just taught waits."""
-
-    def __init__(self, cost: CostModel) -> None:
-        self._cost = cost
-        self._clock = 0.0  # the steps' seconds
-        self._taught_at: dict[int, float] = {}  # by rows
-
-    def offer(self, load: BatchShape, seconds: float) -> bool:
-        """Whether prices are to be drawn anew after this step."""
-        now, self._clock = self._clock, self._clock + seconds
-        if load.num_rows not in self._taught_at and 1 < load.num_rows <= _RECORDED_ROWS:
-            self._taught_at[load.num_rows] = -math.inf
-            return True
-        if now - self._taught_at.get(load.num_rows, -math.inf) < _LESSON_SECONDS:
-            return False
-        self._cost.observe(load, seconds)
-        self._taught_at[load.num_rows] = now
-        return True
-
-
-class ExplorationSchedule:
-    """If a busy spell has made rows look dear, none is bought to correct that. So now and then a few go on sale."""
-
-    def __init__(self) -> None:
-        self._small_steps = 0
-        self._wait = _LEAST_SALE_STEPS  # which grows while sales change nothing
-
-    @property
-    def is_open(self) -> bool:
-        return self._small_steps >= self._wait
-
-    def reduced(self, costs: np.ndarray) -> np.ndarray:
-        """The costs of 0, 1, ... drafts. Those past the first few are never on sale."""
-        if not self.is_open:
-            return costs
-        return costs - _REBATE * costs[np.minimum(np.arange(len(costs)), _SALE_ROWS)]
-
-    def note(self, num_drafts: int) -> None:
-        """A sale stays open until a step buys something."""
-        if num_drafts >= _SALE_ROWS + self.is_open:
-            self._small_steps, self._wait = 0, _LEAST_SALE_STEPS
-        elif num_drafts and self.is_open:
-            self._small_steps, self._wait = 0, min(1.25 * self._wait, _MOST_SALE_STEPS)
-        else:
-            self._small_steps += 1
+class StepTime(NamedTuple):
+    shape: BatchShape | None  # None if the step held a prompt chunk
+    seconds: float  # without drafting
+    draft_seconds: float
+    justified_seconds: float  # the part of `draft_seconds` that the drafter has already weighed against its gain
 
 
 class Planner(Protocol):
     reserved_rows: int  # for each speculating request, kept free of prompt chunks
 
-    def budget(self, load: BatchShape, contexts: Sequence[int], free_rows: int) -> DraftBudget | None:
-        """What to ask of the drafter for requests of these lengths, beside `load`. None leaves it idle."""
+    def budget(self, shape: BatchShape, contexts: Sequence[int], free_rows: int) -> DraftBudget | None:
+        """Say what to draft for requests of these lengths, or None to skip drafting. `shape` holds no drafts yet."""
 
-    def choose(self, proposals: Sequence[Tree], free_rows: int) -> list[Tree]:
-        """The part of each proposal to verify."""
+    def plan(self, shape: BatchShape, budget: DraftBudget, proposals: Sequence[Tree], free_rows: int) -> Plan:
+        """Choose the part of each proposal to verify. `shape` is the one that `budget` was given."""
 
-    def score(self, outcomes: Sequence[tuple[Tree, Sequence[int]]]) -> None:
-        """Learn from each proposal and the tokens that really came."""
+    def observe(self, plan: Plan, new_tokens: Sequence[Sequence[int]], time: StepTime) -> None:
+        """Learn from a finished step, drafted or not. `new_tokens` has an entry, perhaps empty, for each proposal."""
 
-    def charge(self, load: BatchShape | None, seconds: float, draft_seconds: float) -> None:
-        """Learn from a step's time, drafting apart. `load` is None for a step that held a prompt chunk."""
+    def seed(self, seconds: Mapping[int, float], padded: bool) -> None:
+        """Start from warm-up times by number of rows, without context. If `padded`, passes take only these sizes."""
 
 
 class FixedPlanner:
-    """The shape that the user asked for, as far as the rows allow."""
+    """Verifies the tree shape that the user asked for, as far as the free rows allow."""
 
     def __init__(self, shape: Shape) -> None:
         self.reserved_rows = len(shape)
         self._budget = DraftBudget([0.0] * len(shape), shape)
 
-    def budget(self, load: BatchShape, contexts: Sequence[int], free_rows: int) -> DraftBudget | None:
+    def budget(self, shape: BatchShape, contexts: Sequence[int], free_rows: int) -> DraftBudget | None:
         return self._budget
 
-    def choose(self, proposals: Sequence[Tree], free_rows: int) -> list[Tree]:
-        trees = []
+    def plan(self, shape: BatchShape, budget: DraftBudget, proposals: Sequence[Tree], free_rows: int) -> Plan:
+        trees, left = [], free_rows
         for tree in proposals:
-            trees.append(tree if len(tree) <= free_rows else tree.keep(range(free_rows + 1)))
-            free_rows -= len(trees[-1]) - 1
-        return trees
+            trees.append(tree if len(tree) <= left else tree.keep(range(left + 1)))
+            left -= len(trees[-1]) - 1
+        return Plan(tuple(trees), tuple(proposals), budget, shape.num_rows, free_rows - left)
 
-    def score(self, outcomes: Sequence[tuple[Tree, Sequence[int]]]) -> None:
+    def observe(self, plan: Plan, new_tokens: Sequence[Sequence[int]], time: StepTime) -> None:
         pass
 
-    def charge(self, load: BatchShape | None, seconds: float, draft_seconds: float) -> None:
+    def seed(self, seconds: Mapping[int, float], padded: bool) -> None:
         pass
 
 
-class _Prices(NamedTuple):
-    min_probs: list[float]
-    step_costs: StepCosts
-    times: list[float]  # by drafts, against a plain step; a sale does not lower them
+class CostModel:
+    """Predicts a step's time. An extended Kalman filter fits this formula to the times of past steps:
+
+        seconds = scale * (curve(rows) + a * context + b * row_context + c * sequences)
+
+    `curve` is piecewise linear on log-log axes. `scale` may drift quickly and the rest only slowly, so a process that
+    slows the whole machine is not mistaken for a change in the cost of a row. Where passes are padded to the sizes of
+    CUDA graphs, `rows` is the padded number, which makes the curve a staircase.
+    """
+
+    def __init__(self) -> None:
+        middles = np.minimum((_KNOTS[:-1] + _KNOTS[1:]) / 2, math.log(256))
+        compute_bound = 1 / (1 + np.exp(-2.5 * (middles - math.log(_PRIOR_KNEE))))
+        self._state = np.concatenate([[0.0], 0.02 + 0.95 * compute_bound, np.log(_PRIOR_TERMS)])
+        # The slopes are correlated in three ways: the knee may lie elsewhere, neighbouring slopes are alike, and the
+        # machine may be compute-bound from the first row. The last does not change over time, so it adds no drift.
+        knee, memory_bound = 2.5 * compute_bound * (1 - compute_bound), 1 - compute_bound
+        nearby = np.exp(-np.abs(middles[:, None] - middles))
+        self._covariance = np.diag([1.0, *np.zeros(len(middles)), 0.5, 0.5, 0.5])
+        self._covariance[_SLOPES, _SLOPES] = 0.3 * np.outer(knee, knee) + 0.02 * nearby
+        self._drift = self._covariance * _CURVE_DRIFT
+        self._drift[0, 0] = _SCALE_DRIFT
+        self._covariance[_SLOPES, _SLOPES] += 0.06 * np.outer(memory_bound, memory_bound) * np.sqrt(nearby)
+        self._rng = np.random.default_rng(0)
+        self._padded_sizes: np.ndarray | None = None
+        self._num_observations = 0
+
+    def seed(self, seconds: Mapping[int, float], padded: bool) -> None:
+        sizes = sorted(seconds)
+        log_sizes, log_times = np.log(sizes), np.log([seconds[size] for size in sizes])
+        ends = np.minimum(_KNOTS, log_sizes[-1])
+        spans = np.diff(ends)
+        slopes = np.diff(np.interp(ends, log_sizes, log_times)) / np.maximum(spans, 1e-9)
+        self._state[_SLOPES] = np.where(spans > 0, slopes.clip(0, 1.5), 1.0)
+        self._state[0], self._state[_TERMS] = log_times[0], np.log(_GPU_PRIOR_TERMS)
+        self._covariance[_SLOPES, _SLOPES] *= 0.01
+        self._padded_sizes = np.array(sizes) if padded else None
+
+    def seconds(self, shape: BatchShape, max_extra_rows: int, context_per_row: float) -> np.ndarray:
+        """Return the time of this batch with 0, 1, ... `max_extra_rows` more rows.
+
+        This is Thompson sampling: the curve is a random draw from the filter's posterior, so the planner tries the
+        sizes, larger and smaller, whose times are uncertain.
+        """
+        extra = np.arange(max_extra_rows + 1)
+        noise = np.linalg.cholesky(self._covariance[_SLOPES, _SLOPES]) @ self._rng.standard_normal(len(_WIDTHS))
+        slopes = self._state[_SLOPES] + _THOMPSON_SIGMAS * noise
+        heights = np.zeros(len(_KNOTS))
+        np.cumsum(np.maximum(slopes, 0.01) * _WIDTHS, out=heights[1:])
+        curve = np.exp(np.interp(np.log(self._padded(shape.num_rows + extra)), _KNOTS, heights))
+        scale, (a, b, c) = math.exp(self._state[0]), np.exp(self._state[_TERMS]).tolist()
+        fixed = a * shape.context + b * shape.row_context + c * shape.num_sequences
+        return scale * (curve + (fixed + b * context_per_row * extra))
+
+    def observe(self, shape: BatchShape, seconds: float) -> None:
+        state = self._state
+        spans = np.minimum(np.maximum(math.log(self._padded(shape.num_rows)) - _KNOTS[:-1], 0), _WIDTHS)
+        curve = math.exp(spans @ state[_SLOPES])
+        terms = np.exp(state[_TERMS]) * (shape.context, shape.row_context, shape.num_sequences)
+        total = curve + terms.sum()
+        residual = math.log(seconds / total) - state[0]
+        self._num_observations += 1
+        if self._num_observations <= 2:  # Two steps set only `scale`, because the first includes warming up.
+            state[0] += residual
+            return
+        gradient = np.concatenate([[total], curve * spans, terms]) / total
+        self._covariance += self._drift
+        cross_covariance = self._covariance @ gradient
+        variance = gradient @ cross_covariance + _NOISE**2
+        gain = cross_covariance / variance
+        self._covariance -= gain[:, None] * cross_covariance
+        # Outliers are clipped on the slow side only, because an interruption never makes a step faster.
+        clipped = min(residual, _OUTLIER_SIGMAS * math.sqrt(variance))
+        state += gain * clipped
+        state[0] += _OUTLIER_WEIGHT * (residual - clipped)
+        state[_SLOPES] = np.minimum(np.maximum(state[_SLOPES], 0), 1.5)
+        state[_TERMS] = np.minimum(state[_TERMS], 0)
+
+    def _padded(self, rows: Any) -> Any:
+        if self._padded_sizes is None:
+            return rows
+        return np.maximum(self._padded_sizes[np.searchsorted(self._padded_sizes[:-1], rows)], rows)
+
+
+class Calibration:
+    """Corrects a drafter's probabilities by the ratio of actual to predicted acceptances, in bands of probability."""
+
+    def __init__(self) -> None:
+        self._predicted = [0.0] * (len(_BAND_EDGES) + 1)
+        self._hits = self._predicted.copy()
+        self._ratios = [1.0] * len(self._predicted)
+
+    def path_probs(self, tree: Tree) -> list[float]:
+        """Return each node's probability of being accepted, which never exceeds its parent's."""
+        paths = [1.0]
+        for parent, prob in zip(tree.parents[1:], tree.probs[1:], strict=True):
+            paths.append(paths[parent] * min(prob * self._ratios[bisect(_BAND_EDGES, prob)], 0.99))
+        return paths
+
+    def observe(self, proposals: Sequence[Tree], new_tokens: Sequence[Sequence[int]]) -> None:
+        """Score whole proposals: the new tokens also show whether an unverified child of their path was right."""
+        predicted = self._predicted = [value * _BAND_DECAY for value in self._predicted]
+        hits = self._hits = [value * _BAND_DECAY for value in self._hits]
+        for tree, tokens in zip(proposals, new_tokens, strict=True):
+            node: int | None = 0
+            for token in tokens:
+                parent, node = node, None
+                for child in [child for child, its_parent in enumerate(tree.parents) if its_parent == parent]:
+                    band = bisect(_BAND_EDGES, tree.probs[child])
+                    predicted[band] += tree.probs[child]
+                    if tree.tokens[child] == token:
+                        hits[band] += 1
+                        node = child
+                if node is None:
+                    break
+        prior_hits = _BAND_PRIOR * (sum(hits) + 1) / (sum(predicted) + 1)
+        self._ratios = [(hit + prior_hits) / (total + _BAND_PRIOR) for hit, total in zip(hits, predicted, strict=True)]
+
+
+class ObservationThrottle:
+    """Lets each number of rows update the cost model at most once in `_OBSERVATION_INTERVAL`.
+
+    An update and the new `StepCosts` after it take about 0.4 ms, because the pass has just emptied the CPU's caches.
+    """
+
+    def __init__(self) -> None:
+        self._elapsed = 0.0  # the sum of the steps' seconds
+        self._observed_at: dict[int, float] = {}  # by number of rows
+
+    def admit(self, num_rows: int, seconds: float) -> bool:
+        now, self._elapsed = self._elapsed, self._elapsed + seconds
+        if now - self._observed_at.get(num_rows, -math.inf) < _OBSERVATION_INTERVAL:
+            return False
+        self._observed_at[num_rows] = now
+        return True
+
+
+class ExplorationSchedule:
+    """Lowers the cost of the first few drafts after a run of steps with hardly any.
+
+    A busy spell can leave the cost model sure that rows are slow, and then no step has the rows to correct it.
+    """
+
+    def __init__(self) -> None:
+        self._num_small_steps = 0
+        self._wait = _MIN_EXPLORATION_WAIT  # It grows while exploring changes nothing.
+
+    @property
+    def is_active(self) -> bool:
+        return self._num_small_steps >= self._wait
+
+    def adjust(self, row_costs: np.ndarray) -> np.ndarray:
+        """Return the costs of 0, 1, ... drafts as this step should see them."""
+        if not self.is_active:
+            return row_costs
+        return row_costs - _EXPLORATION_DISCOUNT * row_costs[np.minimum(np.arange(len(row_costs)), _EXPLORATION_ROWS)]
+
+    def observe(self, num_drafts: int) -> None:
+        """Count a step. Exploration stays active until a step verifies a draft."""
+        if num_drafts >= _EXPLORATION_ROWS + self.is_active:
+            self._num_small_steps, self._wait = 0, _MIN_EXPLORATION_WAIT
+        elif num_drafts and self.is_active:
+            self._num_small_steps, self._wait = 0, min(1.25 * self._wait, _MAX_EXPLORATION_WAIT)
+        else:
+            self._num_small_steps += 1
 
 
 class AdaptivePlanner:
-    """A row is worth buying if it is likelier to yield a token than its time would be, at the usual rate.
+    """Verifies a draft if it is expected to yield more tokens than its row's time would at the recent throughput.
 
-    Drafting runs on credit: it earns the time that its nodes should save, and pays the time that it takes. In debt it
-    is paused, while a small allowance accrues towards the next try.
+    The planner also sums the time that drafts are expected to save, less the time that drafting takes. While the sum
+    is negative, drafting is paused. Every step adds `_RETRY_SHARE` to it, so a paused drafter is tried again.
     """
 
     reserved_rows = 0
 
     def __init__(self) -> None:
-        self._cost = CostModel()
-        self._calibration = Calibration()
-        self._credit = float(_MAX_CREDIT)  # in steps
-        self._checking_credit = 0.0
-        self._usual_draft_share = 1.0  # of a step
-        # Recent steps' tokens and time, and this step's, as multiples of a plain step's.
-        self._usual_tokens, self._usual_time = 1.5, 1.0
-        self._tokens, self._time = 1.0, 1.0
-        self._step_costs: StepCosts | None = None  # this step's
-        self._num_plain_rows, self._num_bought = 1, 0  # likewise
-        self._times = [1.0]  # likewise
-        self._num_steps = 0
-        self._lessons, self._sales = ObservationThrottle(self._cost), ExplorationSchedule()
-        self._prices: dict[tuple[int, ...], _Prices] = {}  # since the last lesson
-
-    @property
-    def _usual_gain(self) -> float:
-        return max(self._usual_tokens / self._usual_time, 1.0)
+        self._cost_model, self._calibration = CostModel(), Calibration()
+        self._throttle, self._exploration = ObservationThrottle(), ExplorationSchedule()
+        self._savings = _MAX_SAVINGS  # in steps
+        self._mean_draft_share = 1.0  # drafting time over step time
+        self._mean_tokens, self._mean_time = 1.5, 1.0  # of recent steps, as multiples of a plain step's
+        self._cached: tuple[tuple[int, ...], DraftBudget] | None = None  # dropped when the cost model changes
 
     def seed(self, seconds: Mapping[int, float], padded: bool) -> None:
-        self._cost.seed(seconds, padded)
-        self._prices.clear()
+        self._cost_model.seed(seconds, padded)
+        self._cached = None
 
-    def budget(self, load: BatchShape, contexts: Sequence[int], free_rows: int) -> DraftBudget | None:
-        if self._credit < 0 or self._checking_credit > max(self._usual_gain - 1, 0.05):
-            self._checking_credit = 0.0
+    def budget(self, shape: BatchShape, contexts: Sequence[int], free_rows: int) -> DraftBudget | None:
+        if self._savings < 0:
             return None
-        key = load.num_rows, len(contexts), free_rows, load.context >> 8, self._sales.is_open
-        if key not in self._prices:
-            self._prices = {key: self._price(load, contexts, free_rows)}
-        min_probs, step_costs, self._times = self._prices[key]
-        self._num_plain_rows = load.num_rows
-        self._step_costs = StepCosts(step_costs.row_costs, step_costs.tokens_per_second, step_costs.plain_seconds)
-        return DraftBudget(min_probs, step_costs=self._step_costs)
+        key = shape.num_rows, len(contexts), free_rows, shape.context >> 8, self._exploration.is_active
+        if self._cached is None or self._cached[0] != key:
+            self._cached = key, self._compute_budget(shape, contexts, free_rows)
+        return self._cached[1]
 
-    def _price(self, load: BatchShape, contexts: Sequence[int], free_rows: int) -> _Prices:
-        seconds = self._cost.seconds(load, min(free_rows, _MAX_NODES * len(contexts)), sum(contexts) / len(contexts))
-        rate = self._usual_gain * load.num_rows / seconds[0]  # a prompt's row counts as a token
-        costs = self._sales.reduced((seconds - seconds[0]) * rate)
-        # A dear row may lead to cheaper ones. And the drafter's claims may be too modest, so it is asked for more.
-        cheapest = np.minimum.accumulate(np.diff(costs)[::-1])[::-1]
-        min_probs = np.minimum(np.maximum(0.7 * cheapest, _LEAST_PROB), 0.7)
-        spread = np.minimum(np.arange(min(len(cheapest), _MAX_NODES)) * len(contexts), len(cheapest) - 1)
-        step_costs = StepCosts(costs.tolist(), float(rate), float(seconds[0]))
-        return _Prices(min_probs[spread].tolist(), step_costs, (seconds / seconds[0]).tolist())
+    def _compute_budget(self, shape: BatchShape, contexts: Sequence[int], free_rows: int) -> DraftBudget:
+        max_drafts = min(free_rows, _MAX_NODES * len(contexts))
+        seconds = self._cost_model.seconds(shape, max_drafts, sum(contexts) / len(contexts))
+        speedup = max(self._mean_tokens / self._mean_time, 1.0)
+        tokens_per_second = speedup * shape.num_rows / seconds[0]  # A prompt's row counts as a token.
+        row_costs = self._exploration.adjust((seconds - seconds[0]) * tokens_per_second)
+        # A draft's threshold is the lowest cost of any row from its own on, because a slow row may lead to fast ones.
+        # It is lowered further, because calibration may find the drafter's probabilities too low.
+        lowest = np.minimum.accumulate(np.diff(row_costs)[::-1])[::-1]
+        min_probs = np.minimum(np.maximum(0.7 * lowest, _MIN_PROB), 0.7)
+        # The requests share the rows, so a request's n-th draft is taken to follow n drafts of every request.
+        rows = np.minimum(np.arange(min(max_drafts, _MAX_NODES)) * len(contexts), max_drafts - 1)
+        costs = StepCosts(
+            row_costs=row_costs.tolist(),
+            tokens_per_second=float(tokens_per_second),
+            plain_seconds=float(seconds[0]),
+            relative_times=(seconds / seconds[0]).tolist(),
+        )
+        return DraftBudget(min_probs[rows].tolist(), costs=costs)
 
-    def choose(self, proposals: Sequence[Tree], free_rows: int) -> list[Tree]:
-        step_costs = self._step_costs
-        assert step_costs is not None
+    def plan(self, shape: BatchShape, budget: DraftBudget, proposals: Sequence[Tree], free_rows: int) -> Plan:
+        costs = budget.costs
+        assert costs is not None
         # The sort is stable and a parent is at least as likely as its child, so any prefix is a set of trees.
         nodes = [
             (prob, index, node)
@@ -334,38 +342,30 @@ class AdaptivePlanner:
             if node
         ]
         nodes.sort(key=lambda entry: -entry[0])
-        count, surplus = step_costs.best_count(prob for prob, _, _ in nodes)
-        self._tokens, self._num_bought = 1.0, 0
-        self.buy(count, surplus + step_costs.row_costs[count])
+        count, net_tokens = costs.best_count(prob for prob, _, _ in nodes)
         kept = [[0] for _ in proposals]
         for _, index, node in nodes[:count]:
             kept[index].append(node)
-        return [tree.keep(nodes) for tree, nodes in zip(proposals, kept, strict=True)]
+        trees = tuple(map(Tree.keep, proposals, kept))
+        return Plan(trees, tuple(proposals), budget, shape.num_rows, count, net_tokens + costs.row_costs[count])
 
-    def buy(self, num_rows: int, tokens: float) -> None:
-        """Add to this step's drafts some that should yield so many tokens."""
-        step_costs = self._step_costs
-        assert step_costs is not None
-        self._num_bought = min(self._num_bought + num_rows, len(step_costs.row_costs) - 1)
-        self._tokens += tokens / self._num_plain_rows
-        self._time = self._times[self._num_bought]
-
-    def score(self, outcomes: Sequence[tuple[Tree, Sequence[int]]]) -> None:
-        self._calibration.observe(outcomes)
-
-    def charge(self, load: BatchShape | None, seconds: float, draft_seconds: float) -> None:
-        unjustified = max(draft_seconds - (self._step_costs.justified_seconds if self._step_costs else 0), 0)
-        # One interruption while drafting must not buy a long pause.
-        share = min(unjustified / seconds, 3 * self._usual_draft_share)
+    def observe(self, plan: Plan, new_tokens: Sequence[Sequence[int]], time: StepTime) -> None:
+        # These are the step's expected tokens and predicted time, as multiples of a plain step's.
+        tokens, relative_time = 1 + plan.expected_tokens / plan.num_plain_rows, 1.0
+        if plan.budget is not None and (costs := plan.budget.costs) is not None:
+            relative_time = costs.relative_times[min(plan.num_drafts, len(costs.relative_times) - 1)]
+            self._calibration.observe(plan.proposals, new_tokens)
+        # The drafting time is clipped, so that one interruption does not cause a long pause.
+        share = min(max(time.draft_seconds - time.justified_seconds, 0) / time.seconds, 3 * self._mean_draft_share)
         if share:
-            self._usual_draft_share += 0.3 * (share - self._usual_draft_share)
-        self._credit = min(self._credit + _PROBING_SHARE + self._tokens / self._time - 1 - share, _MAX_CREDIT)
-        if load is not None:
-            self._num_steps += 1
-            self._sales.note(load.num_rows - load.num_sequences)
-            if self._lessons.offer(load, seconds):
-                self._prices.clear()
-            self._usual_tokens += _RECENT * (self._tokens - self._usual_tokens)
-            self._usual_time += _RECENT * (self._time * (1 + min(draft_seconds / seconds, 1)) - self._usual_time)
-            self._checking_credit += math.inf if self._num_steps == _FIRST_CHECK else _CHECKING_SHARE
-        self._tokens, self._time, self._step_costs = 1.0, 1.0, None
+            self._mean_draft_share += 0.3 * (share - self._mean_draft_share)
+        self._savings = min(self._savings + _RETRY_SHARE + tokens / relative_time - 1 - share, _MAX_SAVINGS)
+        if (shape := time.shape) is None:
+            return
+        self._exploration.observe(shape.num_rows - shape.num_sequences)
+        if self._throttle.admit(shape.num_rows, time.seconds):
+            self._cost_model.observe(shape, time.seconds)
+            self._cached = None
+        relative_time *= 1 + min(time.draft_seconds / time.seconds, 1)
+        self._mean_tokens += _SMOOTHING * (tokens - self._mean_tokens)
+        self._mean_time += _SMOOTHING * (relative_time - self._mean_time)

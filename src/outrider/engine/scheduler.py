@@ -5,7 +5,7 @@ Requests are served in order of arrival, with chunked prefill, prefix hits and p
 
 from array import array
 from collections import Counter, OrderedDict, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from hashlib import sha256
 
 from outrider.batch import PAGE_SIZE
@@ -104,20 +104,21 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
         self.num_preemptions = 0
-        # For a pipeline: the requests whose rows are under way, and how many passes the others should spread over.
-        self.busy: Collection[Request] = ()
-        self.num_lanes = 1
-        self._max_running = min(max_num_seqs, max_rows)
-        self._prefix_caching = prefix_caching
+        self.in_flight: set[Request] = set()  # Scheduled, and not yet committed.
+        self.max_running = min(max_num_seqs, max_rows)
+        self.prefix_caching = prefix_caching
 
-    def schedule(self, draft_rows: int, drafter: Drafter | None) -> list[tuple[Request, int]]:
+    def schedule(self, draft_rows: int, drafter: Drafter | None, num_stages: int = 1) -> list[tuple[Request, int]]:
         """Each request to run, and how many of its known tokens. Decoding requests come first.
 
-        Prompts leave `draft_rows` rows free for each request that speculates.
+        Prompts leave `draft_rows` rows free for each request that speculates. The requests are spread evenly over
+        `num_stages` steps, so that a pipeline has work for every stage.
         """
         preempted = self._make_room()
-        free = [request for request in self.running if request not in self.busy] if self.busy else self.running
-        most = -(-min(len(self.running) + len(self.waiting), self._max_running) // self.num_lanes)
+        free = (
+            [request for request in self.running if request not in self.in_flight] if self.in_flight else self.running
+        )
+        most = -(-min(len(self.running) + len(self.waiting), self.max_running) // num_stages)
         work = [(request, 1) for request in free if request.is_decoding][:most]
         rows = self.max_rows - sum(1 + draft_rows * request.params.speculate for request, _ in work)
         prefilling = deque(request for request in free if not request.is_decoding)
@@ -128,10 +129,11 @@ class Scheduler:
                 break
             work.append((request, count))
             rows -= count
+        self.in_flight.update(request for request, _ in work)
         return work
 
     def must_preempt(self) -> bool:
-        """Whether `schedule` would take a request's pages away, which must not happen to a busy one."""
+        """Whether `schedule` would take a request's pages away, which must not happen to one in flight."""
         return sum(r.num_committed >= len(r.pages) * PAGE_SIZE for r in self.running) > self.pool.num_available
 
     def reserve(self, request: Request, num_rows: int) -> int:
@@ -142,10 +144,11 @@ class Scheduler:
 
     def commit(self, request: Request, num_rows: int) -> None:
         """Count these rows as computed, share the pages that they fill, and give back those of rejected drafts."""
+        self.in_flight.discard(request)
         first = request.num_committed // PAGE_SIZE
         request.num_committed += num_rows
         full = request.num_committed // PAGE_SIZE
-        if self._prefix_caching and full > first:
+        if self.prefix_caching and full > first:
             hashes = self._hashes(request)
             for index in range(first, full):
                 self.pool.publish(request.pages[index], hashes[index])
@@ -164,7 +167,7 @@ class Scheduler:
             request.pages, request.num_committed = [], 0
             if request not in self.waiting:
                 self.waiting.appendleft(request)
-        self.running = []
+        self.running, self.in_flight = [], set()
         self.pool = PagePool(self.pool.num_pages, self.pool.num_warm)
 
     def _make_room(self) -> bool:
@@ -186,11 +189,11 @@ class Scheduler:
         return self.num_preemptions > before
 
     def _admit(self, drafter: Drafter | None) -> Request | None:
-        if not self.waiting or len(self.running) >= self._max_running:
+        if not self.waiting or len(self.running) >= self.max_running:
             return None
         request = self.waiting[0]
         shared: list[int] = []
-        if self._prefix_caching:
+        if self.prefix_caching:
             hashes = self._hashes(request)[: request.num_skippable // PAGE_SIZE]
             shared = self.pool.find(hashes)
             if len(shared) < len(hashes) and self._is_being_computed(len(shared), hashes[len(shared)]):

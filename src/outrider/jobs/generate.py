@@ -92,10 +92,8 @@ class _Answering:
     def process(
         self, llm: "LLMEngine", index: int, row: tuple[list[int], "ImageInputs | None"]
     ) -> Generator["Generation", None, _Answered]:
-        from outrider.llm.output_processor import Generation
-
-        tokens, pictures = row
-        generation = Generation(llm.tokenizer, None, tokens, self.params, pictures)
+        generation = llm.prepare({"prompt_token_ids": row[0]}, self.params)
+        generation.images = row[1]
         yield generation
         return _answered(llm, index, generation)
 
@@ -109,7 +107,7 @@ class BatchJob:
         self.totals = BatchTotals()
         self._llm, self._source, self._rows, self._params = llm, source, rows, params
         generations = template.prepare_rows(llm, source, rows, params)
-        self.image_digests = b"".join(one.pictures.digest for one in generations if one.pictures)
+        self.image_digests = b"".join(one.images.digest for one in generations if one.images)
         self._pending = {generation: index for index, generation in enumerate(generations)}
 
     def run(self, sink: Sink, engines: Engines | None = None) -> Generator[None, None, None]:
@@ -147,7 +145,7 @@ class BatchJob:
 
     def _run_on(self, engines: Engines, sink: Sink) -> Generator[dict[int, _Answered | ValueError], None, None]:
         rows = {
-            index: (generation.prompt_token_ids, generation.pictures)
+            index: (generation.prompt_token_ids, generation.images)
             for generation, index in self._pending.items()
             if index not in sink.done
         }

@@ -1,19 +1,18 @@
-"""The Python interface."""
+"""`LLM`, the Python interface, and the progress bar that it and the commands show."""
 
 import os
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing
+import sys
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from time import perf_counter
 from typing import Any, Self
 
 from outrider.config import EngineOptions, SamplingParams
+from outrider.errors import InputError
 from outrider.llm.input_processor import Messages, Prompt
-from outrider.llm.llm_engine import open_llm_engine
+from outrider.llm.llm_engine import LLMEngine
 from outrider.llm.output_processor import Generation
-from outrider.llm.progress import progress_bar
 from outrider.outputs import RequestOutput
-
-__all__ = ["LLM"]
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -29,7 +28,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._llm_engine = open_llm_engine(EngineOptions(model, **options))  # type: ignore[arg-type]
+        self._llm_engine = LLMEngine(EngineOptions(model, **options))  # type: ignore[arg-type]
         with progress_bar("Loading") as progress:
             self._llm_engine.load(progress)
 
@@ -107,9 +106,9 @@ class LLM:
         self.close()
 
     def _stream(self, generation: Generation) -> Generator[str, None, None]:
-        with closing(self._llm_engine.run([generation])) as steps:
-            for _ in steps:
-                if pieces := generation.take_pieces():
+        with closing(self._llm_engine.stream(generation)) as steps:
+            for pieces in steps:
+                if pieces:
                     yield "".join(piece.text for piece in pieces)
         generation.result()  # raises if the answer ended in an error
 
@@ -123,7 +122,9 @@ class LLM:
             try:
                 generations.append(prepare(item, params))
             except ValueError as error:
-                raise ValueError(f"prompt {index}: {error}" if len(items) > 1 else str(error)) from None
+                if len(items) == 1:
+                    raise
+                raise InputError(f"prompt {index}: {error}", getattr(error, "field", None)) from None
         done = 0
         with (
             progress_bar("Generating", enabled=show and len(items) > 1) as progress,
@@ -144,3 +145,34 @@ def _one_each(given: _Params, count: int) -> Sequence[SamplingParams]:
     if len(given) != count:
         raise ValueError(f"sampling_params has {len(given)} entries for {count} prompts; give one, or one for each")
     return given
+
+
+@contextmanager
+def progress_bar(description: str, *, enabled: bool = True) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function of (done, total). On a terminal, a bar shows on standard error from its first call."""
+    if not (enabled and sys.stderr is not None and sys.stderr.isatty()):
+        yield lambda done, total: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    # No refresh thread: it would take a core from the kernels.
+    bar = progress.Progress(
+        *columns, console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False
+    )
+    task = bar.add_task(description)
+
+    def update(done: int, total: int) -> None:
+        bar.start()
+        bar.update(task, completed=done, total=total, refresh=True)
+
+    try:
+        yield update
+    finally:
+        bar.stop()

@@ -1,66 +1,148 @@
-"""Puts an engine together on a loaded model: for the host, or for a device that runs ahead of it."""
+"""The one place that builds an engine: it plans the memory, loads the weights, and puts the parts together."""
 
-from dataclasses import dataclass
+import gc
+import logging
+from dataclasses import replace
+
+import torch
 
 from outrider.config import EngineOptions
-from outrider.cuda.drafting import GraphLimits
-from outrider.cuda.graph_runner import DeviceEngine
+from outrider.cuda import select_device_ops
+from outrider.cuda.drafting import GraphDrafting
+from outrider.cuda.graph_runner import GraphRunner
 from outrider.cuda.graphs import Graphs
-from outrider.distributed.pipeline_runner import PipelineEngine, Stages
+from outrider.distributed.pipeline_runner import PipelineRunner
+from outrider.distributed.shard_setup import ShardSetup
 from outrider.drafters.loader import DrafterLoader
 from outrider.drafters.prior import Encoder
 from outrider.engine.engine import Engine
-from outrider.engine.planner import AdaptivePlanner, FixedPlanner, Planner
+from outrider.engine.model_runner import ModelRunner
+from outrider.engine.planner import AdaptivePlanner, FixedPlanner
 from outrider.engine.scheduler import PagePool, Scheduler
 from outrider.interfaces import Model
 from outrider.kv_cache import CacheShape, KvCache
-from outrider.llm.memory import NULL_PAGES, MemoryBudget
+from outrider.llm.memory import NULL_PAGES, GpuBudget, MemoryNeeds, plan_memory, warn_of_limits
+from outrider.models.loader import ModelLoader, Progress
+from outrider.models.sources import HeadSource, ModelSource
 from outrider.ops import Ops
+from outrider.ops.devices import LOADING, choose_device, using
+
+_log = logging.getLogger("outrider")
 
 
-def runs_on_device(ops: Ops) -> bool:
-    """Whether ops are only queued, or are the kernels of a device where they would be."""
-    return ops.device.type == "cuda" or ops.name.startswith("triton")
+def choose_engine_device(options: EngineOptions) -> torch.device:
+    device = choose_device(options.device)
+    if options.gpu_memory_utilization is not None and device.type == "cpu":
+        if options.device == "cpu":
+            raise ValueError(
+                "gpu_memory_utilization is for a GPU, but device is 'cpu'; leave it out, or use kv_cache_memory_bytes"
+            )
+        _log.warning("this run is on the CPU, where gpu_memory_utilization does nothing; see kv_cache_memory_bytes")
+    return device
 
 
-@dataclass(frozen=True)
-class Assembly:
-    options: EngineOptions
-    memory: MemoryBudget
-    shape: CacheShape
-    drafters: DrafterLoader
-    encoder: Encoder
+class EngineBuilder:
+    """It plans the memory when it is made, so that a model that cannot fit is refused before its weights are read.
 
-    def engine(self, model: Model, ops: Ops) -> Engine:
-        return self._device_engine(model, ops) if runs_on_device(ops) else self.host_engine(model, ops)
+    Attributes:
+        shards: The other ranks, with tensor or pipeline parallelism. `device` and `cache_shape` are then the leader's.
+    """
 
-    def host_engine(self, model: Model, ops: Ops, stages: Stages | None = None) -> Engine:
-        """Passes run eagerly and the host accepts. With `stages`, it is the engine of a pipeline's last one."""
-        num_pages = self.memory.num_pages
-        drafter = self.drafters.build(ops, model, self.encoder, num_pages)
-        parts = model, ops, KvCache(ops, self.shape, num_pages), self._scheduler(), drafter
-        if stages is None:
-            return Engine(*parts, self._planner())
-        return PipelineEngine(*parts, [self._planner() for _ in range(self.options.pipeline_parallel_size)], stages)
+    def __init__(
+        self,
+        options: EngineOptions,
+        device: torch.device,
+        loader: ModelLoader,
+        weight_type: str,
+        cache_shape: CacheShape,
+        drafters: DrafterLoader,
+        num_sharing: int,
+    ) -> None:
+        """`num_sharing` engines like this one divide the machine's memory."""
+        self._options, self._loader, self._weight_type = options, loader, weight_type
+        self.device, self.cache_shape = device, cache_shape
+        self.shards: ShardSetup | None = None
+        needs = _memory_needs(device, loader, weight_type, cache_shape, drafters)
+        if options.num_ranks > 1:
+            shards = self.shards = ShardSetup(options, device, loader, weight_type, cache_shape, drafters)
+            self.device, self.cache_shape = shards.device, shards.cache_shape
+            needs = replace(needs, weight_bytes=shards.weight_bytes, page_bytes=shards.page_bytes)
+            num_sharing = shards.count_local_processes(num_sharing)
+        self.memory = plan_memory(options, needs, self.device, num_sharing)
+        self._gpu: GpuBudget | None = None
+        if device.type == "cuda":
+            self._gpu = GpuBudget(options, self.device, loader.spec, needs, drafters.weight_bytes)
+        else:
+            warn_of_limits(options, needs, self.memory)
 
-    def _device_engine(self, model: Model, ops: Ops) -> DeviceEngine:
-        """On a GPU it is warmed up."""
-        memory, graphs = self.memory, Graphs.on(ops, enforce_eager=self.options.enforce_eager)
-        num_pages, most = memory.num_pages + NULL_PAGES, min(memory.max_num_seqs, self.options.max_num_batched_tokens)
-        room = GraphLimits(graphs, most, memory.max_model_len, sees_trees=self.shape.stateful)
-        drafter = self.drafters.build(ops, model, self.encoder, num_pages, room)
-        parts = model, ops, KvCache(ops, self.shape, num_pages), self._scheduler(), drafter, self._planner(), graphs
-        engine = DeviceEngine(*parts, max_sequences=most, max_length=memory.max_model_len)
-        if ops.device.type == "cuda":
-            engine.warm_up()
-        return engine
+    def share_gpu(self, num_engines: int) -> None:
+        if self._gpu is not None:
+            self._gpu.num_engines = num_engines
+            self.memory = self._gpu.estimated()
 
-    def _scheduler(self) -> Scheduler:
-        options, memory = self.options, self.memory
-        pool = PagePool(memory.num_pages, memory.num_warm_pages)
-        shares_prefixes = options.enable_prefix_caching and not self.shape.stateful
-        return Scheduler(pool, memory.max_num_seqs, options.max_num_batched_tokens, shares_prefixes)
+    def load_model(self, progress: Progress) -> tuple[Model, Ops]:
+        """Read the weights, downloading them if need be. On a GPU, `memory` is then planned again from a trial pass."""
+        with using(self.device, LOADING):
+            ops = select_device_ops(self._weight_type, self.device, self._options.batch_invariant)
+            if self._gpu is not None:
+                self._gpu.before_loading()
+            self._loader.checkpoint.fetch_weights()
+            if self.shards is None:
+                model = self._loader.load(ops, self._weight_type, progress)
+            else:
+                model, ops = self.shards.load(ops, progress)
+        if self._gpu is not None:
+            with using(self.device, "while the engine started"):
+                budgets = [self._gpu.measured(model, ops, self.cache_shape, self.memory.max_model_len)]
+                if self.shards is not None:
+                    stats = self.shards.leader.reports(model)
+                    budgets.append(self._gpu.given_free(min(rank.free_gpu_bytes for rank in stats)))
+                self.memory = min(budgets, key=lambda budget: budget.num_pages)
+        return model, ops
 
-    def _planner(self) -> Planner:
-        shape = self.drafters.speculation.shape
-        return AdaptivePlanner() if shape is None else FixedPlanner(shape)
+    def build_engine(self, model: Model, ops: Ops, drafters: DrafterLoader, encoder: Encoder) -> Engine:
+        """An engine with its own caches and drafter. Several can share one loaded model."""
+        options, memory, shape = self._options, self.memory, self.cache_shape
+        pool, max_rows = PagePool(memory.num_pages, memory.num_warm_pages), options.max_num_batched_tokens
+        scheduler = Scheduler(pool, memory.max_num_seqs, max_rows, options.enable_prefix_caching and not shape.stateful)
+        planner = AdaptivePlanner() if drafters.speculation.shape is None else FixedPlanner(drafters.speculation.shape)
+        if self.device.type == "cuda":
+            gc.collect()  # Frees the caches of earlier engines.
+        with using(self.device, "while the engine started"):
+            # Several ranks run eagerly on GPUs too, because the host tells the other ranks of each pass.
+            if self.shards is None and (self.device.type == "cuda" or ops.name.startswith("triton")):
+                graphs, length = Graphs.on(ops, enforce_eager=options.enforce_eager), memory.max_model_len
+                num_pages, most = memory.num_pages + NULL_PAGES, min(memory.max_num_seqs, max_rows)
+                gpu = GraphDrafting(graphs, most, length, sees_trees=shape.stateful)
+                drafter, cache = drafters.build(ops, model, encoder, num_pages, gpu), KvCache(ops, shape, num_pages)
+                runner = GraphRunner(
+                    model, ops, cache, scheduler, drafter, graphs, max_sequences=most, max_length=length
+                )
+                if self.device.type == "cuda":
+                    runner.warm_up(planner)
+                return Engine(runner, scheduler, drafter, planner)
+            if self.shards is None:
+                drafter = drafters.build(ops, model, encoder, memory.num_pages)
+            else:
+                drafter = self.shards.on_all_ranks(drafters).build(ops, model, encoder, memory.num_pages)
+                self.shards.leader.check()  # A worker may have died over MTP layers that `build` went on without.
+            parts = model, ops, KvCache(ops, shape, memory.num_pages), max_rows, drafter.taps if drafter else ()
+            if self.shards is not None and options.pipeline_parallel_size > 1:
+                return Engine(PipelineRunner(*parts, self.shards.leader), scheduler, drafter, planner)
+            return Engine(ModelRunner(*parts), scheduler, drafter, planner)
+
+
+def _memory_needs(
+    device: torch.device, loader: ModelLoader, weight_type: str, shape: CacheShape, drafters: DrafterLoader
+) -> MemoryNeeds:
+    spec, kept_state_bytes = loader.spec, 0
+    if device.type == "cuda":  # A head keeps the target's states at each page's last token. MTP reads one layer.
+        heads = [source for source in drafters.sources if not isinstance(source, ModelSource)]
+        kept_state_bytes = 4 * spec.hidden_size * sum(len(h.taps) if isinstance(h, HeadSource) else 1 for h in heads)
+    return MemoryNeeds(
+        max_positions=spec.max_positions,
+        weight_bytes=loader.weight_bytes(weight_type) + drafters.weight_bytes,
+        page_bytes=shape.page_bytes + drafters.page_bytes + kept_state_bytes,
+        row_bytes=4 * (spec.vocab_size + spec.intermediate_size + 6 * spec.hidden_size),
+        request_bytes=shape.request_bytes + drafters.request_bytes,
+    )

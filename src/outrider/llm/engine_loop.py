@@ -1,71 +1,153 @@
-"""Lets several callers, on any threads, take turns at stepping one engine."""
+"""The one loop that steps an engine. Clients send it work from any thread, and each gets the deltas of its own.
+
+The loop has no thread of its own. OpenMP gives every thread that runs kernels its own pool of workers, and two pools
+slow each other down. So it runs on the thread that calls `serve`, or else on whichever client is waiting for deltas.
+"""
 
 import threading
-import weakref
-from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from time import perf_counter, sleep
-from typing import Protocol
+from queue import Empty, SimpleQueue
+from time import sleep
 
 from outrider.engine.engine import Engine
 from outrider.engine.request import Request
+from outrider.llm.input_processor import InputProcessor
 from outrider.llm.output_processor import Generation
+from outrider.outputs import Deliver, EngineStats, OutputDelta
 
-_HANDOVER_SECONDS = 2e-4  # for a waiting thread to wake and take the lock
+CLOSED = "this LLM is closed; create a new one"
+
+_HANDOVER_SECONDS = 2e-4  # Long enough for a waiting thread to wake and take the lock.
 
 
-class Owner(Protocol):
+class EngineLoop:
+    def __init__(self, engine: Engine, input_processor: InputProcessor) -> None:
+        self._engine: Engine | None = engine
+        self._input_processor = input_processor
+        self._inbox = SimpleQueue[Callable[[], None]]()
+        self._action: Callable[[], None] | None = None  # Kept until it is done, so that Ctrl-C cannot lose it.
+        self._open: dict[tuple[int, int], tuple[Request, Deliver]] = {}  # By generation id and choice.
+        self._lock = threading.Lock()  # Held by the thread whose turn it is.
+        self._waiting_threads: set[int] = set()
+        self._is_stopped = False
+
     @property
-    def engine(self) -> Engine: ...
-    @property
-    def open_engine(self) -> Engine | None: ...
+    def engine(self) -> Engine:
+        if (engine := self._engine) is None:
+            raise ValueError(CLOSED)
+        return engine
 
-    def submit(self, generation: Generation, ended: Callable[[], None], arrival: float) -> None: ...
+    def submit(self, generation: Generation, deliver: Deliver) -> None:
+        self._inbox.put(partial(self._add, generation, deliver))
 
+    def finish_early(self, generation: Generation) -> None:
+        """End a generation's answers at their next token, as `max_tokens` would."""
+        self._inbox.put(partial(self._shorten, generation.id, generation.params.n))
 
-class Turns:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._blocked: set[int] = set()  # threads that wait for the lock
-        self._abandoned: deque[Request] = deque()
+    def abort(self, generation: Generation) -> None:
+        """Free a generation's pages: at once if no thread is stepping, and otherwise before the next step.
 
-    def run(
-        self, owner: Owner, generations: Iterable[Generation], concurrency: int, arrival: float | None
-    ) -> Generator[list[Generation], None, None]:
-        queue, active = deque(generations), set[Generation]()
-        # Weak, since a cycle through its answers would keep a generation's hidden states until the next collection.
-        ended: list[weakref.ref[Generation]] = []
+        The garbage collector can close a client in the middle of a step, even on the stepping thread. So this never
+        waits for the lock.
+        """
+        if (engine := self._engine) is None:
+            return
+        self._inbox.put(partial(self._remove, generation.id, generation.params.n))
+        if self._lock.acquire(blocking=False):
+            try:
+                with suppress(ChildProcessError):  # A worker has died, which the next caller will hear of.
+                    self._step(only_inbox=True)
+                    while engine.is_aborting:
+                        self._step()
+            finally:
+                self._lock.release()
+
+    def poll(self, mailbox: SimpleQueue[list[OutputDelta]]) -> list[OutputDelta]:
+        """A client's next deltas. It runs a step for them, unless another client's step has filled the mailbox."""
+        if self._waiting_threads:  # Locks are not fair. Without a pause, this thread could keep it for many steps.
+            sleep(_HANDOVER_SECONDS)
+        self._waiting_threads.add(thread := threading.get_ident())
         try:
-            while queue or active:
-                if self._blocked:  # locks are not fair: without a pause, this thread may keep it for many steps
-                    sleep(_HANDOVER_SECONDS)
-                self._blocked.add(threading.get_ident())
-                with self._lock:
-                    self._blocked.discard(threading.get_ident())
-                    self._abort_abandoned(owner)
-                    while queue and len(active) < concurrency:
-                        active.add(generation := queue.popleft())
-                        on_end = partial(ended.append, weakref.ref(generation))
-                        owner.submit(generation, on_end, arrival or perf_counter())
-                    if not ended:  # another run's steps may have done the work
-                        owner.engine.step()
-                    finished = [g for g in dict.fromkeys(ref() for ref in ended) if g and g.finished and g in active]
-                    ended.clear()
-                    active.difference_update(finished)
-                yield finished
+            with self._lock:
+                self._waiting_threads.discard(thread)
+                self._step(only_inbox=not mailbox.empty())
         finally:
-            # The garbage collector can close a generator in the middle of a step, even on the stepping thread.
-            # So never wait for the lock here: if it is taken, the next step does the aborting.
-            self._blocked.discard(threading.get_ident())
-            self._abandoned.extend([request for generation in active for request in generation.requests])
-            if self._lock.acquire(blocking=False):
-                try:
-                    self._abort_abandoned(owner)
-                finally:
-                    self._lock.release()
+            self._waiting_threads.discard(thread)
+        return [delta for _ in range(mailbox.qsize()) for delta in mailbox.get()]
 
-    def _abort_abandoned(self, owner: Owner) -> None:
-        while self._abandoned and (engine := owner.open_engine):
-            engine.abort(self._abandoned[0])
-            self._abandoned.popleft()
+    def serve(self, after_step: Callable[[], None] = lambda: None, idle_seconds: float | None = None) -> None:
+        """Step while there is work and sleep while there is none, until `stop` is called or a step fails.
+
+        `after_step` is also called after every `idle_seconds` of sleep.
+        """
+        with self._lock:
+            while not self._is_stopped:
+                if not self._open and not self.engine.is_aborting:
+                    with suppress(Empty):
+                        self._action = self._inbox.get(timeout=idle_seconds)
+                self._step()
+                after_step()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._inbox.put(lambda: None)
+
+    def stats(self) -> EngineStats:
+        return self.engine.stats()
+
+    def close(self) -> None:
+        """A step on another thread keeps the engine alive until that step ends."""
+        self._engine, self._open = None, {}
+
+    def _step(self, only_inbox: bool = False) -> None:
+        """Carry out what clients have asked, run one step, and deliver its deltas. The caller holds the lock."""
+        engine = self.engine
+        try:
+            while self._action or not self._inbox.empty():
+                self._action = self._action or self._inbox.get()
+                self._action()
+                self._action = None
+            if not only_inbox:
+                self._deliver(engine.step())
+        except BaseException:
+            engine.recover([request for request, _ in self._open.values()])
+            raise
+
+    def _deliver(self, deltas: list[OutputDelta]) -> None:
+        by_client: dict[Deliver, list[OutputDelta]] = {}
+        for delta in deltas:
+            if entry := self._open.get((delta.generation_id, delta.index)):
+                by_client.setdefault(entry[1], []).append(delta)
+        for deliver, own in by_client.items():
+            deliver(own)
+        for delta in deltas:
+            if delta.finish_reason:
+                self._open.pop((delta.generation_id, delta.index), None)
+
+    def _add(self, generation: Generation, deliver: Deliver) -> None:
+        engine, count = self.engine, generation.params.n
+        self._remove(generation.id, count)  # What an interrupted attempt may have left.
+        if generation.finished:  # It was aborted while it waited in the inbox.
+            return
+        try:
+            for request in self._input_processor.make_requests(generation, engine.model, engine.ops.device):
+                self._open[generation.id, request.index] = request, deliver
+                engine.add(request)
+        except ChildProcessError:
+            raise
+        except Exception as error:
+            self._remove(generation.id, count)
+            deliver(OutputDelta.failures(generation.id, count, error))
+
+    def _remove(self, generation_id: int, count: int) -> None:
+        for key in [(generation_id, index) for index in range(count)]:
+            if entry := self._open.get(key):
+                self.engine.abort(entry[0])
+                self._open.pop(key, None)
+
+    def _shorten(self, generation_id: int, count: int) -> None:
+        for index in range(count):
+            if entry := self._open.get((generation_id, index)):
+                entry[0].max_length = len(entry[0].tokens) + 1

@@ -1,26 +1,30 @@
 """Checks prompts and their options against the model, and makes the engine's requests of them."""
 
 import operator
-import random
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 from hashlib import sha256
 from typing import Any
-from weakref import WeakKeyDictionary
+
+import torch
 
 from outrider.batch import ImageEmbeddings
 from outrider.config import SamplingParams, checks
 from outrider.engine.request import HiddenStates, Request
 from outrider.interfaces import Model, VisionModel
-from outrider.llm.output_processor import Answer, Generation
+from outrider.llm.output_processor import Generation
 from outrider.llm.structured_output import ConstraintCompiler, Constraints
+from outrider.ops.devices import using
+from outrider.penalties import Bans
 from outrider.text.image_processor import ImageInputs, ImageProcessor
 from outrider.text.messages import Found, check_text
-from outrider.text.tokenizer import Tokenizer
+from outrider.text.tokenizer import IncrementalDetokenizer, Tokenizer
 
 Prompt = str | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 
 _MOST_CHARACTERS_PER_TOKEN = 256  # beyond this, text is refused without the wait of tokenising it
+_UNCONSTRAINED = Constraints(None, Bans())
 
 
 def split_images(prompt: Prompt) -> tuple[Prompt, Found]:
@@ -126,9 +130,7 @@ class InputProcessor:
         self.tokenizer, self._processor = tokenizer, processor
         self._vocab_size, self._max_model_len = vocab_size, max_model_len
         self.end_tokens = frozenset(token for token in end_tokens if token is not None and token < vocab_size)
-        self._rule_maker = ConstraintCompiler(tokenizer, vocab_size)
-        # Kept for as long as each generation, so that no grammar is compiled while the engine waits.
-        self._rules: WeakKeyDictionary[Generation, Constraints] = WeakKeyDictionary()
+        self._constraint_compiler = ConstraintCompiler(tokenizer, vocab_size)
 
     def prepare(self, prompt: Prompt, params: SamplingParams, drafters: Collection[str]) -> Generation:
         prompt, images = split_images(prompt)
@@ -158,75 +160,55 @@ class InputProcessor:
             return self._processor.encode_chat(messages, **template_options)
         return self.tokenizer.encode_chat(messages, **template_options), None
 
-    def requests(
-        self, generation: Generation, model: Model, seeds: random.Random, ended: Callable[[], None], arrival: float
-    ) -> list[Request]:
-        """Fill in the generation's requests and answers. Images are encoded here, so the model must be idle."""
-        assert not generation.requests, "a generation runs once"
+    def make_requests(self, generation: Generation, model: Model, device: torch.device) -> list[Request]:
+        """One request for each choice. Images are encoded here, so this runs on the engine's thread between steps."""
         params, prompt = generation.params, generation.prompt_token_ids
-        seed = self.seed(generation, seeds)
         prediction = self.tokenizer.encode(params.prediction, add_special_tokens=False) if params.prediction else []
         salt = sha256(ascii(params.cache_salt).encode()).digest()
-        images = self._read_images(generation, model, salt)
-        stop_tokens = self._stop_tokens(params)
-        grammar, bans = self._rules.get(generation) or self._rule_maker.make(params, stop_tokens)
-        layers = params.hidden_state_layers
-        for choice in range(params.n):
-            answer = Answer(self.tokenizer, prompt, params, ended)
-            request = Request(
+        images = self._read_images(generation, model, device, salt)
+        stop_tokens, layers = self._stop_tokens(params), params.hidden_state_layers
+        grammar, bans = generation.constraints
+        new_detokenizer = partial(
+            IncrementalDetokenizer,
+            self.tokenizer,
+            prompt,
+            stop=params.stop,
+            include_stop=params.include_stop_str_in_output,
+            skip_special_tokens=params.skip_special_tokens,
+        )
+        return [
+            Request(
+                generation_id=generation.id,
+                index=choice,
+                streams=generation.streams,
                 tokens=prompt.copy(),
                 params=params,
-                max_length=self._max_length(generation),
+                max_length=generation.max_length,
                 stop_tokens=stop_tokens,
-                noise_key=int.from_bytes(sha256(f"{seed:x} {choice}".encode()).digest()[:8], "little"),
+                noise_key=int.from_bytes(sha256(f"{generation.seed:x} {choice}".encode()).digest()[:8], "little"),
                 salt=salt,
                 prediction=[token for token in prediction if token < self._vocab_size],
-                listener=answer,
-                arrival=arrival,
+                new_detokenizer=new_detokenizer,
+                arrival=generation.arrival,
                 prompt_logprobs=[None] if params.prompt_logprobs is not None and choice == 0 else None,
                 images=images,
                 bans=bans,
                 constraint=None if grammar is None else grammar.matcher(stop_tokens),
-                hidden_states=None if layers is None else HiddenStates(layers, generation.known_states),
+                hidden_states=None if layers is None else HiddenStates(layers, generation.num_known_states),
             )
-            generation.requests.append(request)
-            generation.answers.append(answer)
-        return generation.requests
-
-    def copies(self, generation: Generation, arrival: float) -> None:
-        """Fill in requests that no engine runs: they record what another process answers."""
-        assert not generation.requests, "a generation runs once"
-        params, prompt = generation.params, generation.prompt_token_ids
-        generation.answers += [Answer(self.tokenizer, [], params, lambda: None) for _ in range(params.n)]
-        generation.requests += [
-            Request(
-                tokens=prompt.copy(),
-                params=params,
-                max_length=self._max_length(generation),
-                stop_tokens=frozenset(),
-                noise_key=0,
-                salt=b"",
-                prediction=[],
-                listener=answer,
-                arrival=arrival,
-                prompt_logprobs=None,
-            )
-            for answer in generation.answers
+            for choice in range(params.n)
         ]
 
-    @staticmethod
-    def seed(generation: Generation, seeds: random.Random) -> int:
-        return seeds.getrandbits(128) if generation.params.seed is None else generation.params.seed
-
-    def _max_length(self, generation: Generation) -> int:
-        limit = self._max_model_len
-        return min(len(generation.prompt_token_ids) + (generation.params.max_tokens or limit), limit)
-
-    def _read_images(self, generation: Generation, model: Model, salt: bytes) -> ImageEmbeddings | None:
-        if (pictures := generation.pictures) is None:
+    def _read_images(
+        self, generation: Generation, model: Model, device: torch.device, salt: bytes
+    ) -> ImageEmbeddings | None:
+        if (pictures := generation.images) is None:
             return None
         assert self._processor is not None and isinstance(model, VisionModel)
-        return model.read_images(generation.prompt_token_ids, self._processor.inputs(pictures), salt + pictures.digest)
+        with using(device, "while images were encoded"):
+            return model.read_images(
+                generation.prompt_token_ids, self._processor.inputs(pictures), salt + pictures.digest
+            )
 
     def _checked(
         self,
@@ -243,9 +225,10 @@ class InputProcessor:
             check_text(params.prediction, "prediction")
             if "lookup" not in drafters:
                 raise ValueError("prediction needs the 'lookup' drafter; add it to drafter, or leave prediction out")
-        generation = Generation(self.tokenizer, text, tokens, params, pictures)
-        self._rules[generation] = self._rule_maker.make(params, self._stop_tokens(params))
-        return generation
+        constraints = _UNCONSTRAINED
+        if params.structured_outputs is not None or params.bad_words:
+            constraints = self._constraint_compiler.make(params, self._stop_tokens(params))
+        return Generation(self.tokenizer, text, tokens, params, pictures, constraints)
 
     def _stop_tokens(self, params: SamplingParams) -> frozenset[int]:
         return frozenset(params.stop_token_ids).union(() if params.ignore_eos else self.end_tokens)

@@ -1,187 +1,153 @@
-"""Wires the parts of one engine together, for `LLM` and the command line."""
+"""`LLMEngine` joins an input processor to an engine loop. Every entry point goes through it."""
 
 import gc
 import logging
 import random
-from collections.abc import Callable, Generator, Iterable
+from collections import deque
+from collections.abc import Generator, Iterable
+from contextlib import closing, nullcontext
 from copy import copy
-from typing import Any, Self
+from queue import SimpleQueue
+from time import perf_counter
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from outrider.config import EngineOptions, SamplingParams
-from outrider.cuda import select_device_ops
+from outrider.distributed.dp_client import DPClient
+from outrider.distributed.launcher import join_torchrun
 from outrider.drafters.loader import DrafterLoader
 from outrider.engine.engine import Engine
-from outrider.interfaces import Model
-from outrider.llm.build import Assembly
-from outrider.llm.engine_loop import Turns
+from outrider.errors import InputError
+from outrider.kv_cache import CacheShape
+from outrider.llm.build import EngineBuilder, choose_engine_device
+from outrider.llm.engine_loop import CLOSED, EngineLoop
 from outrider.llm.input_processor import InputProcessor, Messages, Prompt
-from outrider.llm.memory import GpuBudget, MemoryBudget, MemoryNeeds, plan_memory, warn_of_limits
+from outrider.llm.memory import checked_max_model_len
 from outrider.llm.output_processor import Generation
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.loader import ModelLoader, NativeLoader, Progress
-from outrider.models.sources import HeadSource, ModelSource, open_model
-from outrider.ops import Ops
-from outrider.ops.devices import LOADING, choose_device, named_back_end, using
+from outrider.models.sources import open_model
+from outrider.ops.devices import CPU, named_back_end
+from outrider.outputs import Deliver, OutputDelta, Piece
 from outrider.text.image_processor import ImageProcessor
 from outrider.text.tokenizer import Tokenizer
 
 _log = logging.getLogger("outrider")
 
-_CLOSED = "this LLM is closed; create a new one"
-
 
 class LLMEngine:
-    """Starts in two stages, so that bad options and prompts fail before the wait for the weights."""
+    """It starts in two stages, so that bad options and prompts fail before the wait for the weights.
 
-    def __init__(self, options: EngineOptions, sharers: int = 1) -> None:
-        """`sharers` processes like this one divide the machine's memory."""
-        self.options, self._sharers, trusted = options, sharers, options.trust_remote_code
-        self.device = self._choose_device()
-        self.checkpoint = Checkpoint.open(options.model, revision=options.revision)
-        loader = self.loader = open_model(
-            self.checkpoint, options.model_impl, trust_remote_code=trusted, max_model_len=options.max_model_len
-        )
-        spec = self.spec = loader.spec
-        stated = spec.dtype if options.dtype == "auto" else options.dtype
-        self.dtype = stated if stated in ("bfloat16", "float16") else "float32"  # before any quantisation
-        self.weight_type = options.quantization or self.dtype
-        shape = self.cache_shape = loader.cache_shape(self.weight_type if options.dtype == "auto" else self.dtype)
-        if shape.stateful:
-            _check_options_for_chains(options)
-        self.drafters = self._plan_drafters()
-        _check_batch_invariance(options, loader)
-        needs, self._memory = self._memory_needs(), self._plan_memory()
-        self._gpu: GpuBudget | None = None
-        if self.device.type == "cuda":
-            self._gpu = GpuBudget(options, self.device, spec, needs, self.drafters.weight_bytes)
-        else:
-            warn_of_limits(options, needs, self._memory)
-        self.max_model_len = self._memory.max_model_len
-        self.tokenizer = Tokenizer.load(self.checkpoint.folder, trust_remote_code=trusted)
-        self.input_processor = self._make_input_processor()
-        self._reset()
+    The constructor reads the model's settings, after which prompts can be checked. `load` reads the weights.
 
-    def _reset(self) -> None:
-        self._seeds = random.Random(self.options.seed)
-        self._turns = Turns()
-        self._engine: Engine | None = None
+    Attributes:
+        builder: Builds the engine in this process. None if the engines are elsewhere.
+        replicas: With data parallelism, the client of the engines in other processes.
+    """
+
+    cache_shape: CacheShape
+    drafters: DrafterLoader
+
+    def __init__(self, options: EngineOptions, num_sharing: int = 1, *, check_only: bool = False) -> None:
+        """`num_sharing` engines like this one divide the machine's memory.
+
+        With `check_only` it is never loaded, so this machine needs neither the engine's device nor its memory.
+        """
+        self.options, self.device = options, CPU
+        self.builder: EngineBuilder | None = None
+        self.replicas: DPClient | None = None
+        self._loop: EngineLoop | DPClient | None = None
+        self._seeds = random.Random(options.seed)
+        self._owns_workers = True
+        if not check_only:
+            join_torchrun(options.data_parallel_size * options.num_ranks)
+            self.device = choose_engine_device(options)
+            if options.data_parallel_size > 1:  # They start while this process reads the model's settings.
+                self.replicas = DPClient(options, self.device, LLMEngine)
+        with self.replicas.starting() if self.replicas else nullcontext():
+            self._open_model()
+            if self.replicas is not None:
+                length = self.replicas.connect()
+            elif check_only:
+                length = checked_max_model_len(options, self.spec.max_positions)
+            else:
+                parts = self.device, self.loader, self.weight_type, self.cache_shape, self.drafters
+                builder = self.builder = EngineBuilder(options, *parts, num_sharing)
+                self.device, self.cache_shape, length = (
+                    builder.device,
+                    builder.cache_shape,
+                    builder.memory.max_model_len,
+                )
+            self.tokenizer = Tokenizer.load(self.checkpoint.folder, trust_remote_code=options.trust_remote_code)
+            self.max_model_len = 0
+            self._set_max_model_len(length)
 
     def load(self, progress: Progress = lambda done, total: None) -> None:
         """Read the weights, downloading them if need be. `progress` hears of each layer."""
-        with using(self.device, LOADING):
-            ops = self._select_ops()
-            if self._gpu is not None:
-                self._gpu.before_loading()
-            self.checkpoint.fetch_weights()
-            model = self._load_model(ops, progress)
-        with using(self.device, "while the engine started"):
-            if self._gpu is not None:
-                self._adopt(self._measure_memory(self._gpu, model, ops))
-            self._engine = self._make_engine(model, ops)
+        if self.replicas is not None:
+            with self.replicas.starting():
+                self.checkpoint.fetch_weights()  # Once, and not by each replica.
+                self._set_max_model_len(self.replicas.load(progress))
+            self._loop = self.replicas
+            return
+        assert self.builder is not None
+        try:
+            model, ops = self.builder.load_model(progress)
+            self._set_max_model_len(self.builder.memory.max_model_len)
+            engine = self.builder.build_engine(model, ops, self.drafters, self.tokenizer)
+        except BaseException:
+            self.close()
+            raise
+        self._loop = EngineLoop(engine, self.input_processor)
 
     def share_gpu(self, num_engines: int) -> None:
         """Before `load`: leave room for so many engines at once, this one and those that `with_drafters` makes."""
-        if self._gpu is not None:
-            self._gpu.num_engines = num_engines
-            self._adopt(self._gpu.estimated())
+        if self.builder is not None:
+            self.builder.share_gpu(num_engines)
+            self._set_max_model_len(self.builder.memory.max_model_len)
 
     def with_drafters(self, drafters: DrafterLoader) -> Self:
-        """A runner with its own engine, caches and drafter, on the same weights. It is loaded if this one is."""
+        """Another engine on the same weights, with its own caches and drafter. It is loaded if this one is."""
         other = copy(self)
-        other.drafters = drafters
-        other._reset()
-        if (engine := self._engine) is not None:
-            if self.device.type == "cuda":
-                gc.collect()  # the caches of earlier ones
-            with using(self.device, "while another engine started"):
-                other._engine = other._make_engine(engine.model, engine.ops)
+        other.drafters, other._seeds = drafters, random.Random(self.options.seed)
+        if self._loop is not None:
+            assert self.builder is not None
+            engine = self.builder.build_engine(self.engine.model, self.engine.ops, drafters, self.tokenizer)
+            other._loop, other._owns_workers = EngineLoop(engine, self.input_processor), False
         return other
 
-    def _choose_device(self) -> torch.device:
-        options, device = self.options, choose_device(self.options.device)
-        if options.gpu_memory_utilization is not None and device.type == "cpu":
-            if options.device == "cpu":
-                raise ValueError(
-                    "gpu_memory_utilization is for a GPU, but device is 'cpu'; "
-                    "leave it out, or use kv_cache_memory_bytes"
-                )
-            _log.warning("this run is on the CPU, where gpu_memory_utilization does nothing; see kv_cache_memory_bytes")
-        return device
-
-    def _plan_drafters(self) -> DrafterLoader:
-        return DrafterLoader(self.options, self.loader, self.weight_type, self.cache_shape.dtype)
-
-    def _memory_needs(self) -> MemoryNeeds:
-        spec, shape, kept_state_bytes = self.spec, self.cache_shape, 0
-        if self.device.type == "cuda":  # a head keeps the target's states at each page's last token; MTP reads one
-            heads = [source for source in self.drafters.sources if not isinstance(source, ModelSource)]
-            kept_state_bytes = (
-                4 * spec.hidden_size * sum(len(h.taps) if isinstance(h, HeadSource) else 1 for h in heads)
-            )
-        return MemoryNeeds(
-            max_positions=spec.max_positions,
-            weight_bytes=self.loader.weight_bytes(self.weight_type) + self.drafters.weight_bytes,
-            page_bytes=shape.page_bytes + self.drafters.page_bytes + kept_state_bytes,
-            row_bytes=4 * (spec.vocab_size + spec.intermediate_size + 6 * spec.hidden_size),
-            request_bytes=shape.request_bytes + self.drafters.request_bytes,
-        )
-
-    def _plan_memory(self) -> MemoryBudget:
-        return plan_memory(self.options, self._memory_needs(), self.device, self._sharers)
-
-    def _select_ops(self) -> Ops:
-        return select_device_ops(self.weight_type, self.device, self.options.batch_invariant)
-
-    def _load_model(self, ops: Ops, progress: Progress) -> Model:
-        return self.loader.load(ops, self.weight_type, progress)
-
-    def _measure_memory(self, gpu: GpuBudget, model: Model, ops: Ops) -> MemoryBudget:
-        return gpu.measured(model, ops, self.cache_shape, self.max_model_len)
-
-    def _adopt(self, memory: MemoryBudget) -> None:
-        self._memory = memory
-        if memory.max_model_len != self.max_model_len:
-            self.max_model_len = memory.max_model_len
-            self.input_processor = self._make_input_processor()
-
-    def _make_input_processor(self) -> InputProcessor:
-        spec, trusted = self.spec, self.options.trust_remote_code
-        return InputProcessor(
-            self.tokenizer,
-            ImageProcessor(self.checkpoint.folder, self.tokenizer, trusted) if self.loader.takes_images else None,
-            vocab_size=spec.vocab_size,
-            max_model_len=self.max_model_len,
-            end_tokens=(*self.checkpoint.stop_token_ids, self.tokenizer.eos_token_id),
-            num_tapped_layers=spec.num_layers if spec.has_taps else None,
-        )
-
-    def _make_engine(self, model: Model, ops: Ops) -> Engine:
-        return Assembly(self.options, self._memory, self.cache_shape, self.drafters, self.tokenizer).engine(model, ops)
+    @property
+    def loop(self) -> EngineLoop | DPClient:
+        """What runs the submitted generations: the engine loop here, or the client of the replicas' loops."""
+        if (loop := self._loop) is None:
+            raise ValueError(CLOSED)
+        return loop
 
     @property
     def engine(self) -> Engine:
-        if (engine := self._engine) is None:
-            raise ValueError(_CLOSED)
-        return engine
-
-    @property
-    def open_engine(self) -> Engine | None:
-        return self._engine
+        """The engine in this process, for jobs that run its model directly."""
+        if not isinstance(loop := self.loop, EngineLoop):
+            raise ValueError("this works on one engine, and data_parallel_size starts several; leave it out")
+        return loop.engine
 
     def failure(self) -> str | None:
-        """Why its worker processes have stopped, if it has any. Any thread may ask."""
-        return None
+        """Why its worker processes have stopped, if they have. Any thread may ask."""
+        workers = self.replicas or (self.builder and self.builder.shards)
+        return workers.failure() if workers else None
 
     def check_open(self) -> None:
-        if self._engine is None:
-            raise ValueError(_CLOSED)
+        if isinstance(loop := self.loop, DPClient):
+            loop.check()
 
     def close(self) -> None:
-        self._engine = None  # a step in another thread keeps it alive until that step ends
+        loop, self._loop = self._loop or self.replicas, None
+        if self._owns_workers and self.builder is not None and self.builder.shards is not None:
+            self.builder.shards.close()
+        if loop is not None:
+            loop.close()
         if not isinstance(self.loader, NativeLoader):
-            gc.collect()  # Transformers' modules refer to each other in cycles
+            gc.collect()  # Transformers' modules refer to each other in cycles.
         if self.device.type == "cuda" and torch.cuda.is_initialized():
             gc.collect()
             torch.cuda.empty_cache()
@@ -195,28 +161,118 @@ class LLMEngine:
             messages, params, self.drafters.speculation.drafters, **template_options
         )
 
+    def submit(self, generation: Generation, deliver: Deliver, *, streams: bool, arrival: float | None = None) -> None:
+        """Queue a generation, from any thread. Unless it `streams`, each answer comes as one delta at its end.
+
+        Seeds are drawn here, in the order of submission, so that the text does not depend on which replica answers.
+        """
+        assert not generation.arrival, "a generation runs once"
+        params, length, limit = generation.params, len(generation.prompt_token_ids), self.max_model_len
+        if length >= limit:  # It was checked before a GPU's cache was sized.
+            raise InputError(
+                f"a prompt has {length} tokens, but the KV cache that fits this GPU holds {limit}; "
+                "shorten it, raise gpu_memory_utilization, or stop what else is using the GPU"
+            )
+        generation.seed = self._seeds.getrandbits(128) if params.seed is None else params.seed
+        generation.max_length = min(length + (params.max_tokens or limit), limit)
+        generation.streams, generation.arrival = streams, arrival or perf_counter()
+        self.loop.submit(generation, deliver)
+
+    def abort(self, generation: Generation) -> None:
+        """End a generation's open answers where they are. Call it on the thread that applies their deltas."""
+        if not generation.finished:
+            generation.mark_aborted()
+            if (loop := self._loop) is not None:
+                loop.abort(generation)
+
     def run(
         self, generations: Iterable[Generation], *, concurrency: int | None = None, arrival: float | None = None
     ) -> Generator[list[Generation], None, None]:
-        """Step the engine, yielding after each step the generations that have just finished.
+        """Yield after each step the generations that have just finished. Closing the generator aborts the rest.
 
         At most `concurrency` are in the engine at once. First-token times count from `arrival`, or else from when
-        each one enters. Closing the generator aborts the rest. Several runs may share the engine, from any threads.
+        each one enters.
         """
-        return self._turns.run(self, generations, concurrency or 2 * self.options.max_num_seqs, arrival)
+        queue = deque(generations)
+        concurrency = concurrency or 2 * self.options.max_num_seqs * self.options.data_parallel_size
+        with closing(SyncClient(self)) as client:
+            while queue or client.active:
+                while queue and len(client.active) < concurrency:
+                    client.submit(queue.popleft(), arrival=arrival)
+                yield client.poll().finished
 
-    def submit(self, generation: Generation, ended: Callable[[], None], arrival: float) -> None:
-        """Queue a generation, between steps. `ended` is called at least once for each of its answers."""
-        engine = self.engine
-        if len(generation.prompt_token_ids) >= self.max_model_len:  # it was checked before a GPU's pool was sized
-            raise ValueError(
-                f"a prompt has {len(generation.prompt_token_ids)} tokens, but the KV cache that fits this GPU holds "
-                f"{self.max_model_len}; shorten it, raise gpu_memory_utilization, or stop what else is using the GPU"
-            )
-        with using(self.device, "while images were encoded"):
-            requests = self.input_processor.requests(generation, engine.model, self._seeds, ended, arrival)
-        for request in requests:
-            engine.add(request)
+    def stream(self, generation: Generation) -> Generator[list[Piece], None, None]:
+        """Yield after each step the text that a generation has gained. Closing the generator aborts it."""
+        with closing(SyncClient(self)) as client:
+            client.submit(generation, streams=True)
+            while client.active:
+                yield [piece for delta in client.poll().deltas for piece in delta.pieces]
+
+    def _open_model(self) -> None:
+        options = self.options
+        self.checkpoint = Checkpoint.open(options.model, revision=options.revision)
+        self.loader = open_model(
+            self.checkpoint,
+            options.model_impl,
+            trust_remote_code=options.trust_remote_code,
+            max_model_len=options.max_model_len,
+        )
+        self.spec = self.loader.spec
+        stated = self.spec.dtype if options.dtype == "auto" else options.dtype
+        self.dtype = stated if stated in ("bfloat16", "float16") else "float32"  # Before any quantisation.
+        self.weight_type = options.quantization or self.dtype
+        self.cache_shape = self.loader.cache_shape(self.weight_type if options.dtype == "auto" else self.dtype)
+        if self.cache_shape.stateful:
+            _check_options_for_chains(options)
+        self.drafters = DrafterLoader(options, self.loader, self.weight_type, self.cache_shape.dtype)
+        _check_batch_invariance(options, self.loader)
+
+    def _set_max_model_len(self, length: int) -> None:
+        if length == self.max_model_len:
+            return
+        spec, trusted, self.max_model_len = self.spec, self.options.trust_remote_code, length
+        self.input_processor = InputProcessor(
+            self.tokenizer,
+            ImageProcessor(self.checkpoint.folder, self.tokenizer, trusted) if self.loader.takes_images else None,
+            vocab_size=spec.vocab_size,
+            max_model_len=length,
+            end_tokens=(*self.checkpoint.stop_token_ids, self.tokenizer.eos_token_id),
+            num_tapped_layers=spec.num_layers if spec.has_taps else None,
+        )
+
+
+class Polled(NamedTuple):
+    deltas: list[OutputDelta]
+    finished: list[Generation]
+
+
+class SyncClient:
+    """A client of the engine loop that lends its own thread to the loop while it waits. Several may share an engine."""
+
+    def __init__(self, llm: LLMEngine) -> None:
+        self.active: dict[int, Generation] = {}
+        self._llm, self._mailbox = llm, SimpleQueue[list[OutputDelta]]()
+
+    def submit(self, generation: Generation, *, streams: bool = False, arrival: float | None = None) -> None:
+        self.active[generation.id] = generation
+        self._llm.submit(generation, self._mailbox.put, streams=streams, arrival=arrival)
+
+    def poll(self) -> Polled:
+        """Wait for one step, and apply its deltas to their generations."""
+        polled = Polled([], [])
+        for delta in self._llm.loop.poll(self._mailbox):
+            if (generation := self.active.get(delta.generation_id)) and (new := generation.apply(delta)):
+                polled.deltas.append(new)
+                if generation.finished:
+                    polled.finished.append(self.active.pop(generation.id))
+        return polled
+
+    def abort(self, generation: Generation) -> None:
+        self._llm.abort(self.active.pop(generation.id))
+
+    def close(self) -> None:
+        for generation in list(self.active.values()):
+            self.abort(generation)
 
 
 def _check_batch_invariance(options: EngineOptions, loader: ModelLoader) -> None:
@@ -237,25 +293,3 @@ def _check_options_for_chains(options: EngineOptions) -> None:
         )
     if options.enable_prefix_caching:
         _log.warning("this model's state cannot be shared between requests, so the prefix cache is off")
-
-
-def open_llm_engine(options: EngineOptions) -> LLMEngine:
-    size = options.data_parallel_size * options.num_ranks
-    if size > 1:
-        from outrider.distributed import join_torchrun
-
-        join_torchrun(size)
-    if options.data_parallel_size > 1:
-        from outrider.distributed.dp_client import DPClient
-
-        return DPClient(options)
-    return open_engine(options)
-
-
-def open_engine(options: EngineOptions, sharers: int = 1) -> LLMEngine:
-    """One engine, of so many that divide this machine's memory."""
-    if options.num_ranks > 1:
-        from outrider.distributed.shard_setup import ShardedRunner
-
-        return ShardedRunner(options, sharers)
-    return LLMEngine(options, sharers)

@@ -60,25 +60,29 @@ class MemoryNeeds:
     buffer_bytes: int = 0  # a GPU engine's fixed buffers and graphs
 
 
+def checked_max_model_len(options: EngineOptions, max_positions: int) -> int:
+    if (length := options.max_model_len or max_positions) > max_positions:
+        raise ValueError(f"max_model_len {length} is above the model's {max_positions} positions; lower it")
+    return length
+
+
 def plan_memory(
     options: EngineOptions,
     needs: MemoryNeeds,
     device: torch.device,
-    sharers: int = 1,
+    num_sharing: int = 1,
     *,
     num_engines: int = 1,
     free_bytes: int | None = None,
 ) -> MemoryBudget:
     """Fit the weights, one pass and at least one request of full length, or say what does not fit.
 
-    On the CPU, `sharers` processes like this one divide the available memory. On a GPU, `num_engines` divide what the
+    On the CPU, `num_sharing` such processes divide the available memory. On a GPU, `num_engines` divide what the
     weights leave, and `free_bytes` is what was free before them: without it, the whole GPU is taken to be free.
     """
     max_positions, weight_bytes, page_bytes, row_bytes, request_bytes, buffer_bytes = astuple(needs)
-    length, on_gpu = options.max_model_len or max_positions, device.type == "cuda"
-    if length > max_positions:
-        raise ValueError(f"max_model_len {length} is above the model's {max_positions} positions; lower it")
-    room = _gpu_room(options, device, free_bytes) if on_gpu else _Room(available_memory() // sharers)
+    length, on_gpu = checked_max_model_len(options, max_positions), device.type == "cuda"
+    room = _gpu_room(options, device, free_bytes) if on_gpu else _Room(available_memory() // num_sharing)
     available, num_engines = room.num_bytes, num_engines if on_gpu else 1
     fixed = weight_bytes + buffer_bytes + _WORKING_BYTES + options.max_num_batched_tokens * row_bytes
     num_seqs = min(options.max_num_seqs, max(int((available - fixed) * _STATE_SHARE) // max(request_bytes, 1), 1))

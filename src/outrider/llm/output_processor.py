@@ -1,212 +1,123 @@
-"""One prompt's answers, from requests in the engine to text and results."""
+"""A prompt on its way through the engine, and the assembly of its deltas into a `RequestOutput`."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, partial
-from typing import NamedTuple
+from copy import copy
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import count
 
+import torch
 from torch import Tensor
 
 from outrider.config import SamplingParams
-from outrider.engine.engine import Engine
-from outrider.engine.request import Request
-from outrider.outputs import CompletionOutput, Logprob, RequestOutput, Step
+from outrider.llm.structured_output import Constraints
+from outrider.outputs import CompletionOutput, OutputDelta, RequestOutput
 from outrider.text.image_processor import ImageInputs
-from outrider.text.tokenizer import IncrementalDetokenizer, Tokenizer
+from outrider.text.tokenizer import Tokenizer
+
+_ids = count()
 
 
-class Piece(NamedTuple):
-    """Text that is safe to show."""
-
-    text: str
-    drafted: bool  # whether the token that released it was an accepted draft
-
-
-def spell(tokenizer: Tokenizer, token: int) -> str:
-    """A token's text in the middle of a text."""
-    # Some decoders strip the space from a text's first token, so decode it after itself.
-    once, twice = (tokenizer.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
-    return twice[len(once) :] if twice.startswith(once) and "\ufffd" not in once else once
-
-
-class Answer:
-    """Listens to one request."""
-
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams, ended: Callable[[], None]):
-        self._new_stream = partial(
-            IncrementalDetokenizer,
-            tokenizer,
-            prompt,
-            stop=params.stop,
-            include_stop=params.include_stop_str_in_output,
-            skip_special_tokens=params.skip_special_tokens,
-        )
-        self._ended = ended
-        self.restart()
-
-    def restart(self) -> None:
-        self.stream = self._new_stream()
-        self.pieces: list[Piece] = []
-        self.finished = False
-
-    def on_token(self, token: int, *, drafted: bool, may_stop: bool) -> str | None:
-        stop = self.stream.push(token, check_stop=may_stop)
-        self._collect(drafted)
-        return stop
-
-    def on_finish(self) -> None:
-        self.stream.finish()
-        self._collect(drafted=False)
-        self.end()
-
-    def end(self) -> None:
-        """All of the text is in `pieces`."""
-        self.finished = True
-        self._ended()
-
-    def _collect(self, drafted: bool) -> None:
-        if text := self.stream.take():
-            self.pieces.append(Piece(text, drafted))
-
-
+@dataclass(eq=False)
 class Generation:
-    """A checked prompt and its options. `Runner.run` fills in its requests, one for each choice."""
+    """A checked prompt with its options, and its `n` answers so far. It can be submitted once.
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        prompt: str | None,
-        prompt_token_ids: list[int],
-        params: SamplingParams,
-        pictures: ImageInputs | None = None,
-    ) -> None:
-        self.pictures = pictures
-        self.prompt = prompt
-        self.prompt_token_ids = prompt_token_ids
-        self.params = params
-        self.known_states: Tensor | None = None  # of the prompt's first tokens, which a prefix hit may then skip
-        self.requests: list[Request] = []
-        self.answers: list[Answer] = []
-        self._tokenizer = tokenizer
-        self._num_taken = 0
+    The engine's thread only reads the inputs. The answers change only on the client's thread, as it applies deltas.
+    """
+
+    tokenizer: Tokenizer
+    prompt: str | None
+    prompt_token_ids: list[int]
+    params: SamplingParams
+    images: ImageInputs | None
+    constraints: Constraints  # Compiled beforehand, so that the engine never waits for a grammar.
+    known_states: Tensor | None = None  # Hidden states of the prompt's first tokens, which a prefix hit may then skip.
+    id: int = field(default_factory=lambda: next(_ids))
+    # `LLMEngine.submit` sets these.
+    seed: int = 0
+    max_length: int = 0
+    arrival: float = 0.0
+    streams: bool = False
+
+    def __post_init__(self) -> None:
+        self.answers = [OutputDelta(generation_id=self.id, index=index) for index in range(self.params.n)]
+        self.acceptance_histogram = Counter[int]()  # Streamed steps that verified drafts, by the number accepted.
+        self._num_open = self.params.n
 
     @property
     def finished(self) -> bool:
-        return len(self.answers) == self.params.n and all(answer.finished for answer in self.answers)
+        return not self._num_open
 
-    def take_pieces(self) -> list[Piece]:
-        """What the first answer has gained since the last call."""
-        pieces = self.answers[0].pieces[self._num_taken :] if self.answers else []
-        self._num_taken += len(pieces)
-        return pieces
+    @property
+    def num_known_states(self) -> int:
+        return 0 if self.known_states is None else len(self.known_states)
 
-    def result(self) -> RequestOutput:
-        first, spelling = self.requests[0], cache(partial(spell, self._tokenizer))
-        for entry in [*(first.prompt_logprobs or []), *(e for request in self.requests for e in request.logprobs)]:
+    def apply(self, delta: OutputDelta) -> OutputDelta | None:
+        """Add a delta to its answer, and return the part of it that is new.
+
+        After an interrupted step the engine reports each answer again from its start, so a delta may repeat tokens.
+        """
+        answer = self.answers[delta.index]
+        if answer.finish_reason:
+            return None
+        if delta.start < len(answer.token_ids):
+            delta = replace(
+                delta,
+                start=len(answer.token_ids),
+                token_ids=delta.token_ids[len(answer.token_ids) :],
+                pieces=delta.pieces[len(answer.pieces) :],
+                logprobs=delta.logprobs[len(answer.logprobs) :],
+                steps=delta.steps[len(answer.steps) :],
+            )
+        if delta.last_step is not None and len(delta.last_step.tokens) > 1:
+            self.acceptance_histogram[len(delta.last_step.accepted)] += 1
+        answer.extend(delta)
+        self._num_open -= delta.finish_reason is not None
+        return delta
+
+    def mark_aborted(self) -> None:
+        for answer in self.answers:
+            answer.finish_reason = answer.finish_reason or "abort"
+        self._num_open = 0
+
+    def result(self, request_id: str | None = None) -> RequestOutput:
+        """The answers so far, which later deltas do not change. It raises the error of an answer that failed."""
+        first, spell = self.answers[0], cache(self.tokenizer.spell)
+        for entry in [*(first.prompt_logprobs or []), *(entry for one in self.answers for entry in one.logprobs)]:
             for token, logprob in (entry or {}).items():
-                logprob.decoded_token = spelling(token)
+                if logprob.decoded_token is None:
+                    logprob.decoded_token = spell(token)
         return RequestOutput(
             prompt=self.prompt,
             prompt_token_ids=self.prompt_token_ids,
             prompt_logprobs=first.prompt_logprobs,
-            num_cached_tokens=first.num_cached_tokens or 0,
-            outputs=[self._output(index) for index in range(len(self.requests))],
+            num_cached_tokens=first.num_cached_tokens,
+            outputs=[self._output(answer) for answer in self.answers],
+            request_id=str(self.id) if request_id is None else request_id,
+            finished=self.finished,
         )
 
-    def _output(self, index: int) -> CompletionOutput:
-        request = self.requests[index]
-        if request.finish_reason == "error":
-            raise ValueError(request.error)
-        assert request.finish_reason is not None
-        tokens = request.tokens[request.num_prompt_tokens :]
-        states = request.hidden_states
+    def _output(self, answer: OutputDelta) -> CompletionOutput:
+        if answer.error is not None:
+            raise copy(answer.error)  # Raising the original would tie its traceback to this object in a cycle.
         scored = self.params.logprobs is not None
-        total = sum(entry[token].logprob for entry, token in zip(request.logprobs, tokens, strict=False))
+        total = sum(entry[token].logprob for entry, token in zip(answer.logprobs, answer.token_ids, strict=False))
         return CompletionOutput(
-            index=index,
-            text="".join([piece.text for piece in self.answers[index].pieces]),
-            token_ids=tokens,
-            finish_reason=request.finish_reason,
-            stop_reason=request.stop_reason,
-            logprobs=request.logprobs if scored else None,
+            index=answer.index,
+            text=answer.text,
+            token_ids=answer.token_ids.copy(),
+            finish_reason=answer.finish_reason,
+            stop_reason=answer.stop_reason,
+            logprobs=answer.logprobs.copy() if scored else None,
             cumulative_logprob=total if scored else None,
-            metrics=request.metrics,
-            steps=request.steps if self.params.trace else None,
-            hidden_states=None if states is None else states.joined(len(request.tokens) - 1),
+            metrics=answer.metrics,
+            steps=answer.steps.copy() if self.params.trace else None,
+            hidden_states=self._hidden_states(answer),
         )
 
-
-@dataclass(slots=True)
-class Update:
-    """What one answer has gained since its last update."""
-
-    index: int
-    pieces: list[Piece]
-    token_ids: list[int]
-    logprobs: list[dict[int, Logprob]]
-    steps: list[Step]
-    finish_reason: str | None
-    stop_reason: int | str | None
-
-    @property
-    def text(self) -> str:
-        return "".join([piece.text for piece in self.pieces])
-
-
-class EngineStats(NamedTuple):
-    """An engine's counts."""
-
-    num_running: int = 0
-    num_waiting: int = 0
-    num_pages: int = 0
-    num_held_pages: int = 0
-    num_touched_pages: int = 0
-    num_preemptions: int = 0
-    paths: Mapping[str, int] = {}  # how often a GPU's steps went each way
-
-    @classmethod
-    def sum(cls, statuses: Sequence["EngineStats"]) -> "EngineStats":
-        paths = Counter[str]()
-        for status in statuses:
-            paths.update(status.paths)
-        totals = [sum(column) for column in zip(*(status[:-1] for status in statuses), strict=True)]
-        return cls._make([*totals, paths])
-
-    @classmethod
-    def of(cls, engine: Engine) -> "EngineStats":
-        scheduler, pool = engine.scheduler, engine.scheduler.pool
-        return cls(
-            num_running=len(scheduler.running),
-            num_waiting=len(scheduler.waiting),
-            num_pages=pool.num_pages,
-            num_held_pages=pool.num_pages - pool.num_available,
-            num_touched_pages=pool.num_touched,
-            num_preemptions=scheduler.num_preemptions,
-            paths=dict(engine.counts),
-        )
-
-
-class Follower:
-    """Follows one request. Use it between steps."""
-
-    def __init__(self, index: int, request: Request, answer: Answer) -> None:
-        self.request = request
-        self._index, self._answer = index, answer
-        self._num_pieces = self._num_tokens = self._num_steps = 0
-
-    def take(self) -> Update:
-        request = self.request
-        update = Update(
-            self._index,
-            self._answer.pieces[self._num_pieces :],
-            request.tokens[request.num_prompt_tokens + self._num_tokens :],
-            request.logprobs[self._num_tokens :],
-            request.steps[self._num_steps :],
-            request.finish_reason,
-            request.stop_reason,
-        )
-        self._num_pieces += len(update.pieces)
-        self._num_tokens += len(update.token_ids)
-        self._num_steps += len(update.steps)
-        return update
+    def _hidden_states(self, answer: OutputDelta) -> Tensor | None:
+        parts = [part for part in (self.known_states, answer.hidden_states) if part is not None]
+        if not parts or answer.finish_reason not in ("stop", "length"):
+            return None
+        whole = parts[0] if len(parts) == 1 else torch.cat(parts)
+        return whole[: len(self.prompt_token_ids) + len(answer.token_ids) - 1]

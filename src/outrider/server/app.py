@@ -104,7 +104,7 @@ def _add_status(app: FastAPI, service: Service) -> None:
     @app.head("/health", include_in_schema=False)
     @app.get("/health", responses={503: {"description": "The engine has stopped."}})
     async def health() -> Response:
-        service.driver.check_alive()
+        service.check_alive()
         return json_response({"status": "ok"})
 
     @app.get("/version")
@@ -113,7 +113,7 @@ def _add_status(app: FastAPI, service: Service) -> None:
 
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
-        return Response(service.meters.render(), media_type="text/plain; version=0.0.4; charset=utf-8")
+        return Response(service.metrics.render(), media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
 def _add_page(app: FastAPI) -> None:

@@ -96,10 +96,10 @@ class StateStore:
             raise ApiError(f"{message}; check the server's disk", status=507 if is_full else 500) from None
 
     def _serialised(self, generation: Generation, with_answer: bool) -> bytes:
-        [request] = generation.requests
-        assert request.hidden_states is not None
-        tokens = request.tokens[:-1] if with_answer else generation.prompt_token_ids
-        states = request.hidden_states.joined(len(tokens)).to(getattr(torch, self._dtype)).contiguous()
+        [output] = generation.result().outputs
+        assert output.hidden_states is not None
+        tokens = generation.prompt_token_ids + (output.token_ids[:-1] if with_answer else [])
+        states = output.hidden_states[: len(tokens)].to(getattr(torch, self._dtype)).contiguous()
         if not states.isfinite().all():
             message = f"the hidden states are not finite in {self._dtype}; check the weights, or try --dtype float32"
             raise ApiError(message, status=500)

@@ -8,10 +8,12 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import uvicorn
 
 from outrider.llm.llm_engine import LLMEngine
+from outrider.server.api_errors import ApiError
 from outrider.server.app import create_app
 from outrider.server.options import BACKLOG, ServerOptions, is_loopback
 from outrider.server.service import Service
@@ -51,7 +53,7 @@ class Server:
 
     def __init__(self, llm: LLMEngine, options: ServerOptions, listener: socket.socket) -> None:
         service = Service(llm, options)
-        self._driver, self._listener = service.driver, listener
+        self._service, self._listener = service, listener
         config = uvicorn.Config(
             create_app(service, on_loopback=is_loopback(listener)),
             lifespan="off",
@@ -64,11 +66,12 @@ class Server:
             timeout_keep_alive=75,  # longer than clients keep a connection, so that they close it first
             timeout_graceful_shutdown=int(options.shutdown_timeout) + _FAREWELL_SECONDS,
         )
-        self._http = _Http(config, options.shutdown_timeout, lambda: self._driver.fail_all("the server is stopping"))
+        stopping = ApiError("the server is stopping", status=503)
+        self._http = _Http(config, options.shutdown_timeout, partial(service.client.fail_all, stopping))
 
     @property
     def failed(self) -> bool:
-        return self._driver.is_dead or not self._http.should_exit
+        return self._service.is_dead or not self._http.should_exit
 
     def run(self, announce: Callable[[], None]) -> None:
         """Serve until SIGTERM or SIGINT.
@@ -83,11 +86,11 @@ class Server:
             signal.signal(number, lambda *_: self._http.stop())
         thread = threading.Thread(target=self._serve_http, name="outrider-http", daemon=True)
         thread.start()
-        self._driver.run()
+        self._service.run_engine()
         thread.join()
 
     def _serve_http(self) -> None:
         try:
             self._http.run([self._listener])
         finally:
-            self._driver.stop()
+            self._service.llm.loop.stop()

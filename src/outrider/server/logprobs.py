@@ -4,7 +4,6 @@ import codecs
 from collections.abc import Sequence
 from functools import cache
 
-from outrider.llm.output_processor import spell
 from outrider.outputs import Logprob
 from outrider.server.protocol import Object
 from outrider.text.tokenizer import Tokenizer
@@ -36,7 +35,7 @@ class Spelling:
 
     def _bytes(self, token: int) -> bytes:
         known = self.tokenizer.token_bytes(token, skip_special_tokens=False)
-        return spell(self.tokenizer, token).encode() if known is None else known
+        return self.tokenizer.spell(token).encode() if known is None else known
 
 
 class Offsets:

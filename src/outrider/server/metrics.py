@@ -17,9 +17,10 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from outrider.engine.request import Request
-from outrider.llm.output_processor import EngineStats
-from outrider.outputs import Step
+from outrider.distributed.dp_router import Router
+from outrider.llm.llm_engine import LLMEngine
+from outrider.llm.output_processor import Generation
+from outrider.outputs import EngineStats, OutputDelta, Step
 
 _LABELS = ("model_name", "engine")
 _SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6)]
@@ -48,21 +49,26 @@ class _ReadCounter(Collector):
 class ServerMetrics:
     """The engine's thread counts, and any thread may render."""
 
-    def __init__(self, model_name: str, status: Callable[[], EngineStats]) -> None:
+    def __init__(self, model_name: str, llm: LLMEngine) -> None:
+        def stats() -> EngineStats:
+            return llm.loop.stats()
+
         disable_created_metrics()
         self._registry, self._labels = CollectorRegistry(), (model_name, "0")
-        self._add_gauges(status)
-        self._read("vllm:num_preemptions", "Requests that lost their pages.", lambda: {(): status().num_preemptions})
+        self._add_gauges(stats, llm.cache_shape.page_bytes + llm.drafters.page_bytes)
+        if llm.replicas is not None:
+            self._add_replicas(llm.replicas.router)
+        self._read("vllm:num_preemptions", "Requests that lost their pages.", lambda: {(): stats().num_preemptions})
         self._read(
             "outrider:gpu_steps",
             "Passes, drafts and acceptances on a GPU, by the way that they ran.",
-            lambda: {(path,): count for path, count in status().paths.items()},
+            lambda: {(path,): count for path, count in stats().gpu_counts.items()},
             "path",
         )
         counter, histogram, family = self._counter, self._histogram, self._family
-        self.generation_tokens = counter("generation_tokens", "Tokens generated.")
-        self.token_gap = histogram("inter_token_latency_seconds", "Time between an answer's steps.", _SECONDS)
-        self.queue_time = histogram("request_queue_time_seconds", "Time from arrival to the first pass.", _SECONDS)
+        self._generation_tokens = counter("generation_tokens", "Tokens generated.")
+        self._token_gap = histogram("inter_token_latency_seconds", "Time between an answer's steps.", _SECONDS)
+        self._queue_time = histogram("request_queue_time_seconds", "Time from arrival to the first pass.", _SECONDS)
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached or not.")
         self._queries = counter("prefix_cache_queries", "Prompt tokens sought in the prefix cache.")
         self._hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
@@ -89,25 +95,34 @@ class ServerMetrics:
     def gauge(self, name: str, text: str, read: Callable[[], float]) -> None:
         Gauge(name, text, _LABELS, registry=self._registry).labels(*self._labels).set_function(read)
 
-    def add_replicas(self, count: int, *, running: Callable[[int], int], routed: Callable[[int], int]) -> None:
-        name, text = "outrider:replica_requests_running", "Answers in each replica's batch."
-        gauge = Gauge(name, text, (*_LABELS, "replica"), registry=self._registry)
-        for index in range(count):
-            gauge.labels(*self._labels, str(index)).set_function(partial(running, index))
-        self._read(
-            "outrider:replica_requests",
-            "Answers given to each replica.",
-            lambda: {(str(index),): routed(index) for index in range(count)},
-            "replica",
-        )
+    def count_delta(self, generation: Generation, delta: OutputDelta) -> None:
+        metrics, num_prompt_tokens = delta.metrics, len(generation.prompt_token_ids)
+        self._generation_tokens.inc(len(delta.token_ids))
+        if delta.token_ids and not delta.start:
+            self._queue_time.observe(delta.queue_seconds)
+            self._first_token.observe(metrics.first_token_seconds)
+            self._prompt_tokens.inc(num_prompt_tokens)
+            self._queries.inc(num_prompt_tokens)
+            self._hits.inc(delta.num_cached_tokens)
+        elif delta.token_ids:
+            self._token_gap.observe(delta.last_step_seconds)
+        if delta.last_step is not None and len(delta.last_step.tokens) > 1:
+            self._count_drafts(delta.last_step)
+        if delta.finish_reason:
+            self._ended(delta.finish_reason).inc()
+        if delta.finish_reason in ("stop", "length"):
+            num_tokens = delta.start + len(delta.token_ids)
+            self._latency.observe(metrics.first_token_seconds + metrics.decode_seconds)
+            self._prompt_size.observe(num_prompt_tokens)
+            self._answer_size.observe(num_tokens)
+            if num_tokens > 1:
+                self._token_time.observe(metrics.decode_seconds / (num_tokens - 1))
 
-    def count_first_token(self, request: Request) -> None:
-        self._first_token.observe(request.metrics.first_token_seconds)
-        self._prompt_tokens.inc(request.num_prompt_tokens)
-        self._queries.inc(request.num_prompt_tokens)
-        self._hits.inc(request.num_cached_tokens or 0)
+    def count_aborts(self, generations: Sequence[Generation]) -> None:
+        """For generations that are about to be released."""
+        self._ended("abort").inc(sum(not answer.finish_reason for one in generations for answer in one.answers))
 
-    def count_drafts(self, step: Step) -> None:
+    def _count_drafts(self, step: Step) -> None:
         num_drafted, num_accepted = len(step.parents) - 1, len(step.accepted)
         self._drafts.inc()
         self._drafted.inc(num_drafted)
@@ -121,24 +136,32 @@ class ServerMetrics:
         for position in range(max(positions) + 1):
             self._verified_at(str(position)).inc(positions.count(position))
 
-    def count_end(self, request: Request) -> None:
-        self._ended(str(request.finish_reason)).inc()
-        if request.finish_reason in ("stop", "length"):
-            metrics = request.metrics
-            self._latency.observe(metrics.first_token_seconds + metrics.decode_seconds)
-            self._prompt_size.observe(request.num_prompt_tokens)
-            self._answer_size.observe(request.num_generated)
-            if request.num_generated > 1:
-                self._token_time.observe(metrics.decode_seconds / (request.num_generated - 1))
+    def _add_replicas(self, router: Router) -> None:
+        name, text = "outrider:replica_requests_running", "Answers in each replica's batch."
+        gauge = Gauge(name, text, (*_LABELS, "replica"), registry=self._registry)
+        for index in range(len(router.loads)):
+            running = partial(lambda index: router.replica_stats[index].num_running, index)
+            gauge.labels(*self._labels, str(index)).set_function(running)
+        self._read(
+            "outrider:replica_requests",
+            "Answers given to each replica.",
+            lambda: {(str(replica.index),): replica.num_routed for replica in router.loads},
+            "replica",
+        )
 
-    def _add_gauges(self, status: Callable[[], EngineStats]) -> None:
+    def _add_gauges(self, stats: Callable[[], EngineStats], page_bytes: int) -> None:
         def usage() -> float:
-            return status().num_held_pages / status().num_pages
+            return stats().num_held_pages / stats().num_pages
 
-        self.gauge("vllm:num_requests_running", "Answers in the batch.", lambda: status().num_running)
-        self.gauge("vllm:num_requests_waiting", "Answers in the queue.", lambda: status().num_waiting)
+        self.gauge("vllm:num_requests_running", "Answers in the batch.", lambda: stats().num_running)
+        self.gauge("vllm:num_requests_waiting", "Answers in the queue.", lambda: stats().num_waiting)
         self.gauge("vllm:kv_cache_usage_perc", "Share of pages held, 0 to 1.", usage)
-        self.gauge("outrider:kv_cache_pages_held", "Pages that requests hold.", lambda: status().num_held_pages)
+        self.gauge("outrider:kv_cache_pages_held", "Pages that requests hold.", lambda: stats().num_held_pages)
+        self.gauge(
+            "outrider:kv_cache_resident_bytes",
+            "Memory of the pages that have been used.",
+            lambda: stats().num_touched_pages * page_bytes,
+        )
         process = psutil.Process()
         self.gauge("outrider:resident_memory_bytes", "Resident memory.", lambda: process.memory_info().rss)
         ProcessCollector(registry=self._registry)

@@ -33,7 +33,7 @@ _SAME_NAME = (
     *DEFAULTED_FIELDS,
     *("n", "seed", "min_tokens", "presence_penalty", "frequency_penalty", "logit_bias", "allowed_token_ids"),
     *("bad_words", "stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens"),
-    *("prompt_logprobs", "speculate", "cache_salt"),
+    *("prompt_logprobs", "speculate", "cache_salt", "trace"),
 )
 
 
@@ -97,7 +97,7 @@ class Preparer:
         if new_parser is not None and reply_format.needs_special_tokens:
             fields["skip_special_tokens"] = False
         generation = self._generation(tokens, fields, source)
-        generation.pictures = pictures
+        generation.images = pictures
         last = conversation.messages[-1]
         echo = text_of(last) if body.echo and last["role"] == "assistant" else ""
         return PreparedRequest(
@@ -268,7 +268,6 @@ def sampling_fields(body: GenerationRequest, defaults: dict[str, Any]) -> dict[s
     if body.stream_options is not None and not body.stream:
         raise ApiError("stream_options needs stream; set stream to true, or leave it out", "stream_options")
     fields = defaults | {name: value for name in _SAME_NAME if (value := getattr(body, name)) is not None}
-    fields["trace"] = True  # the metrics need the shape of each tree
     if body.max_tokens is None and "max_tokens" in body.model_fields_set:
         fields["max_tokens"] = None
     if body.prediction is not None:

@@ -4,12 +4,13 @@ import json
 import secrets
 import string
 import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from outrider.llm.output_processor import Generation, Update
+from outrider.llm.output_processor import Generation
+from outrider.outputs import OutputDelta
 from outrider.server.api_errors import to_json
-from outrider.server.driver import Job
 from outrider.server.logprobs import Entry, Offsets, Spelling, chat_logprobs, prompt_logprobs, text_logprobs
 from outrider.server.preparation import PreparedRequest
 from outrider.server.protocol import ChatRequest, CompletionRequest, Object, StreamOptions
@@ -23,35 +24,37 @@ _NEWS = ("delta", "text", "finish_reason", "logprobs", "token_ids", "prompt_logp
 
 
 class ChatChoice:
-    def __init__(self, body: ChatRequest, spelling: Spelling, echo: str, parser: ReplyParser | None) -> None:
-        self.num_tokens = 0
+    def __init__(
+        self, number: int, body: ChatRequest, spelling: Spelling, echo: str, parser: ReplyParser | None
+    ) -> None:
+        self._number, self.num_tokens = number, 0
         self._body, self._spelling, self._echo, self._parser = body, spelling, echo, parser
         self._is_first, self._has_calls = True, False
         self._arguments: list[str] = []  # of the last call
 
-    def write(self, update: Update) -> Object:
+    def write(self, delta: OutputDelta) -> Object:
         body = self._body
-        message = self._message(self._events(update))
+        message = self._message(self._events(delta))
         if self._is_first:
             message = {"role": "assistant", **message, "content": self._echo + message.get("content", "")}
             if not message["content"] and ("tool_calls" in message or ("reasoning" in message and not body.stream)):
                 message["content"] = None
         self._is_first = False
-        self.num_tokens += len(update.token_ids)
-        choice = _ending(update) | {"delta" if body.stream else "message": message}
-        if self._has_calls and update.finish_reason == "stop" and not self._is_cut_off(update):
+        self.num_tokens += len(delta.token_ids)
+        choice = _ending(self._number, delta) | {"delta" if body.stream else "message": message}
+        if self._has_calls and delta.finish_reason == "stop" and not self._is_cut_off(delta):
             choice["finish_reason"] = "tool_calls"
         if body.logprobs:
             choice["logprobs"] = chat_logprobs(
-                self._spelling, update.token_ids, update.logprobs, body.top_logprobs, body.return_tokens_as_token_ids
+                self._spelling, delta.token_ids, delta.logprobs, body.top_logprobs, body.return_tokens_as_token_ids
             )
         if body.return_token_ids:
-            choice["token_ids"] = update.token_ids
+            choice["token_ids"] = delta.token_ids
         return choice
 
-    def _is_cut_off(self, update: Update) -> bool:
+    def _is_cut_off(self, delta: OutputDelta) -> bool:
         """Whether a stop string fell within a call, which a client must then not run."""
-        if not isinstance(update.stop_reason, str):
+        if not isinstance(delta.stop_reason, str):
             return False
         try:
             json.loads("".join(self._arguments))
@@ -59,11 +62,11 @@ class ChatChoice:
             return True
         return False
 
-    def _events(self, update: Update) -> list[Event]:
-        text = update.text
+    def _events(self, delta: OutputDelta) -> list[Event]:
+        text = delta.text
         if self._parser is None:
             return [Content(text)] if text else []
-        return self._parser.feed(text) + (self._parser.finish() if update.finish_reason else [])
+        return self._parser.feed(text) + (self._parser.finish() if delta.finish_reason else [])
 
     def _message(self, events: list[Event]) -> Object:
         message: Object = {}
@@ -90,49 +93,51 @@ class ChatChoice:
 
 
 class TextChoice:
-    def __init__(self, body: CompletionRequest, spelling: Spelling, echo: str, generation: Generation) -> None:
-        self.num_tokens = 0
+    def __init__(
+        self, number: int, body: CompletionRequest, spelling: Spelling, echo: str, generation: Generation
+    ) -> None:
+        self._number, self.num_tokens = number, 0
         self._body, self._spelling, self._echo, self._generation = body, spelling, echo, generation
         self._offsets = Offsets(spelling, body.skip_special_tokens)
         self._is_first = True
 
-    def write(self, update: Update) -> Object:
+    def write(self, delta: OutputDelta) -> Object:
         body, generation = self._body, self._generation
         if body.max_tokens == 0:
-            update = Update(update.index, [], [], [], [], "length", None)
-        choice = _ending(update) | {"text": self._echo + update.text if self._is_first else update.text}
+            delta = OutputDelta(generation_id=delta.generation_id, index=delta.index, finish_reason="length")
+        choice = _ending(self._number, delta) | {"text": self._echo + delta.text if self._is_first else delta.text}
         if body.logprobs is not None:
-            choice["logprobs"] = self._logprobs(update)
+            choice["logprobs"] = self._logprobs(delta)
         if body.return_token_ids:
-            choice["token_ids"] = update.token_ids
+            choice["token_ids"] = delta.token_ids
             if self._is_first:
                 choice["prompt_token_ids"] = generation.prompt_token_ids
         if body.prompt_logprobs is not None and self._is_first:
             choice["prompt_logprobs"] = prompt_logprobs(self._spelling, prompt_scores(generation))
         self._is_first = False
-        self.num_tokens += len(update.token_ids)
+        self.num_tokens += len(delta.token_ids)
         return choice
 
-    def _logprobs(self, update: Update) -> Object:
-        tokens, offsets = update.token_ids, []
-        entries: Sequence[Entry | None] = update.logprobs
+    def _logprobs(self, delta: OutputDelta) -> Object:
+        tokens, offsets = delta.token_ids, []
+        entries: Sequence[Entry | None] = delta.logprobs
         if self._body.echo and self._is_first:
             prompt = self._generation.prompt_token_ids
             tokens, entries = prompt + tokens, [*prompt_scores(self._generation), *entries]
             offsets = self._offsets.in_prompt(prompt, self._echo)
-        offsets += self._offsets.in_answer(update.token_ids)
+        offsets += self._offsets.in_answer(delta.token_ids)
         return text_logprobs(self._spelling, tokens, entries, offsets, self._body.return_tokens_as_token_ids)
 
 
 def prompt_scores(generation: Generation) -> list[Entry | None]:
     """The first answer scores the prompt. Prompts run in order, so it is done before any answer has a token."""
-    return generation.requests[0].prompt_logprobs or []
+    return generation.answers[0].prompt_logprobs or []
 
 
-def _ending(update: Update) -> Object:
-    choice: Object = {"index": update.index, "logprobs": None, "finish_reason": update.finish_reason}
-    if update.finish_reason:
-        choice["stop_reason"] = update.stop_reason
+def _ending(number: int, delta: OutputDelta) -> Object:
+    choice: Object = {"index": number, "logprobs": None, "finish_reason": delta.finish_reason}
+    if delta.finish_reason:
+        choice["stop_reason"] = delta.stop_reason
     return choice
 
 
@@ -141,8 +146,8 @@ def _call_id() -> str:
     return "".join(secrets.choice(_ID_LETTERS) for _ in range(9))
 
 
-def usage(job: Job, num_tokens: int) -> Object:
-    num_prompt_tokens = sum(len(generation.prompt_token_ids) for generation in job.generations)
+def usage(generations: Sequence[Generation], num_tokens: int) -> Object:
+    num_prompt_tokens = sum(len(generation.prompt_token_ids) for generation in generations)
     return {
         "prompt_tokens": num_prompt_tokens,
         "completion_tokens": num_tokens,
@@ -150,11 +155,11 @@ def usage(job: Job, num_tokens: int) -> Object:
     }
 
 
-def usage_details(job: Job, prediction: list[int] | None) -> Object:
-    num_cached = sum(generation.requests[0].num_cached_tokens or 0 for generation in job.generations)
+def usage_details(generations: Sequence[Generation], prediction: list[int] | None) -> Object:
+    num_cached = sum(generation.answers[0].num_cached_tokens for generation in generations)
     details: Object = {"prompt_tokens_details": {"cached_tokens": num_cached}}
     if prediction is not None:
-        answers = [r.tokens[r.num_prompt_tokens :] for generation in job.generations for r in generation.requests]
+        answers = [answer.token_ids for generation in generations for answer in generation.answers]
         num_accepted = sum(common_length(prediction, answer) for answer in answers)
         details["completion_tokens_details"] = {
             "accepted_prediction_tokens": num_accepted,
@@ -176,16 +181,20 @@ def common_length(first: list[int], second: list[int]) -> int:
     return len(short) - row.bit_count()
 
 
-def response_metrics(job: Job) -> Object:
+def response_metrics(generations: Sequence[Generation]) -> Object:
     """Counts are summed over the answers. Times run from the request's arrival."""
-    each = [request.metrics for generation in job.generations for request in generation.requests]
+    answers = [answer for generation in generations for answer in generation.answers]
+    each, runs = (
+        [answer.metrics for answer in answers],
+        sum((one.acceptance_histogram for one in generations), Counter()),
+    )
     num_drafted, num_accepted = sum(m.num_draft_tokens for m in each), sum(m.num_accepted_tokens for m in each)
-    num_steps, num_rounds, longest = sum(m.num_steps for m in each), job.runs.total(), max(job.runs, default=0)
-    num_later_tokens = sum(r.num_generated - 1 for generation in job.generations for r in generation.requests)
+    num_steps, num_rounds, longest = sum(m.num_steps for m in each), runs.total(), max(runs, default=0)
+    num_later_tokens = sum(len(answer.token_ids) - 1 for answer in answers)
     first = min(m.first_token_seconds for m in each)
     decode = max(m.first_token_seconds + m.decode_seconds for m in each) - first
     return {
-        "queue_seconds": job.queue_seconds,
+        "queue_seconds": min(answer.queue_seconds for answer in answers),
         "first_token_seconds": first,
         "decode_seconds": decode,
         "tokens_per_second": num_later_tokens / decode if decode > 0 else None,
@@ -193,7 +202,7 @@ def response_metrics(job: Job) -> Object:
         "speculative_decoding": {
             "mean_acceptance_length": 1 + num_accepted / max(num_rounds, 1),
             "draft_acceptance_rate": num_accepted / max(num_drafted, 1),
-            "acceptance_histogram": [job.runs[length] for length in range(longest + 1)],
+            "acceptance_histogram": [runs[length] for length in range(longest + 1)],
             "num_spec_steps": num_rounds,
             "num_spec_tokens": longest,
             "num_draft_tokens": num_drafted,
@@ -212,21 +221,22 @@ class ResponseWriter:
         self,
         body: ChatRequest | CompletionRequest,
         plan: PreparedRequest,
-        job: Job,
+        generations: Sequence[Generation],
         spelling: Spelling,
         model: str,
         name: str,
     ) -> None:
-        self._body, self._plan, self._job, self._spelling = body, plan, job, spelling
+        self._body, self._plan, self._generations, self._spelling = body, plan, plan.generations, spelling
         self._options = body.stream_options or StreamOptions()
-        self._choices: list[ChatChoice | TextChoice] = []
+        self._choices: dict[tuple[int, int], ChatChoice | TextChoice] = {}  # By generation id and choice.
         for generation, echo in zip(plan.generations, plan.echoes, strict=True):
-            for _ in range(body.n):
+            for index in range(body.n):
+                key, number = (generation.id, index), len(self._choices)
                 if isinstance(body, ChatRequest):
                     parser = plan.new_parser() if plan.new_parser else None
-                    self._choices.append(ChatChoice(body, spelling, echo, parser))
+                    self._choices[key] = ChatChoice(number, body, spelling, echo, parser)
                 else:
-                    self._choices.append(TextChoice(body, spelling, echo, generation))
+                    self._choices[key] = TextChoice(number, body, spelling, echo, generation)
         prefix, kind = "cmpl", "text_completion"
         if isinstance(body, ChatRequest):
             prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
@@ -237,28 +247,28 @@ class ResponseWriter:
     def name_states(self, path: Path) -> None:
         self._handle = {"kv_transfer_params": {"hidden_states_path": str(path)}}
 
-    def whole(self, updates: list[Update]) -> bytes:
-        updates.sort(key=lambda update: update.index)
-        choices = [self._choices[update.index].write(update) for update in updates]
+    def whole(self) -> bytes:
+        deltas = [answer for generation in self._generations for answer in generation.answers]
+        choices = [self._choices[delta.generation_id, delta.index].write(delta) for delta in deltas]
         if self._body.trace:
-            choices = [choice | self._trace(update) for choice, update in zip(choices, updates, strict=True)]
+            choices = [choice | self._trace(delta) for choice, delta in zip(choices, deltas, strict=True)]
         return to_json(self._head | {"choices": choices} | self._opening() | self._closing(with_usage=True)).encode()
 
-    def events(self, updates: list[Update]) -> bytes:
-        """One event for each update that has something to say. Those that end the job end the stream."""
-        chunks = [chunk for update in updates if (chunk := self._chunk(update))]
-        if self._job.num_open:
+    def events(self, deltas: list[OutputDelta]) -> bytes:
+        """One event for each delta that has something to say. Those that end the last answer end the stream."""
+        chunks = [chunk for delta in deltas if (chunk := self._chunk(delta))]
+        if not all(generation.finished for generation in self._generations):
             return b"".join(map(event, chunks))
         if self._options.include_usage:
             chunks.append(self._head | {"choices": []})
         chunks[-1] |= self._closing(with_usage=bool(self._options.include_usage))
         return b"".join(map(event, chunks)) + DONE
 
-    def _chunk(self, update: Update) -> Object | None:
-        choice = self._choices[update.index].write(update)
+    def _chunk(self, delta: OutputDelta) -> Object | None:
+        choice = self._choices[delta.generation_id, delta.index].write(delta)
         chunk = self._head | {"choices": [choice]}
         if self._body.trace:
-            chunk |= self._trace(update)
+            chunk |= self._trace(delta)
         elif not any(map(choice.get, _NEWS)):
             return None
         if self._options.continuous_usage_stats:
@@ -280,13 +290,15 @@ class ResponseWriter:
         return fields
 
     def _closing(self, *, with_usage: bool) -> Object:
-        fields = {"usage": self._usage() | usage_details(self._job, self._plan.prediction)} if with_usage else {}
-        return fields | {"metrics": response_metrics(self._job)} | self._handle
+        fields = (
+            {"usage": self._usage() | usage_details(self._generations, self._plan.prediction)} if with_usage else {}
+        )
+        return fields | {"metrics": response_metrics(self._generations)} | self._handle
 
     def _usage(self) -> Object:
-        return usage(self._job, sum(choice.num_tokens for choice in self._choices))
+        return usage(self._generations, sum(choice.num_tokens for choice in self._choices.values()))
 
-    def _trace(self, update: Update) -> Object:
+    def _trace(self, delta: OutputDelta) -> Object:
         steps = [
             {
                 "tokens": [self._spelling.text(token) for token in step.tokens],
@@ -294,6 +306,6 @@ class ResponseWriter:
                 "parents": step.parents,
                 "accepted": step.accepted,
             }
-            for step in update.steps
+            for step in delta.steps
         ]
-        return {"outrider": {"pieces": [piece._asdict() for piece in update.pieces], "steps": steps}}
+        return {"outrider": {"pieces": [piece._asdict() for piece in delta.pieces], "steps": steps}}

@@ -1,7 +1,9 @@
 """The course of one HTTP request, from its body to its last byte."""
 
 import asyncio
+import logging
 import re
+import traceback
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +15,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from outrider.errors import InputError, ModelError
+from outrider.llm.async_llm import AsyncClient, DeltaStream
 from outrider.llm.llm_engine import LLMEngine
-from outrider.llm.output_processor import Update
+from outrider.outputs import OutputDelta
 from outrider.server.api_errors import ApiError, internal_error, json_response, refusal
 from outrider.server.conversation import Conversation
-from outrider.server.driver import Driver, Job
 from outrider.server.hidden_states import SaveRequest, StateStore
 from outrider.server.logprobs import Spelling
 from outrider.server.media import Fetcher
@@ -38,6 +41,8 @@ from outrider.server.protocol import (
 )
 from outrider.server.responses import DONE, ResponseWriter, event
 
+_log = logging.getLogger("outrider")
+
 T = TypeVar("T")
 M = TypeVar("M", bound=ModelRequest)
 
@@ -51,8 +56,9 @@ _STREAM_HEADERS = {
 class Service:
     def __init__(self, llm: LLMEngine, options: ServerOptions) -> None:
         self.llm, self.options = llm, options
-        self.meters = ServerMetrics(options.names[0], lambda: self.driver.status())
-        self.driver: Driver = _driver_for(llm, self.meters)
+        self.metrics = ServerMetrics(options.names[0], llm)
+        self.client = AsyncClient(llm, self.metrics.count_delta)
+        self._death: str | None = None
         self._preparer, self._spelling = Preparer(llm, options), Spelling(llm.tokenizer)
         self._ignored = IgnoredFields()
         self._states = None if options.extraction is None else StateStore(llm, options.extraction)
@@ -62,13 +68,32 @@ class Service:
         self._fetchers = ThreadPoolExecutor(8, "outrider-fetch")
         self._writers = ThreadPoolExecutor(2, "outrider-write")
         self._num_pending = 0
-        self.meters.gauge("outrider:num_pending", "Answers that count against the limit.", lambda: self._num_pending)
-        page_bytes = llm.cache_shape.page_bytes + llm.drafters.page_bytes
-        self.meters.gauge(
-            "outrider:kv_cache_resident_bytes",
-            "Memory of the pages that have been used.",
-            lambda: self.driver.status().num_touched_pages * page_bytes,
-        )
+        self.metrics.gauge("outrider:num_pending", "Answers that count against the limit.", lambda: self._num_pending)
+
+    @property
+    def is_dead(self) -> bool:
+        return self._death is not None or self.llm.failure() is not None
+
+    def run_engine(self) -> None:
+        """Run the engine loop on this thread, until it is stopped or fails."""
+        try:
+            self.client.serve()
+        except ChildProcessError as error:
+            self._die(f"{error}; restart the server", str(error))
+        except Exception:
+            self._die("the engine has stopped; restart the server", traceback.format_exc().rstrip())
+
+    def check_alive(self) -> None:
+        if self._death is None and (why := self.llm.failure()):  # A worker has died while the engine was idle.
+            self._die(f"{why}; restart the server", why)
+        if self._death is not None:
+            raise ApiError(self._death, status=503)
+
+    def _die(self, message: str, detail: str) -> None:
+        if self._death is None:
+            self._death = message
+            _log.error("the engine has stopped: %s", detail)
+        self.client.fail_all(ApiError(message, status=503))
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.options.names:
@@ -137,8 +162,8 @@ class Service:
         pool = self._compilers if may_compile(body) else self._workers
         return await asyncio.get_running_loop().run_in_executor(pool, prepare, body, *arguments)
 
-    async def _write(self, write: Callable[[list[Update]], bytes], updates: list[Update]) -> bytes:
-        return await asyncio.get_running_loop().run_in_executor(self._writers, write, updates)
+    async def _write(self, write: Callable[..., bytes], *arguments: Any) -> bytes:
+        return await asyncio.get_running_loop().run_in_executor(self._writers, write, *arguments)
 
     async def _body(self, request: Request, kind: type[M]) -> M:
         with self._places(1, "n"):
@@ -175,22 +200,23 @@ class Service:
         name = body.request_id or (given if re.fullmatch(r"[!-~]{1,128}", given) else uuid.uuid4().hex)
         order = self._order(body, plan)
         headers = {"X-Request-Id": name} | self._ignored.headers(body, plan.ignored + (order.ignored if order else []))
-        job = Job(plan.generations, streams=body.stream, traces=body.trace, arrival=arrival)
-        writer = await self._work(
-            ResponseWriter, body, plan, job, self._spelling, body.model or self.options.names[0], name
-        )
-        self.driver.submit(job)
+        stream = DeltaStream(plan.generations, wakes_each_step=body.stream)
+        writer = await self._work(ResponseWriter, body, plan, self._spelling, body.model or self.options.names[0], name)
+        self.check_alive()
         try:
+            with _blaming_the_prompt(body):
+                self.client.submit(stream, arrival)
             # The status waits for the first token, since the engine may yet refuse the request.
-            updates = await self._take(job, writer, order)
+            deltas = await self._take(stream, body, writer, order)
             if body.stream:
-                return await self._stream(send, job, writer, order, updates, headers)
-            while job.num_open:
-                updates += await self._take(job, writer, order)
-            response = Response(await self._write(writer.whole, updates), 200, headers, "application/json")
+                return await self._stream(send, stream, body, writer, order, deltas, headers)
+            while not stream.finished:
+                await self._take(stream, body, writer, order)
+            response = Response(await self._write(writer.whole), 200, headers, "application/json")
             return await response(request.scope, request.receive, send)
         finally:
-            self.driver.release(job)
+            self.metrics.count_aborts(plan.generations)
+            self.client.release(stream)
 
     def _order(self, body: GenerationRequest, plan: PreparedRequest) -> SaveRequest | None:
         if self._states is not None:
@@ -200,47 +226,53 @@ class Service:
             raise ApiError(message, "kv_transfer_params")
         return None
 
-    async def _take(self, job: Job, writer: ResponseWriter, order: SaveRequest | None) -> list[Update]:
-        """The last updates wait for the file, so that a client hears of a failure to write it."""
-        updates = await job.take()
-        if order is not None and not job.num_open:
+    async def _take(
+        self, stream: DeltaStream, body: GenerationRequest, writer: ResponseWriter, order: SaveRequest | None
+    ) -> list[OutputDelta]:
+        """The last deltas wait for the file of hidden states, so that a client hears of a failure to write it."""
+        with _blaming_the_prompt(body):
+            deltas = await stream.take()
+        if order is not None and stream.finished:
             assert self._states is not None
-            await self._states.save(order, job.generations[0])
+            await self._states.save(order, *stream.generations.values())
             writer.name_states(order.path)
-        return updates
+        return deltas
 
     async def _stream(
         self,
         send: Send,
-        job: Job,
+        stream: DeltaStream,
+        body: GenerationRequest,
         writer: ResponseWriter,
         order: SaveRequest | None,
-        updates: list[Update],
+        deltas: list[OutputDelta],
         headers: dict[str, str],
     ) -> None:
         raw = [(name.lower().encode(), value.encode()) for name, value in (_STREAM_HEADERS | headers).items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw})
         try:
             # The first events may score a whole prompt, and the last may align a prediction.
-            data = await self._write(writer.events, updates)
-            while job.num_open:
+            data = await self._write(writer.events, deltas)
+            while not stream.finished:
                 if data:
                     await send({"type": "http.response.body", "body": data, "more_body": True})
-                updates = await self._take(job, writer, order)
-                data = writer.events(updates) if job.num_open else await self._write(writer.events, updates)
+                deltas = await self._take(stream, body, writer, order)
+                data = await self._write(writer.events, deltas) if stream.finished else writer.events(deltas)
         except Exception as error:
             data = event(as_api_error(error).body()) + DONE
         await send({"type": "http.response.body", "body": data})
 
 
-def _driver_for(llm: LLMEngine, meters: ServerMetrics) -> Driver:
-    if llm.options.data_parallel_size == 1:
-        return Driver(llm, meters)
-    from outrider.distributed.dp_client import DPClient
-    from outrider.server.replicas import ReplicaDriver
-
-    assert isinstance(llm, DPClient)
-    return ReplicaDriver(llm, meters)
+@contextmanager
+def _blaming_the_prompt(body: GenerationRequest) -> Iterator[None]:
+    """Turn the engine's error for one request into the API's. One that names no field is about the prompt."""
+    try:
+        yield
+    except ModelError as error:
+        raise ApiError(str(error), status=500) from None
+    except ValueError as error:
+        field = error.field if isinstance(error, InputError) else None
+        raise ApiError(str(error), field or ("messages" if isinstance(body, ChatRequest) else "prompt")) from None
 
 
 class Exchange(Response):

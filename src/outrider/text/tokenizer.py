@@ -124,6 +124,12 @@ class Tokenizer:
             self._token_bytes[token] = self._spell(token)
         return self._token_bytes[token]
 
+    def spell(self, token: int) -> str:
+        """A token's text in the middle of a text."""
+        # Some decoders strip the space from a text's first token, so the token is decoded after a copy of itself.
+        once, twice = (self.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
+        return twice[len(once) :] if twice.startswith(once) and "\ufffd" not in once else once
+
     def pipeline_json(self) -> str | None:
         """The text of a tokenizer.json, unless the tokenizer is written in Python, wholly or in part."""
         pipeline = getattr(self._backend, "backend_tokenizer", self._backend)

@@ -53,7 +53,7 @@ class Comparison:
         for row, generation in zip(rows, template.prepare_rows(llm, source, rows, params), strict=True):
             # Noise is keyed by seed and position, so one seed for all would make different answers resemble each other.
             seeded = replace(params, seed=(params.seed or 0) + len(distinct))
-            tokens, pictures = generation.prompt_token_ids, generation.pictures
+            tokens, pictures = generation.prompt_token_ids, generation.images
             key = (pictures and pictures.digest, *tokens)
             distinct.setdefault(key, _Prompt(row.line, task_of(row), tokens, seeded, pictures))
         self.num_duplicates, self.num_left_over = len(rows) - len(distinct), len(distinct) % concurrency
@@ -106,7 +106,7 @@ class Comparison:
             prediction = prompt.params.prediction if speculate else None
             params = replace(prompt.params, speculate=speculate, prediction=prediction, cache_salt=salt)
             generations.append(self._llm.prepare({"prompt_token_ids": prompt.token_ids}, params))
-            generations[-1].pictures = prompt.pictures
+            generations[-1].images = prompt.pictures
         started = perf_counter()
         for _ in self._llm.run(generations):
             pass

@@ -190,7 +190,7 @@ def _prefill(llm: LLMEngine, tokens: list[int], pages: list[int]) -> None:
 def _time_pass(llm: LLMEngine, tree: Tree, pages: list[int]) -> float:
     """As a step would run it: on a GPU, padded and in a graph."""
     engine, segment = llm.engine, Segment(tree, NUM_CONTEXT_TOKENS, pages)
-    verifier = getattr(engine, "verifier", None)
+    verifier = getattr(engine.runner, "verifier", None)
     with using(llm.device):
         if verifier is not None and verifier.captures and len(tree) <= verifier.buckets[-1]:
             from outrider.cuda.verifier import VerifierInput

@@ -32,7 +32,7 @@ def prepare(
 ) -> list[CheckPrompt]:
     """Without repeats, whose answers a drafter would know by heart, and each with a seed of its own."""
     generations = template.prepare_rows(llm, source, rows, params)
-    if any(one.pictures for one in generations):
+    if any(one.images for one in generations):
         raise ValueError(f"{source} holds images, which check does not take; use text prompts, or outrider bench")
     distinct = dict.fromkeys(tuple(one.prompt_token_ids) for one in generations)
     return [

@@ -10,7 +10,7 @@ from itertools import count, islice, takewhile
 from math import inf
 from operator import eq
 from time import perf_counter
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -22,7 +22,8 @@ from outrider.jobs.train.features import FeatureCache, Features
 from outrider.jobs.train.ranks import Ranks
 from outrider.jobs.train.recipe import TrainOptions
 from outrider.jobs.train.workspace import Workspace
-from outrider.llm.llm_engine import LLMEngine
+from outrider.llm.engine_loop import EngineLoop
+from outrider.llm.llm_engine import LLMEngine, SyncClient
 from outrider.llm.output_processor import Generation
 from outrider.outputs import CompletionOutput
 from outrider.text.prompt_files import PromptRow
@@ -86,7 +87,7 @@ def read_rows(llm: LLMEngine, order: TrainOptions, rows: Sequence[PromptRow]) ->
                 given.append(_given(llm, order, digest("given", key), row, limit))
                 continue
             generation = order.template.prepare(llm, row.messages or row.text or "", SamplingParams())
-            if generation.pictures:
+            if generation.images:
                 raise ValueError("it holds an image")
             if len(tokens := generation.prompt_token_ids) >= limit - 1:
                 raise ValueError(f"its {len(tokens)} tokens leave no room for an answer within max_length {limit}")
@@ -134,6 +135,7 @@ def _given(llm: LLMEngine, order: TrainOptions, key: str, row: PromptRow, limit:
 class AnswerGenerator:
     def __init__(self, llm: LLMEngine, order: TrainOptions, features: FeatureCache | None) -> None:
         self._llm, self._order, self._features = llm, order, features
+        self._client = SyncClient(llm)
         self._active: dict[Generation, Question] = {}
         self._latest: tuple[list[int], Tensor] | None = None  # a prompt and its states
         self._params = SamplingParams(
@@ -159,9 +161,7 @@ class AnswerGenerator:
                         break
                 if not self._active and not finished:
                     return
-                if self._active:
-                    self._llm.engine.step()
-                for generation in [one for one in self._active if one.finished]:
+                for generation in self._client.poll().finished if self._active else ():
                     finished += self._take(self._active.pop(generation), generation)
                 fewest -= len(finished)
                 yield finished
@@ -170,21 +170,16 @@ class AnswerGenerator:
                     if failures >= _MOST_FAILURES:
                         raise ValueError(f"{failures} prompts in a row could not be answered: {sample.failure}")
         finally:
-            for generation in list(self._active):
-                self._abort(generation)
+            self._client.close()
 
     def _cut_short(self) -> None:
         """End the answers that are under way at their next token, so that the work on them is kept."""
         for generation, question in list(self._active.items()):
-            [request] = generation.requests
-            if question.opening is None and len(request.tokens) >= request.num_prompt_tokens + _FEWEST_KEPT:
-                request.max_length = len(request.tokens) + 1
+            if question.opening is None and len(generation.answers[0].token_ids) >= _FEWEST_KEPT:
+                cast(EngineLoop, self._llm.loop).finish_early(generation)
             else:
-                self._abort(generation)
-
-    def _abort(self, generation: Generation) -> None:
-        del self._active[generation]
-        self._llm.engine.abort(generation.requests[0])
+                del self._active[generation]
+                self._client.abort(generation)
 
     def _ask(self, question: Question) -> list[Sample]:
         recipe, tokens, seed = self._order.recipe, list(question.tokens), int(question.key[:15], 16)
@@ -200,7 +195,7 @@ class AnswerGenerator:
             return [_failure(question, error)]
         if params.hidden_state_layers and self._latest is not None:  # spares the shared system prompt a pass
             generation.known_states = self._latest[1][: sum(takewhile(bool, map(eq, self._latest[0], tokens)))]
-        self._llm.submit(generation, lambda: None, perf_counter())
+        self._client.submit(generation, streams=True)  # The deltas tell how long it is at the deadline.
         self._active[generation] = question
         return []
 
@@ -215,7 +210,7 @@ class AnswerGenerator:
             return [_failure(question, error)]
         prompt = generation.prompt_token_ids
         tokens = prompt + output.token_ids
-        sample = Sample.of(question.key, tokens, [(len(prompt), len(tokens))], output.finish_reason)
+        sample = Sample.of(question.key, tokens, [(len(prompt), len(tokens))], str(output.finish_reason))
         if self._features is not None and sample.num_labels:
             assert output.hidden_states is not None
             self._latest = prompt, output.hidden_states
