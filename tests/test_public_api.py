@@ -20,7 +20,7 @@ HEADING = """\
 # Outrider's public interface. A line that changes or goes breaks somebody's program.
 # `python tests/test_public_api.py` adds what is new, and never removes a line.
 """
-SPECIAL_METHODS = ("__enter__", "__exit__", "__iter__", "__len__", "__getitem__", "__call__")
+SPECIAL_METHODS = ("__enter__", "__exit__", "__aenter__", "__aexit__", "__iter__", "__len__", "__getitem__", "__call__")
 
 
 def describe_parameters(parameters, noun="argument"):
@@ -49,12 +49,15 @@ def parameters_of(function):
 
 def describe_class(name, kind):
     parameters = parameters_of(kind.__init__)
-    if kind is outrider.LLM:
+    if kind in (outrider.LLM, outrider.AsyncLLM):
         options = [one for one in parameters_of(EngineOptions.__init__) if one.kind is one.KEYWORD_ONLY]
         parameters = [one for one in parameters if one.kind is not one.VAR_KEYWORD] + options
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     sections = {name: describe_parameters(parameters, "field" if fields else "argument")}
+    inherited = dir(ValueError) if issubclass(kind, ValueError) else ()
     for member in dir(kind):
+        if member in inherited:
+            continue
         if member in (one.name for one in parameters) and member in fields:
             continue
         if member.startswith("_") and not (member in SPECIAL_METHODS and inspect.isfunction(getattr(kind, member))):

@@ -1,5 +1,6 @@
-"""The front's choices, against replicas that the test plays itself."""
+"""The router's choices, against replicas that the test plays itself."""
 
+from dataclasses import replace
 from itertools import pairwise
 from queue import SimpleQueue
 
@@ -11,13 +12,12 @@ from support.tiny import make_model
 
 from outrider.config import EngineOptions
 from outrider.distributed import dp_client
-from outrider.distributed.dp_messages import Abort, Connection, Gain, News, Ready, ReplicaOutput, ThreadPeer
+from outrider.distributed.dp_messages import AbortRequest, Connection, Ready, ReplicaOutput, ThreadPeer
 from outrider.distributed.dp_replica import ReplicaOptions
-from outrider.distributed.dp_router import RemoteRequest, Router
-from outrider.llm import llm_engine, memory
+from outrider.distributed.dp_router import Router
+from outrider.llm import memory
 from outrider.llm.llm_engine import LLMEngine
-from outrider.llm.output_processor import Update
-from outrider.outputs import EngineStats, Metrics
+from outrider.outputs import EngineStats, OutputDelta
 
 pytestmark = pytest.mark.slow
 
@@ -30,24 +30,26 @@ def model(tmp_path_factory):
 class Stage:
     def __init__(self, model, capacity=4, num_kept_pages=1000):
         self.runner, self.orders, ends = LLMEngine(EngineOptions(model)), SimpleQueue(), [ThreadPeer(), ThreadPeer()]
-        self.links = [Connection(ThreadPeer(end), lambda m, i=i: self.orders.put((i, m))) for i, end in enumerate(ends)]
-        self.dispatcher, self.deliveries = Router(ends, lambda: None), SimpleQueue()
-        for link in self.links:
-            link.send(Ready(4096, capacity, num_kept_pages, EngineStats()))
-            self.dispatcher.milestones.get(timeout=PATIENCE)
+        self.connections = [
+            Connection(ThreadPeer(end), lambda m, i=i: self.orders.put((i, m))) for i, end in enumerate(ends)
+        ]
+        self.router, self.deliveries = Router(ends, lambda: None), SimpleQueue()
+        for connection in self.connections:
+            connection.send(Ready(4096, capacity, num_kept_pages, EngineStats()))
+            self.router.startup.get(timeout=PATIENCE)
 
     def submit(self, tokens, **fields):
         generation = self.runner.prepare(ids(tokens), greedy(100, **fields))
-        self.runner.input_processor.copies(generation, 0.0)
-        self.dispatcher.submit(ticket := RemoteRequest(generation, 0, 0.0, self.deliveries.put, False))
-        return ticket
+        generation.max_length = len(tokens) + 100
+        self.router.submit(generation, self.deliveries.put)
+        return generation
 
     def next_order(self):
         return self.orders.get(timeout=PATIENCE)
 
     def finish(self, replica, key, answer=(5,)):
-        gain = Gain(Update(0, [], list(answer), [], [], "stop", None), Metrics(), 0, None, None, None)
-        self.links[replica].send(ReplicaOutput([News(key, gain)], EngineStats(), 0.0))
+        delta = OutputDelta(generation_id=key, index=0, token_ids=list(answer), finish_reason="stop")
+        self.connections[replica].send(ReplicaOutput([delta], EngineStats()))
         self.deliveries.get(timeout=PATIENCE)
 
     def start(self, tokens, **fields):
@@ -55,8 +57,8 @@ class Stage:
         return self.next_order()[0]
 
     def answer(self, tokens, answer=(5,), **fields):
-        ticket = self.submit(tokens, **fields)
-        self.finish(replica := self.next_order()[0], ticket.key, answer)
+        generation = self.submit(tokens, **fields)
+        self.finish(replica := self.next_order()[0], generation.id, answer)
         return replica
 
 
@@ -65,7 +67,7 @@ def staged(model):
     stages = []
     yield lambda **limits: stages.append(Stage(model, **limits)) or stages[-1]
     for stage in stages:
-        for part in (stage.dispatcher, *stage.links):
+        for part in (stage.router, *stage.connections):
             part.close()
 
 
@@ -95,30 +97,30 @@ def test_load_outweighs_a_short_prefix_at_once_and_a_long_one_later(staged):
     assert routes == [0] * 8 + [1] * 4
 
 
-def test_prompts_wait_at_the_front_for_whichever_replica_has_room(staged):
+def test_prompts_wait_at_the_router_for_whichever_replica_has_room(staged):
     stage = staged(capacity=1)
-    tickets = [stage.submit([token]) for token in range(3, 9)]
-    assert {(replica, add.key) for replica, add in (stage.next_order(), stage.next_order())} == {
-        (0, tickets[0].key),
-        (1, tickets[1].key),
+    generations = [stage.submit([token]) for token in range(3, 9)]
+    assert {(replica, add.generation_id) for replica, add in (stage.next_order(), stage.next_order())} == {
+        (0, generations[0].id),
+        (1, generations[1].id),
     }
-    wait_until(lambda: stage.dispatcher.stats().num_waiting == 6, "every prompt to be counted")
-    stage.dispatcher.abort(tickets.pop(3))
-    for done, following in pairwise(tickets[1:]):
-        stage.finish(1, done.key)
+    wait_until(lambda: stage.router.stats().num_waiting == 6, "every prompt to be counted")
+    stage.router.abort(generations.pop(3).id)
+    for done, following in pairwise(generations[1:]):
+        stage.finish(1, done.id)
         replica, add = stage.next_order()
-        assert (replica, add.key) == (1, following.key)
-    stage.dispatcher.abort(tickets[0])
-    assert stage.next_order() == (0, Abort(tickets[0].key))
-    assert [(lane.num_answers, lane.work) for lane in stage.dispatcher.loads] == [(0, 0), (1, 101)]
+        assert (replica, add.generation_id) == (1, following.id)
+    stage.router.abort(generations[0].id)
+    assert stage.next_order() == (0, AbortRequest(generations[0].id))
+    assert [(load.num_answers, load.work) for load in stage.router.loads] == [(0, 0), (1, 101)]
 
 
 def test_replicas_divide_the_memory(model, monkeypatch):
     monkeypatch.setattr(memory, "available_memory", lambda: 2 << 30)
     options = EngineOptions(model, kv_cache_memory_bytes=1 << 30, data_parallel_size=2)
-    assert llm_engine.open_engine(options).max_model_len == 4096
+    assert LLMEngine(replace(options, data_parallel_size=1)).max_model_len == 4096
     with pytest.raises(ValueError, match="kv_cache_memory_bytes"):
-        ReplicaOptions(options, None, 1).open(1)
+        ReplicaOptions(options, None, 1, LLMEngine).open(1)
 
 
 def test_each_replica_takes_its_own_gpus_and_threads(model, monkeypatch):
@@ -126,13 +128,12 @@ def test_each_replica_takes_its_own_gpus_and_threads(model, monkeypatch):
     monkeypatch.setattr(
         dp_client, "launch", lambda entry, payload, size, **rest: launched.append((payload, size, rest))
     )
-    monkeypatch.setattr(llm_engine, "open_engine", lambda options, sharers: options.device)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 13)
     options = EngineOptions(model, data_parallel_size=3, tensor_parallel_size=2)
-    dp_client.ReplicaManager(options, torch.device("cuda:1"))
+    dp_client.ReplicaManager(options, torch.device("cuda:1"), lambda options, num_sharing: options.device)
     [(assignment, size, rest)] = launched
     assert [assignment.open(member) for member in range(1, size)] == ["cuda:1", "cuda:3", "cuda:5"]
     assert rest["threads"] == 4
     with pytest.raises(ValueError, match="need 6 GPUs from cuda:3"):
-        dp_client.ReplicaManager(options, torch.device("cuda:3"))
+        dp_client.ReplicaManager(options, torch.device("cuda:3"), LLMEngine)

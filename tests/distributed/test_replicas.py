@@ -38,7 +38,7 @@ TEXT = "/v1/completions"
 @pytest.fixture(scope="module", autouse=True)
 def replicas_without_prior():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dp_client, "work", work_without_prior)
+        patch.setattr(dp_client, "run_replica", work_without_prior)
         yield
 
 
@@ -168,8 +168,9 @@ def test_mtp_and_images_give_the_tokens_and_drafts_of_one_process(seeing, shape,
             assert ours.outputs[0].cumulative_logprob == pytest.approx(theirs.outputs[0].cumulative_logprob, abs=1e-3)
         generation = llm_engine_of(two).prepare_chat(chats[2], params)
         make_image(3).save(path)
+        list(llm_engine_of(two).run([generation]))
         with pytest.raises(ValueError, match="an image changed"):
-            list(llm_engine_of(two).run([generation]))
+            generation.result()
         assert token_ids(two.chat(chats[0], params)) == token_ids(one.chat(chats[0], params))
 
 

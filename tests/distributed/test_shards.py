@@ -15,7 +15,6 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from outrider.server.driver import Job
 from safetensors.torch import load_file, save_file
 from support.internals import (
     drafter_of,
@@ -24,7 +23,7 @@ from support.internals import (
     leader_of,
     llm_engine_of,
     model_of,
-    planners_of,
+    rank_stats_of,
     scheduler_of,
     workers_of,
 )
@@ -38,6 +37,8 @@ from outrider.batch import Batch, Tree
 from outrider.distributed import shard_rank
 from outrider.distributed import shard_setup as runner_module
 from outrider.distributed.worker_group import WorkerGroup
+from outrider.llm.async_llm import DeltaStream
+from outrider.llm.llm_engine import SyncClient
 from outrider.models.loader import NativeLoader
 from outrider.models.sharding import ShardSpec
 from outrider.models.spec import DecoderSpec
@@ -179,77 +180,79 @@ def test_passes_overlap_and_an_abort_waits_for_its_own(setups):
     llm = drafting(setup.many, [setup.drafters["eagle3"]], SHAPES["tree"])
     runner, params = llm_engine_of(llm), greedy(16, **FEW)
     generations = [runner.prepare(prompt, params) for prompt in PROMPTS]
-    aborted = None
-    with closing(runner.run(generations)) as steps:
-        for _ in steps:
-            flying = [request for request in scheduler_of(llm).in_flight if request.num_generated > 2]
-            if flying and not aborted:
-                engine_of(llm).abort(aborted := flying[0])
-                assert aborted.finish_reason == "abort" and not aborted.pages
+    client, aborted = SyncClient(runner), None
+    for generation in generations:
+        client.submit(generation, streams=True)
+    while client.active:
+        client.poll()
+        flying = [request for request in scheduler_of(llm).in_flight if request.num_generated > 2]
+        if flying and not aborted:
+            client.abort(aborted := client.active[flying[0].generation_id])
+            assert flying[0].finish_reason == "abort" and not flying[0].pages
     assert aborted and is_idle(llm)
     for generation, expected in zip(generations, drafting(setup.one, []).generate(PROMPTS, params), strict=True):
-        [request] = generation.requests
-        assert request.tokens[request.num_prompt_tokens :] == expected.outputs[0].token_ids[: request.num_generated]
-        assert request is aborted or request.num_generated == 16
+        tokens = generation.answers[0].token_ids
+        assert tokens == expected.outputs[0].token_ids[: len(tokens)]
+        assert len(tokens) > 2 if generation is aborted else len(tokens) == 16
 
 
 def test_the_server_delivers_an_answer_that_ends_while_another_is_aborted(setups):
     llm = drafting(setups("pipeline").many, [])
-    driver = Service(llm_engine_of(llm), ServerOptions(names=("m",))).driver
+    client = Service(llm_engine_of(llm), ServerOptions(names=("m",))).client
     generations = [llm_engine_of(llm).prepare(PROMPTS[1], greedy(count)) for count in (9, 9, 9, 1)]
-    *_, dropped, kept = jobs = [Job([one], streams=False, traces=False, arrival=0.0) for one in generations]
-    step = engine_of(llm).step
-
-    def step_and_disconnect():
-        step()
-        assert scheduler_of(llm).in_flight == {one.requests[0] for one in generations[2:]}
-        driver.release(dropped)
-        driver.stop()
+    seen = []
 
     async def ask():
-        for job in jobs:
-            driver.submit(job)
-        driver.run()
-        driver._send()
+        *_, dropped, kept = streams = [DeltaStream([one]) for one in generations]
+
+        def after_step():
+            seen.append({request.generation_id for request in scheduler_of(llm).in_flight})
+            client.release(dropped)
+            if len(seen) == 2:
+                client.llm.loop.stop()
+
+        for stream in streams:
+            client.submit(stream, 0.0)
+        client.llm.loop.serve(after_step)
         return await asyncio.wait_for(kept.take(), 5)
 
-    engine_of(llm).step = step_and_disconnect
-    [update] = asyncio.run(ask())
-    assert (update.token_ids, update.finish_reason) == (
-        answer(setups("pipeline").one, PROMPTS[1], greedy(1)).token_ids,
-        "length",
-    )
+    [delta] = asyncio.run(ask())
+    assert seen[0] == {one.id for one in generations[2:]}
+    expected = answer(setups("pipeline").one, PROMPTS[1], greedy(1)).token_ids
+    assert (delta.token_ids, delta.finish_reason) == (expected, "length")
+    for generation in generations:
+        client.llm.abort(generation)
+    assert is_idle(llm)
 
 
-def test_a_pass_is_charged_for_all_stages_to_the_planner_that_sized_it(setups, monkeypatch):
+def test_each_plan_is_observed_with_the_time_of_all_stages(setups, monkeypatch):
     llm, calls = drafting(setups("pipeline").many, ["lookup"]), []
-    link = leader_of(llm)
-    finish = link.finish
-    monkeypatch.setattr(link, "finish", lambda *arguments: (finish(*arguments)[0], 1e4))
-    for planner in planners_of(llm):
-        for name in ("budget", "charge"):
-            real = getattr(planner, name)
-            setattr(planner, name, lambda *given, real=real: calls.append((real, given)) or real(*given))
+    leader, planner = leader_of(llm), engine_of(llm).planner
+    finish, plan, observe = leader.finish, planner.plan, planner.observe
+    monkeypatch.setattr(leader, "finish", lambda *arguments: (finish(*arguments)[0], 1e4))
+    planner.plan = lambda *given: calls.append(("plan", plan(*given), None)) or calls[-1][1]
+    planner.observe = lambda made, tokens, time: calls.append(("observe", made, time)) or observe(made, tokens, time)
     llm.generate(PROMPTS, greedy(12, **FEW))
-    assert all(given[1] >= 1e4 for real, given in calls if real.__name__ == "charge")
-    names = [(real.__self__, real.__name__) for real, _ in calls]
-    assert any(one[1] == other[1] == "budget" or one[0] is not other[0] for one, other in pairwise(names))
-    for planner in planners_of(llm):
-        own = [name for owner, name in names if owner is planner]
-        assert "budget" in own and ("budget", "budget") not in pairwise(own)
+    assert min(time.seconds for name, _, time in calls if name == "observe") >= 1e4
+    drafted = [(name, made) for name, made, _ in calls if made.proposals]
+    assert ("plan", "plan") in pairwise(name for name, _ in drafted), "no two plans were in flight at once"
+    planned, observed = ([id(made) for name, made in drafted if name == kind] for kind in ("plan", "observe"))
+    assert planned == observed
 
 
 @pytest.mark.parametrize("where", ["between collectives", "between commands"])
 def test_an_interrupt_leaves_the_ranks_in_step(setups, monkeypatch, where):
     setup = setups("both")
     llm, calls = drafting(setup.many, [setup.drafters["eagle3"]], SHAPES["tree"]), Counter()
-    owner, name = (leader_of(llm).rank.tp_group, "sum") if "collectives" in where else (engine_of(llm).ops, "sample")
+    owner, name = (
+        (leader_of(llm).rank.tp_group, "all_reduce") if "collectives" in where else (engine_of(llm).ops, "sample")
+    )
     real = getattr(owner, name)
 
     def interrupted(*arguments):
         calls[name] += 1
         if calls[name] == 18:
-            os.kill(os.getpid(), signal.SIGINT) if name == "sum" else signal.default_int_handler(0, None)
+            os.kill(os.getpid(), signal.SIGINT) if name == "all_reduce" else signal.default_int_handler(0, None)
         return real(*arguments)
 
     monkeypatch.setattr(owner, name, interrupted)
@@ -284,7 +287,7 @@ def test_only_loopback_is_used_and_the_default_group_is_left_alone(setups):
     assert not torch.distributed.is_initialized()
 
 
-def test_a_peer_that_cannot_read_the_crews_store_is_refused():
+def test_a_peer_that_cannot_read_the_groups_store_is_refused():
     store = torch.distributed.HashStore()
     unread = SimpleNamespace(get=lambda key: bytes(len(store.get(key))))
     leader, other = WorkerGroup(store, 0, 2, 1, None), WorkerGroup(store, 1, 2, 1, None)
@@ -300,14 +303,14 @@ def test_a_peer_that_cannot_read_the_crews_store_is_refused():
 def test_traffic_is_what_the_docs_say(setups, layout):
     """One decoding step of a tree, with three taps of which two lie in the first stage, and a whole drafter."""
     setup = setups(layout)
-    runner = llm_engine_of(drafting(setup.many, ["lookup"], SHAPES["tree"]))
+    runner = llm_engine_of(llm := drafting(setup.many, ["lookup"], SHAPES["tree"]))
     generation = runner.prepare(ids([5, 6, 7, 5, 7, 6] * 3), greedy(20, trace=True, hidden_state_layers=[0, 2, 4]))
-    with closing(runner.run([generation])) as steps:
+    with closing(runner.stream(generation)) as steps:
         next(steps)
-        before = runner.reports()
+        before = rank_stats_of(llm)
         next(steps)
-        after = runner.reports()
-    rows = len(generation.requests[0].steps[0].tokens)
+        after = rank_stats_of(llm)
+    rows = len(generation.answers[0].steps[0].tokens)
     size, stages = runner.options.tensor_parallel_size, runner.options.pipeline_parallel_size
     unit = 4 * rows * WIDTH
     assert rows > 1
@@ -340,7 +343,7 @@ def test_the_budget_counts_half_of_a_real_models_weights_for_each_rank():
 def test_ranks_stream_their_share_of_the_weights(setups):
     setup = setups("both")
     whole = model_of(setup.one).streamed_bytes
-    shares = [report.streamed_bytes / whole for report in llm_engine_of(setup.many).reports()[1:]]
+    shares = [report.streamed_bytes / whole for report in rank_stats_of(setup.many)[1:]]
     assert max(shares) < 0.45
 
 

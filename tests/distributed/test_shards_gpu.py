@@ -38,7 +38,7 @@ def test_ranks_keep_to_their_gpus_and_no_token_comes_of_an_aborted_collective(tm
         generation = runner.prepare(PROMPTS[1], greedy(1))
         with closing(runner.run([generation])) as steps, pytest.raises(ChildProcessError, match="did not answer"):
             next(steps)
-        assert generation.requests[0].num_generated == 0
+        assert generation.answers[0].token_ids == []
     assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "1"
 
 

@@ -9,7 +9,7 @@ import torch
 from support import comparison
 from support.architectures import make_architecture
 from support.comparison import load_reference, reference_states
-from support.internals import engine_of, llm_engine_of, model_of, scheduler_of, spec_of
+from support.internals import llm_engine_of, model_of, scheduler_of, spec_of
 from support.scripted import (
     BUSH,
     FEW,
@@ -34,6 +34,7 @@ from support.tiny_heads import make_head
 from outrider import LLM
 from outrider.engine.engine import Engine
 from outrider.engine.request import HiddenStates, Request
+from outrider.llm.llm_engine import SyncClient
 from outrider.models.spec import DecoderSpec
 
 pytestmark = pytest.mark.usefixtures("no_prior")
@@ -148,10 +149,10 @@ def test_ctrl_c_leaves_no_gap_even_in_the_last_step(model, baseline, monkeypatch
 
         monkeypatch.setattr(owner, name, interrupted)
         generation = llm_engine_of(llm).prepare(PROMPTS[0], PARAMS[0])
-        llm_engine_of(llm).submit(generation, lambda: None, 0.0)
+        (client := SyncClient(llm_engine_of(llm))).submit(generation)
         while not generation.finished:
             with suppress(KeyboardInterrupt):
-                engine_of(llm).step()
+                client.poll()
         assert len(calls) >= moment and is_idle(llm)
         assert_same([generation.result()], expected[:1])
 
@@ -179,7 +180,7 @@ def test_a_request_that_does_not_ask_is_not_tapped(model, monkeypatch):
     real = model_of(llm).forward
     monkeypatch.setattr(model_of(llm), "forward", lambda *args: seen.append(args[2]) or real(*args))
     results = llm.generate(PROMPTS[:2], [greedy(2, hidden_state_layers=[1]), greedy(5)])
-    assert [taps and taps.layers for taps in seen] == [(1,), (1,), None, None, None]
+    assert [aux and aux.layers for aux in seen] == [(1,), (1,), None, None, None]
     assert results[1].outputs[0].hidden_states is None
 
 
@@ -189,7 +190,7 @@ def test_states_are_freed_without_the_garbage_collector(model):
     try:
         generation = llm_engine_of(llm).prepare(PROMPTS[0], PARAMS[0])
         list(llm_engine_of(llm).run([generation]))
-        states = weakref.ref(generation.requests[0].hidden_states)
+        states = weakref.ref(generation.answers[0].hidden_states)
         del generation
         assert states() is None
     finally:

@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
-from itertools import count, islice
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -30,8 +30,9 @@ from support.tiny import make_model
 
 from outrider import LLM, Step
 from outrider.batch import PAGE_SIZE, Tree
-from outrider.engine import engine
 from outrider.engine.scheduler import PagePool
+from outrider.llm.engine_loop import EngineLoop
+from outrider.llm.llm_engine import SyncClient
 
 PROMPT = ids(random_tokens(21))
 
@@ -182,12 +183,13 @@ def test_preempted_requests_finish_and_stream_nothing_twice(model, reference):
         limits = small_pool(reference, 10) | {"max_num_batched_tokens": 40, "enable_prefix_caching": caching}
         llm = speculating(model, Chain(draws, 3), 4, **limits)
         generations = [llm_engine_of(llm).prepare(*request) for request in zip(prompts, params, strict=True)]
-        texts = [""] * 6
-        for _ in llm_engine_of(llm).run(generations):
-            texts = [
-                text + "".join(p.text for p in g.take_pieces()) for text, g in zip(texts, generations, strict=True)
-            ]
-        assert texts == [result.outputs[0].text for result in expected]
+        texts, client = dict.fromkeys((generation.id for generation in generations), ""), SyncClient(llm_engine_of(llm))
+        for generation in generations:
+            client.submit(generation, streams=True)
+        while client.active:
+            for delta in client.poll().deltas:
+                texts[delta.generation_id] += delta.text
+        assert list(texts.values()) == [result.outputs[0].text for result in expected]
         assert scheduler_of(llm).num_preemptions > 2 and is_idle(llm)
 
 
@@ -252,19 +254,20 @@ def test_a_stream_that_is_garbage_collected_in_the_middle_of_a_step(model, refer
 
 
 class Interrupter:
-    """Raises KeyboardInterrupt at the n-th different line that steps run in the engine, the cache or the text."""
+    """Raises KeyboardInterrupt at the n-th different line that a step runs, from the inbox to its deltas."""
 
     def __init__(self, n):
         self.fired, self.functions = False, set()
         self._n, self._seen = n, set()
 
     def __call__(self, frame, event, argument):
-        return self._line if frame.f_code is engine.Engine._step.__code__ or self._is_inside(frame) else None
+        return self._line if frame.f_code is EngineLoop._step.__code__ or self._is_inside(frame) else None
 
     def _is_inside(self, frame):
         path = Path(frame.f_code.co_filename)
         ours = "outrider" in path.parts[-3:-1] and path.parent.name not in ("ops", "models")
-        return ours and frame.f_back.f_trace is not None
+        caller = frame.f_back.f_back if frame.f_code.co_name == "step" else frame.f_back  # past torch's decorator
+        return ours and caller.f_trace is not None
 
     def _line(self, frame, event, argument):
         if event == "line":
@@ -289,8 +292,10 @@ def test_ctrl_c_at_any_line_of_a_step_spoils_no_other_call(model, reference):
     for n in count(1):
         scheduler_of(llm).reset()
         generations = [runner.prepare(*request) for request in zip(prompts, params, strict=True)]
-        suspended, interrupter = runner.run(generations), Interrupter(n)
-        next(suspended)
+        suspended, interrupter = SyncClient(runner), Interrupter(n)
+        for index, generation in enumerate(generations):
+            suspended.submit(generation, streams=index != 1)
+        deltas = suspended.poll().deltas
         num_preemptions = scheduler_of(llm).num_preemptions
         sys.settrace(interrupter)
         try:
@@ -298,12 +303,16 @@ def test_ctrl_c_at_any_line_of_a_step_spoils_no_other_call(model, reference):
                 llm.generate(PROMPT, greedy(3, seed=3))
         finally:
             sys.settrace(tracer)
-        assert len(list(islice(suspended, 50))) < 50
+        for _ in range(50):
+            deltas += suspended.poll().deltas if suspended.active else []
+        assert not suspended.active
+        streamed = ["".join(delta.text for delta in deltas if delta.generation_id == one.id) for one in generations]
+        assert streamed == [result.outputs[0].text for result in expected]
         assert [content(generation.result()) for generation in generations] == list(map(content, expected))
         assert is_idle(llm)
         if not interrupter.fired:
             break
-    assert {"_score_prompt", "_retire", "push", "publish"} <= interrupter.functions
+    assert {"_score_prompt", "_retire", "push", "publish", "take_delta", "_deliver", "_add"} <= interrupter.functions
     assert scheduler_of(llm).num_preemptions > num_preemptions
 
 

@@ -3,11 +3,11 @@
 import asyncio
 
 import pytest
-from outrider.server.driver import Job
 from support.internals import llm_engine_of
 from support.scripted import greedy, plain
 from support.tiny import make_model
 
+from outrider.llm.async_llm import DeltaStream
 from outrider.server.api_errors import ApiError
 from outrider.server.options import ServerOptions
 from outrider.server.service import Service
@@ -24,12 +24,12 @@ def service(tmp_path):
 
 def test_health_turns_bad_when_a_worker_dies_while_the_engine_is_idle(service, caplog):
     service.llm.failure = lambda: None
-    service.driver.check_alive()
+    service.check_alive()
     service.llm.failure = lambda: CAUSE
     for _ in range(2):
         with pytest.raises(ApiError, match=CAUSE) as raised:
-            service.driver.check_alive()
-    assert raised.value.status == 503 and service.driver.is_dead and caplog.text.count(CAUSE) == 1
+            service.check_alive()
+    assert raised.value.status == 503 and service.is_dead and caplog.text.count(CAUSE) == 1
 
 
 def test_a_worker_that_dies_in_a_step_fails_every_request_with_the_cause(service, caplog):
@@ -38,11 +38,11 @@ def test_a_worker_that_dies_in_a_step_fails_every_request_with_the_cause(service
 
     async def ask():
         generations = [service.llm.prepare(prompt, greedy(5)) for prompt in "ab"]
-        jobs = [Job([generation], streams=False, traces=False, arrival=0.0) for generation in generations]
-        for job in jobs:
-            service.driver.submit(job)
-        service.driver.run()
-        return await asyncio.gather(*(job.take() for job in jobs), return_exceptions=True)
+        streams = [DeltaStream([generation]) for generation in generations]
+        for stream in streams:
+            service.client.submit(stream, 0.0)
+        service.run_engine()
+        return await asyncio.gather(*(stream.take() for stream in streams), return_exceptions=True)
 
     service.llm.engine.step = step
     assert [(error.status, str(error)) for error in asyncio.run(ask())] == [(503, f"{CAUSE}; restart the server")] * 2
@@ -52,6 +52,6 @@ def test_a_worker_that_dies_in_a_step_fails_every_request_with_the_cause(service
 def test_the_engines_counters_are_metrics(service):
     service.llm.engine.runner.counts.update(graph_passes=7, eager_passes=2)
     service.llm.engine.scheduler.num_preemptions = 3
-    lines = service.meters.render().decode().splitlines()
+    lines = service.metrics.render().decode().splitlines()
     assert 'outrider:gpu_steps_total{engine="0",model_name="m",path="graph_passes"} 7.0' in lines
     assert 'vllm:num_preemptions_total{engine="0",model_name="m"} 3.0' in lines

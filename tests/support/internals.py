@@ -74,6 +74,10 @@ def workers_of(llm):
     return leader_of(llm).worker_group.processes
 
 
+def rank_stats_of(llm):
+    return leader_of(llm).reports(model_of(llm))
+
+
 def router_of(llm):
     return llm_engine_of(llm).replicas.router
 

@@ -6,8 +6,8 @@ from outrider.distributed import dp_replica
 from outrider.drafters import loader
 
 
-def work_without_prior(worker_group, assignment):
+def work_without_prior(worker_group, options):
     """As the fixture `no_prior` does in the tests' own process."""
     (absent := Future()).set_result(None)
     loader.start_indexing = lambda encoder: absent
-    dp_replica.work(worker_group, assignment)
+    dp_replica.run_replica(worker_group, options)

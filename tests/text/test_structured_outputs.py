@@ -29,7 +29,7 @@ from support.tiny import SPECIAL_TOKENS, make_model
 from support.tiny_heads import make_head
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from outrider import LLM, SamplingParams, StructuredOutputsParams
+from outrider import LLM, InputError, SamplingParams, StructuredOutputsParams
 from outrider.batch import Tree
 from outrider.cli.flags import Flags
 from outrider.engine.planner import FixedPlanner
@@ -157,7 +157,7 @@ def test_illegal_drafts_change_nothing_and_are_never_run(folder, batch, wrong_at
     assert token_ids(results) == token_ids(expected) and capfd.readouterr().err == ""
     assert wrong_at == 1 or total(results, "num_accepted_tokens")
     for generation, result in zip(requests, results, strict=True):
-        matcher, [output] = generation.requests[0].constraint, result.outputs
+        matcher, [output] = generation.constraints.grammar.matcher(frozenset()), result.outputs
         known = 1
         for step in output.steps:
             paths = [output.token_ids[:known]]
@@ -232,9 +232,10 @@ def test_preemption_and_interrupts(folder, llm, batch):
     assert token_ids(small.generate(prompts, params)) == token_ids(expected) and scheduler_of(small).num_preemptions
     generation = llm_engine_of(small).prepare(prompts[1], params[1])
     for _ in llm_engine_of(small).run([generation]):
-        if generation.requests[0].num_generated < 20 and generation.requests[0].num_pending == 1:
-            generation.requests[0].constraint.advance(0)
-            generation.requests[0].replay()
+        for request in scheduler_of(small).running:
+            if request.num_generated < 20 and request.num_pending == 1:
+                request.constraint.advance(0)
+                request.replay()
     assert token_ids([generation.result()]) == token_ids(expected[1:2])
 
 
@@ -287,8 +288,13 @@ def test_a_dead_end_or_a_failure_ends_only_its_request(llm, monkeypatch):
     params = [shaped({"regex": "[0-9]{2}"}, min_tokens=4), shaped({"regex": "![0-9]"}), shaped({"json": SCHEMA})]
     short, failed, good = generations = [llm_engine_of(llm).prepare("go", each) for each in params]
     list(llm_engine_of(llm).run(generations))
-    assert short.requests[0].error.startswith("structured_outputs with min_tokens leaves no choice for token 3")
-    assert failed.requests[0].error.startswith("structured_outputs could not be followed at token 2")
+    for generation, cause in (
+        (short, "with min_tokens leaves no choice for token 3"),
+        (failed, "could not be followed at token 2"),
+    ):
+        with pytest.raises(InputError, match=f"^structured_outputs {cause}") as raised:
+            generation.result()
+        assert raised.value.field == "structured_outputs"
     assert fits_schema(good.result().outputs[0].text) and is_idle(llm)
 
 

@@ -125,16 +125,17 @@ class LLM:
                 if len(items) == 1:
                     raise
                 raise InputError(f"prompt {index}: {error}", getattr(error, "field", None)) from None
-        done = 0
+        results: dict[Generation, RequestOutput] = {}
         with (
             progress_bar("Generating", enabled=show and len(items) > 1) as progress,
             closing(self._llm_engine.run(generations, arrival=arrival)) as steps,
         ):
-            progress(done, len(items))
+            progress(0, len(items))
             for finished in steps:
-                if finished:
-                    progress(done := done + len(finished), len(items))
-        return [generation.result() for generation in generations]
+                if finished:  # An answer that failed raises here, which aborts the others.
+                    results.update((generation, generation.result()) for generation in finished)
+                    progress(len(results), len(items))
+        return [results[generation] for generation in generations]
 
 
 def _one_each(given: _Params, count: int) -> Sequence[SamplingParams]:

@@ -66,11 +66,14 @@ class AsyncClient:
     def serve(self) -> None:
         self.llm.loop.serve()
 
+    def check(self) -> None:
+        if self._failure is not None:
+            raise copy(self._failure)
+
     def submit(self, stream: DeltaStream, arrival: float) -> None:
         """Follow it with `release`, however the task ends."""
         self._streams.update(dict.fromkeys(stream.generations, stream))
-        if self._failure is not None:
-            raise copy(self._failure)
+        self.check()
         for generation in stream.generations.values():
             self.llm.submit(generation, self._deliver, streams=True, arrival=arrival)
 
@@ -162,7 +165,7 @@ class AsyncLLM:
             raise InputError(f"request_id must be a string, not {type(request_id).__name__}", "request_id")
         if request_id in self._streams:
             raise InputError(f"request_id {request_id!r} belongs to a running request; choose another", "request_id")
-        llm.check_open()
+        self._client.check()
         stream = self._streams[request_id] = DeltaStream()
         try:
             # Tokenising a long text or compiling a grammar would hold up the event loop.
