@@ -18,7 +18,7 @@ from outrider.files import read_optional_json, write_json
 from outrider.jobs.bench.machine import NUM_CONTEXT_TOKENS, measure_row_costs
 from outrider.llm.llm_engine import LLMEngine
 from outrider.models.checkpoint import Checkpoint, TensorInfo
-from outrider.models.heads.formats import eagle3_design
+from outrider.models.heads.formats import eagle3_config
 from outrider.models.spec import DecoderSpec
 from outrider.ops.devices import choose_device, synchronize
 
@@ -86,7 +86,7 @@ def open_llm_engine(root: Path, config: dict[str, Any], device: torch.device) ->
         "draft_vocab_size": size,
         "eagle_aux_hidden_state_layer_ids": [1, depth // 2, depth - 1],
     }
-    shapes = eagle3_design(config | own, (), spec).shapes | {"lm_head.weight": (size, spec.hidden_size), "d2t": (size,)}
+    shapes = eagle3_config(config | own, (), spec).shapes | {"lm_head.weight": (size, spec.hidden_size), "d2t": (size,)}
     head = RandomCheckpoint(root / "head", config | own, shapes, device)
     options = EngineOptions(target.name, drafter=head.name, speculative_token_tree=TREE, device=str(device))
     with patch.object(Checkpoint, "open", lambda name, **_: {target.name: target, head.name: head}[name]):

@@ -85,11 +85,11 @@ def logits_over_threads(whole, size, num_stages):
             for group in list(
                 pool.map(partial(ProcessGroup, store, size=size, timeout=timedelta(seconds=20)), range(size))
             ):
-                group.gather = group.join  # here every rank asks for the logits
-                cut = ShardSpec(group.rank, size, stage, num_stages)
-                part = whole.part(cut) if size * num_stages > 1 else whole
+                group.gather = group.all_gather  # here every rank asks for the logits
+                shard = ShardSpec(group.rank, size, stage, num_stages)
+                part = whole.for_shard(shard) if size * num_stages > 1 else whole
                 with ShardedOps(select_ops("float32"), group).loading(0) as ops:
-                    ranks.append((part.load(ops, "float32"), ops, part.cache_shape("float32"), cut.is_last))
+                    ranks.append((part.load(ops, "float32"), ops, part.cache_shape("float32"), shard.is_last))
             stream = next(iter(list(pool.map(run, *zip(*ranks, strict=True)))))
     return stream
 
@@ -118,7 +118,7 @@ def test_a_rank_is_not_handed_other_ranks_layers_and_experts(tmp_path, monkeypat
     read, real = [], core_model_loading._materialize_copy
     monkeypatch.setattr(core_model_loading, "_materialize_copy", lambda *args: read.append(1) or real(*args))
     with ShardedOps(select_ops("float32"), None).loading(0) as ops:
-        whole.part(ShardSpec(1, 2, 1, 2)).load(ops, "float32")
+        whole.for_shard(ShardSpec(1, 2, 1, 2)).load(ops, "float32")
     names = [name for name in whole.checkpoint.tensors if "layers.0." not in name]
     assert len(read) == len(names) - sum(".experts." in name for name in names) // 2 < len(names)
 

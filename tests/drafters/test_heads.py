@@ -270,8 +270,8 @@ def test_copies_of_the_targets_tables_are_shared(target, tmp_path):
         table[-1, -1] += change
         save_file(tensors | {"embed_tokens.weight": table, "lm_head.weight": table.half()}, head / "model.safetensors")
         pair = Pair(target, head)
-        assert (pair.head._wiring.lm_head is pair.target.head) == is_shared
-        assert (pair.head._wiring.embed == pair.target.embed) == is_shared
+        assert (pair.head._binding.lm_head is pair.target.head) == is_shared
+        assert (pair.head._binding.embed == pair.target.embed) == is_shared
 
 
 def test_variants_of_a_source_load(target, tmp_path):

@@ -24,13 +24,13 @@ def part_of(source: Source, shard: ShardSpec) -> Source:
     if isinstance(source, ModelSource):
         # The leader cuts a native draft model's LM head down to the frequent tokens, and so needs all of it.
         whole_tables = isinstance(source.loader, NativeLoader)
-        return replace(source, loader=source.loader.part(replace(shard, whole_tables=whole_tables)))
+        return replace(source, loader=source.loader.for_shard(replace(shard, whole_tables=whole_tables)))
     if not isinstance(source, HeadSource):
-        return source.part(shard)
-    spec = source.design.decoder
+        return source.for_shard(shard)
+    spec = source.config.decoder
     check_shard(spec, shard)
-    design = replace(source.design, decoder=replace(spec, num_kv_heads=len(shard.heads(spec.num_kv_heads))))
-    return replace(source, design=design, checkpoint=cast(Checkpoint, ShardedCheckpoint(source.checkpoint, shard)))
+    design = replace(source.config, decoder=replace(spec, num_kv_heads=len(shard.heads(spec.num_kv_heads))))
+    return replace(source, config=design, checkpoint=cast(Checkpoint, ShardedCheckpoint(source.checkpoint, shard)))
 
 
 class DrafterSharder:

@@ -35,7 +35,7 @@ class ShardLeader:
         self._new_handles, self._pass_numbers = count(TARGET + 1), count()
         self._lock = threading.RLock()  # several engines may share the workers
         self._failure: str | None = None
-        rank.ops.summon = _weakly(self._summon)
+        rank.ops.dispatch = _weakly(self._summon)
 
     def failure(self) -> str | None:
         try:
@@ -170,11 +170,11 @@ class ShardLeader:
                 self._send(self._everyone, "drop", self._dropped.popleft())
             transfers = self._send(workers, name, *arguments)
             ops = self.rank.ops
-            summon, ops.summon = ops.summon, None
+            summon, ops.dispatch = ops.dispatch, None
             try:
                 result = getattr(self.rank, name)(*arguments)
             finally:
-                ops.summon = summon
+                ops.dispatch = summon
             for transfer in transfers:
                 transfer.wait()
             return result

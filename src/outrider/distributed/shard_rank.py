@@ -103,12 +103,12 @@ class ShardRank:
             incoming.wait()
 
     def project(self, key: int, x: Tensor) -> Tensor:
-        logits = self.ops.alone("project", key, x)
+        logits = self.ops.run_local("project", key, x)
         self.tp_group.confirm()
         return logits
 
     def look_up(self, key: int, tokens: Tensor) -> Tensor:
-        return self.ops.alone("look_up", key, tokens)
+        return self.ops.run_local("look_up", key, tokens)
 
     def run_head(self, head: Any, method: int, arguments: Sequence[Any]) -> Tensor | None:
         return getattr(type(head), HEAD_METHODS[method])(head, *arguments)

@@ -46,7 +46,7 @@ class ShardSetup:
         self.device = torch.device("cuda", first_gpu(options.device, device, size)) if device.type == "cuda" else device
         feeds = loader.takes_images or any(not isinstance(source, ModelSource) for source in drafters.sources)
         stages = [shard_of(options, rank, feeds) for rank in range(0, size, options.tensor_parallel_size)]
-        parts = [loader.part(shard) for shard in stages]
+        parts = [loader.for_shard(shard) for shard in stages]
         shapes = [replace(cache_shape, layers=part.cache_shape("float32").layers) for part in parts]
         self._shard, self._part, self.cache_shape = stages[0], parts[0], shapes[0]
         self._sharder = DrafterSharder(options, self._shard, self._part)

@@ -49,7 +49,7 @@ class _Worker:
             max_model_len=options.max_model_len,
         )
         shard = shard_of(options, worker_group.rank, orders.feeds_drafter)
-        part, ops = self._whole.part(shard), select_device_ops(orders.weight_type, device, options.batch_invariant)
+        part, ops = self._whole.for_shard(shard), select_device_ops(orders.weight_type, device, options.batch_invariant)
         worker_group.meet()
         self._rank = ShardRank(worker_group, options, shard, ops, self._whole.spec.num_layers)
         with self._rank.ops.loading(TARGET) as split_ops:

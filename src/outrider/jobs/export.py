@@ -48,10 +48,10 @@ def export_head(
 
 def open_eagle3(drafter: str, target: ModelLoader) -> tuple[HeadSource, Eagle3Config]:
     source = open_drafter(drafter, target, Speculation())
-    if not isinstance(source, HeadSource) or not isinstance(source.design, Eagle3Config):
+    if not isinstance(source, HeadSource) or not isinstance(source.config, Eagle3Config):
         kind = source.kind if isinstance(source, HeadSource) else "draft_model"
         raise ValueError(f"drafter {drafter!r} is of kind {kind!r}; give an EAGLE-3 head")
-    return source, source.design
+    return source, source.config
 
 
 def describe_target(target: ModelLoader) -> tuple[str, list[str], int]:

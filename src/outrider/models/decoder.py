@@ -18,7 +18,7 @@ from outrider.ops.cpu import packed_bytes
 from outrider.ops.interface import table_copy
 from outrider.ops.quantize import down_type, head_type
 
-_BY_INPUTS = ("o_proj", "down_proj")
+_ROW_PARALLEL = ("o_proj", "down_proj")
 _HEADS = ("lm_head", "embed_tokens")
 
 _EMBEDDING = "model.embed_tokens"
@@ -86,25 +86,25 @@ class WeightReader:
         return Norm(gain, float(self._spec.norm_eps))
 
     def linear(self, *names: str, gated: bool = False, weight_type: str | None = None) -> PackedLinear:
-        biases = [self._load_own(f"{name}.bias") for name in names if f"{name}.bias" in self._checkpoint.tensors]
+        biases = [self._load_slice(f"{name}.bias") for name in names if f"{name}.bias" in self._checkpoint.tensors]
         weight_type = weight_type or (head_type(self._weight_type) if names[0].endswith(_HEADS) else self._weight_type)
-        weights = self._ops.pack([self._load_own(f"{name}.weight") for name in names], weight_type, biases, gated)
+        weights = self._ops.pack([self._load_slice(f"{name}.weight") for name in names], weight_type, biases, gated)
         self.num_packed_bytes += weights.data.nbytes
-        return weights if self._shard.size == 1 else self._as_part(names[0], weights)
+        return weights if self._shard.size == 1 else self._with_collective(names[0], weights)
 
     def embedding(self, name: str, rows: range | None = None) -> Tensor:
         table = self._checkpoint.load(f"{name}.weight")
         return table_copy(table if rows is None else take(table, rows), self._weight_type, self._ops.device)
 
     def _down_type(self, mlp: str) -> str:
-        return down_type(self._weight_type, (self._load_own(f"{mlp}.{name}_proj.weight") for name in ("gate", "up")))
+        return down_type(self._weight_type, (self._load_slice(f"{mlp}.{name}_proj.weight") for name in ("gate", "up")))
 
-    def _load_own(self, name: str) -> Tensor:
+    def _load_slice(self, name: str) -> Tensor:
         tensor, shard, head_dim = self._checkpoint.load(name), self._shard, self._spec.head_dim
         if shard.size == 1:
             return tensor
         module = name.split(".")[-2]
-        axis = int(module in _BY_INPUTS)
+        axis = int(module in _ROW_PARALLEL)
         if axis == tensor.ndim:  # a bias, which must enter the sum once
             return torch.zeros_like(tensor) if shard.rank else tensor
         if module in ("q_proj", "k_proj", "v_proj", "o_proj"):
@@ -113,11 +113,11 @@ class WeightReader:
             return take(tensor, shard.inner(tensor.shape[axis]), axis)
         return take(tensor, shard.spans(len(tensor))[shard.rank]) if self._is_split_head(module) else tensor
 
-    def _as_part(self, name: str, own: PackedLinear) -> PackedLinear:
+    def _with_collective(self, name: str, own: PackedLinear) -> PackedLinear:
         ops, module = cast(ShardedOps, self._ops), name.rpartition(".")[2]
         if self._is_split_head(module):
             return ops.head(own, self._shard.spans(len(self._checkpoint.load(f"{name}.weight"))))
-        return ops.summed(own) if module in _BY_INPUTS else own
+        return ops.row_parallel(own) if module in _ROW_PARALLEL else own
 
     def _is_split_head(self, module: str) -> bool:
         return module in _HEADS and not self._shard.whole_tables
@@ -159,16 +159,16 @@ class Decoder:
         return self._look_up(tokens)
 
     def forward(
-        self, batch: Batch, cache: KvCache, taps: AuxHiddenStates | None = None, stream: Tensor | None = None
+        self, batch: Batch, cache: KvCache, aux: AuxHiddenStates | None = None, stream: Tensor | None = None
     ) -> Tensor:
         """A later stage of a pipeline is given the `stream`, and may overwrite it. It taps only its own layers."""
         x, start = self.embed(batch.tokens) if stream is None else stream, 0
         angles = self._ops.rope_angles(batch.positions, self._frequencies, self._rope_factor)
-        if taps is not None:
-            for index, layer in enumerate(taps.layers):
+        if aux is not None:
+            for index, layer in enumerate(aux.layers):
                 stop = layer - self._span.start
                 x, start = self._run_layers(start, stop, x, angles, batch, cache), stop
-                taps.states[: len(x), index] = x
+                aux.states[: len(x), index] = x
         return self._run_layers(start, len(self._layers), x, angles, batch, cache)
 
     def final_norm(self, states: Tensor) -> Tensor:

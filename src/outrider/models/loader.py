@@ -35,7 +35,7 @@ class ModelLoader(Protocol):
 
     def load(self, ops: Ops, weight_type: str, progress: Progress = ...) -> Model: ...
 
-    def part(self, shard: ShardSpec) -> "ModelLoader":
+    def for_shard(self, shard: ShardSpec) -> "ModelLoader":
         """What one rank holds, or a refusal. Its `spec` stays the whole model's, and it loads with `ShardedOps`."""
 
 
@@ -58,6 +58,6 @@ class NativeLoader:
     def load(self, ops: Ops, weight_type: str, progress: Progress = lambda done, total: None) -> decoder.Decoder:
         return decoder.Decoder(self.checkpoint, self.spec, ops, weight_type, progress, self.shard)
 
-    def part(self, shard: ShardSpec) -> "NativeLoader":
+    def for_shard(self, shard: ShardSpec) -> "NativeLoader":
         decoder.check_shard(self.spec, shard)
         return replace(self, shard=shard)

@@ -133,7 +133,7 @@ class ShardedLinear(PackedLinear):
     """One rank's part of a linear layer. The sizes are those that its caller sees."""
 
     own: PackedLinear
-    way: Literal["sum", "join", "gather"]
+    collective: Literal["all_reduce", "all_gather", "gather"]
     widths: tuple[int, ...] = ()  # of each rank's outputs, unless they are summed
     inputs: range | None = None  # if it is given all inputs, those that are its own
     key: int = 0
@@ -146,19 +146,19 @@ class ShardedTable:
         self.look_up, self.span, self._ops, self._key = look_up, span, ops, key
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        return self._ops.together("look_up", self._key, tokens.flatten()).unflatten(0, tokens.shape)
+        return self._ops.run_on_all_ranks("look_up", self._key, tokens.flatten()).unflatten(0, tokens.shape)
 
 
 class ShardedOps:
     """All other ops are those of the back end.
 
     Attributes:
-        summon: Set on the rank that decides, while the others are not running the same code. It has the whole team
-            run `alone`, since logits and whole drafters need the divided tables too.
+        dispatch: Set on the rank that decides, while the others are not running the same code. It has the whole team
+            run `run_local`, since logits and whole drafters need the divided tables too.
     """
 
     def __init__(self, ops: Ops, tp_group: TensorParallelGroup) -> None:
-        self.summon: Callable[[str, int, Tensor], Tensor] | None = None
+        self.dispatch: Callable[[str, int, Tensor], Tensor] | None = None
         self._ops, self._tp_group, self._owner = ops, tp_group, 0
         self._tables = weakref.WeakValueDictionary[int, Any]()
 
@@ -168,28 +168,28 @@ class ShardedOps:
     @contextmanager
     def loading(self, owner: int) -> Iterator[Ops]:
         """Ranks load at their own pace, so a model that is tried meanwhile meets nobody. `owner` names its tables."""
-        before = self._tp_group, self.summon
-        self._tp_group, self.summon, self._owner = DummyGroup(), None, owner
+        before = self._tp_group, self.dispatch
+        self._tp_group, self.dispatch, self._owner = DummyGroup(), None, owner
         try:
             yield cast(Ops, self)
         finally:
-            self._tp_group, self.summon = before
+            self._tp_group, self.dispatch = before
 
-    def summed(self, own: PackedLinear, inputs: range | None = None) -> ShardedLinear:
+    def row_parallel(self, own: PackedLinear, inputs: range | None = None) -> ShardedLinear:
         """For a layer that is divided by its inputs. Only rank 0's may have a bias."""
-        return ShardedLinear(*_fields(own, own.num_outputs), own, "sum", inputs=inputs)
+        return ShardedLinear(*_fields(own, own.num_outputs), own, "all_reduce", inputs=inputs)
 
-    def joined(self, own: PackedLinear, spans: Sequence[range]) -> ShardedLinear:
+    def column_parallel(self, own: PackedLinear, spans: Sequence[range]) -> ShardedLinear:
         """For a layer that is divided by its outputs, all of which every rank needs."""
-        return ShardedLinear(*_fields(own, spans[-1].stop), own, "join", tuple(map(len, spans)))
+        return ShardedLinear(*_fields(own, spans[-1].stop), own, "all_gather", tuple(map(len, spans)))
 
     def head(self, own: PackedLinear, spans: Sequence[range]) -> ShardedLinear:
         """For an LM head, whose logits only rank 0 needs."""
         key = 2 * self._owner
-        part = self._tables[key] = ShardedLinear(
+        layer = self._tables[key] = ShardedLinear(
             *_fields(own, spans[-1].stop), own, "gather", tuple(map(len, spans)), key=key
         )
-        return part
+        return layer
 
     def table(self, look_up: Callable[[Tensor], Tensor], span: range) -> ShardedTable:
         key = 2 * self._owner + 1
@@ -199,7 +199,7 @@ class ShardedOps:
     def pack(
         self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), gated: bool = False
     ) -> PackedLinear:
-        if self._ops.name != "sketch":
+        if self._ops.name != "dummy":
             parts = [part if part.is_contiguous() else _copied(part) for part in parts]
         return self._ops.pack(parts, weight_type, biases, gated)
 
@@ -208,30 +208,30 @@ class ShardedOps:
     ) -> Tensor:
         if not isinstance(weights, ShardedLinear):
             return self._ops.linear(x, weights, norm, add_to)
-        if weights.way == "sum":
+        if weights.collective == "all_reduce":
             if (span := weights.inputs) is not None:
                 x = x[:, span.start : span.stop].contiguous()
             return self.all_reduce(self._ops.linear(x, weights.own, norm, None if self._tp_group.rank else add_to))
         assert add_to is None
-        if weights.way == "join":
+        if weights.collective == "all_gather":
             return self._tp_group.all_gather(self._ops.linear(x, weights.own, norm), weights.widths)
         if not len(x):
             return x.new_empty(0, weights.num_outputs)
-        return self.together("project", weights.key, x if norm is None else self._ops.norm(x, norm))
+        return self.run_on_all_ranks("project", weights.key, x if norm is None else self._ops.norm(x, norm))
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return self._tp_group.all_reduce(x)
 
     def replay(self, tapes: Tapes, key: Hashable, run: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Tensor:
-        if self._tp_group.size > 1 and self.summon is None:
+        if self._tp_group.size > 1 and self.dispatch is None:
             return run()  # a recording would miss the collectives
         return self._ops.replay(tapes, key, run, inputs)
 
-    def together(self, name: str, key: int, x: Tensor) -> Tensor:
-        return (self.summon or self.alone)(name, key, x)
+    def run_on_all_ranks(self, name: str, key: int, x: Tensor) -> Tensor:
+        return (self.dispatch or self.run_local)(name, key, x)
 
-    def alone(self, name: str, key: int, x: Tensor) -> Tensor:
-        """This rank's share of `together`."""
+    def run_local(self, name: str, key: int, x: Tensor) -> Tensor:
+        """This rank's share of `run_on_all_ranks`."""
         found = self._tables[key]
         if name == "project":
             return self._tp_group.gather(self._ops.linear(x, found.own), found.widths)

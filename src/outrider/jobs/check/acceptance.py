@@ -201,7 +201,7 @@ def variants(source: HeadSource, target: ModelSpec) -> list[Variant]:
 
 
 def _taps(source: HeadSource, target: ModelSpec) -> Iterator[Variant]:
-    design, own = source.design, source.taps
+    design, own = source.config, source.taps
     if isinstance(design, EagleConfig) or (isinstance(design, Eagle3Config) and not design.fuses_taps):
         return  # it reads the last state, and no key says otherwise
     for step, way in ((-1, "earlier"), (1, "later")):

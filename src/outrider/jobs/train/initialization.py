@@ -12,7 +12,7 @@ from outrider.jobs.train.corpus import Sample
 from outrider.jobs.train.recipe import Recipe
 from outrider.jobs.train.student import INPUT_SCALES, Student
 from outrider.llm.llm_engine import LLMEngine
-from outrider.models.heads.formats import eagle3_design
+from outrider.models.heads.formats import eagle3_config
 from outrider.models.heads.head_config import Eagle3Config
 from outrider.models.heads.head_source import EMBEDDING, LM_HEAD, target_table
 from outrider.models.sources import HeadSource
@@ -158,7 +158,7 @@ def new_design(recipe: Recipe, target: ModelSpec) -> Eagle3Config:
         **({"layer_types": ["sliding_attention"], "sliding_window": recipe.window} if recipe.window else {}),
     }
     try:
-        return eagle3_design(config, (), target)
+        return eagle3_config(config, (), target)
     except ValueError as error:
         raise ValueError(str(error).replace("config.json", "--recipe")) from None
 

@@ -12,7 +12,7 @@ from outrider.interfaces import Model
 from outrider.models.decoder import WeightReader
 from outrider.models.heads.head_config import Eagle3Config
 from outrider.models.heads.head_source import EMBEDDING
-from outrider.models.heads.modules import Eagle3Head, Wiring
+from outrider.models.heads.modules import Eagle3Head, TargetBinding
 from outrider.models.spec import DecoderSpec
 from outrider.ops import Norm, PackedLinear
 from outrider.ops.reference import ReferenceOps
@@ -140,7 +140,7 @@ class Student:
         """Good for one backward pass."""
         design, ops, table = self.design, TrainingOps(self.device), self.weights.get(EMBEDDING)
         reader = WeightReader(self, design.decoder, ops, "float32")
-        wiring = Wiring(
+        wiring = TargetBinding(
             ops=ops,
             taps=design.taps,
             rope=design.decoder.rope,

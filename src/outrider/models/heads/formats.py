@@ -125,10 +125,10 @@ def read_eagle(checkpoint: Checkpoint, target: ModelSpec) -> EagleConfig:
 
 
 def read_eagle3(checkpoint: Checkpoint, target: ModelSpec) -> Eagle3Config:
-    return eagle3_design(checkpoint.config, checkpoint.tensors, target)
+    return eagle3_config(checkpoint.config, checkpoint.tensors, target)
 
 
-def eagle3_design(config: Config, tensors: Collection[str], target: ModelSpec) -> Eagle3Config:
+def eagle3_config(config: Config, tensors: Collection[str], target: ModelSpec) -> Eagle3Config:
     config = head_config.flatten(config)
     nested = head_config.section(config, "eagle_config")
     decoder, prefixes = _read_layers(config, tensors, target)

@@ -15,7 +15,7 @@ from outrider.models.decoder import WeightReader
 from outrider.models.heads import head_config
 from outrider.models.heads.formats import read_dflash, read_eagle, read_eagle3
 from outrider.models.heads.head_config import DFlashConfig, Eagle3Config, EagleConfig
-from outrider.models.heads.modules import BlockHead, Eagle3Head, EagleHead, StepHead, Wiring
+from outrider.models.heads.modules import BlockHead, Eagle3Head, EagleHead, StepHead, TargetBinding
 from outrider.models.rope import RopeSpec
 from outrider.models.spec import ModelSpec
 from outrider.ops import Ops
@@ -55,7 +55,7 @@ class HeadSource:
     rope: RopeSpec
     trained_for: str | None
     token_ids: Tensor | None = field(repr=False)
-    design: EagleConfig | Eagle3Config | DFlashConfig = field(repr=False)
+    config: EagleConfig | Eagle3Config | DFlashConfig = field(repr=False)
     checkpoint: Checkpoint = field(repr=False)
     target: Checkpoint = field(repr=False)
 
@@ -67,40 +67,40 @@ class HeadSource:
                 "the target's layers do not pass one stream from each to the next, so a head has no states to read; "
                 "use 'lookup' or a draft model"
             )
-        design: EagleConfig | Eagle3Config | DFlashConfig
+        config: EagleConfig | Eagle3Config | DFlashConfig
         if kind == "dflash":
-            design = read_dflash(checkpoint, spec)
+            config = read_dflash(checkpoint, spec)
         else:
-            design = read_eagle3(checkpoint, spec) if kind == "eagle3" else read_eagle(checkpoint, spec)
+            config = read_eagle3(checkpoint, spec) if kind == "eagle3" else read_eagle(checkpoint, spec)
         token_ids = read_token_ids(checkpoint, spec.vocab_size)
-        width, shapes = design.decoder.hidden_size, dict(design.shapes)
+        width, shapes = config.decoder.hidden_size, dict(config.shapes)
         if EMBEDDING in checkpoint.tensors or width != spec.hidden_size:
             shapes[EMBEDDING] = (spec.vocab_size, width)
         if LM_HEAD in checkpoint.tensors or width != spec.hidden_size or token_ids is not None:
             shapes[LM_HEAD] = (spec.vocab_size if token_ids is None else len(token_ids), width)
         checkpoint.require(shapes, ignore=["^d2t$", "^t2d$", r"rotary_emb\.inv_freq$"])
-        if design.guessed_taps:
+        if config.guessed_taps:
             logger.warning(
                 "drafter %r does not record which layers it reads, so the inputs of layers %s are assumed; "
                 "if few drafts are accepted, add the ids to its config.json",
                 checkpoint.name,
-                ", ".join(map(str, design.taps)),
+                ", ".join(map(str, config.taps)),
             )
         return cls(
             name=checkpoint.name,
             kind=kind,
-            layout=design.layout,
-            taps=design.taps,
-            rope=design.decoder.rope,
+            layout=config.layout,
+            taps=config.taps,
+            rope=config.decoder.rope,
             trained_for=head_config.trained_for(checkpoint.config),
             token_ids=token_ids,
-            design=design,
+            config=config,
             checkpoint=checkpoint,
             target=target,
         )
 
     def cache_shape(self, kv_dtype: torch.dtype) -> CacheShape:
-        decoder = self.design.decoder
+        decoder = self.config.decoder
         return CacheShape(((decoder.num_kv_heads, decoder.head_dim),) * decoder.num_layers, kv_dtype)
 
     def weight_bytes(self, weight_type: str) -> int:
@@ -117,27 +117,27 @@ class HeadSource:
         return total
 
     def load(self, ops: Ops, target: Model, weight_type: str) -> StepHead | BlockHead:
-        design = self.design
-        reader = WeightReader(self.checkpoint, design.decoder, ops, weight_type)
+        config = self.config
+        reader = WeightReader(self.checkpoint, config.decoder, ops, weight_type)
         own = self.own_tables()
         table = reader.embedding("embed_tokens") if EMBEDDING in own else None
-        wiring = Wiring(
+        binding = TargetBinding(
             ops=ops,
             taps=self.taps,
             rope=self.rope,
             token_ids=None if self.token_ids is None else self.token_ids.to(ops.device),
             embed=target.embed if table is None else lambda tokens: table.index_select(0, tokens).float(),
             lm_head=reader.linear("lm_head") if LM_HEAD in own else target.head,
-            logit_scale=design.logit_scale,
+            logit_scale=config.logit_scale,
             target_norm=target.final_norm,
         )
-        if isinstance(design, DFlashConfig):
-            if design.mask_embedding is not None:
-                design = replace(design, mask_embedding=design.mask_embedding.to(ops.device))
-            return BlockHead(design, reader, wiring)
-        if isinstance(design, Eagle3Config):
-            return Eagle3Head(design, reader, wiring)
-        return EagleHead(design, reader, wiring)
+        if isinstance(config, DFlashConfig):
+            if config.mask_embedding is not None:
+                config = replace(config, mask_embedding=config.mask_embedding.to(ops.device))
+            return BlockHead(config, reader, binding)
+        if isinstance(config, Eagle3Config):
+            return Eagle3Head(config, reader, binding)
+        return EagleHead(config, reader, binding)
 
     def own_tables(self) -> list[str]:
         """The names of its embedding and LM head, but for those that it shares with the target."""

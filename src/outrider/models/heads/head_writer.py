@@ -22,9 +22,9 @@ _CHAIN = 3  # vLLM's draft length, unless it is told another
 
 @dataclass(frozen=True)
 class HeadFiles:
-    """A head, with its tensors under the names in `design`, and the target that it is for."""
+    """A head, with its tensors under the names in `head`, and the target that it is for."""
 
-    design: Eagle3Config
+    head: Eagle3Config
     tensors: Mapping[str, Tensor]
     token_ids: Tensor | None
     target_name: str
@@ -33,9 +33,9 @@ class HeadFiles:
 
     def write(self, folder: Path, layout: str) -> None:
         config, tensors = self._config(layout), self._renamed(layout)
-        if self.design.logit_scale != 1:  # few loaders read the key
-            tensors[LM_HEAD] = tensors[LM_HEAD] * self.design.logit_scale
-        vocab_size = self.design.decoder.vocab_size
+        if self.head.logit_scale != 1:  # few loaders read the key
+            tensors[LM_HEAD] = tensors[LM_HEAD] * self.head.logit_scale
+        vocab_size = self.head.decoder.vocab_size
         if self.token_ids is not None or layout != "speculators":
             ids = torch.arange(vocab_size) if self.token_ids is None else self.token_ids
             tensors["d2t"] = ids - torch.arange(len(ids))
@@ -45,13 +45,13 @@ class HeadFiles:
             temporary.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
     def _renamed(self, layout: str) -> dict[str, Tensor]:
-        design, starts = self.design, {}
-        for index, prefix in enumerate(design.prefixes):
+        head, starts = self.head, {}
+        for index, prefix in enumerate(head.prefixes):
             new = "midlayer" if layout != "speculators" and index == 0 else f"layers.{index}"
             if index:
                 starts[f"{prefix}.hidden_norm."] = f"{new}.input_layernorm."
             starts[f"{prefix}."] = f"{new}."
-        starts |= {f"{name}.": f"fc_norm.{index}." for index, name in enumerate(design.tap_norms)}
+        starts |= {f"{name}.": f"fc_norm.{index}." for index, name in enumerate(head.tap_norms)}
 
         def rename(name: str) -> str:
             return next((new + name.removeprefix(old) for old, new in starts.items() if name.startswith(old)), name)
@@ -59,25 +59,25 @@ class HeadFiles:
         return {rename(name): tensor for name, tensor in self.tensors.items()}
 
     def _config(self, layout: str) -> Config:
-        design, decoder = self.design, _decoder_config(self.design.decoder)
+        head, decoder = self.head, _decoder_config(self.head.decoder)
         config: Config = {
             "draft_vocab_size": len(self.tensors[LM_HEAD]),
             "dtype": str(self.tensors[LM_HEAD].dtype).removeprefix("torch."),
             "tie_word_embeddings": False,
         }
         switches = {
-            "norm_before_residual": design.norm_before_residual,
-            "norm_before_fc": design.norm_before_fc,
-            "fc_norm": bool(design.tap_norms),
-            "norm_output": design.norm_feedback,
+            "norm_before_residual": head.norm_before_residual,
+            "norm_before_fc": head.norm_before_fc,
+            "fc_norm": bool(head.tap_norms),
+            "norm_output": head.norm_feedback,
         }
-        if self.target_width != design.decoder.hidden_size:
+        if self.target_width != head.decoder.hidden_size:
             config["target_hidden_size"] = self.target_width
         if "fc.bias" in self.tensors:
             config["bias"] = True
-        nested: Config = {} if design.fuses_taps else {"use_aux_hidden_state": False}
-        if design.fuses_taps:
-            config["eagle_aux_hidden_state_layer_ids"] = list(design.taps)
+        nested: Config = {} if head.fuses_taps else {"use_aux_hidden_state": False}
+        if head.fuses_taps:
+            config["eagle_aux_hidden_state_layer_ids"] = list(head.taps)
         if layout == "speculators":
             config |= switches | self._envelope() | {"transformer_layer_config": decoder}
         else:
@@ -85,10 +85,10 @@ class HeadFiles:
             config |= {"architectures": ["LlamaForCausalLM"], "base_model_name_or_path": self.target_name}
         if layout == "sglang":
             config["architectures"] = ["LlamaForCausalLMEagle3"]
-            config |= {} if design.norm_before_head else {"norm_output": False}  # SpecForge's sense of the key
-            nested |= {"return_hidden_post_norm": True} if design.norm_feedback else {}
-            if design.fuses_taps:
-                outputs = [tap - 1 for tap in design.taps]
+            config |= {} if head.norm_before_head else {"norm_output": False}  # SpecForge's sense of the key
+            nested |= {"return_hidden_post_norm": True} if head.norm_feedback else {}
+            if head.fuses_taps:
+                outputs = [tap - 1 for tap in head.taps]
                 nested |= {"use_aux_hidden_state": True, "eagle_aux_hidden_state_layer_ids": outputs}
         return config | ({"eagle_config": nested} if nested else {})
 

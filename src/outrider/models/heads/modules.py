@@ -16,7 +16,7 @@ from outrider.ops import Norm, Ops, PackedLinear
 
 
 @dataclass(frozen=True)
-class Wiring:
+class TargetBinding:
     """How a head meets its target."""
 
     ops: Ops
@@ -38,21 +38,21 @@ class Head:
         streamed_bytes: The weights that one drafting pass reads, the LM head included.
     """
 
-    def __init__(self, wiring: Wiring, layers: Sequence[DecoderLayer]) -> None:
-        self.taps, self.token_ids = wiring.taps, wiring.token_ids
+    def __init__(self, binding: TargetBinding, layers: Sequence[DecoderLayer]) -> None:
+        self.taps, self.token_ids = binding.taps, binding.token_ids
         matrices = [matrix for layer in layers for matrix in (layer.qkv, layer.out, layer.gate_up, layer.down)]
-        self.streamed_bytes = sum(matrix.data.nbytes for matrix in (*matrices, wiring.lm_head))
-        self._wiring, self._ops, self._layers = wiring, wiring.ops, layers
-        self._frequencies = wiring.rope.inverse_frequencies().to(wiring.ops.device)
+        self.streamed_bytes = sum(matrix.data.nbytes for matrix in (*matrices, binding.lm_head))
+        self._binding, self._ops, self._layers = binding, binding.ops, layers
+        self._frequencies = binding.rope.inverse_frequencies().to(binding.ops.device)
 
     def _embed(self, batch: Batch) -> Tensor:
-        return batch.embed_images(self._wiring.embed(batch.tokens))
+        return batch.embed_images(self._binding.embed(batch.tokens))
 
     def _norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._ops.norm(x.contiguous(), norm)
 
     def _angles(self, batch: Batch) -> Tensor:
-        return self._ops.rope_angles(batch.positions, self._frequencies, self._wiring.rope.attention_factor)
+        return self._ops.rope_angles(batch.positions, self._frequencies, self._binding.rope.attention_factor)
 
     def _run_layers(self, x: Tensor, batch: Batch, cache: KvCache, first_inputs: Tensor | None = None) -> Tensor:
         """May overwrite `x`. The first layer's attention reads `first_inputs`, if they are given."""
@@ -69,8 +69,8 @@ class Head:
         return self._ops.replay(cache.tapes, (self, len(batch.floors)), run, inputs)
 
     def _logits(self, y: Tensor, norm: Norm | None) -> Tensor:
-        logits = self._ops.linear(y, self._wiring.lm_head, norm)
-        return logits if self._wiring.logit_scale == 1 else logits.mul_(self._wiring.logit_scale)
+        logits = self._ops.linear(y, self._binding.lm_head, norm)
+        return logits if self._binding.logit_scale == 1 else logits.mul_(self._binding.logit_scale)
 
 
 class StepHead(ABC):
@@ -81,7 +81,7 @@ class StepHead(ABC):
     streamed_bytes: int
 
     @abstractmethod
-    def features(self, tapped: Tensor) -> Tensor:
+    def features(self, aux_states: Tensor) -> Tensor:
         """From the target's [rows, taps, hidden] states to [rows, width] features."""
 
     @abstractmethod
@@ -102,14 +102,14 @@ class StepHead(ABC):
 
 
 class EagleHead(Head, StepHead):
-    def __init__(self, design: EagleConfig, reader: WeightReader, wiring: Wiring) -> None:
-        norms = [None, *["input_layernorm"] * (len(design.prefixes) - 1)]
-        super().__init__(wiring, list(map(reader.layer, design.prefixes, design.decoder.windows, norms)))
+    def __init__(self, config: EagleConfig, reader: WeightReader, binding: TargetBinding) -> None:
+        norms = [None, *["input_layernorm"] * (len(config.prefixes) - 1)]
+        super().__init__(binding, list(map(reader.layer, config.prefixes, config.decoder.windows, norms)))
         self._fc = reader.linear("fc")
         self.streamed_bytes += self._fc.data.nbytes
 
-    def features(self, tapped: Tensor) -> Tensor:
-        return self._wiring.target_norm(tapped[:, 0])
+    def features(self, aux_states: Tensor) -> Tensor:
+        return self._binding.target_norm(aux_states[:, 0])
 
     def forward(self, batch: Batch, features: Tensor, cache: KvCache) -> Tensor:
         joined = torch.cat([self._embed(batch), features], dim=1)
@@ -123,22 +123,22 @@ class EagleHead(Head, StepHead):
 
 
 class Eagle3Head(Head, StepHead):
-    def __init__(self, design: Eagle3Config, reader: WeightReader, wiring: Wiring) -> None:
-        norms = [None, *design.input_norms]
-        super().__init__(wiring, list(map(reader.layer, design.prefixes, design.decoder.windows, norms)))
-        self._fc = reader.linear("fc") if design.fuses_taps else None
-        self._joint_norm = reader.norm("input_norm") if design.norm_before_fc else None
-        self._tap_norms = [reader.norm(name) for name in design.tap_norms]
-        self._token_norm = reader.norm(f"{design.prefixes[0]}.input_layernorm")
-        self._feature_norm = reader.norm(f"{design.prefixes[0]}.hidden_norm")
-        self._norm_before_residual = design.norm_before_residual
-        self._head_norm = reader.norm("norm") if design.norm_before_head else None
-        self._feedback_norm = self._head_norm if design.norm_feedback else None
+    def __init__(self, config: Eagle3Config, reader: WeightReader, binding: TargetBinding) -> None:
+        norms = [None, *config.input_norms]
+        super().__init__(binding, list(map(reader.layer, config.prefixes, config.decoder.windows, norms)))
+        self._fc = reader.linear("fc") if config.fuses_taps else None
+        self._joint_norm = reader.norm("input_norm") if config.norm_before_fc else None
+        self._tap_norms = [reader.norm(name) for name in config.tap_norms]
+        self._token_norm = reader.norm(f"{config.prefixes[0]}.input_layernorm")
+        self._feature_norm = reader.norm(f"{config.prefixes[0]}.hidden_norm")
+        self._norm_before_residual = config.norm_before_residual
+        self._head_norm = reader.norm("norm") if config.norm_before_head else None
+        self._feedback_norm = self._head_norm if config.norm_feedback else None
 
-    def features(self, tapped: Tensor) -> Tensor:
+    def features(self, aux_states: Tensor) -> Tensor:
         if self._fc is None:
-            return self._wiring.target_norm(tapped[:, 0])
-        joined = tapped.flatten(1).contiguous()
+            return self._binding.target_norm(aux_states[:, 0])
+        joined = aux_states.flatten(1).contiguous()
         if not self._tap_norms:
             return self._ops.linear(joined, self._fc, self._joint_norm)
         if self._joint_norm is not None:
@@ -167,22 +167,22 @@ class BlockHead(Head):
         num_drafts: The positions after the anchor that one block foretells.
     """
 
-    def __init__(self, design: DFlashConfig, reader: WeightReader, wiring: Wiring) -> None:
-        settings = zip(design.prefixes, design.decoder.windows, design.bidirectional, strict=True)
-        super().__init__(wiring, [reader.layer(name, window, bidirectional=both) for name, window, both in settings])
-        self.block_size = design.block_size
-        self.num_drafts = design.block_size - (not design.sample_from_anchor)
-        self._mask_token, self._mask_embedding = design.mask_token, design.mask_embedding
+    def __init__(self, config: DFlashConfig, reader: WeightReader, binding: TargetBinding) -> None:
+        settings = zip(config.prefixes, config.decoder.windows, config.bidirectional, strict=True)
+        super().__init__(binding, [reader.layer(name, window, bidirectional=both) for name, window, both in settings])
+        self.block_size = config.block_size
+        self.num_drafts = config.block_size - (not config.sample_from_anchor)
+        self._mask_token, self._mask_embedding = config.mask_token, config.mask_embedding
         self._fc = reader.linear("fc")
         self._context_norm, self._head_norm = reader.norm("hidden_norm"), reader.norm("norm")
         # Context rows are never queries, so a second copy without the query matrix saves most of their cost.
         self._context_kv = [
-            reader.linear(f"{prefix}.self_attn.k_proj", f"{prefix}.self_attn.v_proj") for prefix in design.prefixes
+            reader.linear(f"{prefix}.self_attn.k_proj", f"{prefix}.self_attn.v_proj") for prefix in config.prefixes
         ]
 
-    def store_context(self, tapped: Tensor, batch: Batch, cache: KvCache) -> None:
+    def store_context(self, aux_states: Tensor, batch: Batch, cache: KvCache) -> None:
         """Cache keys and values made from the target's [rows, taps, hidden] states, at these rows' own slots."""
-        context, angles = self._ops.linear(tapped.flatten(1).contiguous(), self._fc), self._angles(batch)
+        context, angles = self._ops.linear(aux_states.flatten(1).contiguous(), self._fc), self._angles(batch)
         for index, layer in enumerate(self._layers):
             keys_and_values = self._ops.linear(context, self._context_kv[index], self._context_norm)
             self._ops.rope_and_store(keys_and_values, angles, layer.qk_norms, batch, cache.layers[index])
@@ -195,7 +195,7 @@ class BlockHead(Head):
 
     def forward(self, batch: Batch, cache: KvCache) -> Tensor:
         """Run one whole block for each sequence."""
-        x = self._wiring.embed(batch.tokens)
+        x = self._binding.embed(batch.tokens)
         if self._mask_embedding is not None:
             x.unflatten(0, (-1, self.block_size))[:, 1:] = self._mask_embedding
         return self._run_layers(x, batch, cache)

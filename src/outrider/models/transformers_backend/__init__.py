@@ -1,4 +1,4 @@
-"""The Transformers path: a model's own modules, hosted on our matmul, attention and cache.
+"""The Transformers path: a model's own modules, wrapped on our matmul, attention and cache.
 
 Importing any module here imports Transformers.
 """

@@ -25,11 +25,11 @@ _HARMLESS = ("position_ids", "cache_position", "s_aux", "sinks")
 _FAR = 1 << 20  # a window is found by asking what a row this far along may see
 
 
-class UnfitError(Exception):
+class UnsupportedError(Exception):
     """Why a model cannot run in some way. The text follows "it" in a sentence."""
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     """One call of attention in a pass."""
 
     num_kv_heads: int
@@ -38,15 +38,15 @@ class Call(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Mask:
+class SymbolicMask:
     """Stands for a mask while surveying. A model that computes with its mask fails on this."""
 
     allows: Callable[..., Tensor]
     span: int | None  # of a window or a chunk, if it is stated
 
-    def __getitem__(self, index: tuple[object, ...]) -> "Mask":
+    def __getitem__(self, index: tuple[object, ...]) -> "SymbolicMask":
         if any(part not in (slice(None), slice(0, None)) for part in index):
-            raise UnfitError("cuts its attention mask")
+            raise UnsupportedError("cuts its attention mask")
         return self
 
     def sees(self, rows: Tensor, columns: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ class Mask:
     def window(self, claimed: int | None) -> int:
         """0 for causal attention over everything. `claimed` is what the layer tells its attention function."""
         if self.sees(torch.arange(4), torch.arange(4) + 1).any():
-            raise UnfitError("attends to later tokens")
+            raise UnsupportedError("attends to later tokens")
         counts = []
         for row in (_FAR, _FAR + 1):
             try:
@@ -66,7 +66,7 @@ class Mask:
             count = int(seen.sum())
             counts.append(0 if count > row else count if count and seen[-count:].all() else -1)
         if counts[0] < 0 or counts[0] != counts[1]:
-            raise UnfitError("masks attention by a pattern other than a sliding window")
+            raise UnsupportedError("masks attention by a pattern other than a sliding window")
         return counts[0]
 
 
@@ -91,13 +91,13 @@ def selected(configs: list[Any], implementation: str) -> Iterator[None]:
             select([config], previous)
 
 
-def survey(context: Context, configs: list[Any], run: Callable[[], object]) -> tuple[Call, ...]:
+def survey(context: Context, configs: list[Any], run: Callable[[], object]) -> tuple[AttentionCall, ...]:
     """The calls that `run` makes, on one sequence with no earlier tokens."""
     seen = context.seen_calls = []
     with selected(configs, SURVEY):
         run()
     window_of = cache(lambda mask, claimed: mask.window(claimed) if mask else 0)
-    return tuple(Call(num_kv_heads, width, window_of(*masking)) for num_kv_heads, width, *masking in seen)
+    return tuple(AttentionCall(num_kv_heads, width, window_of(*masking)) for num_kv_heads, width, *masking in seen)
 
 
 def _survey(
@@ -105,13 +105,13 @@ def _survey(
 ) -> tuple[Tensor, None]:
     for name, extra in kwargs.items():
         if isinstance(extra, Tensor) and name not in _HARMLESS:
-            raise UnfitError(f"hands attention a tensor of its own ({name})")
-    if not isinstance(attention_mask, Mask | None):
-        raise UnfitError("builds its own attention mask")
+            raise UnsupportedError(f"hands attention a tensor of its own ({name})")
+    if not isinstance(attention_mask, SymbolicMask | None):
+        raise UnsupportedError("builds its own attention mask")
     if len(query) != 1 or key.shape[2] != query.shape[2] or key.shape[1] != value.shape[1]:
-        raise UnfitError("attends to other things than one key and value for each token")
+        raise UnsupportedError("attends to other things than one key and value for each token")
     if (width := max(key.shape[3], value.shape[3])) > MAX_HEAD_WIDTH:
-        raise UnfitError(f"has attention heads wider than {MAX_HEAD_WIDTH}")
+        raise UnsupportedError(f"has attention heads wider than {MAX_HEAD_WIDTH}")
     getattr(module, ATTRIBUTE).seen_calls.append((key.shape[1], width, attention_mask, kwargs.get("sliding_window")))
     scale = kwargs.get("scaling")
     out = functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
@@ -159,5 +159,5 @@ def _rows(heads: Tensor, num_rows: int, width: int) -> Tensor:
 AttentionInterface.register(PAGED, _paged)
 AttentionInterface.register(SURVEY, _survey)
 AttentionMaskInterface.register(
-    SURVEY, lambda mask_function, local_size=None, **kwargs: Mask(mask_function, local_size)
+    SURVEY, lambda mask_function, local_size=None, **kwargs: SymbolicMask(mask_function, local_size)
 )

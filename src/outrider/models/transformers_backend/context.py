@@ -18,7 +18,7 @@ RowAxes = dict[Path, int]  # counted from the end
 
 
 @dataclass
-class Memo:
+class MatmulMemo:
     """The results of a pass's matmuls, so that replaying its first rows reads no weights."""
 
     results: dict[object, tuple[Tensor, Tensor]] = field(default_factory=dict)
@@ -38,7 +38,7 @@ class Memo:
         return compute()
 
 
-class Block(NamedTuple):
+class ImageBlock(NamedTuple):
     """Rows of an image that see each other both ways, in the layers with these windows."""
 
     rows: slice
@@ -52,8 +52,8 @@ class Context:
     batch: Batch | None = None
     cache: KvCache | None = None
     calls: Iterator[Any] | None = None  # of attention, that the pass has yet to make
-    blocks: Sequence[Block] = ()
-    memo: Memo | None = None
+    blocks: Sequence[ImageBlock] = ()
+    memo: MatmulMemo | None = None
     recorder: Any = None
     seen_calls: list[Any] = field(default_factory=list)  # while surveying
 

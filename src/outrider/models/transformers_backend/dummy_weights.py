@@ -23,7 +23,7 @@ _NUM_MAPS = 8  # for each shape
 class DummyOps:
     """Real ops, but for the matmul. It also counts what the real weights would take."""
 
-    name = "sketch"
+    name = "dummy"
 
     def __init__(self, ops: Ops) -> None:
         self._ops = ops

@@ -61,9 +61,13 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, A
 def _auto_class(config: Any, family: str, remote: Any) -> Any:
     saved = str(next(iter(config.architectures or ()), ""))
     causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family)
-    seeing = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(family)
-    if (causal or seeing or remote) and _WRITES_TEXT.search(saved) and not getattr(config, "is_encoder_decoder", False):
-        if "AutoModelForImageTextToText" in remote or (seeing and (saved == seeing or not causal)):
+    multimodal = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(family)
+    if (
+        (causal or multimodal or remote)
+        and _WRITES_TEXT.search(saved)
+        and not getattr(config, "is_encoder_decoder", False)
+    ):
+        if "AutoModelForImageTextToText" in remote or (multimodal and (saved == multimodal or not causal)):
             return transformers.AutoModelForImageTextToText
         return transformers.AutoModelForCausalLM
     raise ValueError(f"the architecture {saved or family} is not a causal language model of text; use one that is")

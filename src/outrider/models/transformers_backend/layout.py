@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache
 
 from outrider.models.transformers_backend import attention
-from outrider.models.transformers_backend.attention import Call, UnfitError
+from outrider.models.transformers_backend.attention import AttentionCall, UnsupportedError
 from outrider.models.transformers_backend.context import Context, Path, RowAxes, row_axes, tensors_in
 from outrider.models.transformers_backend.recurrent_state import CACHE_NAMES, Arguments, Mixer, state_bytes
 
@@ -27,7 +27,7 @@ class ModelLayout:
     vocab_size: int
     layers: str | None  # None unless one stream passes from each to the next
     final_norm: str | None
-    calls: tuple[Call, ...] = ()
+    calls: tuple[AttentionCall, ...] = ()
     mixers: dict[str, Mixer] = field(default_factory=dict)
     row_by_row: bool = False  # state is continued one token at a time
     # Set if the decoder runs one sequence at a time on its own attention and cache:
@@ -74,18 +74,18 @@ def some_tokens(count: int) -> Tensor:
     return torch.arange(10, 10 + count)[None]
 
 
-def find_parts(model: Any, num_layers: int, hidden_size: int) -> ModelLayout:
+def find_layout(model: Any, num_layers: int, hidden_size: int) -> ModelLayout:
     with _traced(model) as trace:
         logits = model(input_ids=some_tokens(_SIZES[0]), use_cache=False).logits
     if logits.shape[:-1] != (1, _SIZES[0]):
-        raise UnfitError("does not give one row of logits for each token")
+        raise UnsupportedError("does not give one row of logits for each token")
     names = {module: name for name, module in model.named_modules()}
     called = {module for module, _, _ in trace.calls}
     decoder = model
     while len(inner := _outermost(decoder, lambda m: isinstance(m, PreTrainedModel) and m in called)) == 1:
         decoder = inner[0]
     if decoder is model or len(trace.of(decoder)) != 1:
-        raise UnfitError("has no decoder apart from its LM head")
+        raise UnsupportedError("has no decoder apart from its LM head")
     layers, final_norm = _find_stream(decoder, trace, num_layers, hidden_size)
     return ModelLayout(names[decoder], logits.shape[-1], names.get(layers), names.get(final_norm))
 
@@ -146,16 +146,18 @@ class _WatchedCache(DynamicCache):
 def cache_keyword(model: Any) -> str:
     output = model(input_ids=some_tokens(_SIZES[0]), use_cache=True)
     if (name := next((name for name in CACHE_NAMES if name in output), None)) is None:
-        raise UnfitError("keeps no cache between passes")
+        raise UnsupportedError("keeps no cache between passes")
     return name
 
 
-def survey_paged(model: Any, context: Context, parts: ModelLayout, max_positions: int) -> ModelLayout:
+def survey_paged(model: Any, context: Context, base: ModelLayout, max_positions: int) -> ModelLayout:
     """For running all sequences in one flat pass, on our attention."""
-    decoder, keyword = model.get_submodule(parts.decoder), cache_keyword(model)
+    decoder, keyword = model.get_submodule(base.decoder), cache_keyword(model)
     configs = attention.configs_of(decoder)
 
-    def run(positions: list[int], trace: _Trace, claimed: int = 0) -> tuple[Tensor, tuple[Call, ...], _WatchedCache]:
+    def run(
+        positions: list[int], trace: _Trace, claimed: int = 0
+    ) -> tuple[Tensor, tuple[AttentionCall, ...], _WatchedCache]:
         cache, logits = _WatchedCache(model.config, trace, claimed), []
         inputs = {"input_ids": some_tokens(len(positions)), "position_ids": torch.tensor([positions]), keyword: cache}
         calls = attention.survey(context, configs, lambda: logits.append(model(**inputs, use_cache=True).logits[0]))
@@ -164,14 +166,14 @@ def survey_paged(model: Any, context: Context, parts: ModelLayout, max_positions
     with _traced(decoder) as short:
         logits, calls, cache = run(list(range(_SIZES[0])), short)
     if not calls and not cache.writers:
-        raise UnfitError("does not use Transformers' attention interface")
+        raise UnsupportedError("does not use Transformers' attention interface")
     far = max_positions - 1
     if not _same(run(list(range(_SIZES[0])), _Trace(), far - _SIZES[0])[0], logits):
-        raise UnfitError("takes positions from the length of its cache")
+        raise UnsupportedError("takes positions from the length of its cache")
     if not _same(run([*range(_SIZES[0] - 1), far], _Trace())[0][:-1], logits[:-1]):
-        raise UnfitError("changes a row by how far along the other rows are")
+        raise UnsupportedError("changes a row by how far along the other rows are")
     if not cache.writers:
-        return replace(parts, calls=calls)
+        return replace(base, calls=calls)
     with _traced(decoder) as long:
         run(list(range(_SIZES[1])), long)
     names = {module: name for name, module in model.named_modules()}
@@ -181,7 +183,7 @@ def survey_paged(model: Any, context: Context, parts: ModelLayout, max_positions
     held = sum(
         state_bytes([vars(layer).get(f"{kind}_states") for kind in ("conv", "recurrent")]) for layer in cache.layers
     )
-    return replace(parts, calls=calls, mixers=mixers, request_bytes=_STATE_COPIES * held)
+    return replace(base, calls=calls, mixers=mixers, request_bytes=_STATE_COPIES * held)
 
 
 def _same(one: Tensor, other: Tensor) -> bool:
@@ -190,21 +192,21 @@ def _same(one: Tensor, other: Tensor) -> bool:
 
 def _mixer(module: nn.Module, cache: _WatchedCache, short: _Trace, long: _Trace) -> Mixer:
     if len(short.of(module)) != 1:
-        raise UnfitError("runs a recurrent module more than once in a pass")
+        raise UnsupportedError("runs a recurrent module more than once in a pass")
     [(arguments, result)], [(more_arguments, longer_result)] = short.of(module), long.of(module)
     args, kwargs = arguments
     paths: list[Path] = [(0, index) for index, value in enumerate(args) if value is cache]
     paths += [(1, name) for name, value in kwargs.items() if value is cache]
     if not paths:
-        raise UnfitError("does not hand its cache to the modules that write it")
+        raise UnsupportedError("does not hand its cache to the modules that write it")
     layers = sorted({index for inner in module.modules() for index in cache.writers.get(inner, ())})
     inputs, outputs = row_axes(arguments, more_arguments, _SIZES), row_axes(result, longer_result, _SIZES)
     return Mixer(paths[0], tuple(layers), inputs, outputs)
 
 
-def survey_own_cache(model: Any, parts: ModelLayout, takes_positions: bool) -> ModelLayout:
+def survey_own_cache(model: Any, base: ModelLayout, takes_positions: bool) -> ModelLayout:
     """For running one sequence at a time, on the model's own attention."""
-    decoder, keyword, passes = model.get_submodule(parts.decoder), cache_keyword(model), []
+    decoder, keyword, passes = model.get_submodule(base.decoder), cache_keyword(model), []
     for size in _SIZES:
         positions = {"position_ids": torch.arange(size)[None]} if takes_positions else {}
         with _traced(decoder) as trace:
@@ -213,7 +215,7 @@ def survey_own_cache(model: Any, parts: ModelLayout, takes_positions: bool) -> M
         passes.append((arguments, state_bytes(output[keyword])))
     (short, held), (long, more_held) = passes
     return replace(
-        parts,
+        base,
         cache_name=keyword,
         decoder_inputs=row_axes(short, long, _SIZES),
         takes_positions=takes_positions,

@@ -15,9 +15,9 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.loader import Progress
 from outrider.models.sharding import DummyGroup, ShardedOps, ShardSpec
 from outrider.models.transformers_backend import attention, dummy_weights, from_pretrained, probe, sharding
-from outrider.models.transformers_backend.attention import UnfitError
+from outrider.models.transformers_backend.attention import UnsupportedError
 from outrider.models.transformers_backend.context import Context
-from outrider.models.transformers_backend.layout import find_parts, some_tokens, survey_paged
+from outrider.models.transformers_backend.layout import find_layout, some_tokens, survey_paged
 from outrider.models.transformers_backend.model import TransformersModel
 from outrider.models.transformers_backend.packing import Packer, WeightPlaceholder
 from outrider.ops import Ops, select_ops
@@ -62,7 +62,7 @@ class TransformersLoader:
             except Exception as error:  # the model's own code can raise anything
                 reason = (
                     str(error)
-                    if isinstance(error, attention.UnfitError)
+                    if isinstance(error, attention.UnsupportedError)
                     else f"fails on text ({probe.describe(error)})"
                 )
                 raise ValueError(
@@ -80,19 +80,19 @@ class TransformersLoader:
         length = min(max_positions(text, model), most_positions or 2**31)
         dummy_weights.fill(from_pretrained.prepare(model))
         self._ops = select_ops("float32")
-        self._sketch_ops = dummy_weights.DummyOps(self._ops)
-        context = Context(cast(Ops, self._sketch_ops))
+        self._dummy_ops = dummy_weights.DummyOps(self._ops)
+        context = Context(cast(Ops, self._dummy_ops))
         self._adapt(model, context, "float32")
         dummy_weights.thin_out(model)
         if not isinstance(getattr(text, "hidden_size", None), int):
-            raise attention.UnfitError("has no single hidden size")
+            raise attention.UnsupportedError("has no single hidden size")
         with torch.inference_mode():
-            parts = find_parts(model, getattr(text, "num_hidden_layers", 0), text.hidden_size)
-            verdict = probe.choose_layout(model, context, parts, length)
-        self.sketch, self.layout, self.why_not_paged = model, verdict.layout, verdict.why_not_paged
+            layout = find_layout(model, getattr(text, "num_hidden_layers", 0), text.hidden_size)
+            verdict = probe.choose_layout(model, context, layout, length)
+        self.dummy_model, self.layout, self.why_not_paged = model, verdict.layout, verdict.why_not_paged
         inner = getattr(text, "intermediate_size", None)
         self.spec = TransformersSpec(
-            vocab_size=parts.vocab_size,
+            vocab_size=layout.vocab_size,
             hidden_size=text.hidden_size,
             intermediate_size=inner if isinstance(inner, int) else 4 * text.hidden_size,
             num_layers=getattr(text, "num_hidden_layers", 0),
@@ -101,7 +101,7 @@ class TransformersLoader:
             dtype=str(self._config.dtype or text.dtype).removeprefix("torch."),
             num_parameters=num_parameters,
             rope_base=next((rope.get("rope_theta") for rope in rope_settings(text)), None),
-            has_taps=parts.layers is not None,
+            has_taps=layout.layers is not None,
         )
 
     def _blank(self) -> Any:
@@ -113,12 +113,12 @@ class TransformersLoader:
                 trust_remote_code=self._trusted,
             )
 
-    def part(self, shard: ShardSpec) -> "TransformersLoader":
+    def for_shard(self, shard: ShardSpec) -> "TransformersLoader":
 
         return TransformersShardLoader(self, shard)
 
-    def sketch_context(self) -> Context:
-        """For parts beside the model, whose weights are counted apart."""
+    def dummy_context(self) -> Context:
+        """For layout beside the model, whose weights are counted apart."""
         return Context(cast(Ops, dummy_weights.DummyOps(self._ops)))
 
     def cache_shape(self, dtype: str) -> CacheShape:
@@ -127,8 +127,8 @@ class TransformersLoader:
     def weight_bytes(self, weight_type: str) -> int:
         # Under quantisation, an embedding table keeps the checkpoint's type.
         table_bytes = 2 if "16" in (weight_type if "float" in weight_type else str(self.spec.dtype)) else 4
-        total = self._sketch_ops.packed_bytes(weight_type, self.layout.vocab_size)
-        for weight in self.sketch.parameters():
+        total = self._dummy_ops.packed_bytes(weight_type, self.layout.vocab_size)
+        for weight in self.dummy_model.parameters():
             if not isinstance(weight, WeightPlaceholder) or weight.dense is not None:
                 total += 4 * weight.numel()
             elif weight.look_up is not None:
@@ -149,12 +149,12 @@ class TransformersLoader:
                 if isinstance(tower, PreTrainedModel) and tower._supports_sdpa and decoder not in tower.modules():
                     attention.select([] if tower in in_each_pass else [tower.config], "sdpa")
             streamed = sum(size for module, size in packer.streamed_bytes.items() if module in in_each_pass)
-            return self._host(model, context, max(streamed, 1))
+            return self._wrap(model, context, max(streamed, 1))
 
     def _read(self, config: Any, weight_type: str) -> Any:
         return from_pretrained.load_module(self.checkpoint, config, self._auto_class, weight_type, self._trusted)
 
-    def _host(self, model: Any, context: Context, streamed_bytes: int) -> TransformersModel:
+    def _wrap(self, model: Any, context: Context, streamed_bytes: int) -> TransformersModel:
         return TransformersModel(model, context, self.layout, streamed_bytes)
 
     def _adapt(
@@ -225,7 +225,9 @@ class TransformersShardLoader(TransformersLoader):
                 raise
             sizes = {"tensor_parallel_size": shard.size, "pipeline_parallel_size": shard.num_stages}
             asked = " and ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
-            reason = str(error) if isinstance(error, UnfitError) else f"fails when divided ({probe.describe(error)})"
+            reason = (
+                str(error) if isinstance(error, UnsupportedError) else f"fails when divided ({probe.describe(error)})"
+            )
             raise ValueError(
                 f"the architecture {self.checkpoint.config['model_type']!r} cannot run with {asked}: it {reason}; "
                 "try another layout, or data_parallel_size"
@@ -234,33 +236,33 @@ class TransformersShardLoader(TransformersLoader):
     def _try(self) -> None:
         shard, layout = self._shard, self.layout
         if layout.cache_name:
-            raise UnfitError(f"{self.why_not_paged}, and so runs on its own attention")
+            raise UnsupportedError(f"{self.why_not_paged}, and so runs on its own attention")
         if layout.layers is None:
-            raise UnfitError("does not pass one stream of states from layer to layer")
+            raise UnsupportedError("does not pass one stream of states from layer to layer")
         self._plan = sharding.layer_plan(self._text) if shard.size > 1 else {}
         if shard.size > 1:
             check_heads(self._text, self._plan, shard)
         if shard.num_stages > 1:
             with torch.inference_mode():
-                self._num_results = sharding.check_stage(self.sketch, layout, self._span)
+                self._num_results = sharding.check_stage(self.dummy_model, layout, self._span)
         model = self._blank()
         dummy_weights.fill(from_pretrained.prepare(model))
-        self._sketch_ops = dummy_weights.DummyOps(self._ops)
-        context = Context(cast(Ops, ShardedOps(cast(Ops, self._sketch_ops), DummyGroup())))
+        self._dummy_ops = dummy_weights.DummyOps(self._ops)
+        context = Context(cast(Ops, ShardedOps(cast(Ops, self._dummy_ops), DummyGroup())))
         self._adapt(model, context, "float32")
         dummy_weights.thin_out(model)
         with torch.inference_mode():
             self.layout = survey_paged(model, context, replace(layout, mixers={}), self.spec.max_positions)
             width = model(input_ids=some_tokens(2), use_cache=False).logits.shape[-1]
-        self._splitter.check_unread()
+        self._sharder.check_unread()
         if shard.is_last and width != self.spec.vocab_size:
-            raise UnfitError("reads the weights of its LM head in place of calling it")
-        self.sketch = model
-        del self._splitter
+            raise UnsupportedError("reads the weights of its LM head in place of calling it")
+        self.dummy_model = model
+        del self._sharder
 
     def _read(self, config: Any, weight_type: str) -> Any:
         """Transformers maps the files, and reads only what it must convert. So it is not shown what others hold."""
-        whole, renamed = type(self.sketch), self._experts_of_others()
+        whole, renamed = type(self.dummy_model), self._experts_of_others()
 
         def build(model: Any, *args: Any, **kwargs: Any) -> None:
             whole.__init__(model, *args, **kwargs)
@@ -269,7 +271,7 @@ class TransformersShardLoader(TransformersLoader):
                 sharding.keep_own_experts(module, self._shard)
 
         own = type(whole.__name__, (whole,), {"__init__": build, "__module__": whole.__module__})
-        if not isinstance(config, type(self.sketch.config)):
+        if not isinstance(config, type(self.dummy_model.config)):
             config = config.get_text_config(decoder=True)
         model = from_pretrained.load_module(self.checkpoint, config, own, weight_type, self._trusted, renamed)
         # MTP layers are loaded with the target's conversions, and expect all their experts.
@@ -279,7 +281,7 @@ class TransformersShardLoader(TransformersLoader):
 
     def _experts_of_others(self) -> dict[str, str]:
         """Experts that are stored apart would all be read, to be stacked."""
-        counts = {module.num_experts for module in sharding.expert_modules(self.sketch)}
+        counts = {module.num_experts for module in sharding.expert_modules(self.dummy_model)}
         found = (re.search(r"^(?!.*mtp).*layers\.(\d+)\..*\.experts\.0\.", name) for name in self.checkpoint.tensors)
         if self._shard.size == 1 or len(counts) != 1 or not any(m and int(m[1]) in self._span for m in found):
             return {}
@@ -289,16 +291,16 @@ class TransformersShardLoader(TransformersLoader):
     def _drop_other_layers(self, model: Any) -> None:
         for index, layer in enumerate(model.get_submodule(self.layout.layers)):
             if index not in self._span:
-                sharding.hollow(layer, self._num_results)
+                sharding.make_passthrough(layer, self._num_results)
 
     def _adapt(
         self, model: Any, context: Context, weight_type: str, progress: Progress = lambda done, total: None
     ) -> Packer:
         shard, ops = self._shard, cast(ShardedOps, context.ops)
         self._drop_other_layers(model)
-        splitter = self._splitter = sharding.Splitter(shard, self._plan)
+        sharder = self._sharder = sharding.LayerSharder(shard, self._plan)
         for index in self._span if shard.size > 1 else ():
-            splitter.divide(model.get_submodule(self.layout.layers)[index])
+            sharder.divide(model.get_submodule(self.layout.layers)[index])
         table, head = model.get_input_embeddings(), model.get_output_embeddings()
         rows = columns = None
         if isinstance(table, nn.Embedding) and (shard.size > 1 or not shard.embeds):
@@ -308,16 +310,16 @@ class TransformersShardLoader(TransformersLoader):
             columns = shard.spans(len(head.weight))
             sharding.keep_outputs(head, columns[shard.rank] if shard.is_last else range(0))
         packer = super()._adapt(model, context, weight_type, progress)
-        splitter.join(ops)
+        sharder.join(ops)
         if rows is not None:
             weight: Any = table.weight
             weight.look_up = ops.table(weight.look_up, rows) if rows else _zeros(weight.shape[1])
         if columns is not None and shard.is_last:
-            sharding.mark_last(head, ShardedOps.head, columns, ops)
+            sharding.shard_last_matmul(head, ShardedOps.head, columns, ops)
         return packer
 
-    def _host(self, model: Any, context: Context, streamed_bytes: int) -> TransformersModel:
-        del self._splitter  # it would keep the weights alive
+    def _wrap(self, model: Any, context: Context, streamed_bytes: int) -> TransformersModel:
+        del self._sharder  # it would keep the weights alive
         return sharding.TransformersStage(model, context, self.layout, streamed_bytes, self._span)
 
 

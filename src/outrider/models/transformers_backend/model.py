@@ -84,22 +84,22 @@ class TransformersModel:
         assert self._table is not None
         return nn.functional.embedding(tokens, self._table)
 
-    def forward(self, batch: Batch, cache: KvCache, taps: AuxHiddenStates | None = None) -> Tensor:
-        run, inputs = partial(self._run_modules, cache, taps.layers if taps else ()), _inputs(batch)
+    def forward(self, batch: Batch, cache: KvCache, aux: AuxHiddenStates | None = None) -> Tensor:
+        run, inputs = partial(self._run_modules, cache, aux.layers if aux else ()), _inputs(batch)
         outputs = None
         if isinstance(self.context.ops, CpuOps) and not self.layout.stateful:
-            key = self, taps and taps.layers, inputs[1].shape[:-1], torch.get_num_threads()
+            key = self, aux and aux.layers, inputs[1].shape[:-1], torch.get_num_threads()
             if key not in cache.tapes:
-                cache.tapes[key] = self._checked_script(run, batch, inputs)
-            if (script := cache.tapes[key]) and len(batch.tokens) <= MAX_ROWS and not _shows_images(batch):
-                outputs = script.run(batch, inputs)
-        hidden, *tapped = outputs or run(batch, inputs)
-        if taps is not None:
-            for index, states in enumerate(tapped):
-                taps.states[: len(batch.tokens), index] = states[0]
+                cache.tapes[key] = self._checked_recording(run, batch, inputs)
+            if (recording := cache.tapes[key]) and len(batch.tokens) <= MAX_ROWS and not _shows_images(batch):
+                outputs = recording.run(batch, inputs)
+        hidden, *aux_states = outputs or run(batch, inputs)
+        if aux is not None:
+            for index, states in enumerate(aux_states):
+                aux.states[: len(batch.tokens), index] = states[0]
         return hidden[0]
 
-    def _checked_script(self, run: Pass, batch: Batch, inputs: Sequence[Tensor]) -> RecordedPass | None:
+    def _checked_recording(self, run: Pass, batch: Batch, inputs: Sequence[Tensor]) -> RecordedPass | None:
         """Tried on a few of this batch's rows, whose slots the pass itself then writes again."""
         first = batch.segments[0]
         tokens = first.tree.tokens[:_TRIED_ROWS]
@@ -108,9 +108,9 @@ class TransformersModel:
         trial = Batch.build([first._replace(tree=Tree.chain(tokens), images=None)])
         inputs = [tensor[..., : len(tokens)] for tensor in inputs]
         try:
-            script = RecordedPass(self.context, run, inputs)
-            pairs = zip(script.run(trial, inputs) or [], run(trial, inputs), strict=True)
-            return script if all(torch.dist(one, other) <= 1e-4 * other.norm() for one, other in pairs) else None
+            recording = RecordedPass(self.context, run, inputs)
+            pairs = zip(recording.run(trial, inputs) or [], run(trial, inputs), strict=True)
+            return recording if all(torch.dist(one, other) <= 1e-4 * other.norm() for one, other in pairs) else None
         except Exception as error:  # the modules themselves still run
             _log.debug("passes cannot be recorded: %r", error)
             return None
@@ -179,31 +179,32 @@ class TransformersModel:
             del self._decoder.__dict__["forward"]
 
     def _run_paged(self, *args: Any, **kwargs: Any) -> list[Tensor]:
-        output, tapped = self._run_tapped(args, kwargs)
-        return [output[0], *tapped]
+        output, aux_states = self._run_tapped(args, kwargs)
+        return [output[0], *aux_states]
 
     def _run_with_own_cache(self, arguments: Arguments, num_rows: int, state: Any) -> tuple[list[Tensor], Any]:
         args, kwargs = arguments
         name = self.layout.cache_name or ""
         # A mask that was made for the flat batch is of no use to one sequence.
         kwargs = {key: value for key, value in kwargs.items() if key not in (*CACHE_NAMES, "attention_mask")}
-        output, tapped = self._run_tapped(args, kwargs | {name: state, "use_cache": True})
-        return [output[0], *tapped], output[name]
+        output, aux_states = self._run_tapped(args, kwargs | {name: state, "use_cache": True})
+        return [output[0], *aux_states], output[name]
 
     def _run_tapped(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Tensor]]:
-        tapped: list[Tensor] = []
+        aux_states: list[Tensor] = []
         with ExitStack() as hooks:
             for tap in self._taps:
                 if tap < len(self._layers):
                     hook = self._layers[tap].register_forward_pre_hook(
-                        lambda _, args, kwargs: tapped.append(first_tensor((args, kwargs)).clone()), with_kwargs=True
+                        lambda _, args, kwargs: aux_states.append(first_tensor((args, kwargs)).clone()),
+                        with_kwargs=True,
                     )
                 else:
                     hook = self._layers[-1].register_forward_hook(
-                        lambda _, args, result: tapped.append(first_tensor(result).clone())
+                        lambda _, args, result: aux_states.append(first_tensor(result).clone())
                     )
                 hooks.callback(hook.remove)
-            return self._decode(*args, **kwargs), tapped
+            return self._decode(*args, **kwargs), aux_states
 
 
 def _inputs(batch: Batch) -> list[Tensor]:

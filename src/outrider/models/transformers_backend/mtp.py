@@ -23,13 +23,13 @@ from outrider.models.heads.modules import StepHead
 from outrider.models.loader import MTP_COUNT_KEYS, ModelLoader
 from outrider.models.sharding import WHOLE, DummyGroup, ShardedOps, ShardSpec
 from outrider.models.transformers_backend import attention, dummy_weights, from_pretrained
-from outrider.models.transformers_backend.attention import Call, UnfitError
+from outrider.models.transformers_backend.attention import AttentionCall, UnsupportedError
 from outrider.models.transformers_backend.context import Context
 from outrider.models.transformers_backend.loader import TransformersLoader
 from outrider.models.transformers_backend.model import TransformersModel
 from outrider.models.transformers_backend.packing import Packer
 from outrider.models.transformers_backend.probe import describe
-from outrider.models.transformers_backend.sharding import Splitter, layer_plan
+from outrider.models.transformers_backend.sharding import LayerSharder, layer_plan
 from outrider.models.transformers_backend.vision import position_ids
 from outrider.ops import Ops
 from outrider.ops.cpu import packed_bytes
@@ -42,14 +42,19 @@ class MtpHead(StepHead):
     """`forward` gives [rows, layers, hidden]."""
 
     def __init__(
-        self, module: Any, target: TransformersModel, calls: Sequence[Sequence[Call]], depth: int, streamed_bytes: int
+        self,
+        module: Any,
+        target: TransformersModel,
+        calls: Sequence[Sequence[AttentionCall]],
+        depth: int,
+        streamed_bytes: int,
     ) -> None:
         self.taps, self.token_ids, self.streamed_bytes = (depth,), None, streamed_bytes
         self._module, self._target, self._calls = module, target, calls
         self._outputs: Tensor | None = None  # [slots, layers but the last, hidden], paged like the keys
 
-    def features(self, tapped: Tensor) -> Tensor:
-        return self._target.final_norm(tapped[:, 0])
+    def features(self, aux_states: Tensor) -> Tensor:
+        return self._target.final_norm(aux_states[:, 0])
 
     def forward(self, batch: Batch, features: Tensor, cache: KvCache) -> Tensor:
         embeddings = batch.embed_images(self._module.embed_tokens(batch.tokens.long()))[None]
@@ -123,7 +128,7 @@ def find_mtp(target: ModelLoader) -> "TransformersMtpSource | None":
     try:
         return TransformersMtpSource(target, count, appended if follow_the_last else None)
     except Exception as error:  # the model's own code can raise anything
-        reason = f"each {error}" if isinstance(error, UnfitError) else describe(error)
+        reason = f"each {error}" if isinstance(error, UnsupportedError) else describe(error)
         raise ValueError(
             f"this architecture's MTP layers cannot run on paged attention ({reason}); do without"
         ) from None
@@ -134,7 +139,7 @@ def _declared_count(target: TransformersLoader) -> int | None:
     stated = [
         part.get(key) for part in (raw.get("text_config"), raw) if isinstance(part, dict) for key in MTP_COUNT_KEYS
     ]
-    default = getattr(target.sketch.config.get_text_config(decoder=True), "num_mtp_layers", None)
+    default = getattr(target.dummy_model.config.get_text_config(decoder=True), "num_mtp_layers", None)
     return next((count for count in (*stated, default) if isinstance(count, int)), None)
 
 
@@ -145,28 +150,28 @@ class TransformersMtpSource:
         self, target: TransformersLoader, count: int, patterns: list[str] | None, shard: ShardSpec = WHOLE
     ) -> None:
         if not target.spec.has_taps:
-            raise UnfitError("reads several streams")
+            raise UnsupportedError("reads several streams")
         self.checkpoint, self._count, self._patterns = target.checkpoint, count, patterns
         self._target, self._shard = target, shard
         self._depth, self._width = target.spec.num_layers, target.spec.hidden_size
         with from_pretrained.quiet():
-            self._opt_in(target.sketch)
+            self._opt_in(target.dummy_model)
             with torch.device("meta"):
-                module = modeling_layers.MtpModel(target.sketch, count)
+                module = modeling_layers.MtpModel(target.dummy_model, count)
             self.num_parameters = sum(parameter.numel() for parameter in module.layers.parameters())
             dummy_weights.fill(from_pretrained.prepare(module))
-            context = target.sketch_context()
+            context = target.dummy_context()
             context.ops = cast(Ops, ShardedOps(context.ops, DummyGroup()))
-            splitter = self._divide(module)
+            sharder = self._divide(module)
             self._shapes = [tuple(parameter.shape) for parameter in module.layers.parameters()]
-            _pack(module, context, "float32", splitter)
+            _pack(module, context, "float32", sharder)
             self._calls = [self._survey(module, context, index) for index in range(count)]
 
-    def part(self, shard: ShardSpec) -> "TransformersMtpSource":
+    def for_shard(self, shard: ShardSpec) -> "TransformersMtpSource":
         try:
             return TransformersMtpSource(self._target, self._count, self._patterns, shard)
         except Exception as error:
-            reason = f"it {error}" if isinstance(error, UnfitError) else describe(error)
+            reason = f"it {error}" if isinstance(error, UnsupportedError) else describe(error)
             raise ValueError(f"tensor_parallel_size {shard.size} does not divide it ({reason})") from None
 
     def cache_shape(self, kv_dtype: torch.dtype) -> CacheShape:
@@ -194,13 +199,13 @@ class TransformersMtpSource:
         attention.select([module.config, *attention.configs_of(module.layers)], attention.PAGED)
         return MtpHead(module, target, self._calls, self._depth, streamed_bytes)
 
-    def _divide(self, module: Any) -> Splitter:
+    def _divide(self, module: Any) -> LayerSharder:
         """Each block is a layer of the target's kind, so the plan for those fits it."""
-        plan = layer_plan(self._target.sketch.config.get_text_config(decoder=True)) if self._shard.size > 1 else {}
-        splitter = Splitter(self._shard, plan)
+        plan = layer_plan(self._target.dummy_model.config.get_text_config(decoder=True)) if self._shard.size > 1 else {}
+        sharder = LayerSharder(self._shard, plan)
         for layer in module.layers if plan else ():
-            splitter.divide(layer.mtp_block)
-        return splitter
+            sharder.divide(layer.mtp_block)
+        return sharder
 
     def _opt_in(self, model: Any) -> None:
         """Tell Transformers what it knows only of the models that it supports, and only at their real depths."""
@@ -212,7 +217,7 @@ class TransformersMtpSource:
         known = model._keys_to_ignore_on_load_unexpected
         model._keys_to_ignore_on_load_unexpected = self._patterns or known or [r"(^|\.)mtp"]
 
-    def _survey(self, module: Any, context: Context, index: int) -> tuple[Call, ...]:
+    def _survey(self, module: Any, context: Context, index: int) -> tuple[AttentionCall, ...]:
         states, positions = torch.ones(1, 3, self._width), torch.arange(3)[None]
         with torch.inference_mode():
             calls = attention.survey(
@@ -221,7 +226,7 @@ class TransformersMtpSource:
                 lambda: module.forward_layer(index, states, positions, None, inputs_embeds=states),
             )
         if not calls:
-            raise UnfitError("has no attention")
+            raise UnsupportedError("has no attention")
         return calls
 
 
@@ -236,14 +241,14 @@ def _offer_converters(target: TransformersModel) -> None:
     model._weight_conversions = [*model._weight_conversions, *converters]
 
 
-def _pack(module: Any, context: Context, weight_type: str, splitter: Splitter) -> int:
+def _pack(module: Any, context: Context, weight_type: str, sharder: LayerSharder) -> int:
     """All but what is shared with the target. Returns what a pass reads."""
     packer = Packer(context, weight_type, module.config)
     with torch.no_grad():
         for name, part in module.named_children():
             if name not in ("embed_tokens", "shared_head", "rotary_emb"):
                 packer.pack(part)
-    splitter.join(cast(ShardedOps, context.ops))
+    sharder.join(cast(ShardedOps, context.ops))
     return sum(packer.streamed_bytes.values())
 
 

@@ -123,14 +123,14 @@ class Packer:
             weight_type = stored if len(matrix) in routed else self._weight_type
             weights = ops.pack([matrix.detach()], head_type(weight_type) if is_head else weight_type, _biases(module))
             self._install(module, weights)
-            _stand_in(module, ops, weights, transposed=not isinstance(module, nn.Linear))
+            _leave_placeholder(module, ops, weights, transposed=not isinstance(module, nn.Linear))
         elif (layers := match_modules.as_swiglu(module)) is not None:
             gate, up, down = layers
             first = ops.pack([gate.weight.detach(), up.weight.detach()], self._weight_type, _biases(gate, up), True)
             weight_type = down_type(self._weight_type, (gate.weight, up.weight))
             self._install(module, first, ops.pack([down.weight.detach()], weight_type, _biases(down)))
             for layer in layers:
-                layer._parameters["weight"] = WeightPlaceholder.of(layer.weight.shape, ops.device, _gone)  # type: ignore[assignment]
+                layer._parameters["weight"] = WeightPlaceholder.of(layer.weight.shape, ops.device, _unavailable)  # type: ignore[assignment]
         elif (names := match_modules.matrix_names(module)) is not None:
             self._pack_experts(module, names)
 
@@ -144,19 +144,19 @@ class Packer:
             table = original.detach()
             if table.is_contiguous():  # a sketch's is a view of a few numbers
                 table = table_copy(table, self._weight_type, device)
-            stand_in = WeightPlaceholder.of(table.shape, device, table.float, lambda ids: table[ids].float())
-            self._tables[id(original)] = original, stand_in
+            placeholder = WeightPlaceholder.of(table.shape, device, table.float, lambda ids: table[ids].float())
+            self._tables[id(original)] = original, placeholder
         module._parameters["weight"] = self._tables[id(original)][1]  # type: ignore[assignment]
 
     def _pack_experts(self, module: nn.Module, names: tuple[str, str]) -> None:
         packed = match_modules.Experts(module, names, self._context, self._weight_type)
         if type(module) not in self._checked:
-            self._checked[type(module)] = self._context.ops.name == "sketch" or packed.agrees_with(module)
+            self._checked[type(module)] = self._context.ops.name == "dummy" or packed.agrees_with(module)
         if self._checked[type(module)]:
             _replace_forward(module, packed)
             self.streamed_bytes[module] = packed.num_bytes * self._experts_per_row // packed.num_experts
             for name in names:
-                gone = WeightPlaceholder.of(getattr(module, name).shape, self._context.ops.device, _gone)
+                gone = WeightPlaceholder.of(getattr(module, name).shape, self._context.ops.device, _unavailable)
                 module._parameters[name] = gone  # type: ignore[assignment]
 
 
@@ -183,7 +183,7 @@ def _biases(*layers: nn.Module) -> list[Tensor]:
     return [layer.bias.detach() for layer in layers if isinstance(layer.bias, Tensor)]
 
 
-def _stand_in(module: Any, ops: Ops, weights: PackedLinear, *, transposed: bool) -> None:
+def _leave_placeholder(module: Any, ops: Ops, weights: PackedLinear, *, transposed: bool) -> None:
     def rebuild() -> Tensor:
         identity = torch.eye(weights.num_inputs, dtype=torch.float32, device=ops.device)
         columns = ops.linear(identity, replace(weights, bias=None))
@@ -192,7 +192,7 @@ def _stand_in(module: Any, ops: Ops, weights: PackedLinear, *, transposed: bool)
     module._parameters["weight"] = WeightPlaceholder.of(module.weight.shape, ops.device, rebuild)
 
 
-def _gone() -> Tensor:
+def _unavailable() -> Tensor:
     raise RuntimeError("it reads the weights of a block from outside that block")
 
 

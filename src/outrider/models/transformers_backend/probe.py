@@ -10,7 +10,7 @@ from torch import Tensor
 
 from outrider.batch import Batch, Segment, Tree
 from outrider.kv_cache import CacheShape, KvCache
-from outrider.models.transformers_backend.attention import UnfitError
+from outrider.models.transformers_backend.attention import UnsupportedError
 from outrider.models.transformers_backend.context import Context
 from outrider.models.transformers_backend.layout import ModelLayout, survey_own_cache, survey_paged
 from outrider.models.transformers_backend.model import TransformersModel
@@ -22,7 +22,7 @@ _MISMATCH = {
     True: "gives other logits in a flat batch",
     False: "gives other logits from its cache than in one pass over the whole text",
 }
-_FAILURES = {"'Mask'": "computes attention in code of its own", "_WatchedCache": "has a cache class of its own"}
+_FAILURES = {"'SymbolicMask'": "computes attention in code of its own", "_WatchedCache": "has a cache class of its own"}
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,11 @@ def cache_shape(layout: ModelLayout, dtype: torch.dtype) -> CacheShape:
     return CacheShape(layers, dtype, layout.stateful, layout.request_bytes, layout.slot_bytes)
 
 
-def choose_layout(model: Any, context: Context, parts: ModelLayout, max_positions: int) -> ProbeResult:
+def choose_layout(model: Any, context: Context, base: ModelLayout, max_positions: int) -> ProbeResult:
     surveys: list[Callable[[], ModelLayout]] = [
-        lambda: survey_paged(model, context, parts, max_positions),
-        lambda: survey_own_cache(model, parts, takes_positions=True),
-        lambda: survey_own_cache(model, parts, takes_positions=False),
+        lambda: survey_paged(model, context, base, max_positions),
+        lambda: survey_own_cache(model, base, takes_positions=True),
+        lambda: survey_own_cache(model, base, takes_positions=False),
     ]
     reasons: list[str] = []
     for survey in surveys:
@@ -50,13 +50,13 @@ def choose_layout(model: Any, context: Context, parts: ModelLayout, max_position
             for variant in (layout, replace(layout, row_by_row=True))[: 1 + layout.stateful]:
                 if any(_agrees(model, context, variant, seed) for seed in range(_TRIES)):
                     return ProbeResult(variant, next(iter(reasons), None))
-            raise UnfitError(_MISMATCH[layout.cache_name is None])
-        except UnfitError as error:
+            raise UnsupportedError(_MISMATCH[layout.cache_name is None])
+        except UnsupportedError as error:
             reasons.append(str(error))
         except Exception as error:  # the model's own code, given what it was not written for
             known = (reason for mark, reason in _FAILURES.items() if mark in str(error))
             reasons.append(next(known, f"fails on a pass of several tokens ({describe(error)})"))
-    raise UnfitError(reasons[-1])
+    raise UnsupportedError(reasons[-1])
 
 
 def describe(error: Exception) -> str:
@@ -64,16 +64,16 @@ def describe(error: Exception) -> str:
 
 
 def _agrees(model: Any, context: Context, layout: ModelLayout, seed: int) -> bool:
-    hosted = TransformersModel(model, context, layout)
+    wrapped = TransformersModel(model, context, layout)
     try:
-        found = dict(_exercise(hosted, random.Random(seed)))
+        found = dict(_exercise(wrapped, random.Random(seed)))
     finally:
-        hosted.detach()
+        wrapped.detach()
     while found:
         text = max(found, key=len)
         expected = model(input_ids=torch.tensor([text]), use_cache=True).logits[0]
         if not expected.isfinite().all():
-            raise UnfitError("gives logits that are not finite on made-up weights, so it cannot be checked")
+            raise UnsupportedError("gives logits that are not finite on made-up weights, so it cannot be checked")
         for length, row in enumerate(expected, 1):
             logits = found.pop(text[:length], None)
             if logits is not None and not torch.dist(logits, row) <= _TOLERANCE * (row - row.mean()).norm():

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttentionLayer
 
 from outrider.batch import Segment
-from outrider.models.transformers_backend.context import Context, Memo, Path, RowAxes, tensors_in, with_items
+from outrider.models.transformers_backend.context import Context, MatmulMemo, Path, RowAxes, tensors_in, with_items
 
 Rows = list[Tensor]  # each with its rows on the first axis
 Step = Callable[[Any, Rows], tuple[Rows, Any]]  # from a state, or None at the start, which it leaves as it is
@@ -42,7 +42,9 @@ class RecurrentHistory:
         self._length, self._state = 0, None
         self._log: Rows = []  # the inputs in each slot from `_length` on
         self._step: Step | None = None
-        self._ahead: tuple[Any, Memo | None] | None = None  # after the whole log, if it is a chain that ran at once
+        self._ahead: tuple[Any, MatmulMemo | None] | None = (
+            None  # after the whole log, if it is a chain that ran at once
+        )
 
     def settle(self, length: int) -> None:
         count = length - self._length
@@ -62,7 +64,7 @@ class RecurrentHistory:
         self._step, self._ahead = step, None
         if earlier or parents != list(range(-1, len(parents) - 1)):
             return self._run_paths(step, parents, earlier)
-        memo = Memo() if 1 < len(parents) <= _MOST_MEMO_ROWS else None
+        memo = MatmulMemo() if 1 < len(parents) <= _MOST_MEMO_ROWS else None
         outputs, state = self._with_memo(memo, step, inputs)
         self._ahead = state, memo
         return outputs
@@ -77,7 +79,7 @@ class RecurrentHistory:
             memo.replaying = True
         return self._rewind(self._with_memo(memo, step, [rows[:count] for rows in self._log])[1], 0)
 
-    def _with_memo(self, memo: Memo | None, step: Step, inputs: Rows) -> tuple[Rows, Any]:
+    def _with_memo(self, memo: MatmulMemo | None, step: Step, inputs: Rows) -> tuple[Rows, Any]:
         self._context.memo = memo
         try:
             return step(self._state, inputs)
@@ -126,9 +128,9 @@ class Recurrence:
         step, outputs = self._step(with_items((args, kwargs), dict.fromkeys(given)), list(given), forms), []
         for segment, *inputs in zip(batch.segments, *split, strict=True):
             states = pages.states.setdefault(segment.owner, {})
-            if not isinstance(timeline := states.get(self), RecurrentHistory):
-                timeline = states[self] = RecurrentHistory(self._context, _rewind)
-            outputs.append(timeline.run(segment, inputs, step))
+            if not isinstance(history := states.get(self), RecurrentHistory):
+                history = states[self] = RecurrentHistory(self._context, _rewind)
+            outputs.append(history.run(segment, inputs, step))
         form, axes = forms[-1]
         joined = [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*outputs, strict=True)]
         return with_items(form, {path: rows.movedim(0, axes[path]) for path, rows in zip(axes, joined, strict=True)})

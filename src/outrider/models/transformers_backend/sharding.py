@@ -14,14 +14,14 @@ from outrider.interfaces import AuxHiddenStates
 from outrider.kv_cache import KvCache
 from outrider.models.sharding import ShardedOps, ShardSpec, take
 from outrider.models.transformers_backend import match_modules
-from outrider.models.transformers_backend.attention import UnfitError
+from outrider.models.transformers_backend.attention import UnsupportedError
 from outrider.models.transformers_backend.context import Context, tensors_in, with_items
 from outrider.models.transformers_backend.layout import ModelLayout, first_tensor, some_tokens
 from outrider.models.transformers_backend.model import TransformersModel
 from outrider.models.transformers_backend.packing import Matmuls
 
-_BY_OUTPUTS = ("colwise", "colwise_gather_output")
-_BY_INPUTS = ("rowwise", "rowwise_split_input")
+_COLUMN_PARALLEL = ("colwise", "colwise_gather_output")
+_ROW_PARALLEL = ("rowwise", "rowwise_split_input")
 _WHOLE = ("replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj")  # they differ only in training
 
 _TRIED_ROWS = 5
@@ -34,13 +34,13 @@ def layer_plan(config: Any) -> dict[str, str]:
         if "*." in name:
             plan[re.escape(name.partition("*.")[2]).replace(r"\*", r"\d+")] = style
         elif style in ("colwise", "rowwise"):
-            raise UnfitError(f"has a tp_plan that divides {name}, outside its layers")
+            raise UnsupportedError(f"has a tp_plan that divides {name}, outside its layers")
     if not plan:
-        raise UnfitError("has no tp_plan for its layers")
+        raise UnsupportedError("has no tp_plan for its layers")
     return plan
 
 
-class Splitter:
+class LayerSharder:
     """First `divide` each layer, then pack the model, then `join`."""
 
     def __init__(self, shard: ShardSpec, plan: dict[str, str]) -> None:
@@ -49,12 +49,12 @@ class Splitter:
         self._summed: list[nn.Module] = []
 
     def divide(self, layer: nn.Module) -> None:
-        dealt = list(expert_modules(layer))
-        for module in dealt:
+        experts = list(expert_modules(layer))
+        for module in experts:
             span = keep_own_experts(module, self._shard)
             self._joins.append(partial(_join_experts, module, span))
         for name, module in layer.named_modules():
-            if module in dealt:
+            if module in experts:
                 continue
             if (style := self._style(name)) is not None:
                 self._divide_linear(layer.get_submodule(name.rpartition(".")[0]), module, name, style)
@@ -69,19 +69,19 @@ class Splitter:
             join(ops)
 
     def check_unread(self) -> None:
-        """Call after a pass."""
+        """AttentionCall after a pass."""
         if any(getattr(module.weight, "dense", None) is not None for module in self._summed):
-            raise UnfitError("reads the weights of a divided layer in place of calling it")
+            raise UnsupportedError("reads the weights of a divided layer in place of calling it")
 
     def _style(self, name: str) -> str | None:
         style = next((style for pattern, style in self._plan.items() if re.fullmatch(pattern, name)), None)
         return None if style in _WHOLE else style
 
     def _divide_linear(self, parent: Any, module: nn.Module, name: str, style: str) -> None:
-        if style not in (*_BY_OUTPUTS, *_BY_INPUTS) or not isinstance(module, nn.Linear):
+        if style not in (*_COLUMN_PARALLEL, *_ROW_PARALLEL) or not isinstance(module, nn.Linear):
             raise _unknown(name, style)
         shard, (num_outputs, num_inputs) = self._shard, module.weight.shape
-        if style in _BY_INPUTS:
+        if style in _ROW_PARALLEL:
             span = self._even(num_inputs, name)
             keep(module, "weight", span, axis=1)
             if shard.rank and module.bias is not None:
@@ -90,7 +90,7 @@ class Splitter:
             self._joins.append(partial(_join_inputs, parent, module, span if style != "rowwise" else None))
         elif style == "colwise_gather_output":
             keep_outputs(module, self._even(num_outputs, name))
-            self._joins.append(partial(mark_last, module, ShardedOps.joined, shard.spans(num_outputs)))
+            self._joins.append(partial(shard_last_matmul, module, ShardedOps.column_parallel, shard.spans(num_outputs)))
         elif name.endswith(("k_proj", "v_proj")) and (count := _num_kv_heads(parent)) and count < shard.size:
             keep_outputs(module, shard.heads(count, num_outputs // count))
             self._joins.append(partial(_regroup, parent, parent.num_key_value_groups * count // shard.size))
@@ -99,7 +99,7 @@ class Splitter:
 
     def _even(self, count: int, name: str) -> range:
         if count % self._shard.size:
-            raise UnfitError(f"has a width of {count} at {name}, which does not divide")
+            raise UnsupportedError(f"has a width of {count} at {name}, which does not divide")
         return self._shard.spans(count)[self._shard.rank]
 
 
@@ -111,7 +111,7 @@ def expert_modules(root: nn.Module) -> Iterator[Any]:
 
 def keep_own_experts(module: Any, shard: ShardSpec) -> range:
     if module.num_experts < shard.size:
-        raise UnfitError(f"has only {module.num_experts} experts")
+        raise UnsupportedError(f"has only {module.num_experts} experts")
     span = shard.spans(module.num_experts)[shard.rank]
     if len(module.down_proj) == module.num_experts:  # otherwise only its own were loaded
         for name, _ in list(module.named_parameters(recurse=False)):
@@ -128,18 +128,18 @@ def keep_outputs(module: nn.Module, span: range) -> None:
         keep(module, name, span)
 
 
-def mark_last(module: nn.Module, mark: Callable[..., Any], detail: object, ops: ShardedOps) -> None:
+def shard_last_matmul(module: nn.Module, mark: Callable[..., Any], detail: object, ops: ShardedOps) -> None:
     """Turn a packed module's last matrix into a `Part`."""
     if not isinstance(matmuls := module.forward, Matmuls):
-        raise UnfitError("has a layer to divide that is not a plain matrix")
+        raise UnsupportedError("has a layer to divide that is not a plain matrix")
     matmuls.layers = (*matmuls.layers[:-1], mark(ops, matmuls.layers[-1], detail))
 
 
 def _join_inputs(parent: nn.Module, module: nn.Module, span: range | None, ops: ShardedOps) -> None:
     if isinstance(parent.forward, Matmuls):  # a SwiGLU block that was packed as one, so its halves match
-        mark_last(parent, ShardedOps.summed, None, ops)
+        shard_last_matmul(parent, ShardedOps.row_parallel, None, ops)
     else:
-        mark_last(module, ShardedOps.summed, span, ops)
+        shard_last_matmul(module, ShardedOps.row_parallel, span, ops)
 
 
 def _join_experts(module: nn.Module, span: range, ops: ShardedOps) -> None:
@@ -164,8 +164,8 @@ def _regroup(attention: Any, groups: int, ops: ShardedOps) -> None:
     attention.num_key_value_groups = groups
 
 
-def _unknown(name: str, style: str) -> UnfitError:
-    return UnfitError(f"has a tp_plan that gives {name} the style {style!r}, which is not supported")
+def _unknown(name: str, style: str) -> UnsupportedError:
+    return UnsupportedError(f"has a tp_plan that gives {name} the style {style!r}, which is not supported")
 
 
 class TransformersStage(TransformersModel):
@@ -174,23 +174,23 @@ class TransformersStage(TransformersModel):
         self._span = span
 
     def forward(
-        self, batch: Batch, cache: KvCache, taps: AuxHiddenStates | None = None, stream: Tensor | None = None
+        self, batch: Batch, cache: KvCache, aux: AuxHiddenStates | None = None, stream: Tensor | None = None
     ) -> Tensor:
         """Any stage but the last returns the stream that leaves it."""
         with ExitStack() as hooks:
             if stream is not None:
                 hooks.callback(_feed(self._layers[self._span.start], stream[None]))
             if self._span.stop == len(self._layers):
-                return super().forward(batch, cache, taps)
-            layers = (*(taps.layers if taps else ()), self._span.stop)
+                return super().forward(batch, cache, aux)
+            layers = (*(aux.layers if aux else ()), self._span.stop)
             states = batch.tokens.new_empty(len(batch.tokens), len(layers), self.hidden_size, dtype=torch.float32)
             super().forward(batch, cache, AuxHiddenStates(layers, states))
-        if taps is not None:
-            taps.states[: len(states)] = states[:, :-1]
+        if aux is not None:
+            aux.states[: len(states)] = states[:, :-1]
         return states[:, -1].contiguous()
 
 
-def hollow(layer: nn.Module, num_results: int) -> None:
+def make_passthrough(layer: nn.Module, num_results: int) -> None:
     """It keeps its class and plain attributes, which the model's loop may read."""
     layer._modules.clear()
     layer._parameters.clear()
@@ -223,7 +223,7 @@ def check_stage(model: Any, layout: ModelLayout, span: range) -> int:
             undo.callback(_feed(layers[span.start], entering))
             undo.callback(decoder.get_input_embeddings().register_forward_hook(lambda _, args, y: 0 * y).remove)
         if not torch.dist(run()[1], leaving) <= 1e-5 * leaving.norm():
-            raise UnfitError("passes more than one stream of states from layer to layer")
+            raise UnsupportedError("passes more than one stream of states from layer to layer")
     return num_results
 
 

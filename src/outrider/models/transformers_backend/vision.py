@@ -12,8 +12,8 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from outrider.batch import Batch, ImageEmbeddings, Segment, Tree
-from outrider.models.transformers_backend.attention import Mask
-from outrider.models.transformers_backend.context import Block, tensors_in
+from outrider.models.transformers_backend.attention import SymbolicMask
+from outrider.models.transformers_backend.context import ImageBlock, tensors_in
 
 _KEPT_BYTES = 256 << 20
 _KEPT_PROMPTS = 64
@@ -67,13 +67,13 @@ def read(
     rows = torch.arange(len(tokens), device=device)
     inputs = tree_map_only(Tensor, lambda tensor: tensor.to(device), dict(inputs))
     try:
-        seeing, blind = reach(**inputs), reach(input_ids=rows.new_tensor([tokens]), position_ids=rows[None])
+        with_images, text_only = reach(**inputs), reach(input_ids=rows.new_tensor([tokens]), position_ids=rows[None])
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # each model has checks of its own
         raise ValueError(f"the model could not take these images ({error}); check that they suit it") from error
-    embeddings, plain = seeing.pop("inputs_embeds", None), blind.pop("inputs_embeds", None)
-    rope_positions, masks = seeing.pop("position_ids", None), seeing.pop("attention_mask", None)
+    embeddings, plain = with_images.pop("inputs_embeds", None), text_only.pop("inputs_embeds", None)
+    rope_positions, masks = with_images.pop("position_ids", None), with_images.pop("attention_mask", None)
     if embeddings is None or plain is None or embeddings.shape != plain.shape:
         raise refusal("does not put their embeddings in place of tokens")
     if rope_positions is not None and rope_positions.ndim < 3 and not torch.equal(rope_positions[0], rows):
@@ -84,7 +84,7 @@ def read(
     grid = rope_positions[:, 0] if rope_positions is not None and rope_positions.ndim == 3 else None
     blocks = _blocks(masks, windows, rows)
     return ImageEmbeddings(
-        rows[shown[0]], embeddings[shown].float(), digest, grid, *blocks, _extras(seeing, blind, shown)
+        rows[shown[0]], embeddings[shown].float(), digest, grid, *blocks, _extras(with_images, text_only, shown)
     )
 
 
@@ -92,17 +92,17 @@ def refusal(reason: str) -> ValueError:
     return ValueError(f"images are not supported for this model, which {reason}; send it text only")
 
 
-def _extras(seeing: dict[str, Any], blind: dict[str, Any], shown: Tensor) -> tuple[tuple[str, Any], ...]:
+def _extras(with_images: dict[str, Any], text_only: dict[str, Any], shown: Tensor) -> tuple[tuple[str, Any], ...]:
     """Other arguments that the images change: True for a mask of the image rows, or lists of one value for each."""
-    unchanged, extras = dict(tensors_in(blind)), dict[str, Any]()
-    for path, tensor in tensors_in(seeing):
+    unchanged, extras = dict(tensors_in(text_only)), dict[str, Any]()
+    for path, tensor in tensors_in(with_images):
         if path in unchanged and torch.equal(tensor, unchanged[path]):
             continue
         name = str(path[0])
         if tensor.dtype == torch.bool and torch.equal(tensor, shown):
             extras[name] = True
         elif len(path) == 2 and tensor.ndim == 2 and len(tensor) == shown.sum():
-            extras[name] = list(seeing[name])
+            extras[name] = list(with_images[name])
         else:
             raise refusal(f"hands its decoder {name} beside their embeddings")
     return tuple(extras.items())
@@ -112,7 +112,7 @@ def _blocks(masks: object, windows: Collection[int], rows: Tensor) -> tuple[tupl
     """`masks` is one for all layers, or one for each kind."""
     found: dict[int, tuple[range, ...]] = {}
     for kind, mask in masks.items() if isinstance(masks, dict) else [(None, masks)]:
-        if not isinstance(mask, Mask):
+        if not isinstance(mask, SymbolicMask):
             continue
         own_windows = [window for window in windows if kind is None or bool(window) == ("sliding" in kind)]
         edges = functional.pad(mask.sees(rows[:-1], rows[1:]).int(), (1, 1)).diff().nonzero()[:, 0].tolist()
@@ -143,7 +143,7 @@ def show(batch: Batch, arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments | extras
 
 
-def blocks_in(batch: Batch) -> list[Block]:
+def blocks_in(batch: Batch) -> list[ImageBlock]:
     blocks = []
     for segment, rows in batch.spans():
         start, images = segment.num_committed, segment.images
@@ -154,7 +154,7 @@ def blocks_in(batch: Batch) -> list[Block]:
                 chain = Tree.chain([0] * (block.stop - first))
                 own = Batch.build([Segment(chain, first, segment.pages)], batch.tokens.device)
                 span = slice(rows.start + first - start, rows.start + block.stop - start)
-                blocks.append(Block(span, own, images.block_windows))
+                blocks.append(ImageBlock(span, own, images.block_windows))
     return blocks
 
 
