@@ -35,7 +35,7 @@ class Model(Protocol):
         """Run the rows, cache their keys and values, and return the [rows, hidden] states that `logits` takes."""
 
     def final_norm(self, states: Tensor) -> Tensor:
-        """From [rows, hidden] states that leave the last layer."""
+        """Apply the final norm to [rows, hidden] states that leave the last layer."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocab_size]"""
@@ -81,7 +81,7 @@ class GrammarMatcher(Protocol):
     def ahead(self) -> GrammarCursor: ...
 
     def allows(self, token: int) -> bool:
-        """One entry of the mask, at far less cost."""
+        """Whether the mask allows this token. It costs far less than the whole mask."""
 
     def fits(self, token: int) -> bool:
         """Like `allows`, but forced text may be spelled in any tokens."""

@@ -291,7 +291,9 @@ def test_a_peer_that_cannot_read_the_groups_store_is_refused():
     store = torch.distributed.HashStore()
     unread = SimpleNamespace(get=lambda key: bytes(len(store.get(key))))
     leader, other = WorkerGroup(store, 0, 2, 1, None), WorkerGroup(store, 1, 2, 1, None)
-    other._greet = lambda rank: WorkerGroup._greet(SimpleNamespace(_store=unread, rank=1, world=other.world), rank)
+    other._authenticate = lambda rank: WorkerGroup._authenticate(
+        SimpleNamespace(_store=unread, rank=1, world=other.world), rank
+    )
     with ThreadPoolExecutor() as pool:
         errors = [
             future.exception() for future in [pool.submit(worker_group.connect) for worker_group in (leader, other)]

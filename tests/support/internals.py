@@ -75,7 +75,7 @@ def workers_of(llm):
 
 
 def rank_stats_of(llm):
-    return leader_of(llm).reports(model_of(llm))
+    return leader_of(llm).rank_stats(model_of(llm))
 
 
 def router_of(llm):

@@ -188,7 +188,7 @@ class Connection:
 
     def _send_one(self) -> bool:
         message = self._outbox.get()
-        with suppress(LostRankError):  # the other thread reports it
+        with suppress(LostRankError):  # the other thread rank_stats it
             self._peer.put(message)
         return message is not None
 

@@ -27,7 +27,7 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 MARK = "TORCHELASTIC_RUN_ID"
 
-_JOBS, _LIFELINE = 0, 1  # tags
+_JOBS, _LIFELINE = 0, 1  # Message tags.
 
 
 def launch(
@@ -38,7 +38,7 @@ def launch(
     stride: int = 1,
     threads: int | None = None,
 ) -> WorkerGroup:
-    """Start `size - 1` workers that run `entry(crew, payload)`, and return at once. Call `connect` next.
+    """Start `size - 1` workers that run `entry(worker_group, payload)`, and return at once. Call `connect` next.
 
     Args:
         stride: The ranks that each member stands for, if it will launch workers of its own.
@@ -94,7 +94,7 @@ def open_store(path: str) -> dist.Store:
 
 
 def work(folder: str, rank: int) -> bool:
-    """A local worker's life."""
+    """Run a local worker's job, and return whether it succeeded."""
     job = pickle.loads(Path(folder, f"job-{rank}").read_bytes())
     worker_group = WorkerGroup(open_store(job.place), rank, job.size, job.stride, folder)
     succeeded = worker_group.work(job)
@@ -116,7 +116,7 @@ def join_torchrun(size: int) -> None:
             f"data_parallel_size multiply to {size}; make the two equal"
         )
     if (ranks := _ranks()).group.rank:
-        ranks.stand_by()
+        ranks.wait_for_jobs()
 
 
 def joined() -> "_Ranks | None":
@@ -149,7 +149,7 @@ class _Ranks:
                 )
         return self._worker_group(place, 0, size, stride)
 
-    def stand_by(self) -> NoReturn:
+    def wait_for_jobs(self) -> NoReturn:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         threading.Thread(target=self._take_jobs, daemon=True).start()
         # Python runs no signal handler while it waits in gloo, and torchrun stops its ranks with this signal.

@@ -72,7 +72,7 @@ class ProcessGroup:
             raise self._explain(error) from None
 
     def send(self, tensor: Tensor, to: int, tag: int = 0, kind: str = "send") -> Transfer:
-        """Keep the result until it has been waited for."""
+        """Start a send. The caller must keep the returned transfer until it has waited for it."""
         self._count(kind, tensor.nbytes)
         return self._start("send", tensor, to, tag)
 
@@ -135,12 +135,12 @@ class ProcessGroup:
         return torch.cat(self._exchange(x, [(len(x), width) for width in widths]), 1)
 
     def confirm(self) -> None:
-        """Call before trusting what NCCL has brought. Its aborted kernels end in silence, and leave any numbers."""
+        """Raise if NCCL has failed. Its aborted kernels raise nothing and leave garbage, so call this before reading."""
         if self.size == 1 or self.device == CPU:
             return
         torch.cuda.current_stream(self.device).synchronize()
         if (error := self._open().get_error().name) != "SUCCESS":
-            raise self._explain(RuntimeError("Timed out" if error == "TIMEOUT" else f"NCCL reports {error}"))
+            raise self._explain(RuntimeError("Timed out" if error == "TIMEOUT" else f"NCCL rank_stats {error}"))
 
     def close(self) -> None:
         backend, self._backend = self._backend, None
@@ -152,7 +152,7 @@ class ProcessGroup:
         if self.device != CPU:
             Transfer(self, self.guarded(self._open().allgather, [parts], [x]), x).wait()
             return parts
-        # Gloo's collectives hand over to another thread and back, which its sends and receives do not.
+        # Sends and receives are faster than gloo's collectives, which switch to another thread and back.
         others = [rank for rank in range(self.size) if rank != self.rank]
         transfers = [self._start("recv", parts[rank], rank, 0) for rank in others]
         transfers += [self._start("send", x, rank, 0) for rank in others]

@@ -20,7 +20,7 @@ LoadOnRanks = Callable[[str, str, Callable[[], Any]], Any]  # given a drafter's 
 
 
 def part_of(source: Source, shard: ShardSpec) -> Source:
-    """A ValueError if it does not divide."""
+    """One rank's shard of a drafter. It raises a ValueError if the drafter cannot be divided."""
     if isinstance(source, ModelSource):
         # The leader cuts a native draft model's LM head down to the frequent tokens, and so needs all of it.
         whole_tables = isinstance(source.loader, NativeLoader)
@@ -35,13 +35,13 @@ def part_of(source: Source, shard: ShardSpec) -> Source:
 
 class DrafterSharder:
     def __init__(self, options: EngineOptions, shard: ShardSpec, target: ModelLoader) -> None:
-        """`target` is the leader's part of it."""
+        """`target` is the leader's shard of the target model."""
         self._shard, self._target, self._is_asked = shard, target, options.draft_size is not None
         self._divides = shard.size > 1 and shard.num_stages == 1 and options.draft_size != 1
         self._parts: dict[str, Source | None] = {}
 
     def divided(self, plan: DrafterLoader, loader: LoadOnRanks | None = None) -> DrafterLoader:
-        """The plan for the leader's parts. Without a `loader`, it only tells sizes."""
+        """A loader of the leader's shards. Without a `loader`, it is good only for estimating their sizes."""
         other = copy(plan)
         other.source_of = {name: self._source(name, source, loader) for name, source in plan.source_of.items()}
         return other
@@ -69,7 +69,7 @@ class DrafterSharder:
 
 
 class _OnEveryRank:
-    """A head's source or a model's blueprint, whose `load` has the workers load their parts too."""
+    """A head's source or a model's loader, whose `load` has the workers load their parts too."""
 
     def __init__(self, name: str, part: Any, loader: LoadOnRanks) -> None:
         self._name, self._part, self._loader = name, part, loader

@@ -1,4 +1,8 @@
-"""The leader's side. Its model, drafters and caches are ordinary ones, whose methods also tell the workers."""
+"""The leader of a sharded engine, which has the other ranks repeat each operation on their own shards.
+
+The engine gets an ordinary model, drafters and caches. Their methods are replaced by ones that first send the call to
+the workers as a command, in which a handle stands for each such object.
+"""
 
 import threading
 import weakref
@@ -22,16 +26,16 @@ from outrider.interfaces import AuxHiddenStates, Model
 from outrider.interrupts import held_interrupts
 from outrider.kv_cache import KvCache
 
-_MOST_UNCONFIRMED = 16  # messages to one worker
+_MOST_UNCONFIRMED = 16  # The most messages to one worker that may be unacknowledged.
 
 
 class ShardLeader:
     def __init__(self, worker_group: WorkerGroup, rank: ShardRank) -> None:
         self.worker_group, self.rank = worker_group, rank
-        self._everyone, self._tp_group = range(1, worker_group.size), range(1, rank.shard.size)
-        self._sent = {worker: deque[Transfer]() for worker in self._everyone}
+        self._all_workers, self._tp_group = range(1, worker_group.size), range(1, rank.shard.size)
+        self._sent = {worker: deque[Transfer]() for worker in self._all_workers}
         self._handles: dict[int, int] = {}  # by the object's id
-        self._dropped = deque[int]()  # the garbage collector can run in the middle of a command
+        self._dropped = deque[int]()  # Handles to free. They wait here, since objects can die in mid-command.
         self._new_handles, self._pass_numbers = count(TARGET + 1), count()
         self._lock = threading.RLock()  # several engines may share the workers
         self._failure: str | None = None
@@ -49,17 +53,16 @@ class ShardLeader:
             raise LostRankError(self.failure())
 
     def close(self) -> None:
-        if (
-            not self.worker_group.processes and self._failure is None and not self.worker_group.is_closed
-        ):  # torchrun's live on
-            with suppress(LostRankError), self._talking():
-                self._send(self._everyone, "stop")
+        # Local workers are killed. torchrun's ranks outlive this engine, so they are told to stop.
+        if not self.worker_group.processes and self._failure is None and not self.worker_group.is_closed:
+            with suppress(LostRankError), self._in_command():
+                self._send(self._all_workers, "stop")
                 for transfers in self._sent.values():
                     transfers[-1].wait()
         self.worker_group.close()
 
-    def adopt_model(self, model: Any, handle: int = TARGET) -> None:
-        self._remember(model, handle)
+    def attach_model(self, model: Any, handle: int = TARGET) -> None:
+        self._register(model, handle)
         model.forward = partial(self._forward, weakref.ref(model))
 
     def load_drafter(self, name: str, weight_type: str, load: Callable[[], Any]) -> Any:
@@ -67,53 +70,53 @@ class ShardLeader:
         handle = next(self._new_handles)
         with self._lock, self.rank.ops.loading(handle):
             drafter = load()
-        with self._talking():
-            self._send(self._everyone, "load_drafter", handle, shard_rank.Pickled((name, weight_type)))
-            self.worker_group.meet()
+        with self._in_command():
+            self._send(self._all_workers, "load_drafter", handle, shard_rank.Pickled((name, weight_type)))
+            self.worker_group.barrier()
         if hasattr(drafter, "vocab_size"):
-            self.adopt_model(drafter, handle)
+            self.attach_model(drafter, handle)
             return drafter
-        self._remember(drafter, handle)
+        self._register(drafter, handle)
         for index, method in enumerate(HEAD_METHODS):
             if hasattr(drafter, method):
                 setattr(drafter, method, partial(self._run_head, weakref.ref(drafter), index))
         return drafter
 
-    def reports(self, model: Model) -> list[RankStats]:
+    def rank_stats(self, model: Model) -> list[RankStats]:
         """One for each rank."""
-        with self._talking():
-            own = self.rank.report(model)
-            self._send(self._everyone, "send_report")
-            return [own, *(self.worker_group.world.receive_object(worker, idle=False) for worker in self._everyone)]
+        with self._in_command():
+            own = self.rank.stats(model)
+            self._send(self._all_workers, "send_stats")
+            return [own, *(self.worker_group.world.receive_object(worker, idle=False) for worker in self._all_workers)]
 
-    def start(self, model: Model, batch: Batch, cache: KvCache, taps: AuxHiddenStates | None) -> int:
+    def start(self, model: Model, batch: Batch, cache: KvCache, aux: AuxHiddenStates | None) -> int:
         number = next(self._pass_numbers) % 2**31
-        self._adopt_cache(cache, model)
-        self._call(self._everyone, "start", number, model, batch, cache, taps.layers if taps else ())
+        self._attach_cache(cache, model)
+        self._call(self._all_workers, "start", number, model, batch, cache, aux.layers if aux else ())
         return number
 
-    def finish(self, number: int, taps: AuxHiddenStates | None) -> tuple[Tensor, float]:
-        return _delivered(self._call(self._tp_group, "finish", number), taps)
+    def finish(self, number: int, aux: AuxHiddenStates | None) -> tuple[Tensor, float]:
+        return _copy_aux(self._call(self._tp_group, "finish", number), aux)
 
     def forget(self, number: int) -> None:
         with suppress(LostRankError):
             self._call(self._tp_group, "forget", number)
 
     def _forward(
-        self, model: Callable[[], Any], batch: Batch, cache: KvCache, taps: AuxHiddenStates | None = None
+        self, model: Callable[[], Any], batch: Batch, cache: KvCache, aux: AuxHiddenStates | None = None
     ) -> Tensor:
         if self.rank.shard.num_stages > 1:
             with held_interrupts():
-                return self.finish(self.start(model(), batch, cache, taps), taps)[0]
-        self._adopt_cache(cache, model())
-        result = self._call(self._tp_group, "forward", model(), batch, cache, taps.layers if taps else ())
-        return _delivered(result, taps)[0]
+                return self.finish(self.start(model(), batch, cache, aux), aux)[0]
+        self._attach_cache(cache, model())
+        result = self._call(self._tp_group, "forward", model(), batch, cache, aux.layers if aux else ())
+        return _copy_aux(result, aux)[0]
 
     def _run_head(
         self, head: Callable[[], Any], method: int, *given: Any, cache: KvCache | None = None
     ) -> Tensor | None:
         arguments = given if cache is None else (*given, cache)
-        self._adopt_cache(arguments[-1], head())
+        self._attach_cache(arguments[-1], head())
         return self._call(self._tp_group, "run_head", head(), method, arguments)
 
     def _summon(self, name: str, key: int, x: Tensor) -> Tensor:
@@ -126,23 +129,23 @@ class ShardLeader:
             if any(row != depth for depth, row in enumerate(rows))
         ]
         if moving:
-            self._call(self._everyone, "commit", cache(), moving)
+            self._call(self._all_workers, "commit", cache(), moving)
 
     def _settle(self, cache: Callable[[], Any], owner: int, length: int) -> None:
-        self._call(self._everyone, "settle", cache(), owner, length)
+        self._call(self._all_workers, "settle", cache(), owner, length)
 
     def _release(self, cache: Callable[[], Any], owner: int) -> None:
-        with suppress(LostRankError):  # a request can still end
-            self._call(self._everyone, "release", cache(), owner)
+        with suppress(LostRankError):  # Aborting a request must work even after a worker has died.
+            self._call(self._all_workers, "release", cache(), owner)
 
-    def _adopt_cache(self, cache: Any, user: object) -> None:
-        """Workers make their own when a cache is first used, so any code may make one in the usual way."""
+    def _attach_cache(self, cache: Any, user: object) -> None:
+        """At a cache's first use, have the workers make their shards of it. So its creator need not know of them."""
         if id(cache) in self._handles:
             return
-        with self._talking():
-            handle = self._remember(cache, next(self._new_handles))
+        with self._in_command():
+            handle = self._register(cache, next(self._new_handles))
             size = shard_rank.Pickled((cache.num_pages, cache.shape.dtype))
-            self._send(self._everyone, "add_cache", handle, self._handles[id(user)], size)
+            self._send(self._all_workers, "add_cache", handle, self._handles[id(user)], size)
             cache.commit = partial(self._commit, weakref.ref(cache))
             if cache.shape.stateful:
                 cache.settle = partial(self._settle, weakref.ref(cache))
@@ -151,23 +154,23 @@ class ShardLeader:
     def _handle_of(self, value: object) -> int:
         if not isinstance(value, ImageEmbeddings):
             return self._handles[id(value)]
-        if id(value.positions) not in self._handles:  # a tuple cannot be watched for its end
-            handle = self._remember(value.positions, next(self._new_handles))
+        if id(value.positions) not in self._handles:  # A tuple has no weak references, so a tensor stands for it.
+            handle = self._register(value.positions, next(self._new_handles))
             self._send(
-                self._everyone, "add_images", handle, shard_rank.Pickled(tree_map_only(Tensor, Tensor.cpu, value))
+                self._all_workers, "add_images", handle, shard_rank.Pickled(tree_map_only(Tensor, Tensor.cpu, value))
             )
         return self._handles[id(value.positions)]
 
-    def _remember(self, value: object, handle: int) -> int:
+    def _register(self, value: object, handle: int) -> int:
         self._handles[id(value)] = handle
         weakref.finalize(value, _forget, self._handles, id(value), self._dropped).atexit = False
         return handle
 
     def _call(self, workers: range, name: str, *arguments: object) -> Any:
         """Run a method of `ShardRank` here and on these workers."""
-        with self._talking(), torch.inference_mode():
+        with self._in_command(), torch.inference_mode():
             while self._dropped:
-                self._send(self._everyone, "drop", self._dropped.popleft())
+                self._send(self._all_workers, "drop", self._dropped.popleft())
             transfers = self._send(workers, name, *arguments)
             ops = self.rank.ops
             summon, ops.dispatch = ops.dispatch, None
@@ -193,8 +196,8 @@ class ShardLeader:
         return [self.rank.tp_group.send(tensor, worker, kind="rows") for worker in workers for tensor in apart]
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
-        """Ranks that part ways inside a command cannot meet again. So Ctrl-C waits, and any error ends the workers."""
+    def _in_command(self) -> Iterator[None]:
+        """Ranks that part ways inside a command cannot barrier again. So Ctrl-C waits, and any error ends the workers."""
         with self._lock, held_interrupts():
             self.check()
             try:
@@ -212,11 +215,11 @@ def _stopped(error: BaseException) -> str:
     return f"the engine has stopped, because {cause}; start it again"
 
 
-def _delivered(result: tuple[Tensor, Tensor, float], taps: AuxHiddenStates | None) -> tuple[Tensor, float]:
+def _copy_aux(result: tuple[Tensor, Tensor, float], aux: AuxHiddenStates | None) -> tuple[Tensor, float]:
     hidden, states, seconds = result
-    if taps is not None:
+    if aux is not None:
         with torch.inference_mode():
-            taps.states[: len(hidden)] = states.transpose(0, 1)
+            aux.states[: len(hidden)] = states.transpose(0, 1)
     return hidden, seconds
 
 
@@ -225,6 +228,6 @@ def _forget(handles: dict[int, int], key: int, dropped: deque[int]) -> None:
 
 
 def _weakly(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Without a cycle, an LLM that is dropped ends its workers at once."""
+    """Call a method without keeping its object alive, so that dropping an LLM ends its workers at once."""
     weak: Any = weakref.WeakMethod(method)
     return lambda *arguments: weak()(*arguments)

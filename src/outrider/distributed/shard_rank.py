@@ -1,4 +1,4 @@
-"""What every rank holds and does. The leader runs each command too, so all meet in the same collectives."""
+"""What every rank holds and does. The leader runs each command too, so all barrier in the same collectives."""
 
 import pickle
 from array import array
@@ -24,18 +24,18 @@ from outrider.ops.devices import free_gpu_bytes
 # The first ones are methods of `ShardRank`. The others make and drop what commands refer to, and only workers run them.
 COMMANDS = (
     *("forward", "start", "finish", "forget", "project", "look_up", "run_head", "commit", "settle", "release"),
-    *("load_drafter", "add_cache", "add_images", "drop", "send_report", "stop"),
+    *("load_drafter", "add_cache", "add_images", "drop", "send_stats", "stop"),
 )
 HEAD_METHODS = ("forward", "store_context")  # their last argument is the cache
 FRAME_WORDS = 1 << 14  # a longer command follows in a second message
-TARGET = 0  # its handle
+TARGET = 0  # The handle of the target model.
 
 _INT, _LIST, _TOKENS, _ROWS, _BATCH, _HANDLE, _PICKLED = range(7)
 _NO_IMAGES = -1
 
 
 def shard_of(options: EngineOptions, rank: int, feeds_drafter: bool) -> ShardSpec:
-    """The stages run towards rank 0, so that the logits come out where the user is."""
+    """A rank's shard. Rank 0 is in the last stage, so that the logits come out in the user's process."""
     size, num_stages = options.tensor_parallel_size, options.pipeline_parallel_size
     return ShardSpec(rank % size, size, num_stages - 1 - rank // size, num_stages, feeds_drafter)
 
@@ -47,7 +47,7 @@ class RankStats(NamedTuple):
     sent_bytes: Counter[str]
 
 
-class _Waiting(NamedTuple):
+class _PendingPass(NamedTuple):
     model: Any
     batch: Batch
     cache: KvCache
@@ -56,7 +56,7 @@ class _Waiting(NamedTuple):
 
 
 class ShardRank:
-    """A stage hands on [1 + taps so far, rows, hidden] states, the stream first, and then the seconds so far.
+    """One rank's state. Each stage sends the next the residual stream, the auxiliary states so far, and its time.
 
     Attributes:
         team: The ranks of this stage.
@@ -74,23 +74,23 @@ class ShardRank:
         self.tp_group.is_ordered = options.batch_invariant
         self.shard, self.ops = shard, ShardedOps(ops, self.tp_group)
         self._worker_group, self._span = worker_group, shard.layers(num_layers)
-        self._waiting: dict[int, _Waiting] = {}
+        self._waiting: dict[int, _PendingPass] = {}
         self._outgoing = deque[Transfer]()
 
     def forward(self, model: Any, batch: Batch, cache: KvCache, layers: Sequence[int]) -> tuple[Tensor, Tensor, float]:
-        """Without a pipeline."""
-        return self._run(_Waiting(model, batch, cache, self._tapped(layers), None))
+        """Run a whole pass, where there is only one stage."""
+        return self._run(_PendingPass(model, batch, cache, self._own_aux_layers(layers), None))
 
     def start(self, number: int, model: Any, batch: Batch, cache: KvCache, layers: Sequence[int]) -> None:
-        layers, incoming = self._tapped(layers), None
+        layers, incoming = self._own_aux_layers(layers), None
         if self.shard.stage:
             size = (1 + sum(layer < self._span.start for layer in layers)) * len(batch.tokens) * model.hidden_size
             incoming = self.pp_group.receive(self._empty(size + 1), self.pp_group.rank + 1)
-        self._waiting[number] = _Waiting(model, batch, cache, layers, incoming)
+        self._waiting[number] = _PendingPass(model, batch, cache, layers, incoming)
         if self.shard.is_last:
             return
-        stream, taps, seconds = self.finish(number)
-        message = torch.cat([stream.flatten(), taps.flatten(), stream.new_full((1,), seconds)])
+        stream, aux, seconds = self.finish(number)
+        message = torch.cat([stream.flatten(), aux.flatten(), stream.new_full((1,), seconds)])
         self._outgoing.append(self.pp_group.send(message, self.pp_group.rank - 1, kind="stream"))
         if len(self._outgoing) > self.shard.num_stages:
             self._outgoing.popleft().wait()
@@ -122,7 +122,7 @@ class ShardRank:
     def release(self, cache: KvCache, owner: int) -> None:
         KvCache.release(cache, owner)
 
-    def report(self, model: Any) -> RankStats:
+    def stats(self, model: Any) -> RankStats:
         groups, device = (self._worker_group.world, self.tp_group, self.pp_group), self.ops.device
         return RankStats(
             model.streamed_bytes,
@@ -131,12 +131,12 @@ class ShardRank:
             sum((group.sent_bytes for group in groups), Counter()),
         )
 
-    def _tapped(self, layers: Sequence[int]) -> tuple[int, ...]:
-        """Every rank of a stage has the same stream, so only one carries the taps."""
+    def _own_aux_layers(self, layers: Sequence[int]) -> tuple[int, ...]:
+        """The layers to copy states from. Every rank of a stage has the same stream, so only its first copies any."""
         end = self._span.stop + self.shard.is_last
         return () if self.shard.rank else tuple(layer for layer in layers if layer < end)
 
-    def _run(self, waiting: _Waiting) -> tuple[Tensor, Tensor, float]:
+    def _run(self, waiting: _PendingPass) -> tuple[Tensor, Tensor, float]:
         """The stream, the [taps so far, rows, hidden] states, and the seconds so far."""
         model, batch, cache, layers, incoming = waiting
         shape = len(batch.tokens), model.hidden_size
@@ -147,8 +147,8 @@ class ShardRank:
             stream, known = given[0], len(given) - 1
             states[:known] = given[1:]
         started = perf_counter()
-        taps = AuxHiddenStates(layers[known:], states[known:].transpose(0, 1)) if layers[known:] else None
-        stream = type(model).forward(model, batch, cache, taps, stream)
+        aux = AuxHiddenStates(layers[known:], states[known:].transpose(0, 1)) if layers[known:] else None
+        stream = type(model).forward(model, batch, cache, aux, stream)
         if self.shard.num_stages > 1:  # this also waits for a GPU, so that the seconds are true
             self.tp_group.confirm()
             self.pp_group.confirm()
@@ -159,13 +159,13 @@ class ShardRank:
 
 
 class Pickled(NamedTuple):
-    """For commands that are rare."""
+    """Marks an argument that is sent pickled. That is slow, so it is only for rare commands."""
 
     value: Any
 
 
 def encode_command(values: Sequence[object], handle_of: Callable[[Any], int]) -> tuple[Tensor, list[Tensor]]:
-    """The words, which start with their count, and the float tensors, which travel apart on their own device."""
+    """Return the command's words, led by their count, and its float tensors, which are sent separately."""
     words, apart = array("i", [0]), list[Tensor]()
 
     def put(value: object) -> None:

@@ -75,16 +75,16 @@ class ShardSetup:
         self._give_back_threads = weakref.finalize(workers, _Threads.give_back)
         _Threads.take(workers.threads)
         workers.connect()
-        workers.end_together()
-        workers.meet()  # Making a process group cannot be interrupted, so wait here for a rank that is downloading.
+        workers.stop_all_on_failure()
+        workers.barrier()  # Making a process group cannot be interrupted, so wait here for a rank that is downloading.
         rank = ShardRank(workers, options, self._shard, ops, self._loader.spec.num_layers)
         leader = self._leader = ShardLeader(workers, rank)
         with rank.ops.loading(TARGET):
             model = self._part.load(cast(Ops, rank.ops), self._weight_type, progress)
-        workers.meet()
-        leader.adopt_model(model)
+        workers.barrier()
+        leader.attach_model(model)
         # Stages read their weights one after another, and that sum is what a drafter's size is compared with.
-        model.streamed_bytes = sum(stats.streamed_bytes for stats in leader.reports(model)[:: self._shard.size])
+        model.streamed_bytes = sum(stats.streamed_bytes for stats in leader.rank_stats(model)[:: self._shard.size])
         return model, cast(Ops, rank.ops)
 
     def on_all_ranks(self, drafters: DrafterLoader) -> DrafterLoader:

@@ -1,4 +1,4 @@
-"""A rank that decides nothing: it loads its part, and then does what the leader says."""
+"""A rank other than the leader. It loads its shard, and then runs the leader's commands."""
 
 import logging
 from dataclasses import replace
@@ -31,9 +31,9 @@ def serve(worker_group: WorkerGroup, orders: ShardOptions) -> None:
     device = choose_device(worker_group.device(orders.options.device))
     with using(device, LOADING):
         worker = _Worker(worker_group, orders, device)
-    worker_group.meet()
+    worker_group.barrier()
     with using(device):
-        while worker.obey():
+        while worker.run_next_command():
             pass
 
 
@@ -50,14 +50,14 @@ class _Worker:
         )
         shard = shard_of(options, worker_group.rank, orders.feeds_drafter)
         part, ops = self._whole.for_shard(shard), select_device_ops(orders.weight_type, device, options.batch_invariant)
-        worker_group.meet()
+        worker_group.barrier()
         self._rank = ShardRank(worker_group, options, shard, ops, self._whole.spec.num_layers)
         with self._rank.ops.loading(TARGET) as split_ops:
             self._objects: dict[int, Any] = {TARGET: part.load(split_ops, orders.weight_type)}
         self._shapes: dict[int, CacheShape] = {TARGET: part.cache_shape("float32")}
         self._frame = torch.empty(FRAME_WORDS, dtype=torch.int32)
 
-    def obey(self) -> bool:
+    def run_next_command(self) -> bool:
         world, rank = self._worker_group.world, self._rank
         words = world.receive(self._frame, 0).wait(idle=True)
         if (length := int(words[0])) > FRAME_WORDS:
@@ -90,7 +90,7 @@ class _Worker:
             else:
                 self._objects[handle] = part.load(ops, self._objects[TARGET], weight_type)
                 self._shapes[handle] = part.cache_shape(torch.float32)
-        self._worker_group.meet()
+        self._worker_group.barrier()
 
     def add_cache(self, handle: int, user: int, size: shard_rank.Pickled) -> None:
         num_pages, dtype = size.value
@@ -104,5 +104,5 @@ class _Worker:
         del self._objects[handle]
         self._shapes.pop(handle, None)
 
-    def send_report(self) -> None:
-        self._worker_group.world.send_object(self._rank.report(self._objects[TARGET]), 0)
+    def send_stats(self) -> None:
+        self._worker_group.world.send_object(self._rank.stats(self._objects[TARGET]), 0)

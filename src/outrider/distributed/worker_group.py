@@ -1,5 +1,6 @@
 """The processes that work on one job. Rank 0, the leader, is the one that started the others."""
 
+import json
 import logging
 import math
 import os
@@ -42,10 +43,12 @@ class WorkerJob(NamedTuple):
 
 
 class WorkerGroup:
-    """Attributes:
-    world: All ranks, for CPU tensors and objects. It exists once `connect` has returned.
-    processes: On the leader, the local workers, from rank 1 on.
-    threads: This rank's share of the threads. A worker has been set to it, and the leader has not.
+    """Connects the ranks, makes their process groups, and reports a worker's failure on the leader.
+
+    Attributes:
+        world: All ranks, for CPU tensors and objects. It exists once `connect` has returned.
+        processes: On the leader, the local workers, from rank 1 on.
+        threads: This rank's share of the threads. A worker has been set to it, and the leader has not.
     """
 
     world: ProcessGroup
@@ -60,9 +63,9 @@ class WorkerGroup:
         self._loopback = loopback
         self._groups: list[ProcessGroup] = []
         self._failure: Exception | None = None
-        self._num_meetings = 0
+        self._num_barriers = 0
         self._closed = threading.Event()
-        self._ending = threading.RLock()  # a file store waits for ever for a file that has been removed
+        self._ending = threading.RLock()  # Guards the store, which hangs if its file is removed in mid-call.
         self._owner = os.getpid()
         self._end = weakref.finalize(self, _end, self._owner, self._closed, self.processes, None if rank else folder)
 
@@ -76,15 +79,15 @@ class WorkerGroup:
             for rank in range(1, self.size):
                 for key in (f"password/0/{rank}", f"password/{rank}/0"):
                     self._store.set(key, secrets.token_hex(_PASSWORD_BYTES))
-        self.meet()
+        self.barrier()
         self.world = self.group("world", range(self.size))
         for other in [0] if self.rank else range(1, self.size):
-            self._greet(other)
+            self._authenticate(other)
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """The leader waits, with no time limit, until every worker has come here. Ctrl-C and a death end the wait."""
-        self._num_meetings += 1
-        keys = [f"meeting/{self._num_meetings}/{rank}" for rank in range(1, self.size)]
+        self._num_barriers += 1
+        keys = [f"barrier/{self._num_barriers}/{rank}" for rank in range(1, self.size)]
         if self.rank:
             self._store.set(keys[self.rank - 1], "")
             return
@@ -93,10 +96,10 @@ class WorkerGroup:
             sleep(_POLL_SECONDS)
 
     def group(self, name: str, ranks: Sequence[int], device: torch.device = CPU) -> ProcessGroup:
-        """Called by just those ranks, in the same order of names."""
+        """Make a process group. Exactly those ranks must call this, and make their groups in the same order."""
         if not self.rank:
             self.check()
-        explain = weakref.WeakMethod(self._explain)  # a crew that is dropped ends its workers at once
+        explain = weakref.WeakMethod(self._explain)  # Weak, so that dropping the group ends its workers at once.
         group = ProcessGroup(
             dist.PrefixStore(name, self._store),
             list(ranks).index(self.rank),
@@ -110,7 +113,7 @@ class WorkerGroup:
         return group
 
     def device(self, asked: str) -> str:
-        """This rank's, given the `device` option. Local ranks take the GPUs from the one named on."""
+        """This rank's device, given the `device` option. Local ranks take consecutive GPUs from the one named."""
         if asked == "cpu" or not torch.cuda.is_available():
             return asked
         if not self._is_local:
@@ -122,7 +125,7 @@ class WorkerGroup:
         status = self.processes[rank - 1].poll() if self.processes else None
         with self._ending, suppress(RuntimeError):  # torchrun's store may be gone
             if self._holds([f"error/{rank}"]):
-                kind, _, message = self._store.get(f"error/{rank}").decode().partition(": ")
+                kind, message = json.loads(self._store.get(f"error/{rank}"))
                 if kind == "ValueError":
                     return ValueError(message)
                 return LostRankError(f"worker {rank} of {self.size} processes failed ({kind}: {message})")
@@ -142,7 +145,7 @@ class WorkerGroup:
         if self._closed.is_set():
             raise LostRankError("the workers have been stopped")
 
-    def end_together(self) -> None:
+    def stop_all_on_failure(self) -> None:
         """From now on, one local worker's death ends them all, even while the leader is idle."""
         if self.processes:
             arguments = weakref.ref(self), self._closed, self.processes
@@ -165,12 +168,12 @@ class WorkerGroup:
             kind = "ValueError" if isinstance(error, ValueError) else type(error).__name__
             if kind != "ValueError" or not self._is_local:
                 _log.error("worker %d failed:\n%s", self.rank, traceback.format_exc().rstrip())
-            self._store.set(f"error/{self.rank}", f"{kind}: {error}")
+            self._store.set(f"error/{self.rank}", json.dumps([kind, str(error)]))
             return False
         return True
 
-    def _greet(self, other: int) -> None:
-        """Any user of the machine can reach a loopback port while a group forms, and pickles will come through it."""
+    def _authenticate(self, other: int) -> None:
+        """Exchange passwords, since any local user can reach a loopback port, and pickles will come through it."""
         own, expected = (
             torch.tensor(list(self._store.get(f"password/{source}/{to}")), dtype=torch.uint8)
             for source, to in ((self.rank, other), (other, self.rank))
@@ -186,14 +189,14 @@ class WorkerGroup:
             return self._end.alive and self._store.check(keys)
 
     def _stop(self) -> None:
-        """The store stays, since the leader's own thread may be using it."""
+        """End the workers and their groups, but keep the store, which the leader's thread may be using."""
         with self._ending:
             _end(self._owner, self._closed, self.processes, None)
             for group in self._groups:
                 group.close()
 
     def _explain(self, error: Exception) -> Exception:
-        if "Timed out" in str(error):
+        if "Timed out" in str(error):  # gloo has no exception type for it.
             return LostRankError(
                 f"a worker did not answer for {self._timeout.total_seconds():g} s; "
                 "if steps do take that long, raise OUTRIDER_WORKER_TIMEOUT"

@@ -65,7 +65,7 @@ class PagePool:
             self._holders[page] += 1
 
     def publish(self, page: int, page_hash: bytes) -> None:
-        """The newest copy wins: it may have been computed again because the older one lacked a drafter's layers."""
+        """Offer a full page to prefix hits. It replaces an older copy, which may lack a drafter's layers."""
         if (older := self._page_of.get(page_hash)) is not None:
             del self._hash_of[older]
             if older in self._idle:
@@ -89,7 +89,7 @@ def pages_for(num_tokens: int) -> int:
 
 
 def _chunk_size(request: Request, most: int) -> int:
-    """Short of any image that would be cut, if its tokens see each other both ways."""
+    """How many prompt tokens to run. A chunk never ends inside an image whose tokens attend bidirectionally."""
     end = request.num_committed + min(most, request.num_pending)
     for block in request.images.blocks if request.images else ():
         if block.start < end < block.stop:
@@ -225,7 +225,7 @@ class Scheduler:
 
     @staticmethod
     def _hashes(request: Request) -> list[bytes]:
-        """One for each full page of known tokens, covering the salt, the images and all up to that page's end."""
+        """A hash for each full page of known tokens. It covers the salt, the images and all tokens up to there."""
         hashes = request.page_hashes
         for start in range(len(hashes) * PAGE_SIZE, len(request.tokens) - PAGE_SIZE + 1, PAGE_SIZE):
             tokens = array("i", request.tokens[start : start + PAGE_SIZE])

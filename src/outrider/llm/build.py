@@ -95,7 +95,7 @@ class EngineBuilder:
             with using(self.device, "while the engine started"):
                 budgets = [self._gpu.measured(model, ops, self.cache_shape, self.memory.max_model_len)]
                 if self.shards is not None:
-                    stats = self.shards.leader.reports(model)
+                    stats = self.shards.leader.rank_stats(model)
                     budgets.append(self._gpu.given_free(min(rank.free_gpu_bytes for rank in stats)))
                 self.memory = min(budgets, key=lambda budget: budget.num_pages)
         return model, ops

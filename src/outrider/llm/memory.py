@@ -21,7 +21,7 @@ from outrider.ops.devices import free_gpu_bytes
 
 _log = logging.getLogger("outrider")
 
-NULL_PAGES = 1  # after the pool's, in every cache on a device
+NULL_PAGES = 1  # A GPU's caches end with a page that padding rows write to.
 
 _WORKING_BYTES = 256 << 20  # the lookup drafter, the tokenizer, and tensors on their way to being packed
 _CACHE_SHARE = 0.5  # of what the weights leave free
@@ -192,7 +192,7 @@ class GpuBudget:
         return budget
 
     def given_free(self, free_bytes: int, row_bytes: int = 0) -> MemoryBudget:
-        """For a GPU on which the loaded model leaves so much."""
+        """The budget if the loaded model leaves this many bytes of the GPU free."""
         weight_bytes = max(self.free_before - free_bytes, 0) + self.drafter_bytes
         row_bytes = max(row_bytes, self.needs.row_bytes)
         return self._plan(replace(self.needs, weight_bytes=weight_bytes, row_bytes=row_bytes))
@@ -214,7 +214,7 @@ class GpuBudget:
 
     @torch.inference_mode()
     def _try_pass(self, model: Model, ops: Ops, shape: CacheShape, num_rows: int) -> None:
-        """On a cache of its own."""
+        """Run one pass of so many rows, on a temporary cache."""
         pages = list(range(pages_for(num_rows)))
         batch = Batch.build([(Tree.chain([0] * num_rows), 0, pages)], ops.device)
         model.logits(model.forward(batch, KvCache(ops, shape, len(pages))))
