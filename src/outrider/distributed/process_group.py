@@ -135,7 +135,7 @@ class ProcessGroup:
         return torch.cat(self._exchange(x, [(len(x), width) for width in widths]), 1)
 
     def confirm(self) -> None:
-        """Raise if NCCL has failed. Its aborted kernels raise nothing and leave garbage, so call this before reading."""
+        """Raise if NCCL has failed. Its aborted kernels raise nothing and leave garbage, so call it before reading."""
         if self.size == 1 or self.device == CPU:
             return
         torch.cuda.current_stream(self.device).synchronize()

@@ -197,7 +197,7 @@ class ShardLeader:
 
     @contextmanager
     def _in_command(self) -> Iterator[None]:
-        """Ranks that part ways inside a command cannot barrier again. So Ctrl-C waits, and any error ends the workers."""
+        """A command that stops half way leaves the ranks out of step. So Ctrl-C waits, and any error ends them all."""
         with self._lock, held_interrupts():
             self.check()
             try:

@@ -1,4 +1,7 @@
-"""What every rank holds and does. The leader runs each command too, so all barrier in the same collectives."""
+"""The commands that every rank of a sharded engine runs, and their encoding as one int32 tensor.
+
+The leader runs each command too, so that all ranks enter the same collectives in the same order.
+"""
 
 import pickle
 from array import array
