@@ -230,15 +230,15 @@ def test_row_costs_are_timed_in_graphs_where_there_are_any(model, monkeypatch):
         monkeypatch.setattr(machine, name, value)
 
     def num_graphs(**options):
-        runner = llm_engine_of(LLM(model, drafter="none", **SMALL | options))
-        report = machine.measure_row_costs(runner, lambda done, total: None, (1, 5))
+        llm_engine = llm_engine_of(LLM(model, drafter="none", **SMALL | options))
+        report = machine.measure_row_costs(llm_engine, lambda done, total: None, (1, 5))
         assert [one["rows"] for one in report["passes"]] == [1, 5]
-        return len(runner.engine.runner.graphs)
+        return len(llm_engine.engine.runner.graphs)
 
     with gpu():
         assert bool(num_graphs()) == REAL
     monkeypatch.setenv("OUTRIDER_OPS", "reference")
-    monkeypatch.setattr("outrider.llm.build.runs_on_device", lambda ops: True)
+    monkeypatch.setattr("outrider.ops.reference.ReferenceOps.name", "triton")  # These get a `GraphRunner`.
     assert num_graphs(device="cpu", enforce_eager=False) == 2
 
 

@@ -35,7 +35,7 @@ def no_gpu(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-def runner_of(folder, **options):
+def unloaded(folder, **options):
     return LLMEngine(EngineOptions(folder, drafter="none", enforce_eager=True, **options))
 
 
@@ -82,17 +82,17 @@ def test_an_unusable_gpu_is_refused_by_name_and_skipped_by_auto(caplog, capabili
 
 def test_options_that_cannot_hold_are_not_ignored(no_gpu, model, monkeypatch, caplog):
     with pytest.raises(ValueError, match="gpu_memory_utilization is for a GPU, but device is 'cpu'"):
-        runner_of(model, device="cpu", gpu_memory_utilization=0.5)
-    runner_of(model, batch_invariant=True, max_model_len=64)
+        unloaded(model, device="cpu", gpu_memory_utilization=0.5)
+    unloaded(model, batch_invariant=True, max_model_len=64)
     assert not caplog.text
-    runner_of(model, gpu_memory_utilization=0.5, batch_invariant=True, model_impl="transformers")
+    unloaded(model, gpu_memory_utilization=0.5, batch_invariant=True, model_impl="transformers")
     assert "gpu_memory_utilization does nothing" in caplog.text and "Transformers modules compute" in caplog.text
     monkeypatch.setenv("OUTRIDER_OPS", "reference")
     with pytest.raises(ValueError, match="batch_invariant needs our kernels"):
-        runner_of(model, batch_invariant=True)
+        unloaded(model, batch_invariant=True)
     monkeypatch.setenv("OUTRIDER_OPS", "triton")
     with pytest.raises(ValueError, match=r"needs a GPU.*TRITON_INTERPRET=1"):
-        runner_of(model)
+        unloaded(model)
 
 
 def test_a_model_too_large_for_the_gpu_is_refused_before_its_weights(tmp_path):
@@ -101,10 +101,10 @@ def test_a_model_too_large_for_the_gpu_is_refused_before_its_weights(tmp_path):
         with pytest.raises(
             ValueError, match=r"GPU 0's memory.* 12\.0 GB is available \(0\.5 of 24\.0 GB\).*raise gpu_"
         ):
-            runner_of(folder, gpu_memory_utilization=0.5)
-        runner, gpu.free_bytes = runner_of(folder), 10 * GB
+            unloaded(folder, gpu_memory_utilization=0.5)
+        llm_engine, gpu.free_bytes = unloaded(folder), 10 * GB
         with pytest.raises(ValueError, match=r"\(14\.0 GB of its 24\.0 GB is in use\).*stop what else is using it"):
-            runner.load()
+            llm_engine.load()
 
 
 def test_the_pool_is_what_the_weights_and_a_pass_really_leave(model, monkeypatch, caplog):
@@ -112,23 +112,23 @@ def test_the_pool_is_what_the_weights_and_a_pass_really_leave(model, monkeypatch
 
     def pool_bytes(taken, peak, num_engines=1, **options):
         with simulated_gpu(GB) as gpu:
-            runner = runner_of(model, max_num_batched_tokens=8, gpu_memory_utilization=0.4, **options)
-            runner.share_gpu(num_engines)
-            try_pass = runner.builder._gpu._try_pass
+            llm_engine = unloaded(model, max_num_batched_tokens=8, gpu_memory_utilization=0.4, **options)
+            llm_engine.share_gpu(num_engines)
+            try_pass = llm_engine.builder._gpu._try_pass
 
             def hungry(*args):
                 gpu.free_bytes, gpu.peak_bytes = GB - taken, peak
                 try_pass(*args)
 
-            monkeypatch.setattr(runner.builder._gpu, "_try_pass", hungry)
-            late = runner.prepare(ids([3] * 40_000), greedy(1))
-            runner.load()
-            num_pages = runner.engine.scheduler.pool.num_pages
-            assert runner.max_model_len == num_pages * PAGE_SIZE and f"room for {runner.max_model_len}" in caplog.text
-            if runner.max_model_len < 40_000:
+            monkeypatch.setattr(llm_engine.builder._gpu, "_try_pass", hungry)
+            late = llm_engine.prepare(ids([3] * 40_000), greedy(1))
+            llm_engine.load()
+            num_pages = llm_engine.engine.scheduler.pool.num_pages
+            assert llm_engine.max_model_len == num_pages * PAGE_SIZE and f"room for {llm_engine.max_model_len}" in caplog.text
+            if llm_engine.max_model_len < 40_000:
                 with pytest.raises(ValueError, match="40000 tokens, but the KV cache that fits this GPU holds"):
-                    list(runner.run([late]))
-            return num_pages * runner.cache_shape.page_bytes
+                    list(llm_engine.run([late]))
+            return num_pages * llm_engine.cache_shape.page_bytes
 
     roomy = pool_bytes(GB // 100, GB // 100)
     assert roomy - pool_bytes(9 * GB // 100, GB // 100) == pytest.approx(8 * GB // 100, rel=0.01)

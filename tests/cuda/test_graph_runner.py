@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from support.fake_planner import ConstantPlanner
 from support.internals import cache_shape_of, drafter_loader_of, engine_of
 from support.scripted import (
     BUSH,
@@ -36,6 +37,7 @@ from outrider.cuda import drafting, verifier
 from outrider.cuda.buffers import Download, Upload, _Mirrored
 from outrider.cuda.graph_runner import GraphRunner, TreeSize, TreeSizer
 from outrider.cuda.graphs import Graphs
+from outrider.engine.engine import Engine
 from outrider.interfaces import DraftBudget, StepCosts
 from outrider.ops.reference import ReferenceOps
 
@@ -86,24 +88,21 @@ def on_device(folder, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OUTRIDER_OPS", "triton" if REAL else "reference")
         patch.delenv("OUTRIDER_ISA", raising=False)
-        patch.setattr("outrider.llm.build.runs_on_device", lambda ops: True)
+        patch.setattr(ReferenceOps, "name", "triton")  # The builder gives such ops a `GraphRunner`.
         llm = LLM(folder, device="cuda" if REAL else "cpu", **SMALL | options)
-    assert isinstance(engine_of(llm), GraphRunner)
+    assert isinstance(engine_of(llm).runner, GraphRunner)
     return llm, engine_of(llm)
 
 
 def always_grow(monkeypatch, engine, depth, num_nodes, num_seeds=0):
     """Take the clock out of the planner's choices."""
-    budget = DraftBudget([0.0] * num_seeds, costs=StepCosts([0.0] * 256, 1.0, 1.0))
-    monkeypatch.setattr(engine.planner, "budget", lambda *args: budget)
-    engine.planner.charge = lambda *args: None
-    engine.planner._step_costs, engine.planner._times = budget.costs, [1.0] * 256
+    engine.planner = ConstantPlanner(DraftBudget([0.0] * num_seeds, costs=StepCosts([0.0] * 256, 1.0, 1.0)))
     monkeypatch.setattr(TreeSizer, "choose", lambda *args: TreeSize(depth, num_nodes))
 
 
 def poison_before_each_step(monkeypatch, engine):
     """Fill every slot that holds no committed token with NaN, and check that the step writes only where it may."""
-    real, sizes = engine._step, []
+    real, sizes = engine.step, []
     layout = engine.ops.twin() if REAL else engine.ops
     views = [view for layer in engine.cache.layers for view in layout._keys_and_values(layer)]
 
@@ -115,14 +114,15 @@ def poison_before_each_step(monkeypatch, engine):
         for view in views:
             view[~live] = torch.nan
         before = [view[live] for view in views]
-        real()
+        deltas = real()
         segments = engine.runner.verifier._inputs.exact().segments
         sizes.append(sum(len(segment.tree) for segment in segments))
         written = ~views[0].isnan().all(3).all(2) & ~live
         assert written[:-1].sum() == sizes[-1]
         assert all(torch.equal(view[live], kept) for view, kept in zip(views, before, strict=True))
+        return deltas
 
-    monkeypatch.setattr(engine, "_step", step)
+    monkeypatch.setattr(engine, "step", step)
     return sizes
 
 
@@ -143,7 +143,8 @@ def test_graphs_match_eager_passes_as_a_batch_shrinks_across_page_edges(target, 
     for ours, theirs in zip(results[-1].outputs[0].logprobs, expected[-1].outputs[0].logprobs, strict=True):
         assert [x.logprob for x in ours.values()] == pytest.approx([x.logprob for x in theirs.values()], abs=1e-4)
     assert (engine.runner.counts["graph_passes"], engine.runner.counts["eager_passes"]) == (21, 1)
-    assert (eager.counts["graph_passes"], eager.counts["eager_passes"], len(eager.graphs)) == (0, 22, 0)
+    assert (eager.runner.counts["graph_passes"], eager.runner.counts["eager_passes"]) == (0, 22)
+    assert not len(eager.runner.graphs)
     assert len(engine.runner.graphs) == num_graphs == 5 and not engine.runner.graphs.refused
 
 
@@ -392,13 +393,13 @@ def test_after_warming_up_a_step_replays_graphs_and_reads_the_device_once(target
     engine.runner.warm_up(engine.planner)
     num_graphs = len(engine.runner.graphs)
     always_grow(monkeypatch, engine, 3, 6, num_seeds=3)
-    for owner, name in ((Download, "fetch"), (Upload, "send"), (GraphRunner, "_step")):
+    for owner, name in ((Download, "fetch"), (Upload, "send"), (Engine, "step")):
         counted(owner, name)
     with reads:
         with only_events_may_wait(monkeypatch):
             results = llm.generate(PROMPTS[:2], MIXED[:2])
-        assert reads.names == [] and calls["fetch"] == calls["_step"] == engine.runner.counts["graph_passes"]
-        assert calls["send"] == calls["_step"] + engine.runner.counts["device_drafts"] > calls["_step"]
+        assert reads.names == [] and calls["fetch"] == calls["step"] == engine.runner.counts["graph_passes"]
+        assert calls["send"] == calls["step"] + engine.runner.counts["device_drafts"] > calls["step"]
         answer(llm, PROMPTS[0], greedy(2, logprobs=1))
         assert reads.names
     assert token_ids(results) == token_ids(plain.generate(PROMPTS[:2], MIXED[:2]))

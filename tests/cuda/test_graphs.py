@@ -147,7 +147,7 @@ def test_a_seeded_cost_curve_is_a_staircase_through_the_measured_times():
 def sizes_chosen(accepted, num_steps=600):
     """Rows are free up to 15 drafts and dear beyond, and a pass of the head costs a twentieth of a step."""
     sizer, step_costs, sizes = TreeSizer(8, 63), StepCosts([0.0] * 16 + [1.5] * 48, 1.0, 1.0), []
-    sizer.charge(1, 3, 0.2)
+    sizer.record_time(1, 3, 0.2)
     for _ in range(num_steps):
         sizes.append(size := sizer.choose(step_costs, 1, 0, 63))
         if size is not None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file
+from support.fake_planner import ConstantPlanner
 from support.internals import drafter_of, engine_of, llm_engine_of, model_of, scheduler_of, tokenizer_of
 from support.scripted import (
     BUSH,
@@ -32,7 +33,6 @@ from outrider.batch import PAGE_SIZE
 from outrider.drafters import draft_heads, draft_model, draft_passes, ensemble, loader
 from outrider.drafters.draft_passes import DraftDepthController
 from outrider.drafters.draft_probs import DraftProbsReader
-from outrider.engine.planner import FixedPlanner
 from outrider.interfaces import DraftBudget, StepCosts
 
 EAGLES = [
@@ -88,8 +88,7 @@ def test_a_dynamic_tree_is_upstreams_when_drafting_is_free(shared, monkeypatch, 
     monkeypatch.setattr(draft_passes, "_PASS_NODES", top_k)
     monkeypatch.setattr(draft_passes, "_MOST_PASSES", depth + 1)
     llm = LLM(folder.parent / "target-llama", drafter=folder)
-    planner = engine_of(llm).planner = FixedPlanner(())
-    planner._budget = DraftBudget([0.0] * (size - 1), costs=StepCosts([0.0] * size, 1e-9, 1.0))
+    engine_of(llm).planner = ConstantPlanner(DraftBudget([0.0] * (size - 1), costs=StepCosts([0.0] * size, 1e-9, 1.0)))
     step = answer(llm, ids(expected["prompt_ids"].tolist()), greedy(12, trace=True)).steps[0]
     assert paths_of(step.tokens, step.parents) == paths_of(
         *(expected[f"tree_{n}"].tolist() for n in ("tokens", "parents"))
@@ -139,8 +138,8 @@ def test_pages_that_the_drafter_never_wrote_are_not_trusted(target, drafter):
 
 @pytest.mark.slow
 def test_preemption_and_reused_pages_leave_the_drafts_unchanged(target, drafter):
-    runner = llm_engine_of(LLM(target, drafter=drafter))
-    memory = 9 * (runner.cache_shape.page_bytes + runner.drafters.page_bytes)
+    llm_engine = llm_engine_of(LLM(target, drafter=drafter))
+    memory = 9 * (llm_engine.cache_shape.page_bytes + llm_engine.drafters.page_bytes)
     llm = LLM(target, drafter=drafter, speculative_token_tree=BUSH, kv_cache_memory_bytes=memory, max_model_len=100)
     assert scheduler_of(llm).pool.num_pages == 9
     with draft_logits() as rows:

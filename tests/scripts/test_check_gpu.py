@@ -42,7 +42,7 @@ def test_a_stage_that_fails_or_overruns_says_so_and_leaves_no_process(tmp_path):
     with pytest.raises(psutil.NoSuchProcess):
         child = psutil.Process(int((tmp_path / "pid").read_text()))
         for _ in range(1000):
-            if child.stats() == psutil.STATUS_ZOMBIE:
+            if child.status() == psutil.STATUS_ZOMBIE:
                 raise psutil.NoSuchProcess(child.pid)
             time.sleep(0.01)
     assert script.run(["sleep", 600], time.monotonic(), os.environ) == "out of time"

@@ -219,7 +219,7 @@ def test_our_side_answers_as_the_library_does_and_is_held_still(peers, tmp_path)
         [expected] = llm.generate({"prompt_token_ids": prompt}, SamplingParams(temperature=0, max_tokens=12))
     with closing(peers.kit.Kit(1).start(peers.settings.ours(model, 8, "ngram", profile=True))) as side:
         reply, process = side.call("generate", prompts=[prompt], max_tokens=12), psutil.Process(side.child.pid)
-        wait_for(lambda: process.stats() == psutil.STATUS_STOPPED)
+        wait_for(lambda: process.status() == psutil.STATUS_STOPPED)
     assert reply["answers"] == [expected.outputs[0].token_ids]
     assert 0 < reply["kernel_seconds"] < reply["decode_seconds"]
     assert not process.is_running()
@@ -243,14 +243,14 @@ def test_a_stopped_worker_dies_with_its_parent():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code], cwd=SCRIPTS, **pipes) as parent:
         worker = psutil.Process(int(parent.stdout.readline()))
-        wait_for(lambda: worker.stats() == psutil.STATUS_STOPPED)
+        wait_for(lambda: worker.status() == psutil.STATUS_STOPPED)
         parent.kill()
     wait_for(lambda: is_dead(worker))
 
 
 def is_dead(process):
     try:
-        return process.stats() == psutil.STATUS_ZOMBIE
+        return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
 
