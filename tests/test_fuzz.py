@@ -391,7 +391,7 @@ def test_phrase_priors(folder, content, data):
 
 @pytest.mark.parametrize("texts", ['"the sky"', "[1]", '["\\ud800"]', "[" * 10**5, f'["{"a" * 10**6}"]'], ids=len)
 def test_a_prior_that_is_not_a_modest_list_of_texts_is_refused(folder, monkeypatch, texts):
-    monkeypatch.setattr("outrider.drafters.prior._MOST_BYTES", 10**6)
+    monkeypatch.setattr("outrider.drafters.prior._MAX_BYTES", 10**6)
     (folder / PRIOR_FILE).write_bytes(lzma.compress(f'{{"format_version": 1, "texts": {texts}}}'.encode(), preset=0))
     assert attempt(read_prior, str(folder), naming=PRIOR_FILE) is REFUSED
 

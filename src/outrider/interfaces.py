@@ -190,7 +190,7 @@ class DeviceTreeGrower(Protocol):
     def grow(self, requests: Sequence[RequestView], seeds: Sequence[Tree], depths: Sequence[int]) -> None:
         """Queue the work that fills `nodes`. The first places are the seed's, and hold nothing of use."""
 
-    def rehearse(self, num_requests: int, sampled: bool) -> None:
+    def dummy_run(self, num_requests: int, sampled: bool) -> None:
         """Grow the deepest trees on the null page."""
 
 

@@ -122,7 +122,7 @@ def test_the_planner_sizes_trees_of_several_drafters(words, tmp_path):
     assert total(results, "num_draft_tokens") > 0
 
 
-def test_a_cut_head_drafts_tokens_from_the_text(model, tmp_path, monkeypatch):
+def test_a_pruned_head_drafts_tokens_from_the_text(model, tmp_path, monkeypatch):
     class Prior:
         def result(self):
             return self
@@ -132,11 +132,11 @@ def test_a_cut_head_drafts_tokens_from_the_text(model, tmp_path, monkeypatch):
 
     monkeypatch.setattr(draft_model, "NUM_FREQUENT", 300)
     monkeypatch.setattr(loader, "NUM_FREQUENT", 200)
-    cut = loader._cut_head
-    monkeypatch.setattr(loader, "_cut_head", lambda *args: cut(*args[:-1], Prior()))
+    prune = loader._prune_head
+    monkeypatch.setattr(loader, "_prune_head", lambda *args: prune(*args[:-1], Prior()))
     with gpu():
         llm = LLM(model, drafter=shutil.copytree(model, tmp_path / "twin"), num_speculative_tokens=1, **SMALL)
-        assert drafter_of(llm).learned[0]._cut is not None
+        assert drafter_of(llm).learned[0]._pruned_head is not None
         metrics = answer(llm, ids(range(300, 320)), greedy(16)).metrics
     assert metrics.num_accepted_tokens > 0.6 * metrics.num_draft_tokens
 

@@ -124,7 +124,10 @@ def test_the_pool_is_what_the_weights_and_a_pass_really_leave(model, monkeypatch
             late = llm_engine.prepare(ids([3] * 40_000), greedy(1))
             llm_engine.load()
             num_pages = llm_engine.engine.scheduler.pool.num_pages
-            assert llm_engine.max_model_len == num_pages * PAGE_SIZE and f"room for {llm_engine.max_model_len}" in caplog.text
+            assert (
+                llm_engine.max_model_len == num_pages * PAGE_SIZE
+                and f"room for {llm_engine.max_model_len}" in caplog.text
+            )
             if llm_engine.max_model_len < 40_000:
                 with pytest.raises(ValueError, match="40000 tokens, but the KV cache that fits this GPU holds"):
                     list(llm_engine.run([late]))

@@ -322,7 +322,7 @@ def test_the_host_takes_over_a_heads_state_when_only_a_steered_request_is_left(t
     assert_as_if_cold({key: row.cpu() for key, row in rows.items()}, target, heads["eagle3"])
 
 
-def test_a_head_drafts_the_same_after_resting_preemption_and_prefix_hits(target, heads, plain, monkeypatch):
+def test_a_head_drafts_the_same_after_a_pause_preemption_and_prefix_hits(target, heads, plain, monkeypatch):
     options = {"drafter": heads["eagle"], "num_speculative_tokens": 2}
     host = on_host(target, **options)
     page_bytes = cache_shape_of(host).page_bytes + drafter_loader_of(host).page_bytes
@@ -350,7 +350,7 @@ class Reads(TorchFunctionMode):
 
     def __init__(self, download):
         super().__init__()
-        self.names, self.paused, self._memory = [], False, download._near
+        self.names, self.paused, self._memory = [], False, download._host_bytes
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name = getattr(func, "__name__", "")

@@ -1,4 +1,4 @@
-"""Graphs, on a GPU if there is one. Their stand-in must be as strict, or the tests that rest on it prove nothing."""
+"""Graphs, on a GPU if there is one. Their simulation must be as strict, or the tests that rest on it prove nothing."""
 
 import gc
 import logging
@@ -58,10 +58,10 @@ def test_a_captured_region_may_not_touch_the_host(name):
 
 @ON_A_GPU
 @pytest.mark.parametrize("name", ["item", "if", "tolist", "cpu", "nonzero", "mask", "list index"])
-def test_a_rehearsal_finds_what_would_spoil_a_capture(name):
+def test_a_dry_run_finds_what_would_spoil_a_capture(name):
     x = torch.arange(3.0, device=DEVICE)
     with pytest.raises(RuntimeError, match="synchronizing"):
-        CudaRecorder(DEVICE).rehearse(lambda: HOST_ACCESSES[name](x, None))
+        CudaRecorder(DEVICE).dry_run(lambda: HOST_ACCESSES[name](x, None))
     HOST_ACCESSES[name](x, None)
 
 
@@ -152,15 +152,15 @@ def sizes_chosen(accepted, num_steps=600):
         sizes.append(size := sizer.choose(step_costs, 1, 0, 63))
         if size is not None:
             path = [(depth, rank) for depth, rank in accepted if depth <= size.depth and rank <= size.num_nodes]
-            sizer.score(size.depth, size.num_nodes, path)
+            sizer.record_acceptance(size.depth, size.num_nodes, path)
     return sizes[num_steps // 2 :]
 
 
-def test_trees_are_as_deep_and_as_large_as_pays():
+def test_trees_are_as_deep_and_as_large_as_is_worthwhile():
     sizes = sizes_chosen([(1, 1), (2, 3), (3, 9), (4, 40)])
     assert sum(size.depth == 3 and 9 <= size.num_nodes <= 15 for size in sizes) > 0.8 * len(sizes)
 
 
-def test_a_useless_head_rests_but_is_tried_again():
+def test_a_useless_head_is_paused_but_is_tried_again():
     sizes = sizes_chosen([])
     assert 0 < sum(size is not None for size in sizes) < 0.1 * len(sizes)

@@ -40,9 +40,9 @@ class Pair:
         self.cache = KvCache(self.ops, self.source.cache_shape(torch.float32), 8)
 
     def tapped(self, tokens):
-        taps = AuxHiddenStates(self.head.taps, torch.empty(len(tokens), len(self.head.taps), self.spec.hidden_size))
-        self.target.forward(chain(tokens, 0), KvCache(self.ops, cache_shape(self.spec, "float32"), 4), taps)
-        return taps.states
+        aux = AuxHiddenStates(self.head.taps, torch.empty(len(tokens), len(self.head.taps), self.spec.hidden_size))
+        self.target.forward(chain(tokens, 0), KvCache(self.ops, cache_shape(self.spec, "float32"), 4), aux)
+        return aux.states
 
     def step(self, tokens, start, features):
         before = features.clone()

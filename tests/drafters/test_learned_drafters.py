@@ -30,7 +30,7 @@ from support.tiny_heads import KINDS, make_head
 
 from outrider import LLM, SamplingParams
 from outrider.batch import PAGE_SIZE
-from outrider.drafters import draft_heads, draft_model, draft_passes, ensemble, loader
+from outrider.drafters import draft_heads, draft_model, draft_passes, loader, tree_builder
 from outrider.drafters.draft_passes import DraftDepthController
 from outrider.drafters.draft_probs import DraftProbsReader
 from outrider.interfaces import DraftBudget, StepCosts
@@ -84,9 +84,9 @@ def test_a_dynamic_tree_is_upstreams_when_drafting_is_free(shared, monkeypatch, 
     folder = shared / "fixtures" / name
     expected = load_file(folder / "expected.safetensors")
     top_k, depth, size = expected["tree_params"].tolist()
-    monkeypatch.setattr(ensemble, "_CANDIDATES", top_k)
-    monkeypatch.setattr(draft_passes, "_PASS_NODES", top_k)
-    monkeypatch.setattr(draft_passes, "_MOST_PASSES", depth + 1)
+    monkeypatch.setattr(tree_builder, "_TOP_K", top_k)
+    monkeypatch.setattr(draft_passes, "_NODES_PER_PASS", top_k)
+    monkeypatch.setattr(draft_passes, "_MAX_PASSES", depth + 1)
     llm = LLM(folder.parent / "target-llama", drafter=folder)
     engine_of(llm).planner = ConstantPlanner(DraftBudget([0.0] * (size - 1), costs=StepCosts([0.0] * size, 1e-9, 1.0)))
     step = answer(llm, ids(expected["prompt_ids"].tolist()), greedy(12, trace=True)).steps[0]
@@ -168,7 +168,7 @@ def test_after_a_long_pause_a_head_reads_no_slot_that_it_did_not_write(target, d
     monkeypatch.setattr(draft_heads, "_KEPT_STATES", 6)
     llm = LLM(target, drafter=drafters[kind], speculative_token_tree=BUSH)
     [learned] = drafter_of(llm).learned
-    for layer in learned._cache.layers:
+    for layer in learned.cache.layers:
         layer.data[:, :12] = torch.nan
     pause(llm, range(2, 40))
     with draft_logits() as rows:
@@ -204,8 +204,8 @@ def test_a_fixed_tree_is_filled_even_with_low_ranks(target, drafter):
 
 def count_passes(llm):
     [learned], asked = drafter_of(llm).learned, []
-    real = learned.answer
-    learned.answer = lambda questions, count: asked.append(questions) or real(questions, count)
+    real = learned.expand
+    learned.expand = lambda work, count: asked.append(work) or real(work, count)
     return asked
 
 
@@ -240,13 +240,13 @@ def own_prior():
     pass
 
 
-def test_a_cut_head_keeps_the_frequent_tokens_and_those_in_the_text(target, tmp_path, monkeypatch, own_prior):
+def test_a_pruned_head_keeps_the_frequent_tokens_and_those_in_the_text(target, tmp_path, monkeypatch, own_prior):
     monkeypatch.setattr(draft_model, "NUM_FREQUENT", 40)
     monkeypatch.setattr(loader, "NUM_FREQUENT", 40)
     llm = LLM(target, drafter=shutil.copytree(target, tmp_path / "twin"), num_speculative_tokens=1, quantization="int8")
     letters = tokenizer_of(llm).encode("e", add_special_tokens=False)
     [learned] = drafter_of(llm).learned
-    assert letters[0] in learned._cut._is_frequent and learned.streamed_bytes < model_of(llm).streamed_bytes
+    assert letters[0] in learned._pruned_head._is_frequent and learned.streamed_bytes < model_of(llm).streamed_bytes
     everything, nothing = (answer(llm, ids(prompt), greedy(60)).metrics for prompt in (range(320), [3]))
     assert everything.num_accepted_tokens > 0.85 * everything.num_draft_tokens
     assert nothing.num_accepted_tokens < 0.6 * nothing.num_draft_tokens
@@ -301,7 +301,7 @@ def test_a_drafter_that_is_never_right_is_named_once(target, drafters, caplog):
 
 def test_a_long_prompt_does_not_keep_the_drafter_from_a_short_one(target, monkeypatch):
     monkeypatch.setattr(
-        DraftDepthController, "allows", lambda self, step_costs, turn, mass, rows, backlog, steps: backlog < 100
+        DraftDepthController, "allows", lambda self, costs, index, mass, rows, backlog, steps: backlog < 100
     )
     llm = LLM(target, drafter=target)
     results = llm.generate([ids(random_tokens(length, length)) for length in (300, 20)], greedy(40))

@@ -19,22 +19,24 @@ _STARTS = ("row_starts", "node_starts", "page_starts")
 
 
 class _Mirrored:
+    """Named arrays in one buffer on the device and one in pinned memory, so that a single copy moves them all."""
+
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self._starts, end = dict[str, int](), 0
         for name, (dtype, shape) in layout.items():
             self._starts[name] = end = end + -end % _ALIGNMENT
             end += dtype.itemsize * torch.Size(shape).numel()
         on_gpu = device.type == "cuda"
-        self._near = torch.zeros(end, dtype=torch.uint8, pin_memory=on_gpu)
-        self._far = torch.zeros(end, dtype=torch.uint8, device=device)
+        self._host_bytes = torch.zeros(end, dtype=torch.uint8, pin_memory=on_gpu)
+        self._device_bytes = torch.zeros(end, dtype=torch.uint8, device=device)
         self._copied = torch.cuda.Event() if on_gpu else None
-        self.device = self._views(self._far, layout)
+        self.device = self._views(self._device_bytes, layout)
         self.host: dict[str, np.ndarray] = {
-            name: view.numpy() for name, view in self._views(self._near, layout).items()
+            name: view.numpy() for name, view in self._views(self._host_bytes, layout).items()
         }
 
     def wait(self) -> None:
-        """Until the last copy is done."""
+        """Wait until the last copy is done."""
         if self._copied is not None:
             self._copied.synchronize()
 
@@ -54,15 +56,15 @@ class Upload(_Mirrored):
     """Call `wait` before writing to `host`."""
 
     def send(self, last: str, count: int) -> None:
-        """All the arrays before `last`, and its first `count` entries."""
+        """Copy all the arrays before `last`, and its first `count` entries."""
         end = self._starts[last] + count * self.host[last].itemsize
-        self._copy(self._far[:end], self._near[:end])
+        self._copy(self._device_bytes[:end], self._host_bytes[:end])
 
 
 class Download(_Mirrored):
     def fetch(self) -> dict[str, np.ndarray]:
         """The arrays are overwritten by the next call."""
-        self._copy(self._near, self._far)
+        self._copy(self._host_bytes, self._device_bytes)
         self.wait()
         return self.host
 
@@ -92,7 +94,10 @@ class Stopwatch:
 
 
 class PaddedBatch:
-    """The arrays of `extras` travel with the batch: set them between `load` and `send`."""
+    """A batch in fixed buffers. Padding rows belong to no sequence, and write to a null page that no request holds.
+
+    The arrays of `extras` travel with the batch: set them between `load` and `send`.
+    """
 
     def __init__(
         self,
@@ -116,7 +121,7 @@ class PaddedBatch:
         self._num_rows = self._num_pages = 0
 
     def load(self, segments: Sequence[Segment], size: int) -> None:
-        """Padded to `size` rows."""
+        """Write the segments to the host's buffer, padded to `size` rows."""
         columns, host = dict(zip(Batch._fields, columns_of(segments), strict=False)), self.host
         self._segments, self._num_rows, self._num_pages = segments, len(columns["tokens"]), len(columns["pages"])
         assert self._num_rows <= size and len(columns["parents"]) <= (self._max_nodes or self._num_rows)
@@ -133,7 +138,7 @@ class PaddedBatch:
         self._upload.send("pages", self._num_pages)
 
     def padded(self, size: int, num_sequences: int) -> Batch:
-        """The same tensors whatever is loaded. It has no segments, since a graph would not see them change."""
+        """The batch for a graph: the same tensors whatever is loaded. It has no segments, which are host data."""
         return self._batch(size, num_sequences, len(self.host["pages"]), ())
 
     def exact(self) -> Batch:

@@ -29,11 +29,11 @@ _SPARE_SLOTS = 640  # after a request's last token
 _ROWS = (1, 4, 16, 32, 64, 128, 256)
 _BLOCKS = (1, 2, 4, 8, 16, 32)
 
-_DEPTH, _WIDTH, _NODES, _SEEDS = 8, 8, 64, 32  # of planned trees; the last two count the root
-_LEAST_SEED = 0.03  # the head does better than any less likely guess
-_FREE_ROWS = 64  # in a pass of the head
-_MOST_DEPTH, _MOST_FAN, _MOST_SLOTS = 32, 32, 256  # of a fixed shape; the host grows a larger one
-_MOST_BACKLOG = 32  # rows whose states wait in the device's memory while the head rests
+_DEPTH, _WIDTH, _NODES, _SEEDS = 8, 8, 64, 32  # limits of planned trees; the last two count the root
+_MIN_SEED_PROB = 0.03  # The head does better than a matching drafter's less likely nodes.
+_FREE_ROWS = 64  # A pass of the head with this many rows is taken to cost as much as one with a single row.
+_MAX_DEPTH, _MAX_FANOUT, _MAX_SLOTS = 32, 32, 256  # of a fixed shape; the host grows a larger one
+_MAX_BACKLOG = 32  # rows whose states may wait in the device's memory while the head is paused
 _GREEDY = (1.0, torch.inf, torch.inf, 0.0, 0.0)  # temperature, top_k, top_p, min_p, and whether there is noise
 
 
@@ -43,11 +43,10 @@ class GraphDrafting(NamedTuple):
     graphs: Graphs
     max_sequences: int
     max_length: int  # of a request
-    sees_trees: bool  # the target needs each tree on the host, so none may grow on the device
+    sees_trees: bool  # Whether the target needs each tree on the host, so that none may grow on the device.
 
     @property
     def max_pages(self) -> int:
-        """Of a request."""
         return (self.max_length + _SPARE_SLOTS) // PAGE_SIZE
 
     def capture_model(self, model: Model, cache: KvCache) -> Model:
@@ -61,13 +60,18 @@ class GraphDrafting(NamedTuple):
     def grow_on_device(
         self, ops: Ops, target: Model, head: EagleDrafter, seeder: Drafter | None, on_host: Drafter, shape: Shape | None
     ) -> Drafter:
-        if self.sees_trees or not can_grow(head, target.vocab_size, shape, seeder is not None):
+        if self.sees_trees or head.cache.shape.stateful:
             return on_host
+        if shape is not None:
+            layout, max_fanout = TreeLayout.of_shape(shape), min(_MAX_FANOUT, _num_columns(head, target.vocab_size))
+            too_large = layout.depth > _MAX_DEPTH or layout.fanout > max_fanout or layout.scratch_slots > _MAX_SLOTS
+            if too_large or seeder is not None:  # Only the host can rank several drafters' candidates together.
+                return on_host
         return DeviceEagleDrafter(ops, target, head, seeder, on_host, shape, self)
 
 
 class CapturedPass:
-    """Stands for a function from a batch to one state for each row. Its result holds until the next call."""
+    """Runs a drafter's `forward` as a graph if the batch fits one. The next call overwrites the result."""
 
     def __init__(
         self,
@@ -99,7 +103,7 @@ class CapturedPass:
         num_rows, inputs = len(batch.tokens), self._inputs
         size = bucket_of(self._buckets, num_rows)
         fits = size in self._sequences and len(batch.parents) <= self._max_nodes
-        if not fits or len(batch.pages) > len(inputs.host["pages"]) or not self._graphs.takes(self._kind):
+        if not fits or len(batch.pages) > len(inputs.host["pages"]) or not self._graphs.can_capture(self._kind):
             return self._forward(batch)
         inputs.load(batch.segments, size)
         inputs.send()
@@ -117,7 +121,7 @@ class CapturedPass:
 
 
 class CapturedModel:
-    """The model, for use with this one cache."""
+    """A draft model whose `forward` is a `CapturedPass`, and so works only with the inputs cache."""
 
     def __init__(self, model: Model, cache: KvCache, limits: GraphDrafting) -> None:
         self._model, sequences = model, {size: min(size, limits.max_sequences) for size in _ROWS}
@@ -131,23 +135,12 @@ class CapturedModel:
         return getattr(self._model, name)
 
 
-def can_grow(head: EagleDrafter, vocab_size: int, shape: Shape | None, has_company: bool) -> bool:
-    """A fixed shape ranks several drafters' opinions together, which only the host can do."""
-    if head.cache.shape.stateful:
-        return False
-    if shape is None:
-        return True
-    layout, most_fan = TreeLayout.of_shape(shape), min(_MOST_FAN, _num_columns(head, vocab_size))
-    return (
-        not has_company
-        and layout.depth <= _MOST_DEPTH
-        and layout.fan <= most_fan
-        and layout.scratch_slots <= _MOST_SLOTS
-    )
-
-
 class DeviceEagleDrafter(Drafter):
-    """It is its own `Grower`. `on_host` holds the same drafters, and serves the steps that the device cannot."""
+    """An EAGLE head whose trees grow on the device. It implements both `Drafter` and `DeviceTreeGrower`.
+
+    Each tree starts from a seed: the matching drafters' tree, or else the root alone. `on_host` holds the same
+    drafters, and serves the steps that the device cannot.
+    """
 
     def __init__(
         self,
@@ -181,38 +174,30 @@ class DeviceEagleDrafter(Drafter):
             "filters": (torch.float32, (most, len(_GREEDY))),
         }
         self._inputs = PaddedBatch(
-            ops.device, _first_rows(most), most, limits.max_pages, head.cache.num_pages - 1, extras
+            ops.device, _root_pass_rows(most), most, limits.max_pages, head.cache.num_pages - 1, extras
         )
-        size = _first_rows(most), len(head.taps), target.hidden_size
+        size = _root_pass_rows(most), len(head.taps), target.hidden_size
         self._states = torch.zeros(size, dtype=torch.float32, device=ops.device)
-        given = {name: self._inputs.device[name] for name in extras} | {"states": self._states}
-        self._levels = {
-            count: TreeBuffers(
-                ops,
-                head.head,
-                head.cache,
-                layout,
-                given,
-                self._inputs.padded(_first_rows(count), count),
-                target.vocab_size,
-            )
-            for count, layout in layouts.items()
-        }
+        inputs = {name: self._inputs.device[name] for name in extras} | {"states": self._states}
+        self._buffers: dict[int, TreeBuffers] = {}  # by number of requests
+        for count, layout in layouts.items():
+            batch = self._inputs.padded(_root_pass_rows(count), count)
+            self._buffers[count] = TreeBuffers(ops, head.head, head.cache, layout, inputs, batch, target.vocab_size)
         self._proposer: Drafter | None = None  # of this step's host trees
         self._unseeded: set[int] = set()  # this step's requests whose first draft is the head's first choice
-        self._watch = AcceptanceMonitor(head.name)
+        self._monitor = AcceptanceMonitor(head.name)
 
     @property
     def grower(self) -> "DeviceEagleDrafter":  # type: ignore[override]
         return self  # as an attribute it would be a cycle, which would keep the device's memory after closing
 
     def _suits_device(self, requests: Sequence[RequestView]) -> bool:
-        """The device knows nothing of what steers an answer, so where most are steered, the host drafts better."""
-        steered = sum(bool(r.params.allowed_token_ids or r.params.logit_bias or r.constraint) for r in requests)
-        return 2 * steered <= len(requests) and all(request.images is None for request in requests)
+        """The device ignores grammars and logit biases, so the host drafts better if most requests have them."""
+        num_constrained = sum(bool(r.params.allowed_token_ids or r.params.logit_bias or r.constraint) for r in requests)
+        return 2 * num_constrained <= len(requests) and all(request.images is None for request in requests)
 
     def propose(self, requests: Sequence[RequestView], budget: DraftBudget) -> Proposal:
-        """Only the drafts that need no pass, unless the host has to draft this step."""
+        """Propose the seeds, or whole trees if this step does not suit the device."""
         self._unseeded = set()
         if not self._suits_device(requests):
             self._proposer = self._on_host
@@ -220,26 +205,24 @@ class DeviceEagleDrafter(Drafter):
         self._proposer = self._matching
         if self._matching is None:
             return Proposal([Tree.chain(request.tokens[-1:]) for request in requests], grows_on_device=True)
-        min_probs = [max(prob, _LEAST_SEED) for prob in budget.min_probs[: _SEEDS - 1]]
+        min_probs = [max(prob, _MIN_SEED_PROB) for prob in budget.min_probs[: _SEEDS - 1]]
         return self._matching.propose(requests, replace(budget, min_probs=min_probs))._replace(grows_on_device=True)
 
     def reach(self, request: RequestView) -> int:
-        if not self._head.room(request):
+        if not self._head.max_nodes(request):
             return 0
-        levels = 1 + (free_slots(request) - 1) // self._levels[1].layout.width
+        levels = 1 + (free_slots(request) - 1) // self._buffers[1].layout.width
         return min(levels, request.max_length - len(request.tokens) - 1)  # a step also yields a token that is no draft
 
     def grow(self, requests: Sequence[RequestView], seeds: Sequence[Tree], depths: Sequence[int]) -> None:
         count = bucket_of(self.buckets, len(requests))
-        segments, states = self._head.roots(requests, _first_rows(count) - (count - len(requests)))
+        segments, states = self._head.roots(requests, _root_pass_rows(count) - (count - len(requests)))
         host, sampled = self._inputs.host, False
         self._load(segments, count)
         for index, (request, seed, depth) in enumerate(zip(requests, seeds, depths, strict=True)):
             host["starts"][index], host["depths"][index] = len(request.tokens) - 1, depth
-            host["seed_tokens"][index, : len(seed)], host["seed_parents"][index, : len(seed)] = (
-                seed.tokens,
-                seed.parents,
-            )
+            host["seed_tokens"][index, : len(seed)] = seed.tokens
+            host["seed_parents"][index, : len(seed)] = seed.parents
             host["seed_scores"][index, : len(seed)] = 1
             if (params := request.params).temperature > NEARLY_GREEDY:
                 top_k = min(params.top_k, 2**30) if params.top_k > 0 else torch.inf
@@ -247,20 +230,20 @@ class DeviceEagleDrafter(Drafter):
                 host["keys"][index], sampled = signed(request.noise_key), True
         torch.cat(states, out=self._states[: sum(map(len, states))])
         self._run(count, max(depths), sampled)
-        self._head.stamp(requests)
+        self._head.record_hashes(requests)
         self._unseeded = {request.id for request, seed in zip(requests, seeds, strict=True) if len(seed) == 1}
 
-    def rehearse(self, num_requests: int, sampled: bool) -> None:
+    def dummy_run(self, num_requests: int, sampled: bool) -> None:
         self._load([], num_requests)
         self._run(num_requests, self.max_depth, sampled)
 
     def observe(self, done: StepResult) -> None:
         self._head.active = True  # Keeping up with prompts costs a device little.
         self._head.add_target_states(done.states)
-        self._head.keep_up([item.request for item in done.states if item.will_draft], _MOST_BACKLOG)
+        self._head.keep_up([item.request for item in done.states if item.will_draft], _MAX_BACKLOG)
         for request, tree, count in zip(done.requests, done.trees, done.num_new_tokens, strict=True):
             if count and request.id in self._unseeded:
-                self._watch.record({tree.tokens[1]: 1.0}, request.tokens[-count])
+                self._monitor.record(tree.tokens[1] == request.tokens[-count])
         if self._proposer is not None:
             self._proposer.observe(done._replace(states=()))  # The head has the states already.
 
@@ -274,28 +257,28 @@ class DeviceEagleDrafter(Drafter):
         self._on_host.wait_until_ready()
 
     def _load(self, segments: list[Segment], count: int) -> None:
-        """Spare sequences, and levels for which a request has no slots, run on the null page."""
-        scratch, null = self._levels[count].layout.scratch_slots, [self._inputs.null_page]
+        """Load the first pass. Padding sequences, and levels for which a request has no slots, use the null page."""
+        scratch, null = self._buffers[count].layout.scratch_slots, [self._inputs.null_page]
         whole = []
         for segment in segments + [Segment(Tree.chain([0]), 0, [])] * (count - len(segments)):
             needed = (segment.num_committed + len(segment.tree) + scratch - 1) // PAGE_SIZE + 1
             whole.append(segment._replace(pages=[*segment.pages, *null * needed][:needed]))
-        self._inputs.load(whole, _first_rows(count))
+        self._inputs.load(whole, _root_pass_rows(count))
         blank = {"starts": 0, "depths": 0, "seed_parents": -1, "seed_scores": -torch.inf, "filters": _GREEDY}
         for name, value in blank.items():
             self._inputs.host[name][:count] = value
 
     def _run(self, count: int, depth: int, sampled: bool) -> None:
-        levels = self._levels[count]
+        buffers = self._buffers[count]
         self._inputs.send()
-        self._graphs.run("head's pass", (count, sampled, "root"), partial(levels.start, sampled))
+        self._graphs.run("head's pass", (count, sampled, "root"), partial(buffers.start, sampled))
         for _ in range(depth - 1):
-            self._graphs.run("head's pass", (count, sampled), partial(levels.deepen, sampled))
-        self._graphs.run("choice of drafts", count, lambda: levels.finish(self.nodes[:count]))
+            self._graphs.run("head's pass", (count, sampled), partial(buffers.deepen, sampled))
+        self._graphs.run("choice of drafts", count, lambda: buffers.finish(self.nodes[:count]))
 
 
-def _first_rows(num_requests: int) -> int:
-    """Of the pass that runs the roots, after the tokens that the last step accepted."""
+def _root_pass_rows(num_requests: int) -> int:
+    """The padded size of the first pass, which runs the tokens that the last step accepted and then the roots."""
     return min(16 * num_requests, max(_FREE_ROWS, 4 * num_requests))
 
 

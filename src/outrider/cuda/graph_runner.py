@@ -12,11 +12,12 @@ from outrider.batch import PAGE_SIZE, Batch, Segment, Tree
 from outrider.cuda.buffers import Stopwatch
 from outrider.cuda.graphs import Graphs
 from outrider.cuda.verifier import FEW_SEQUENCES, MOVED_DEPTH, Verifier, VerifierInput, VerifierOutput
+from outrider.drafters.draft_passes import smooth_seconds
 from outrider.engine.model_runner import ModelOutput, ModelRunner, ScheduledRequest, StepState, shape_of
 from outrider.engine.planner import Planner
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler, pages_for
-from outrider.interfaces import AuxHiddenStates, DeviceTreeGrower, DraftBudget, Drafter, Model, StepCosts
+from outrider.interfaces import AuxHiddenStates, Drafter, Model, StepCosts
 from outrider.kv_cache import KvCache
 from outrider.ops import Ops
 from outrider.ops.devices import synchronize
@@ -24,7 +25,6 @@ from outrider.penalties import adjusts_logits
 
 _DECAY = 0.998  # Counts decay at each step towards an optimistic prior, so every size is retried.
 _PRIOR_TRIES = 2.0  # The weight of that prior.
-_RECENT = 0.2
 
 _COUNTS = ("graph_passes", "eager_passes", "device_drafts", "host_drafts", "device_acceptances", "host_acceptances")
 _PADDED_PROMPT_ROWS = 256  # beyond this, spare rows and their logits cost more than a graph saves
@@ -38,9 +38,10 @@ class TreeSize(NamedTuple):
 
 
 class TreeSizer:
-    """Keeps the chance that a step accepts a grown node at each depth, among the n likeliest, for each n.
+    """Chooses the depth and size of trees that grow on the device, which must be fixed before the host sees a node.
 
-    Nodes are in order of likelihood, so one step also tells what every smaller tree would have yielded.
+    For each depth and each n, it tracks how often a step accepts one of the n likeliest nodes at that depth. Nodes are
+    sorted by probability, so one step also tells what every smaller tree would have yielded.
     """
 
     def __init__(self, max_depth: int, max_nodes: int) -> None:
@@ -48,31 +49,30 @@ class TreeSizer:
         each = 0.7 + 0.2 * np.log1p(self._counts) / np.log1p(max_nodes)
         self._prior_hits = _PRIOR_TRIES * each**self._depths * (self._counts >= self._depths)
         self._hits, self._tries = np.zeros_like(self._prior_hits), np.zeros_like(self._prior_hits)
-        self._pass_seconds: dict[int, float] = {}  # by the binary length of the number of requests
+        self._pass_seconds: dict[int, float] = {}  # by log2 of the number of requests, rounded up
 
-    def choose(self, costs: StepCosts, num_requests: int, num_drafts: int, most_nodes: int) -> TreeSize | None:
-        """The best size beside the drafts that are already planned, or None if growing does not pay."""
+    def choose(self, costs: StepCosts, num_requests: int, num_drafts: int, max_nodes: int) -> TreeSize | None:
+        """The best size beside the drafts that are already planned, or None if no size gains more than it costs."""
         self._hits *= _DECAY
         self._tries *= _DECAY
-        row_costs = np.array(costs.row_costs[num_drafts::num_requests][: min(most_nodes + 1, len(self._counts))])
-        chances = ((self._hits + self._prior_hits) / (self._tries + _PRIOR_TRIES))[:, : len(row_costs)]
-        tokens = num_requests * np.maximum.accumulate(chances.cumsum(0), axis=1)
+        row_costs = np.array(costs.row_costs[num_drafts::num_requests][: min(max_nodes + 1, len(self._counts))])
+        rates = ((self._hits + self._prior_hits) / (self._tries + _PRIOR_TRIES))[:, : len(row_costs)]
+        tokens = num_requests * np.maximum.accumulate(rates.cumsum(0), axis=1)
         seconds = self._pass_seconds.get((num_requests - 1).bit_length(), 0.0) * (self._depths + 1)
-        worth = tokens - (row_costs - row_costs[0]) - seconds * costs.tokens_per_second
-        level, count = divmod(int(worth.argmax()), len(row_costs))
-        return TreeSize(level + 1, count, float(tokens[level, count])) if worth[level, count] > 0 else None
+        gains = tokens - (row_costs - row_costs[0]) - seconds * costs.tokens_per_second
+        level, count = divmod(int(gains.argmax()), len(row_costs))
+        return TreeSize(level + 1, count, float(tokens[level, count])) if gains[level, count] > 0 else None
 
-    def score(self, depth: int, num_nodes: int, accepted: Sequence[tuple[int, int]]) -> None:
+    def record_acceptance(self, depth: int, num_nodes: int, accepted: Sequence[tuple[int, int]]) -> None:
         """Learn from one tree. Each accepted node is its depth and its rank among the grown nodes, both from 1."""
         self._tries[:depth, : num_nodes + 1] += 1
         for level, rank in accepted:
             self._hits[level - 1, rank : num_nodes + 1] += level <= depth
 
     def record_time(self, num_requests: int, depth: int, seconds: float) -> None:
-        """Starting and finishing a tree count as one more pass. A slow one may have been interrupted."""
+        """Update the time of a pass. Starting and finishing a tree together count as one more pass."""
         key, seconds = (num_requests - 1).bit_length(), seconds / (depth + 1)
-        usual = self._pass_seconds.get(key, seconds)
-        self._pass_seconds[key] = min(usual + _RECENT * (min(seconds, 2 * usual) - usual), 1.25 * seconds)
+        self._pass_seconds[key] = smooth_seconds(self._pass_seconds.get(key, seconds), seconds)
 
 
 class GraphRunner(ModelRunner):
@@ -103,7 +103,7 @@ class GraphRunner(ModelRunner):
             max_rows=scheduler.max_rows,
             max_sequences=max_sequences,
             max_pages=pages_for(max_length + max(scheduler.max_rows, drafter.scratch_slots if drafter else 0)) + 1,
-            taps=self._aux,
+            aux=self._aux,
             grown=grower.nodes if grower else None,
             num_top=drafter.num_top_tokens if drafter else 0,
         )
@@ -121,7 +121,7 @@ class GraphRunner(ModelRunner):
         seconds = {size: self._time_pass(size) for size in reversed(self.verifier.buckets)}
         for size in self.verifier.buckets:
             if self.verifier.captures and min(size, self.verifier.max_sequences) > FEW_SEQUENCES:
-                self.verifier.load([self._blank(rows) for rows in (size - FEW_SEQUENCES, *[1] * FEW_SEQUENCES)])
+                self.verifier.load([self._dummy_input(rows) for rows in (size - FEW_SEQUENCES, *[1] * FEW_SEQUENCES)])
                 for _ in range(2):
                     self.verifier.run()
         if not self.cache.shape.stateful:
@@ -131,16 +131,16 @@ class GraphRunner(ModelRunner):
                 for sampled in (True, False):
                     for _ in range(3):
                         with self._stopwatch:
-                            grower.rehearse(num_requests, sampled)
+                            grower.dummy_run(num_requests, sampled)
                 synchronize(self.ops.device)
                 self._sizer.record_time(num_requests, grower.max_depth, self._stopwatch.seconds)
 
-    def _blank(self, size: int) -> VerifierInput:
+    def _dummy_input(self, size: int) -> VerifierInput:
         tree = Tree([0] * size, [-1] + [0] * (size - 1), [])
         return VerifierInput(Segment(tree, 0, [self.cache.num_pages - 1] * (size // PAGE_SIZE + 1)), size)
 
     def _time_pass(self, size: int) -> float:
-        entries, times = [self._blank(size)], []
+        entries, times = [self._dummy_input(size)], []
         for _ in range(_WARM_RUNS):
             started = perf_counter()
             batch = self.verifier.load(entries)
@@ -150,7 +150,7 @@ class GraphRunner(ModelRunner):
                 logits = torch.zeros(size, self.model.vocab_size, dtype=torch.float32, device=self.ops.device)
             else:
                 logits = self.model.logits(self.model.forward(batch, self.cache, self._aux))
-            self.verifier.judge(logits, with_top=True)
+            self.verifier.sample_and_commit(logits, with_top=True)
             times.append(perf_counter() - started)
         return min(times)
 
@@ -172,7 +172,7 @@ class GraphRunner(ModelRunner):
         self._sampled = [None] * len(entries)
         if not len(logits):
             return ModelOutput(logits, aux)
-        verified = self.verifier.judge(logits, with_top=bool(state.drafted))
+        verified = self.verifier.sample_and_commit(logits, with_top=bool(state.drafted))
         self._read_back(state, verified)
         return ModelOutput(logits, aux, self._sampled, verified.top)
 
@@ -188,7 +188,7 @@ class GraphRunner(ModelRunner):
             if not item.request.finish_reason:  # Otherwise its path may have been cut short.
                 seeded = len(item.rows) - len(nodes)
                 hits = [(depth, node - seeded + 1) for depth, node in enumerate(item.accepted, 1) if node >= seeded]
-                self._sizer.score(self._grown_depth, len(nodes), hits)
+                self._sizer.record_acceptance(self._grown_depth, len(nodes), hits)
         self._grown = {}
 
     def _grow(self, state: StepState) -> None:
@@ -196,9 +196,15 @@ class GraphRunner(ModelRunner):
         grower, budget = self._grower, state.plan.budget
         assert grower is not None and budget is not None
         reaches = {item: reach for item in state.drafted if (reach := grower.reach(item.request)) > 0}
-        if not reaches or (size := self._size(grower, budget, state.drafted, list(reaches))) is None:
+        if not reaches:
             return
+        size = TreeSize(grower.max_depth, budget.max_nodes)
         if budget.costs is not None:
+            num_drafts = sum(len(item.rows) - 1 for item in state.drafted)
+            room = grower.nodes.shape[1] - max(len(item.rows) for item in reaches)
+            if (chosen := self._sizer.choose(budget.costs, len(reaches), num_drafts, room)) is None:
+                return
+            size = chosen
             state.plan = state.plan.add_drafts(size.num_nodes * len(reaches), size.tokens)
         free_rows, seeds, depths = self._scheduler.max_rows - shape_of(state.work).num_rows, [], []
         for item, reach in reaches.items():
@@ -216,32 +222,18 @@ class GraphRunner(ModelRunner):
                 grower.grow([item.request for item in self._grown], seeds, depths)
             self.counts["device_drafts"] += 1
 
-    def _size(
-        self,
-        grower: DeviceTreeGrower,
-        budget: DraftBudget,
-        drafted: list[ScheduledRequest],
-        items: list[ScheduledRequest],
-    ) -> TreeSize | None:
-        if budget.costs is None:
-            return TreeSize(grower.max_depth, budget.max_nodes)
-        num_drafts = sum(len(item.rows) - 1 for item in drafted)
-        room = grower.nodes.shape[1] - max(len(item.rows) for item in items)
-        return self._sizer.choose(budget.costs, len(items), num_drafts, room)
-
     def _forward(self, state: StepState, batch: Batch, aux: AuxHiddenStates | None) -> Tensor:
-        most = (
-            self.verifier.buckets[-1] if state.is_decode_only else min(self.verifier.buckets[-1], _PADDED_PROMPT_ROWS)
-        )
+        largest = self.verifier.buckets[-1]
+        max_rows = largest if state.is_decode_only else min(largest, _PADDED_PROMPT_ROWS)
         if (
             self.verifier.captures
-            and len(batch.tokens) <= most
+            and len(batch.tokens) <= max_rows
             and aux is self._aux
-            and not any(item.request.lacks_prompt_logprobs or _places_images(item.request) for item in state.work)
+            and not any(item.request.lacks_prompt_logprobs or _reads_images(item.request) for item in state.work)
         ):
             logits, replayed = self.verifier.run()
         else:
-            self.verifier.graft(batch)
+            self.verifier.insert_grown_nodes(batch)
             logits, replayed = self._logits(state.work, self.model.forward(batch, self.cache, aux)), False
         self.counts["graph_passes" if replayed else "eager_passes"] += 1
         return logits
@@ -257,7 +249,7 @@ class GraphRunner(ModelRunner):
             if item.num_scored and _needs_host(item.request):
                 self.counts["host_acceptances"] += 1
             elif item.num_scored:
-                self._sampled[index] = verified.picks[rows]
+                self._sampled[index] = verified.sampled[rows]
                 self.counts["device_acceptances"] += 1
         if self._grown:
             seconds = self._stopwatch.seconds
@@ -267,14 +259,14 @@ class GraphRunner(ModelRunner):
 
 
 def _needs_host(request: Request) -> bool:
-    """Whether something must be done between one token of a step and the next."""
+    """Whether the host must sample, because each token needs penalties, a grammar's mask or logprobs."""
     params = request.params
     return (
         adjusts_logits(params, request.num_generated) or request.constraint is not None or params.logprobs is not None
     )
 
 
-def _places_images(request: Request) -> bool:
+def _reads_images(request: Request) -> bool:
     """Whether a pass reads the request's images, which only its segment holds."""
     images = request.images
     return images is not None and (images.rope_positions is not None or not request.is_decoding or bool(images.extras))

@@ -1,7 +1,7 @@
-"""Runs regions of work as graphs.
+"""Captures regions of work as CUDA graphs and replays them, on a GPU or in a simulation of one.
 
-A region takes and returns nothing: it reads and writes tensors that outlive it. So no graph keeps memory of its own,
-all can share one pool, and they may replay in any order. What a region does must depend only on its key.
+A region is a function without arguments or result: it reads and writes tensors that outlive it. So no graph keeps
+memory of its own, all share one pool, and they may replay in any order. Its work must depend only on its key.
 """
 
 import gc
@@ -28,7 +28,7 @@ Region = Callable[[], None]
 _log = logging.getLogger("outrider")
 _recording = threading.Lock()  # the debug mode and the collector's switch belong to the whole process
 
-# Each counts as one kernel, whatever it does inside.
+# The simulation records each of these ops as one kernel, whatever it does inside.
 _KERNELS = (
     *("linear", "norm", "rope_angles", "rope_and_store", "store", "attend"),
     *("move_paths", "sample_rows", "gumbel", "top_tokens"),
@@ -41,8 +41,8 @@ _INDEXING = ("index", "index_put", "index_put_")
 class GraphRecorder(Protocol):
     """Each method has the effect of running the region once."""
 
-    def rehearse(self, region: Region) -> None:
-        """Raises RuntimeError if the region waits for the device."""
+    def dry_run(self, region: Region) -> None:
+        """Run it without capturing. Raises RuntimeError if it waits for the device, which would spoil a capture."""
 
     def capture(self, region: Region) -> Region:
         """Returns the replay."""
@@ -54,7 +54,7 @@ class CudaRecorder:
         # Its own stream, since freeing any graph frees the cuBLAS workspace of all that were captured on the same one.
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
-    def rehearse(self, region: Region) -> None:
+    def dry_run(self, region: Region) -> None:
         # Torch does not clean up after a capture that fails, so waits are looked for beforehand.
         with _recording:
             before = torch.cuda.get_sync_debug_mode()
@@ -104,17 +104,16 @@ class Graphs:
             return cls(None)
         if ops.device.type == "cuda":
             return cls(CudaRecorder(ops.device))
-
         return cls(SimulatedRecorder(ops))
 
     def __len__(self) -> int:
         return sum(replay is not None for replay in self._replays.values())
 
-    def takes(self, kind: str) -> bool:
+    def can_capture(self, kind: str) -> bool:
         return self._recorder is not None and kind not in self.refused
 
     def run(self, kind: str, shape: Hashable, region: Region) -> bool:
-        """Returns whether a graph did the work. A region that is refused halfway starts again, so it must bear that."""
+        """Returns whether a graph did the work. If a capture fails halfway, the region runs again from its start."""
         key = kind, shape
         if (replay := self._replays.get(key)) is not None:
             replay()
@@ -126,7 +125,7 @@ class Graphs:
             if key in self._replays:
                 self._replays[key] = self._recorder.capture(region)
                 return True
-            self._recorder.rehearse(region)
+            self._recorder.dry_run(region)
             self._replays[key] = None
         except RuntimeError as error:
             if is_out_of_memory(error):
@@ -137,18 +136,13 @@ class Graphs:
         return False
 
 
-def buckets_up_to(sizes: Sequence[int], most: int) -> list[int]:
-    return sorted({min(size, most) for size in sizes})
+def buckets_up_to(sizes: Sequence[int], limit: int) -> list[int]:
+    return sorted({min(size, limit) for size in sizes})
 
 
 def bucket_of(buckets: Sequence[int], size: int) -> int:
     """The smallest that holds `size`, or else `size` itself."""
     return buckets[bisect_left(buckets, size)] if size <= buckets[-1] else size
-
-
-# `SimulatedRecorder` is as strict as a real graph, so that the code around graphs can be tested without a GPU.
-# A capture notes every call of torch and of the ops, with its very tensors and numbers. A replay repeats those calls
-# and runs none of the Python between them.
 
 
 class HostAccessError(RuntimeError):
@@ -157,20 +151,26 @@ class HostAccessError(RuntimeError):
 
 
 class SimulatedRecorder:
+    """As strict as a real graph, so that the code around graphs can be tested without a GPU.
+
+    A capture records every call of torch and of the ops with its exact arguments. A replay repeats those calls, and
+    runs none of the Python between them.
+    """
+
     def __init__(self, ops: Ops) -> None:
         self._ops = ops
 
-    def rehearse(self, region: Region) -> None:
+    def dry_run(self, region: Region) -> None:
         self.capture(region)
 
     def capture(self, region: Region) -> Region:
-        tape = _Tape()
-        with _intercepting(self._ops, tape), _NoReads(tape), tape:
+        record = _CallRecord()
+        with _intercepting(self._ops, record), _NoReads(record), record:
             region()
-        return tape.replay
+        return record.replay
 
 
-class _Tape(TorchDispatchMode):
+class _CallRecord(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.in_kernel = False
@@ -212,14 +212,14 @@ class _Tape(TorchDispatchMode):
 
 
 class _NoReads(TorchFunctionMode):
-    def __init__(self, tape: _Tape) -> None:
+    def __init__(self, record: _CallRecord) -> None:
         super().__init__()
-        self._tape = tape
+        self._record = record
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        if not self._tape.in_kernel and (name := getattr(func, "__name__", "")) in _READS:
+        if not self._record.in_kernel and (name := getattr(func, "__name__", "")) in _READS:
             raise HostAccessError(name)
         return func(*args, **(kwargs or {}))
 
@@ -234,11 +234,11 @@ def _needs_host(func: Any, args: Sequence[Any]) -> bool:
 
 
 @contextmanager
-def _intercepting(ops: Ops, tape: _Tape) -> Iterator[None]:
+def _intercepting(ops: Ops, record: _CallRecord) -> Iterator[None]:
     def refuse(name: str, *args: Any, **kwargs: Any) -> None:
         raise HostAccessError(f"ops.{name}")
 
-    patches = {name: partial(tape.kernel, getattr(ops, name)) for name in _KERNELS}
+    patches = {name: partial(record.kernel, getattr(ops, name)) for name in _KERNELS}
     patches |= {name: partial(refuse, name) for name in _HOST_OPS}
     own = vars(ops)
     before = {name: own[name] for name in patches if name in own}
@@ -252,7 +252,7 @@ def _intercepting(ops: Ops, tape: _Tape) -> Iterator[None]:
 
 
 def _frozen(values: Any) -> Any:
-    """The same memory under today's shapes, which later calls may change in place."""
+    """Views of the same memory that keep the current shapes, which later calls may change in place."""
     return tree_map_only(Tensor, Tensor.detach, values)
 
 

@@ -1,4 +1,4 @@
-"""Which nodes a learned drafter runs in each of its passes, and whether the next pass is worth its time."""
+"""Schedules a learned drafter's passes: which nodes each pass expands, and whether it is worth its time."""
 
 import math
 from collections import Counter
@@ -6,228 +6,224 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import NamedTuple
 
-from outrider.batch import Tree
-from outrider.config import Shape
 from outrider.drafters.draft_probs import DraftNode
-from outrider.drafters.learned import SHORT_BACKLOG, ExpandRequest
-from outrider.drafters.tree_builder import DrafterSet, ScoredTree, TreeBuilder
-from outrider.interfaces import DraftBudget, StepCosts
+from outrider.drafters.learned import SHORT_BACKLOG, ExpandRequest, LearnedDrafter
+from outrider.drafters.tree_builder import ScoredTree, TreeBuilder
+from outrider.interfaces import StepCosts
+
+SPARE_SLOTS = 48  # for nodes that are expanded and then left out of the tree
+
+_NODES_PER_PASS = 12  # for each request
+_MAX_PASSES = 10
+_TYPICAL_ANSWER = 160  # tokens
+_MIN_EARLY_PROB = 0.15  # In a fixed shape, a node this likely to stay is expanded before its place is certain.
 
 _KNEE = 12  # about the rows that double the time of a pass
-_PROBING_SHARE = 0.01  # of the time
-_ALLOWANCE = 3.0  # in plain steps: at the start, and the most that is kept while the drafter pays
-_FIRST_YIELDS = (0.8, 0.55, 0.55)  # by the pass's number in its step; the last also covers later ones
-_SERIES = 2  # a step's passes together are worth about this many times the first
-# Plain steps for each step left. A good drafter saves a fifth of lookup's time, and an answer may end early.
-_MOST_AT_STAKE = 0.14
-_RECENT = 0.06
-_IDLE_STEPS = 8
-
-SPARE_SLOTS = 48  # for nodes that are run and then left out of the tree
-
-_PASS_NODES = 12  # for each request
-_MOST_PASSES = 10
-_USUAL_ANSWER = 160  # tokens
-_LEAST_GUESS = 0.15  # under a fixed shape: the chance that earns a node a row before its parent's opinion is in
-
-
-# Whether a learned drafter's next pass is worth its time. One rule sets its depth, pauses it, and tries it again.
-#
-# A pass gives opinions on some nodes. It should raise the tree's worth in proportion to their chances of being reached,
-# and the ratio is learned. A pass that falls short of its cost is made only when an allowance covers the loss.
+_EXPLORATION_SHARE = 0.01  # of the time, which may go on passes that are expected to lose
+_EXPLORATION_STEPS = 3.0  # the exploration budget at the start, and its cap while the drafter is useful
+_PRIOR_YIELDS = (0.8, 0.55, 0.55)  # by the pass's index in its step; the last also covers later passes
+_YIELD_DECAY = 0.06
+_STEP_TO_PASS_GAIN = 2  # A step's passes together gain about this many times what the first does.
+# Catching up may take this share of a plain step for each step left. A good drafter saves about a fifth of the time
+# that lookup alone would take, and an answer may end early.
+_MAX_CATCH_UP_SHARE = 0.14
+_MAX_IDLE_STEPS = 8  # without a worthwhile pass, after which the drafter is paused
 
 
 class DraftDepthController:
+    """Decides whether a learned drafter's next pass is worth its time. That sets its depth, pauses it and retries it.
+
+    A pass's mass is the sum of its nodes' path probabilities, and its yield is the tokens that it adds to the trees for
+    each unit of mass. Yields and times are moving averages. A pass that is expected to lose time runs only if the
+    exploration budget covers the loss.
+    """
+
     def __init__(self, relative_size: float) -> None:
         """Until a pass has been timed, it is taken to cost `relative_size` of the target's."""
         self._relative_size = relative_size
-        self._pass_seconds = 0.0  # for one row
-        self._row_seconds = 0.0  # in a long run of rows
+        self._pass_seconds = 0.0  # of a pass of one row
+        self._row_seconds = 0.0  # of each row in a long pass
         self._timed_passes = self._timed_rows = False
-        self._most_at_first = math.inf  # a first timing may include compiling kernels
-        self._gains, self._masses = [3 * value for value in _FIRST_YIELDS], [3.0] * len(_FIRST_YIELDS)
-        self._allowance = _ALLOWANCE
-        self._steps_since_profit = 0 if relative_size < 0.5 else _IDLE_STEPS
+        self._max_first_seconds = math.inf  # A first timing is clipped, because it may include compiling kernels.
+        self._gains, self._masses = [3 * value for value in _PRIOR_YIELDS], [3.0] * len(_PRIOR_YIELDS)
+        self._exploration_budget = _EXPLORATION_STEPS  # in plain steps
+        self._num_idle_steps = 0 if relative_size < 0.5 else _MAX_IDLE_STEPS
 
     @property
-    def pays(self) -> bool:
-        return self._steps_since_profit < _IDLE_STEPS
+    def is_useful(self) -> bool:
+        return self._num_idle_steps < _MAX_IDLE_STEPS
 
-    def start_step(self, step_costs: StepCosts, num_requests: int) -> None:
-        self._allowance += _PROBING_SHARE
-        self._steps_since_profit += 1
-        self._most_at_first = max(2 * self._relative_size, 1) * step_costs.plain_seconds
+    def start_step(self, costs: StepCosts, num_requests: int) -> None:
+        self._exploration_budget += _EXPLORATION_SHARE
+        self._num_idle_steps += 1
+        self._max_first_seconds = max(2 * self._relative_size, 1) * costs.plain_seconds
         if not self._timed_passes:
-            self._pass_seconds = self._relative_size * step_costs.plain_seconds / _slowdown(num_requests)
+            self._pass_seconds = self._relative_size * costs.plain_seconds / _slowdown(num_requests)
         if not self._timed_rows:
             self._row_seconds = self._pass_seconds / _KNEE
 
-    def least_prob(self, step_costs: StepCosts, number: int) -> float:
-        """Of a node that is worth one more row in a pass."""
-        return 0.7 * self._pass_seconds / _KNEE * step_costs.tokens_per_second / max(self._yield(number), 0.05)
+    def min_prob(self, costs: StepCosts, pass_index: int) -> float:
+        """The path probability from which a node is worth one more row in a pass."""
+        return 0.7 * self._pass_seconds / _KNEE * costs.tokens_per_second / max(self._yield(pass_index), 0.05)
 
-    def allows(
-        self, step_costs: StepCosts, number: int, mass: float, rows: int, backlog: int, steps_left: float
-    ) -> bool:
-        """`mass` sums the chances of the pass's nodes. The `backlog` is run first, and serves all the steps left."""
-        worth = self._yield(number) * mass / step_costs.tokens_per_second - self._pass_seconds * _slowdown(rows)
-        affordable = steps_left * min(_SERIES * worth, _MOST_AT_STAKE * step_costs.plain_seconds)
-        if affordable > backlog * self._row_seconds:
-            self._steps_since_profit = 0
-            self._allowance = min(self._allowance, _ALLOWANCE)
+    def allows(self, costs: StepCosts, pass_index: int, mass: float, rows: int, backlog: int, steps: float) -> bool:
+        """Whether to run a pass. The `backlog` rows must run first, but their cost is spread over the `steps` left."""
+        saved = self._yield(pass_index) * mass / costs.tokens_per_second - self._pass_seconds * _slowdown(rows)
+        catch_up_seconds = backlog * self._row_seconds
+        if steps * min(_STEP_TO_PASS_GAIN * saved, _MAX_CATCH_UP_SHARE * costs.plain_seconds) > catch_up_seconds:
+            self._num_idle_steps = 0
+            self._exploration_budget = min(self._exploration_budget, _EXPLORATION_STEPS)
             return True
-        loss = (backlog * self._row_seconds - worth) / step_costs.plain_seconds
-        if loss > self._allowance:
+        loss = (catch_up_seconds - saved) / costs.plain_seconds
+        if loss > self._exploration_budget:
             return False
-        self._allowance -= loss
+        self._exploration_budget -= loss
         return True
 
-    def record_pass(self, number: int, mass: float, gain: float, rows: int, seconds: float) -> None:
-        number = min(number, len(self._gains) - 1)
-        self._gains[number] += gain - _RECENT * self._gains[number]
-        self._masses[number] += mass - _RECENT * self._masses[number]
+    def record_pass(self, pass_index: int, mass: float, gain: float, rows: int, seconds: float) -> None:
+        index = min(pass_index, len(self._gains) - 1)
+        self._gains[index] += gain - _YIELD_DECAY * self._gains[index]
+        self._masses[index] += mass - _YIELD_DECAY * self._masses[index]
         seconds /= _slowdown(rows)
-        first = min(seconds, self._most_at_first)
-        self._pass_seconds = _follow(self._pass_seconds, seconds) if self._timed_passes else first
+        first = min(seconds, self._max_first_seconds)
+        self._pass_seconds = smooth_seconds(self._pass_seconds, seconds) if self._timed_passes else first
         self._timed_passes = True
 
     def record_backlog(self, rows: int, seconds: float) -> None:
         seconds /= _slowdown(rows) * _KNEE
-        first = min(seconds, self._most_at_first / _KNEE)
-        self._row_seconds = _follow(self._row_seconds, seconds) if self._timed_rows else first
+        first = min(seconds, self._max_first_seconds / _KNEE)
+        self._row_seconds = smooth_seconds(self._row_seconds, seconds) if self._timed_rows else first
         self._timed_rows = True
 
-    def _yield(self, number: int) -> float:
-        number = min(number, len(self._gains) - 1)
-        return max(self._gains[number] / self._masses[number], 0.0)
+    def _yield(self, pass_index: int) -> float:
+        index = min(pass_index, len(self._gains) - 1)
+        return max(self._gains[index] / self._masses[index], 0.0)
 
 
 def _slowdown(rows: int) -> float:
+    """The time of a pass of this many rows, as a multiple of the shortest pass."""
     return math.hypot(1, rows / _KNEE)
 
 
-def _follow(usual: float, seconds: float) -> float:
-    """A pass that was slow may have been interrupted, but one that was fast was fast."""
-    return min(usual + 0.2 * (min(seconds, 2 * usual) - usual), 1.25 * seconds)
+def smooth_seconds(average: float, seconds: float) -> float:
+    """Update a moving average of time. It falls faster than it rises, because a slow pass may have been interrupted."""
+    return min(average + 0.2 * (min(seconds, 2 * average) - average), 1.25 * seconds)
 
 
 class _Expansion(NamedTuple):
-    """What one request would have a pass run."""
+    """One request's part of a pass."""
 
-    guesses: TreeBuilder
+    builder: TreeBuilder
     nodes: list[DraftNode]
-    mass: float  # the nodes' chances, summed
-    rows: int
-    backlog: int  # rows to run beforehand
+    mass: float = 0.0
+    rows: int = 0
+    backlog: int = 0  # rows to run beforehand
 
 
-def consult_while_it_pays(
-    panel: DrafterSet,
-    number: int,
-    account: DraftDepthController,
-    everyone: Sequence[TreeBuilder],
+def expand_adaptively(
+    drafter: LearnedDrafter,
+    drafter_id: int,
+    controller: DraftDepthController,
+    builders: Sequence[TreeBuilder],
     drafts: list[ScoredTree],
-    budget: DraftBudget,
+    costs: StepCosts,
+    guided: bool,
 ) -> tuple[list[ScoredTree], float]:
-    """Improve each request's tree with passes of one learned drafter. Also returns the seconds that they took."""
-    step_costs, seconds = budget.costs, 0.0
-    assert step_costs is not None
-    account.start_step(step_costs, len(everyone))
-    sizes, _ = _purchase(drafts, step_costs)
-    for turn in range(_MOST_PASSES):
-        least = account.least_prob(step_costs, turn)
-        if panel.guided and panel.learned[number].reach == "beside":
-            ahead = [guesses.grow(budget.min_probs, with_guide=True) for guesses in everyone]
-        else:
-            ahead = drafts
-        offers = (_wish(panel, number, turn, least, *pair) for pair in zip(everyone, ahead, strict=True))
-        # One request's long backlog must not keep the drafter from the others.
-        wishes = sorted(filter(None, offers), key=lambda wish: wish.backlog)
-        while wishes and not account.allows(step_costs, turn, *_totals(wishes)):
-            del wishes[-1 if wishes[-1].backlog else 0 :]
-        if not wishes:
+    """Improve the trees with as many passes as the controller allows. Also returns the seconds that they took."""
+    controller.start_step(costs, len(builders))
+    sizes, seconds = _best_sizes(drafts, costs)[0], 0.0
+    for pass_index in range(_MAX_PASSES):
+        min_prob, trees = controller.min_prob(costs, pass_index), drafts
+        if guided and drafter.expands == "subtree":
+            trees = [builder.build(with_guide=True) for builder in builders]
+        planned = (
+            _plan(drafter, drafter_id, pass_index, min_prob, *pair) for pair in zip(builders, trees, strict=True)
+        )
+        # Requests are dropped from the longest backlog down, so that one long prompt does not hold up the others.
+        expansions = sorted(filter(None, planned), key=lambda one: one.backlog)
+        while expansions and not controller.allows(costs, pass_index, *_totals(expansions)):
+            del expansions[-1 if expansions[-1].backlog else 0 :]
+        if not expansions:
             break
-        mass, rows, backlog, _ = _totals(wishes)
+        mass, rows, backlog, _ = _totals(expansions)
         started = clock = perf_counter()
         if backlog:
-            for wish in wishes:
-                panel.learned[number].catch_up(wish.guesses.request)
-            account.record_backlog(backlog, perf_counter() - clock)
+            for one in expansions:
+                drafter.catch_up(one.builder.request)
+            controller.record_backlog(backlog, perf_counter() - clock)
             clock = perf_counter()
-        _ask(panel, number, [(wish.guesses, wish.nodes) for wish in wishes])
-        # Both trees are valued by what is known now. Otherwise good and bad news would drown the pass's own effect.
-        before = sum(map(TreeBuilder.expected_tokens, everyone, drafts, sizes)) - step_costs.row_costs[sum(sizes)]
-        drafts = [guesses.grow(budget.min_probs) for guesses in everyone]
-        sizes, worth = _purchase(drafts, step_costs)
-        account.record_pass(turn, mass, worth - before, rows, perf_counter() - clock)
+        _run_pass(drafter, drafter_id, expansions)
+        # The old trees are valued by the new probabilities too. The gain then measures the better choice of nodes, and
+        # not whether this text turned out to be easy.
+        before = sum(map(TreeBuilder.expected_tokens, builders, drafts, sizes)) - costs.row_costs[sum(sizes)]
+        drafts = [builder.build() for builder in builders]
+        sizes, after = _best_sizes(drafts, costs)
+        controller.record_pass(pass_index, mass, after - before, rows, perf_counter() - clock)
         seconds += perf_counter() - started
     return drafts, seconds
 
 
-def fill_shapes(panel: DrafterSet, everyone: Sequence[TreeBuilder], shape: Shape) -> list[Tree]:
-    for drafter in panel.learned:
-        for guesses in everyone:
-            if drafter.room(guesses.request):
-                drafter.catch_up(guesses.request)
-    asking = True
-    while asking:
-        asking = False
-        for number in range(len(panel.learned)):
-            asked = [(guesses, nodes) for guesses in everyone if (nodes := _wanted_by(shape, panel, number, guesses))]
-            if asked:
-                asking = True
-                _ask(panel, number, asked)
-    return [guesses.fill(shape)[0].tree for guesses in everyone]
-
-
-def _ask(panel: DrafterSet, number: int, asked: Sequence[tuple[TreeBuilder, list[DraftNode]]]) -> None:
-    questions = [ExpandRequest(guesses.request, nodes) for guesses, nodes in asked]
-    answers = panel.learned[number].answer(questions, asked[0][0].num_candidates)
-    for (guesses, nodes), opinions in zip(asked, answers, strict=True):
-        guesses.hear(number, nodes, opinions)
-
-
-def _wish(
-    panel: DrafterSet, number: int, turn: int, least: float, guesses: TreeBuilder, draft: ScoredTree
+def _plan(
+    drafter: LearnedDrafter, drafter_id: int, pass_index: int, min_prob: float, builder: TreeBuilder, draft: ScoredTree
 ) -> _Expansion | None:
-    drafter = panel.learned[number]
-    if turn and number not in guesses.root.opinions:
+    if pass_index and drafter_id not in builder.root.probs:
         return None
-    likely = [index for index, chance in enumerate(draft.chances) if chance >= least or not index]
-    if drafter.reach == "before":  # level by level, as in EAGLE-2
-        likely = [index for index in likely if len(draft.nodes[index].path) == turn]
-    if not (chosen := guesses.runnable(number, draft, likely)[:_PASS_NODES]):
+    likely = [index for index, prob in enumerate(draft.path_probs) if prob >= min_prob or not index]
+    if drafter.expands == "level":  # as in EAGLE-2
+        likely = [index for index in likely if len(draft.nodes[index].path) == pass_index]
+    if not (chosen := builder.expandable(drafter_id, draft, likely)[:_NODES_PER_PASS]):
         return None
-    behind = 0 if turn else drafter.backlog(guesses.request)
+    behind = 0 if pass_index else drafter.backlog(builder.request)
     backlog = behind if behind > SHORT_BACKLOG else 0
-    mass = sum(draft.chances[index] for index in chosen)
-    return _Expansion(guesses, [draft.nodes[index] for index in chosen], mass, len(chosen) + behind - backlog, backlog)
+    mass = sum(draft.path_probs[index] for index in chosen)
+    return _Expansion(builder, [draft.nodes[index] for index in chosen], mass, len(chosen) + behind - backlog, backlog)
 
 
-def _totals(wishes: Sequence[_Expansion]) -> tuple[float, int, int, float]:
-    """Mass, rows, backlog, and the steps that the answers are likely to go on for: longer, the longer they are."""
-    requests = [wish.guesses.request for wish in wishes]
-    left = sum(min(r.max_length - len(r.tokens), _USUAL_ANSWER + len(r.tokens) - r.num_prompt_tokens) for r in requests)
-    steps = left / len(wishes) / 2
-    return sum(wish.mass for wish in wishes), sum(w.rows for w in wishes), sum(w.backlog for w in wishes), steps
+def _totals(expansions: Sequence[_Expansion]) -> tuple[float, int, int, float]:
+    """The pass's mass, rows and backlog, and an estimate of the steps left, which grows with the answers' length."""
+    builders, _, masses, rows, backlogs = zip(*expansions, strict=True)
+    requests = [builder.request for builder in builders]
+    left = [min(r.max_length - len(r.tokens), _TYPICAL_ANSWER + len(r.tokens) - r.num_prompt_tokens) for r in requests]
+    return sum(masses), sum(rows), sum(backlogs), sum(left) / len(left) / 2
 
 
-def _purchase(drafts: Sequence[ScoredTree], step_costs: StepCosts) -> tuple[list[int], float]:
+def _best_sizes(drafts: Sequence[ScoredTree], costs: StepCosts) -> tuple[list[int], float]:
     """How many drafts of each tree are worth verifying, and the tokens that they gain net of their cost."""
-    chances = sorted(((chance, i) for i, draft in enumerate(drafts) for chance in draft.chances[1:]), reverse=True)
-    count, worth = step_costs.best_count(chance for chance, _ in chances)
-    sizes = Counter(index for _, index in chances[:count])
-    return [sizes[index] for index in range(len(drafts))], worth
+    probs = sorted(((prob, i) for i, draft in enumerate(drafts) for prob in draft.path_probs[1:]), reverse=True)
+    count, gain = costs.best_count(prob for prob, _ in probs)
+    sizes = Counter(index for _, index in probs[:count])
+    return [sizes[index] for index in range(len(drafts))], gain
 
 
-def _wanted_by(shape: Shape, panel: DrafterSet, number: int, guesses: TreeBuilder) -> list[DraftNode]:
-    draft, parents = guesses.fill(shape, with_guide=panel.learned[number].reach == "beside")
-    spare = SPARE_SLOTS - guesses.num_run[number]
-    staying, wanted = {-1: 1.0}, []  # each node's chance of staying in the tree once its ancestors have been run
+def expand_fixed_shape(learned: Sequence[LearnedDrafter], builders: Sequence[TreeBuilder]) -> None:
+    """Run passes, whatever they cost, until every drafter has expanded every inner node of the shape."""
+    for drafter in learned:
+        for builder in builders:
+            if drafter.max_nodes(builder.request):
+                drafter.catch_up(builder.request)
+    done = False
+    while not done:
+        done = True
+        for drafter_id, drafter in enumerate(learned):
+            if expansions := [one for builder in builders if (one := _plan_fixed(drafter, drafter_id, builder)).nodes]:
+                done = False
+                _run_pass(drafter, drafter_id, expansions)
+
+
+def _plan_fixed(drafter: LearnedDrafter, drafter_id: int, builder: TreeBuilder) -> _Expansion:
+    draft, parents = builder.fill_shape(with_guide=drafter.expands == "subtree")
+    spare = SPARE_SLOTS - builder.num_expanded[drafter_id]
+    staying, wanted = {-1: 1.0}, []  # each node's probability of staying in the tree once its ancestors have been run
     for index in parents:
         parent = draft.tree.parents[index]
-        settled = parent < 0 or (staying[parent] == 1 and number in draft.nodes[parent].opinions)
-        staying[index] = 1.0 if settled else min(staying[parent] * draft.tree.probs[index], 0.999)
-        if settled or (staying[index] >= _LEAST_GUESS and (spare := spare - 1) >= 0):
+        certain = parent < 0 or (staying[parent] == 1 and drafter_id in draft.nodes[parent].probs)
+        staying[index] = 1.0 if certain else min(staying[parent] * draft.tree.probs[index], 0.999)
+        if certain or (staying[index] >= _MIN_EARLY_PROB and (spare := spare - 1) >= 0):
             wanted.append(index)
-    return [draft.nodes[index] for index in guesses.runnable(number, draft, wanted)]
+    return _Expansion(builder, [draft.nodes[index] for index in builder.expandable(drafter_id, draft, wanted)])
+
+
+def _run_pass(drafter: LearnedDrafter, drafter_id: int, expansions: Sequence[_Expansion]) -> None:
+    work = [ExpandRequest(one.builder.request, one.nodes) for one in expansions]
+    for one, probs in zip(expansions, drafter.expand(work, expansions[0].builder.top_k), strict=True):
+        one.builder.add_probs(drafter_id, one.nodes, probs)

@@ -1,29 +1,25 @@
-"""One tree from any mix of drafters.
+"""Merges any mix of drafters into one tree for each request.
 
-Matching drafters give an opinion on any path at once. Learned ones need a pass. So a step alternates: grow the best
-tree from the opinions so far, and have a learned drafter run the likeliest nodes that it has not seen. Where lookup
-guesses well, the tree already runs several levels deep, and one pass of a draft model advances through all of them.
+A matching drafter gives probabilities after any path at once, but a learned one needs a pass. So a step alternates:
+build the best tree from the probabilities so far, and have a learned drafter expand its likeliest new nodes. Where
+lookup is confident the tree is already several levels deep, and one pass of a draft model advances through them all.
 """
 
 import logging
 from collections.abc import Sequence
 
 from outrider.config import Shape
-from outrider.drafters.draft_passes import SPARE_SLOTS, DraftDepthController, consult_while_it_pays, fill_shapes
-from outrider.drafters.draft_probs import DraftProbs
+from outrider.drafters.draft_passes import SPARE_SLOTS, DraftDepthController, expand_adaptively, expand_fixed_shape
 from outrider.drafters.learned import LearnedDrafter
 from outrider.drafters.lookup import MatchingDrafter
-from outrider.drafters.tree_builder import DrafterSet, TreeBuilder, num_candidates
+from outrider.drafters.tree_builder import DrafterSet, TreeBuilder
 from outrider.interfaces import DraftBudget, Drafter, Proposal, RequestView, StepResult, TargetStates
 
-_CANDIDATES = 6  # from each drafter at each node, unless a fixed shape names a lower rank
 _PAUSED_STEPS = 8  # without a call to `propose`, after which the planner counts as having paused drafting
-_MOST_RERUN_PAGES = 32  # of a prefix hit, for the sake of a head that was paused when they were filled
+_MAX_RERUN_PAGES = 32  # of a prefix hit, which the target runs again for a head that never wrote them
+_MIN_TRIES, _TRIES_PER_HIT = 24, 20  # before a warning that a drafter is almost never right
 
 _log = logging.getLogger("outrider")
-
-_LEAST_TRIES = 24
-_TRIES_FOR_EACH_HIT = 20
 
 
 class Ensemble(Drafter):
@@ -36,51 +32,50 @@ class Ensemble(Drafter):
         target_bytes: int = 1,
         shape: Shape | None = None,
     ) -> None:
-        """A `guide` replaces `matching`. It suggests rows for a draft model's passes, but adds nothing to trees."""
+        """A `guide` replaces `matching`. It suggests nodes for a draft model to expand, but adds nothing to trees."""
         self.learned = learned
         self.taps = tuple(sorted({tap for drafter in learned for tap in drafter.taps}))
         self.scratch_slots = len(shape or ()) + SPARE_SLOTS if learned else 0
         self._matching = [guide] if guide else matching
         self.num_top_tokens = max((drafter.num_top_tokens for drafter in self._matching), default=0)
-        self._panel = DrafterSet(learned, self._matching, guided=guide is not None)
-        self._accounts = [DraftDepthController(drafter.streamed_bytes / target_bytes) for drafter in learned]
-        self._watches = [AcceptanceMonitor(drafter.name) for drafter in learned]
-        self._guesses: dict[int, TreeBuilder] = {}  # by request, until its pass is observed
-        self._fixed, self._steps_unasked = shape is not None, 0
-        self._rest_those_that_do_not_pay()
+        self._drafters = DrafterSet(learned, self._matching, guided=guide is not None)
+        self._controllers = [DraftDepthController(drafter.streamed_bytes / target_bytes) for drafter in learned]
+        self._monitors = [AcceptanceMonitor(drafter.name) for drafter in learned]
+        self._builders: dict[int, TreeBuilder] = {}  # by request, from `propose` until `observe`
+        self._fixed, self._num_paused_steps = shape is not None, 0
+        self._update_active()
 
     def propose(self, requests: Sequence[RequestView], budget: DraftBudget) -> Proposal:
-        count = num_candidates(_CANDIDATES, budget.shape)
-        everyone = [TreeBuilder(self._panel, request, count, budget.chains) for request in requests]
-        self._guesses.update((guesses.request.id, guesses) for guesses in everyone)
-        self._steps_unasked, seconds = 0, 0.0
+        builders = [TreeBuilder(self._drafters, request, budget) for request in requests]
+        self._builders.update((builder.request.id, builder) for builder in builders)
+        self._num_paused_steps, seconds, guided = 0, 0.0, self._drafters.guided
         if budget.shape is not None:
-            trees = fill_shapes(self._panel, everyone, budget.shape)
-        else:
-            drafts = [guesses.grow(budget.min_probs) for guesses in everyone]
-            for number, account in enumerate(self._accounts):
-                drafts, spent = consult_while_it_pays(self._panel, number, account, everyone, drafts, budget)
+            expand_fixed_shape(self.learned, builders)
+        drafts = [builder.build() for builder in builders]
+        if (costs := budget.costs) is not None:
+            for drafter_id, (drafter, controller) in enumerate(zip(self.learned, self._controllers, strict=True)):
+                drafts, spent = expand_adaptively(drafter, drafter_id, controller, builders, drafts, costs, guided)
                 seconds += spent
-            trees = [draft.tree for draft in drafts]
-        self._rest_those_that_do_not_pay()
-        return Proposal(trees, seconds)
+        self._update_active()
+        return Proposal([draft.tree for draft in drafts], seconds)
 
     def observe(self, done: StepResult) -> None:
         if done.states:
             self._share_states(done.states)
         for request, count in zip(done.requests, done.num_new_tokens, strict=True):
-            if (guesses := self._guesses.pop(request.id, None)) and count:
-                guesses.learn(request.tokens[-count:])
-                for number, watch in enumerate(self._watches):
-                    if number in guesses.root.opinions:
-                        watch.record(guesses.root.opinions[number], request.tokens[-count])
+            if (builder := self._builders.pop(request.id, None)) and count:
+                builder.update_mixer(request.tokens[-count:])
+                for drafter_id, monitor in enumerate(self._monitors):
+                    if (probs := builder.root.probs.get(drafter_id)) is not None:
+                        monitor.record(next(iter(probs), None) == request.tokens[-count])
         for drafter in self._matching:
             drafter.observe(done)
 
     def _share_states(self, target_states: Sequence[TargetStates]) -> None:
-        self._steps_unasked += any(len(item.request.tokens) > item.request.num_prompt_tokens for item in target_states)
+        requests = [item.request for item in target_states]
+        self._num_paused_steps += any(len(request.tokens) > request.num_prompt_tokens for request in requests)
         for drafter in self.learned:
-            drafter.active &= self._fixed or self._steps_unasked < _PAUSED_STEPS
+            drafter.active &= self._fixed or self._num_paused_steps < _PAUSED_STEPS
             if drafter.taps == self.taps:
                 drafter.add_target_states(target_states)
             elif drafter.taps:
@@ -89,10 +84,10 @@ class Ensemble(Drafter):
 
     def usable_prefix(self, pages: Sequence[int], hashes: Sequence[bytes]) -> int:
         usable = min((drafter.usable_prefix(pages, hashes) for drafter in self.learned), default=len(pages))
-        return usable if self._fixed or len(pages) - usable <= _MOST_RERUN_PAGES else len(pages)
+        return usable if self._fixed or len(pages) - usable <= _MAX_RERUN_PAGES else len(pages)
 
     def release(self, request: RequestView) -> None:
-        self._guesses.pop(request.id, None)
+        self._builders.pop(request.id, None)
         for matching in self._matching:
             matching.release(request)
         for learned in self.learned:
@@ -102,21 +97,23 @@ class Ensemble(Drafter):
         for drafter in self._matching:
             drafter.wait_until_ready()
 
-    def _rest_those_that_do_not_pay(self) -> None:
-        for drafter, account in zip(self.learned, self._accounts, strict=True):
-            drafter.active = self._fixed or account.pays
+    def _update_active(self) -> None:
+        for drafter, controller in zip(self.learned, self._controllers, strict=True):
+            drafter.active = self._fixed or controller.is_useful
 
 
 class AcceptanceMonitor:
+    """Warns once if a drafter's first choice is almost never right. The text itself would not show it."""
+
     def __init__(self, name: str) -> None:
         self._name = name
         self._tries = self._hits = 0
         self._warned = False
 
-    def record(self, opinion: DraftProbs, token: int) -> None:
+    def record(self, is_hit: bool) -> None:
         self._tries += 1
-        self._hits += next(iter(opinion), None) == token
-        if not self._warned and self._tries >= _LEAST_TRIES + _TRIES_FOR_EACH_HIT * self._hits:
+        self._hits += is_hit
+        if not self._warned and self._tries >= _MIN_TRIES + _TRIES_PER_HIT * self._hits:
             self._warned = True
             _log.warning(
                 "drafter %r guessed %d of %d tokens, so it may not suit this model; `outrider check` can tell why",

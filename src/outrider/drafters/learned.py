@@ -1,54 +1,67 @@
-"""What every learned drafter shares: its interface, and the slots of its own KV cache."""
+"""The base class of drafters that run a network, and the bookkeeping of their own KV caches."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from outrider.batch import PAGE_SIZE, Segment, Tree
-from outrider.drafters.draft_probs import DraftNode, DraftProbs
+from outrider.drafters.draft_probs import DraftNode, DraftProbs, DraftProbsReader
 from outrider.interfaces import RequestView, TargetStates
+from outrider.kv_cache import KvCache
 
-CHUNK_ROWS = 256  # in one pass of catching up
-SHORT_BACKLOG = 12  # rows that simply ride along with the root
+SHORT_BACKLOG = 12  # A backlog of up to this many rows runs in the same pass as the root.
 
 
 class ExpandRequest(NamedTuple):
     request: RequestView
-    nodes: list[DraftNode]  # the root comes first in a step, and parents before their children
+    nodes: list[DraftNode]  # A step starts with the root, and parents come before their children.
 
 
-class LearnedDrafter(Protocol):
-    name: str
-    taps: tuple[int, ...]
-    streamed_bytes: int  # by one pass
-    # Which nodes a pass can take: any whose parent ran "before" or runs "beside" it, or only the "root", whose
-    # opinions then cover every depth.
-    reach: Literal["before", "beside", "root"]
-    active: bool  # whether it is in use; if not, it spends nothing on keeping up
+class LearnedDrafter:
+    """A draft model or a head. `Ensemble` builds the trees, and has it expand their nodes one pass at a time."""
 
-    def room(self, request: RequestView) -> int:
-        """How many nodes, root included, it can run for the request in this step."""
+    taps: tuple[int, ...] = ()
+    # What one pass can expand: a "level" of nodes whose parents ran earlier, a "subtree" in which parents may run in
+    # the same pass, or only the root, for which it predicts a "block" of positions.
+    expands: Literal["level", "subtree", "block"]
+
+    def __init__(self, name: str, streamed_bytes: int, cache: KvCache, reader: DraftProbsReader) -> None:
+        """`streamed_bytes` counts the weights that one pass reads."""
+        self.name, self.streamed_bytes, self.cache, self._reader = name, streamed_bytes, cache, reader
+        self.active = True  # While it is paused, it spends no time on keeping its cache up to date.
+        self._page_hashes = DraftPageHashes()
+        self._kv_states: dict[int, DraftKvState] = {}  # by request
+
+    def max_nodes(self, request: RequestView) -> int:
+        """How many nodes, root included, it can expand for the request in this step."""
+        raise NotImplementedError
 
     def backlog(self, request: RequestView) -> int:
-        """The rows that it must run before it has an opinion."""
+        """How many of the request's tokens it must run before it can expand the root."""
+        raise NotImplementedError
 
     def catch_up(self, request: RequestView) -> None:
-        """Run most of a long backlog."""
+        """Run the backlog, until at most `SHORT_BACKLOG` rows are left."""
+        raise NotImplementedError
 
-    def answer(self, questions: Sequence[ExpandRequest], count: int) -> list[list[DraftProbs]]:
-        """One pass. For each request: the `count` likeliest tokens after each node, or at each depth."""
+    def expand(self, work: Sequence[ExpandRequest], count: int) -> list[list[DraftProbs]]:
+        """Run one pass. For each request, return the `count` likeliest tokens after each node, or at each depth."""
+        raise NotImplementedError
 
-    def add_target_states(self, target_states: Sequence[TargetStates]) -> None: ...
+    def add_target_states(self, target_states: Sequence[TargetStates]) -> None:
+        """Called after every step if it has `taps`."""
 
-    def usable_prefix(self, pages: Sequence[int], hashes: Sequence[bytes]) -> int: ...
+    def usable_prefix(self, pages: Sequence[int], hashes: Sequence[bytes]) -> int:
+        return len(pages)
 
-    def release(self, request: RequestView) -> None: ...
+    def release(self, request: RequestView) -> None:
+        self._kv_states.pop(request.id, None)
 
 
 def free_slots(request: RequestView) -> int:
-    """Counting the last token's own."""
+    """The slots that the request's pages have left, counting that of its last token."""
     return len(request.pages) * PAGE_SIZE - len(request.tokens) + 1
 
 
@@ -57,6 +70,8 @@ def segment_of(request: RequestView, tree: Tree, start: int, num_earlier: int = 
 
 
 class ScratchTree:
+    """The nodes that a drafter has run in this step. They lie in the slots after the request's last token."""
+
     def __init__(self, request: RequestView) -> None:
         self.rows: dict[DraftNode, int] = {}
         self._request = request
@@ -76,52 +91,51 @@ class ScratchTree:
         return segment_of(request, Tree(backlog + tree.tokens, parents, []), written, 0, floor)
 
 
-# Which slots of a learned drafter's own cache hold something valid.
-#
-# The drafter's layers share the target's block tables, so a prefix hit brings them along, if they were ever written. A
-# full page is stamped with its hash once they are, and loses the stamp before anything else is written there. Only the
-# drafter writes its layers, so a stamp stays true whatever the engine does with the page.
-
-
 @dataclass
 class DraftKvState:
-    """One request's slots: those from `floor` up to `written` are valid."""
+    """Which of a request's slots are valid in the drafter's cache: those from `floor` up to `written`."""
 
-    admission: int
+    admission: int  # the request's `num_admissions`, which changes when it gets other pages
     floor: int
     written: int
-    num_stamped: int
-    whole: bool = True  # no gap lies behind, so its pages are fit to share
-    # For drafters that read the target's states: those not yet used, and the position of the first.
+    num_hashed: int  # pages that `DraftPageHashes` has recorded
+    gapless: bool = True  # Pages after a gap were computed without the full context, so they are not shared.
+    # A head also keeps the target's states that it has not used yet, and the position of the first.
     states: list[Tensor] = field(default_factory=list)
     states_start: int = 0
-    last_states: dict[int, Tensor] = field(default_factory=dict)  # of each page that awaits its stamp
+    last_states: dict[int, Tensor] = field(default_factory=dict)  # of each page that is not yet recorded
 
 
 class DraftPageHashes:
+    """Records which prefix each full page of a drafter's cache holds.
+
+    A drafter uses the target's block tables, so a prefix hit covers its layers too, provided that it ever wrote them.
+    Only the drafter writes those layers, so a record stays true whatever the engine does with the page.
+    """
+
     def __init__(self) -> None:
-        self._stamps: dict[int, tuple[bytes, Tensor | None]] = {}
+        self._records: dict[int, tuple[bytes, Tensor | None]] = {}
 
     def count_valid(self, pages: Sequence[int], hashes: Sequence[bytes]) -> int:
         """How many of these pages, from the first, hold the drafter's layers for these hashes."""
         count = 0
         for page, page_hash in zip(pages, hashes, strict=False):
-            if self._stamps.get(page, (None,))[0] != page_hash:
+            if self._records.get(page, (None,))[0] != page_hash:
                 break
             count += 1
         return count
 
     def last_state(self, page: int) -> Tensor | None:
         """The target's state at the page's last token, which a head needs for the slot after it."""
-        return self._stamps[page][1]
+        return self._records[page][1]
 
-    def erase(self, request: RequestView, progress: DraftKvState) -> None:
-        """Call before writing to any slot from `progress.written` on."""
-        for page in request.pages[progress.written // PAGE_SIZE :]:
-            self._stamps.pop(page, None)
+    def invalidate(self, request: RequestView, kv: DraftKvState) -> None:
+        """Call before writing to any slot from `kv.written` on."""
+        for page in request.pages[kv.written // PAGE_SIZE :]:
+            self._records.pop(page, None)
 
-    def stamp(self, request: RequestView, progress: DraftKvState, *, with_states: bool = False) -> None:
-        end = min(progress.written // PAGE_SIZE, len(request.page_hashes)) if progress.whole else 0
-        while (index := progress.num_stamped) < end and (index in progress.last_states or not with_states):
-            self._stamps[request.pages[index]] = request.page_hashes[index], progress.last_states.pop(index, None)
-            progress.num_stamped += 1
+    def record_hashes(self, request: RequestView, kv: DraftKvState, *, with_states: bool = False) -> None:
+        end = min(kv.written // PAGE_SIZE, len(request.page_hashes)) if kv.gapless else 0
+        while (index := kv.num_hashed) < end and (index in kv.last_states or not with_states):
+            self._records[request.pages[index]] = request.page_hashes[index], kv.last_states.pop(index, None)
+            kv.num_hashed += 1

@@ -1,4 +1,4 @@
-"""From the names that the user gave to one drafter, in two stages: check everything, and only then load."""
+"""Builds the drafter from the names that the user gave, in two stages: check everything, and only then load."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -37,7 +37,7 @@ _log = logging.getLogger("outrider")
 
 _MATCHING = ("lookup", "ngram", "suffix")
 _DRAFT_MODEL_TYPE = "int8"
-_MUCH_SMALLER = 4  # times
+_INT4_SIZE_RATIO = 4  # A draft model runs in int4 if the target has at least this many times its weights.
 
 
 class GpuDrafting(Protocol):
@@ -50,7 +50,7 @@ class GpuDrafting(Protocol):
     def grow_on_device(
         self, ops: Ops, target: Model, head: EagleDrafter, seeder: Drafter | None, on_host: Drafter, shape: Shape | None
     ) -> Drafter:
-        """A drafter that grows the head's trees on the device, from the seeder's. `on_host` if that is not possible."""
+        """A drafter that extends the seeder's trees with the head, on the device. `on_host` if that is not possible."""
 
 
 class DrafterLoader:
@@ -77,11 +77,11 @@ class DrafterLoader:
         self._target_size = target.spec.num_parameters
 
     def select(self, names: Sequence[str], chain: int | None = None) -> Self:
-        """A plan for some of these drafters, or any that match text, with a fixed chain or else planned trees."""
-        plan = copy(self)
-        plan.speculation = replace(self.speculation, drafters=tuple(names), shape=fixed_shape(chain, None))
-        plan.source_of = {name: self.source_of[name] for name in names if name not in _MATCHING}
-        return plan
+        """A loader for some of these drafters, or any that match text, with a fixed chain or else planned trees."""
+        other = copy(self)
+        other.speculation = replace(self.speculation, drafters=tuple(names), shape=fixed_shape(chain, None))
+        other.source_of = {name: self.source_of[name] for name in names if name not in _MATCHING}
+        return other
 
     @property
     def sources(self) -> list[Source]:
@@ -135,31 +135,28 @@ class DrafterLoader:
     def load(
         self, source: Source, ops: Ops, target: Model, num_pages: int, prior: _Prior, gpu: GpuDrafting | None = None
     ) -> LearnedDrafter:
-        own_cache = KvCache(ops, self._cache_shape(source), num_pages)
+        name, own_cache = source.name, KvCache(ops, self._cache_shape(source), num_pages)
         reader = DraftProbsReader(ops, target.vocab_size, exact=isinstance(source, ModelSource) and source.is_target)
         if not isinstance(source, ModelSource):
-            head = source.load(ops, target, self._weight_type)
+            head = source.load(ops, target, self._weight_type)  # A head is too small for int4 to save much.
             if isinstance(head, BlockHead):
                 depth = max(map(len, self.speculation.shape or ()), default=0)
                 if depth > head.num_drafts and len(self.speculation.drafters) == 1:
-                    _log.warning(
-                        "drafter %r drafts %d tokens deep at most, not %d", source.name, head.num_drafts, depth
-                    )
-                return DFlashDrafter(
-                    source.name, head, own_cache, reader, gpu.capture_block_head(head, own_cache) if gpu else None
-                )
-            return EagleDrafter(source.name, head, own_cache, reader)
+                    _log.warning("drafter %r drafts %d tokens deep at most, not %d", name, head.num_drafts, depth)
+                forward = gpu.capture_block_head(head, own_cache) if gpu else None
+                return DFlashDrafter(name, head, own_cache, reader, forward)
+            return EagleDrafter(name, head, own_cache, reader)
         model = target if source.is_target else source.loader.load(ops, self._type_of(source, ops))
-        size, cut = min(model.vocab_size, target.vocab_size), None
+        size, pruned_head = min(model.vocab_size, target.vocab_size), None
         if not source.is_target and isinstance(model, Decoder) and size > 1.5 * NUM_FREQUENT:
-            cut = _cut_head(ops, source, model, size, prior())
+            pruned_head = _prune_head(ops, source, model, size, prior())
         if gpu and not own_cache.shape.stateful:
             model = gpu.capture_model(model, own_cache)
-        return DraftModelDrafter(source.name, model, cut, own_cache, reader, source.spec.max_positions)
+        return DraftModelDrafter(name, model, pruned_head, own_cache, reader, source.spec.max_positions)
 
     def _type_of(self, source: ModelSource, ops: Ops) -> str:
-        """A much smaller model errs far more than int4 does, which then only shortens its passes. No GPU was timed."""
-        is_small = _MUCH_SMALLER * source.spec.num_parameters <= self._target_size
+        """int4 shortens passes, and hardly adds to a much smaller model's errors. It has been timed on CPUs only."""
+        is_small = _INT4_SIZE_RATIO * source.spec.num_parameters <= self._target_size
         return "int4" if is_small and ops.device.type == "cpu" else _DRAFT_MODEL_TYPE
 
     def _matching(self, name: str, ops: Ops, prior: _Prior) -> MatchingDrafter:
@@ -191,7 +188,7 @@ def _take_prior(speculation: Speculation) -> tuple[Speculation, OwnPrior | None]
     return replace(speculation, drafters=tuple(names)), next(iter(priors.values()))
 
 
-def _cut_head(ops: Ops, source: ModelSource, model: Decoder, size: int, prior: Future[Any]) -> PrunedLmHead | None:
+def _prune_head(ops: Ops, source: ModelSource, model: Decoder, size: int, prior: Future[Any]) -> PrunedLmHead | None:
     if (index := prior.result()) is None:
         return None
     counts = torch.zeros(size, dtype=torch.int32)

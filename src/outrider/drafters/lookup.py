@@ -5,40 +5,40 @@ from concurrent.futures import Future
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from weakref import proxy
 
 import numpy as np
 
 from outrider.batch import Tree
 from outrider.config import MAX_TREE_NODES, Shape
 from outrider.drafters.draft_probs import DraftProbs
-from outrider.drafters.mixer import LogLinearMixer
-from outrider.drafters.tree_builder import DrafterSet, TreeBuilder, num_candidates
+from outrider.drafters.tree_builder import DrafterSet, TreeBuilder
 from outrider.interfaces import DraftBudget, Drafter, Proposal, RequestView, StepResult
 from outrider.ops import Ops
 from outrider.ops.native import core
 
-_CANDIDATES = 6  # at each node of a constrained request
-_LEAST_OPINION = 0.005
-_LARGEST = 2**30  # any length or rank above this acts like it, and it fits the native code's integers
-
-NUM_TOP_TOKENS = 16
-
-_UNLISTED = -12.0  # a log-probability
-
-Outputs = tuple[np.ndarray, np.ndarray, np.ndarray]  # logits, the tokens to recycle, and normalizers
-
 SCORER_PATH = Path(__file__).parent / "data" / "scorer.npy"
+
+_MIN_PROB = 0.005  # of a node in the tree that `next_token_probs` reads
+_LARGEST = 2**30  # Larger lengths and ranks are clipped to this, which fits the native code's integers.
+_NUM_TOP_TOKENS = 16  # of each row, when the logits lie on a GPU
+_UNLISTED_LOGPROB = -12.0  # of every other token
+
+# A request that gained tokens, its verified tree, the number gained, and the rows' logits, top tokens and normalizers.
+_Verified = tuple[RequestView, Tree, int, tuple[np.ndarray, np.ndarray, np.ndarray]]
 
 
 class MatchingDrafter(Drafter):
+    """Keeps each request's native state, and a corpus of earlier requests. A subclass implements `_draft`."""
+
     calibrated = False
 
     def __init__(self, corpus_tokens: int) -> None:
         self.corpus = core.Corpus(min(corpus_tokens, _LARGEST))
         self._sequences: dict[int, Any] = {}
-        self._trees: dict[int, tuple[int, Tree]] = {}  # for opinions: the text's length, and the tree after it
-        self._constrained_pool = LogLinearMixer()
-        self._guesses: dict[int, TreeBuilder] = {}  # by constrained request, until its pass is observed
+        self._trees: dict[int, tuple[int, Tree]] = {}  # for `next_token_probs`: a text's length, and the tree after it
+        self._alone = DrafterSet([], [proxy(self)])  # A weak reference, so that closing frees the corpus at once.
+        self._builders: dict[int, TreeBuilder] = {}  # by request with a grammar, from `propose` until `observe`
 
     def propose(self, requests: Sequence[RequestView], budget: DraftBudget) -> Proposal:
         limits = core.Budget(budget.min_probs, _parents_and_ranks(budget.shape or ()))
@@ -52,14 +52,14 @@ class MatchingDrafter(Drafter):
 
     def observe(self, done: StepResult) -> None:
         for request, count in zip(done.requests, done.num_new_tokens, strict=True):
-            if (guesses := self._guesses.pop(request.id, None)) and count:
-                guesses.learn(request.tokens[-count:])
+            if (builder := self._builders.pop(request.id, None)) and count:
+                builder.update_mixer(request.tokens[-count:])
 
-    def opinion(self, request: RequestView, path: list[int], count: int) -> DraftProbs:
-        """On the token after the request's text and then `path`. It is empty if nothing matches."""
+    def next_token_probs(self, request: RequestView, path: list[int], count: int) -> DraftProbs:
+        """The `count` likeliest tokens after the request's text and then `path`, or none if nothing matches."""
         length, tree = self._trees.get(request.id, (0, None))
         if tree is None or length != len(request.tokens):
-            limits = core.Budget([_LEAST_OPINION] * MAX_TREE_NODES, [])
+            limits = core.Budget([_MIN_PROB] * MAX_TREE_NODES, [])
             tree = Tree(*self._draft(self._sequence(request, len(request.tokens)), limits))
             self._trees[request.id] = len(request.tokens), tree
         node: int | None = 0
@@ -70,23 +70,22 @@ class MatchingDrafter(Drafter):
 
     def release(self, request: RequestView) -> None:
         self._trees.pop(request.id, None)
-        self._guesses.pop(request.id, None)
+        self._builders.pop(request.id, None)
         self._sequences.pop(request.id, None)
         if len(request.tokens) > request.num_prompt_tokens:
             self.corpus.add(request.tokens, _salt(request))
 
     def _draft_within_grammar(self, request: RequestView, budget: DraftBudget) -> Tree:
-        """The native grower cannot ask a grammar, so this tree grows from opinions."""
-        panel = DrafterSet([], [self], guided=False, constrained_pool=self._constrained_pool)
-        count = num_candidates(_CANDIDATES, budget.shape)
-        guesses = self._guesses[request.id] = TreeBuilder(panel, request, count, budget.chains)
-        return (guesses.grow(budget.min_probs) if budget.shape is None else guesses.fill(budget.shape)[0]).tree
+        """The native code cannot consult a grammar, so this tree is built in Python."""
+        builder = self._builders[request.id] = TreeBuilder(self._alone, request, budget)
+        return builder.build().tree
 
     def _draft(self, sequence: Any, limits: Any) -> tuple[list[int], list[int], list[float]]:
+        """Return a tree's tokens, parents and probabilities, given a `core.Sequence` and a `core.Budget`."""
         raise NotImplementedError
 
     def _sequence(self, request: RequestView, length: int) -> Any:
-        """The request's state, caught up with this many of its tokens."""
+        """The request's native state, caught up with this many of its tokens."""
         sequence = self._sequences.get(request.id)
         if sequence is None:
             temperature = 0 if request.params.top_k == 1 else request.params.temperature
@@ -126,35 +125,11 @@ def _parents_and_ranks(shape: Shape) -> list[tuple[int, int]]:
     return [(nodes[path[:-1]], min(path[-1], _LARGEST)) for path in shape]
 
 
-class SparseLogits:
-    def __init__(self) -> None:
-        self._table = np.zeros((0, 0), np.float32)
-
-    def passes(self, done: StepResult, ops: Ops) -> Iterator[tuple[RequestView, Tree, int, Outputs]]:
-        """For each request that gained tokens. Its outputs hold until the next is asked for."""
-        vocab_size = done.logits.shape[1]
-        top = done.top or ops.top_tokens(done.logits, min(NUM_TOP_TOKENS, vocab_size))
-        all_tokens, all_logprobs, end = top.tokens.cpu().numpy(), top.logprobs.cpu().numpy(), 0
-        for request, tree, count in zip(done.requests, done.trees, done.num_new_tokens, strict=True):
-            rows = slice(end, end := end + len(tree))
-            if not count:
-                continue
-            if len(self._table) < len(tree):
-                self._table = np.full((len(tree), vocab_size), _UNLISTED, np.float32)
-            tokens, logits = all_tokens[rows], self._table[: len(tree)]
-            listed = tokens >= 0
-            where = listed.nonzero()[0], tokens[listed]
-            try:
-                logits[where] = all_logprobs[rows][listed]
-                recycled = np.ascontiguousarray(tokens[:, : core.NUM_RECYCLED])
-                yield request, tree, count, (logits, recycled, np.zeros(len(tree), np.float32))
-            finally:
-                logits[where] = _UNLISTED
-
-
 class LookupDrafter(MatchingDrafter):
+    """The default drafter. A small online-trained scorer merges matches, the target's top tokens and a phrase prior."""
+
     calibrated = True
-    num_top_tokens = NUM_TOP_TOKENS
+    num_top_tokens = _NUM_TOP_TOKENS
 
     def __init__(self, ops: Ops, corpus_tokens: int, prior: Future[Any] | None) -> None:
         """Drafting starts at once, and gains the `prior` when that is ready."""
@@ -162,10 +137,10 @@ class LookupDrafter(MatchingDrafter):
         self.native = core.Lookup(self.corpus)
         self.native.load_scorer(np.load(SCORER_PATH))
         self._ops = ops
-        self._coming = prior
-        self._sparse = SparseLogits()
+        self._pending_prior = prior
+        self._sparse_logits = np.zeros((0, 0), np.float32)
 
-    def opinion(self, request: RequestView, path: list[int], count: int) -> DraftProbs:
+    def next_token_probs(self, request: RequestView, path: list[int], count: int) -> DraftProbs:
         self._take_prior_if_ready()
         return self.native.guess(self._sequence(request, len(request.tokens)), path, count)
 
@@ -173,12 +148,12 @@ class LookupDrafter(MatchingDrafter):
         if not done.requests:
             return
         super().observe(done)
-        passes = self._whole(done) if done.top is None and done.logits.is_cpu else self._sparse.passes(done, self._ops)
-        for request, tree, count, outputs in passes:
+        rows = self._dense_rows(done) if done.top is None and done.logits.is_cpu else self._sparse_rows(done)
+        for request, tree, count, outputs in rows:
             sequence = self._sequence(request, len(request.tokens) - count)
             self.native.observe(sequence, tree.tokens, tree.parents, request.tokens[-count:], *outputs)
 
-    def _whole(self, done: StepResult) -> Iterator[tuple[RequestView, Tree, int, Outputs]]:
+    def _dense_rows(self, done: StepResult) -> Iterator[_Verified]:
         top = self._ops.top_tokens(done.logits, min(core.NUM_RECYCLED, done.logits.shape[1]))
         logits, tokens, normalizers = done.logits.numpy(), top.tokens.numpy(), top.normalizers.numpy()
         start = 0
@@ -187,14 +162,35 @@ class LookupDrafter(MatchingDrafter):
             if count:
                 yield request, tree, count, (logits[rows], tokens[rows], normalizers[rows])
 
+    def _sparse_rows(self, done: StepResult) -> Iterator[_Verified]:
+        """Rebuild a GPU's logits from their top tokens, to save copying them. Each result overwrites the last."""
+        vocab_size = done.logits.shape[1]
+        top = done.top or self._ops.top_tokens(done.logits, min(_NUM_TOP_TOKENS, vocab_size))
+        all_tokens, all_logprobs, end = top.tokens.cpu().numpy(), top.logprobs.cpu().numpy(), 0
+        for request, tree, count in zip(done.requests, done.trees, done.num_new_tokens, strict=True):
+            rows = slice(end, end := end + len(tree))
+            if not count:
+                continue
+            if len(self._sparse_logits) < len(tree):
+                self._sparse_logits = np.full((len(tree), vocab_size), _UNLISTED_LOGPROB, np.float32)
+            tokens, logits = all_tokens[rows], self._sparse_logits[: len(tree)]
+            listed = tokens >= 0
+            where = listed.nonzero()[0], tokens[listed]
+            try:
+                logits[where] = all_logprobs[rows][listed]
+                recycled = np.ascontiguousarray(tokens[:, : core.NUM_RECYCLED])
+                yield request, tree, count, (logits, recycled, np.zeros(len(tree), np.float32))
+            finally:
+                logits[where] = _UNLISTED_LOGPROB
+
     def wait_until_ready(self) -> None:
-        if self._coming is not None:
-            if (prior := self._coming.result()) is not None:
+        if self._pending_prior is not None:
+            if (prior := self._pending_prior.result()) is not None:
                 self.native.use_prior(prior)
-            self._coming = None
+            self._pending_prior = None
 
     def _take_prior_if_ready(self) -> None:
-        if self._coming is not None and self._coming.done():
+        if self._pending_prior is not None and self._pending_prior.done():
             self.wait_until_ready()
 
     def _draft(self, sequence: Any, limits: Any) -> tuple[list[int], list[int], list[float]]:

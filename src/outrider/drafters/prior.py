@@ -1,4 +1,4 @@
-"""The phrase prior's index for one tokenizer: built in the background on first sight, then read from the cache."""
+"""Reads and writes phrase priors, and indexes one for a tokenizer: in the background at first, then from a cache."""
 
 import json
 import logging
@@ -26,8 +26,8 @@ PRIOR_FILE = "prior.json.xz"  # what makes a folder a user's own prior
 
 _FORMAT_VERSION = 1
 _INDEX_VERSION = 1
-_MOST_TOKENS = 2_000_000  # a small vocabulary spells the text in many more
-_MOST_BYTES = 1 << 28  # of a user's prior, unpacked
+_MAX_TOKENS = 2_000_000  # Each doubling adds only about 2% to tokens a step, and a small vocabulary needs many more.
+_MAX_BYTES = 1 << 28  # of a user's prior, unpacked
 _TEXTS_PER_CALL = 256
 _BREAK = -1
 _log = logging.getLogger("outrider")
@@ -58,8 +58,8 @@ def read_prior(name: str) -> OwnPrior | None:
         return None
     try:
         with lzma.open(path) as file:
-            unpacked = file.read(_MOST_BYTES + 1)
-        content = json.loads(unpacked) if len(unpacked) <= _MOST_BYTES else {}
+            unpacked = file.read(_MAX_BYTES + 1)
+        content = json.loads(unpacked) if len(unpacked) <= _MAX_BYTES else {}
         if (version := content["format_version"]) == _FORMAT_VERSION:
             if not isinstance(texts := content["texts"], list):
                 raise TypeError
@@ -111,6 +111,6 @@ def _tokenize(texts: list[str], encoder: Encoder) -> np.ndarray:
     for start in range(0, len(texts), _TEXTS_PER_CALL):
         documents = encoder.encode_batch(texts[start : start + _TEXTS_PER_CALL])
         parts.append(np.fromiter(chain.from_iterable([*ids, _BREAK] for ids in documents), dtype=np.int32))
-        if sum(map(len, parts)) >= _MOST_TOKENS:
+        if sum(map(len, parts)) >= _MAX_TOKENS:
             break
     return np.concatenate(parts)

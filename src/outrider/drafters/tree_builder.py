@@ -1,209 +1,198 @@
 """Builds one request's draft tree from the drafters' probabilities, within the request's grammar."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from heapq import heappop, heappush
 from typing import NamedTuple, Protocol
 
 from outrider.batch import Tree
-from outrider.config import Shape
-from outrider.drafters.draft_probs import HINT, NUM_UNFILTERED, DraftNode, DraftProbs, cursor_of, within
+from outrider.drafters.draft_probs import DraftNode, DraftProbs, cursor_of, restrict_to_grammar
 from outrider.drafters.learned import LearnedDrafter
 from outrider.drafters.mixer import LogLinearMixer
-from outrider.interfaces import RequestView
+from outrider.interfaces import DraftBudget, RequestView
 
-Rank = Callable[[DraftNode], Sequence[tuple[float, int]]]
+_TOP_K = 6  # candidates from each drafter at each node, unless a fixed shape names a lower rank
+_TOP_K_BEFORE_GRAMMAR = 24  # from a matching drafter, because a grammar may forbid most of them
+_GRAMMAR_ID = -1  # The grammar's hints are mixed in like a drafter's probabilities, under this id.
+
+
+class TextMatcher(Protocol):
+    calibrated: bool  # Whether its probabilities are sorted and accurate, so that alone it needs no mixer.
+
+    def next_token_probs(self, request: RequestView, path: list[int], count: int) -> DraftProbs: ...
+
+
+@dataclass
+class DrafterSet:
+    """The drafters that share a tree. A drafter's id is its index among the learned ones and then the matching ones."""
+
+    learned: Sequence[LearnedDrafter]
+    matching: Sequence[TextMatcher]
+    guided: bool = False  # Whether the matching drafter only suggests nodes for a draft model to run.
+    mixer: LogLinearMixer = field(default_factory=LogLinearMixer)
+    grammar_mixer: LogLinearMixer = field(default_factory=LogLinearMixer)  # A grammar changes each drafter's accuracy.
 
 
 class ScoredTree(NamedTuple):
-    """A tree, with the node and the chance of the whole path for each of its tokens."""
+    """A tree, with the `DraftNode` of each of its tokens and the probability of the whole path to it."""
 
     tree: Tree
     nodes: list[DraftNode]
-    chances: list[float]
+    path_probs: list[float]
 
     def add(self, parent: int, prob: float, token: int) -> None:
         self.tree.tokens.append(token)
         self.tree.parents.append(parent)
         self.tree.probs.append(prob)
         self.nodes.append(self.nodes[parent].child(token))
-        self.chances.append(self.chances[parent] * prob)
-
-
-def best_first(
-    root: DraftNode, token: int, rank: Rank, min_probs: Sequence[float], max_depth: int, chain: bool
-) -> ScoredTree:
-    """The likeliest nodes, likeliest first."""
-    draft = ScoredTree(Tree.chain([token]), [root], [1.0])
-    offers: list[tuple[float, int, int]] = []
-
-    def offer(parent: int, place: int) -> None:
-        node = draft.nodes[parent]
-        if len(node.path) < max_depth and place < len(ranked := rank(node)):
-            heappush(offers, (-draft.chances[parent] * ranked[place][0], parent, place))
-
-    for least in min_probs:
-        offer(len(draft.nodes) - 1, 0)
-        if not offers or -offers[0][0] < least:
-            break
-        _, parent, place = heappop(offers)
-        draft.add(parent, *rank(draft.nodes[parent])[place])
-        if not chain:
-            offer(parent, place + 1)
-    return draft
-
-
-def fill_shape(root: DraftNode, token: int, rank: Rank, shape: Shape, max_depth: int) -> tuple[ScoredTree, list[int]]:
-    """The shape as far as there are candidates, and those of its nodes that should have children."""
-    draft = ScoredTree(Tree.chain([token]), [root], [1.0])
-    places: dict[tuple[int, ...], int] = {(): 0}
-    parents = set()
-    for path in shape:
-        if len(path) <= max_depth and (parent := places.get(path[:-1])) is not None:
-            parents.add(parent)
-            if path[-1] < len(ranked := rank(draft.nodes[parent])):
-                places[path] = len(draft.nodes)
-                draft.add(parent, *ranked[path[-1]])
-    return draft, sorted(parents)
-
-
-class TextMatcher(Protocol):
-    calibrated: bool  # its opinions come likeliest first, and need no correction where it alone speaks
-
-    def opinion(self, request: RequestView, path: list[int], count: int) -> DraftProbs: ...
-
-
-@dataclass
-class DrafterSet:
-    """Who gives opinions. They are numbered: the learned drafters first, then the matching ones."""
-
-    learned: Sequence[LearnedDrafter]
-    matching: Sequence[TextMatcher]
-    guided: bool  # the one matching drafter only suggests rows for a draft model's passes, and has no vote
-    pool: LogLinearMixer = field(default_factory=LogLinearMixer)
-    constrained_pool: LogLinearMixer = field(
-        default_factory=LogLinearMixer
-    )  # a grammar changes what an opinion is worth
-
-
-def num_candidates(usual: int, shape: Shape | None) -> int:
-    return max([usual, *(path[-1] + 1 for path in shape or ())])
+        self.path_probs.append(self.path_probs[parent] * prob)
 
 
 class TreeBuilder:
-    def __init__(self, panel: DrafterSet, request: RequestView, num_candidates: int, chain: bool) -> None:
-        self.request, self.num_candidates, self.root = request, num_candidates, DraftNode([])
-        self.num_run = [0] * len(panel.learned)  # nodes, by each learned drafter
-        self._panel, self._chain = panel, chain
-        self._max_depth = request.max_length - len(request.tokens) - 1  # a step also yields a token that is no draft
-        self._by_depth: dict[int, list[DraftProbs]] = {}  # from block drafters
-        self._ahead = cursor_of(request)
-        self._pool = panel.pool if self._ahead is None else panel.constrained_pool
-        trusted = self._ahead is None and not panel.guided and [one.calibrated for one in panel.matching] == [True]
-        self._trusted = len(panel.learned) if trusted else None  # the number of a drafter that needs no pool
-        self._settled: set[DraftNode] = set()  # the grammar leaves no choice after these
+    """Collects the drafters' probabilities for one request in one step, and builds trees from those it has so far."""
 
-    def grow(self, min_probs: Sequence[float], *, with_guide: bool = False) -> ScoredTree:
-        rank = partial(self._rank, with_guide=with_guide)
-        return best_first(self.root, self.request.tokens[-1], rank, min_probs, self._max_depth, self._chain)
+    def __init__(self, drafters: DrafterSet, request: RequestView, budget: DraftBudget) -> None:
+        self.request, self.root = request, DraftNode([])
+        self.top_k = max([_TOP_K, *(path[-1] + 1 for path in budget.shape or ())])
+        self.num_expanded = [0] * len(drafters.learned)  # nodes that each learned drafter has run
+        self._drafters, self._budget = drafters, budget
+        self._max_depth = request.max_length - len(request.tokens) - 1  # A step also yields a token that is no draft.
+        self._probs_by_depth: dict[int, list[DraftProbs]] = {}  # for each block drafter
+        self._cursor = cursor_of(request)
+        self._mixer = drafters.mixer if self._cursor is None else drafters.grammar_mixer
+        calibrated = [one.calibrated for one in drafters.matching] == [True] and not drafters.guided
+        self._calibrated_id = len(drafters.learned) if calibrated and self._cursor is None else None
+        self._forced: set[DraftNode] = set()  # The grammar leaves no choice after these nodes.
 
-    def fill(self, shape: Shape, *, with_guide: bool = False) -> tuple[ScoredTree, list[int]]:
-        rank = partial(self._rank, with_guide=with_guide)
-        return fill_shape(self.root, self.request.tokens[-1], rank, shape, self._max_depth)
+    def build(self, *, with_guide: bool = False) -> ScoredTree:
+        """The budget's fixed shape, or else the likeliest nodes in descending order of probability."""
+        if self._budget.shape is not None:
+            return self.fill_shape(with_guide=with_guide)[0]
+        draft = self._root_only()
+        frontier: list[tuple[float, int, int]] = []  # a heap of (minus the path's probability, parent, rank)
+
+        def push(parent: int, rank: int) -> None:
+            node = draft.nodes[parent]
+            if len(node.path) < self._max_depth and rank < len(ranked := self._ranked(node, with_guide)):
+                heappush(frontier, (-draft.path_probs[parent] * ranked[rank][0], parent, rank))
+
+        for min_prob in self._budget.min_probs:
+            push(len(draft.nodes) - 1, 0)
+            if not frontier or -frontier[0][0] < min_prob:
+                break
+            _, parent, rank = heappop(frontier)
+            draft.add(parent, *self._ranked(draft.nodes[parent], with_guide)[rank])
+            if not self._budget.chains:
+                push(parent, rank + 1)
+        return draft
+
+    def fill_shape(self, *, with_guide: bool) -> tuple[ScoredTree, list[int]]:
+        """The fixed shape as far as there are candidates, and those of its nodes that should have children."""
+        draft, parents = self._root_only(), set()
+        indices: dict[tuple[int, ...], int] = {(): 0}
+        for path in self._budget.shape or ():
+            if len(path) <= self._max_depth and (parent := indices.get(path[:-1])) is not None:
+                parents.add(parent)
+                if path[-1] < len(ranked := self._ranked(draft.nodes[parent], with_guide)):
+                    indices[path] = len(draft.nodes)
+                    draft.add(parent, *ranked[path[-1]])
+        return draft, sorted(parents)
 
     def expected_tokens(self, draft: ScoredTree, size: int) -> float:
-        """From an earlier tree's first `size` drafts, by the opinions now in."""
-        chances = [1.0]
+        """The tokens expected from an earlier tree's first `size` drafts, by the current probabilities."""
+        path_probs = [1.0]
         for token, parent in zip(draft.tree.tokens[1 : size + 1], draft.tree.parents[1:], strict=False):
-            ranked = self._rank(draft.nodes[parent], with_guide=False)
-            chances.append(chances[parent] * next((prob for prob, other in ranked if other == token), 0.0))
-        return sum(chances[1:])
+            ranked = self._ranked(draft.nodes[parent])
+            path_probs.append(path_probs[parent] * next((prob for prob, other in ranked if other == token), 0.0))
+        return sum(path_probs[1:])
 
-    def runnable(self, number: int, draft: ScoredTree, wanted: Sequence[int]) -> list[int]:
-        """Those of the wanted nodes that a learned drafter has not seen, and can run in its next pass."""
-        drafter = self._panel.learned[number]
-        room = drafter.room(self.request) - self.num_run[number]
+    def expandable(self, drafter_id: int, draft: ScoredTree, wanted: Sequence[int]) -> list[int]:
+        """Those of the wanted nodes that a learned drafter has not run yet, and can run in its next pass."""
+        drafter = self._drafters.learned[drafter_id]
+        room = drafter.max_nodes(self.request) - self.num_expanded[drafter_id]
         chosen: list[int] = []
         for index in wanted:
             node = draft.nodes[index]
-            if len(chosen) >= room or number in node.opinions or len(node.path) >= self._max_depth:
+            if len(chosen) >= room or drafter_id in node.probs or len(node.path) >= self._max_depth:
                 continue
             if (
                 node.parent is None
-                or (drafter.reach != "root" and number in node.parent.opinions)
-                or (drafter.reach == "beside" and draft.tree.parents[index] in chosen)
+                or (drafter.expands != "block" and drafter_id in node.parent.probs)
+                or (drafter.expands == "subtree" and draft.tree.parents[index] in chosen)
             ):
                 chosen.append(index)
         return chosen
 
-    def hear(self, number: int, nodes: Sequence[DraftNode], opinions: list[DraftProbs]) -> None:
-        """Take in a learned drafter's answer."""
-        self.num_run[number] += len(nodes)
-        if self._panel.learned[number].reach != "root":
-            for node, opinion in zip(nodes, opinions, strict=True):
-                node.opinions[number], node.ranked = opinion, None
+    def add_probs(self, drafter_id: int, nodes: Sequence[DraftNode], probs: list[DraftProbs]) -> None:
+        """Store the result of a learned drafter's pass, and drop the rankings that it outdates."""
+        self.num_expanded[drafter_id] += len(nodes)
+        if self._drafters.learned[drafter_id].expands != "block":
+            for node, own in zip(nodes, probs, strict=True):
+                node.probs[drafter_id], node.ranked = own, None
             return
-        self._by_depth[number], self.root.opinions[number] = opinions, opinions[0]
-        everywhere = [self.root]
-        for node in everywhere:
+        self._probs_by_depth[drafter_id], self.root.probs[drafter_id] = probs, probs[0]
+        all_nodes = [self.root]
+        for node in all_nodes:
             node.ranked = None
-            everywhere += node.children.values()
+            all_nodes += node.children.values()
 
-    def learn(self, tokens: Sequence[int]) -> None:
-        """Teach the pool with the tokens that really came."""
+    def update_mixer(self, tokens: Sequence[int]) -> None:
+        """Train the mixer on the tokens that the target emitted in this step."""
         node = self.root
         for token in tokens:
-            if node not in self._settled and self._needs_pool(votes := self._votes(node)):
-                self._pool.learn(votes, token)
+            if node not in self._forced and self._needs_mixer(inputs := self._mixer_inputs(node)):
+                self._mixer.update(inputs, token)
             node = node.child(token)
 
-    def _rank(self, node: DraftNode, *, with_guide: bool) -> list[tuple[float, int]]:
-        panel = self._panel
-        if node.ranked is None and self._ahead is not None:
-            forced = self._ahead.forced(node.path)
-            if forced is not None or not self._ahead.goes_on(node.path):
+    def _root_only(self) -> ScoredTree:
+        return ScoredTree(Tree.chain(self.request.tokens[-1:]), [self.root], [1.0])
+
+    def _ranked(self, node: DraftNode, with_guide: bool = False) -> list[tuple[float, int]]:
+        """The candidates for the token after a node. `with_guide` falls back on the guide's where there are none."""
+        drafters = self._drafters
+        if node.ranked is None and self._cursor is not None:
+            forced = self._cursor.forced(node.path)
+            if forced is not None or not self._cursor.goes_on(node.path):
                 node.ranked = [] if forced is None else [(1.0, forced)]
-                self._settled.add(node)
+                self._forced.add(node)
         if node.ranked is None:
-            for number, opinions in self._by_depth.items():
-                if len(node.path) < len(opinions):
-                    node.opinions[number] = opinions[len(node.path)]
-            if not panel.guided:
-                self._hear_matching(node)
-            self._hear_grammar(node)
-            votes = self._votes(node)
-            if self._needs_pool(votes):
-                node.ranked = self._pool.ranked(votes)
+            for drafter_id, by_depth in self._probs_by_depth.items():
+                if len(node.path) < len(by_depth):
+                    node.probs[drafter_id] = by_depth[len(node.path)]
+            if not drafters.guided:
+                self._add_matching_probs(node)
+            self._apply_grammar(node)
+            if self._needs_mixer(inputs := self._mixer_inputs(node)):
+                node.ranked = self._mixer.ranked(inputs)
             else:
-                node.ranked = [(prob, token) for opinion in votes.values() for token, prob in opinion.items()]
-        if node.ranked or node in self._settled or not (with_guide and panel.guided):
+                node.ranked = [(prob, token) for probs in inputs.values() for token, prob in probs.items()]
+        if node.ranked or node in self._forced or not (with_guide and drafters.guided):
             return node.ranked
-        self._hear_matching(node)
-        return [(prob, token) for token, prob in node.opinions[len(panel.learned)].items()]
+        self._add_matching_probs(node)
+        return [(prob, token) for token, prob in node.probs[len(drafters.learned)].items()]
 
-    def _needs_pool(self, votes: dict[int, DraftProbs]) -> bool:
-        return any(opinion and number != self._trusted for number, opinion in votes.items())
+    def _add_matching_probs(self, node: DraftNode) -> None:
+        count = self.top_k if self._cursor is None else max(self.top_k, _TOP_K_BEFORE_GRAMMAR)
+        for drafter_id, drafter in enumerate(self._drafters.matching, len(self._drafters.learned)):
+            if drafter_id not in node.probs:
+                probs = drafter.next_token_probs(self.request, node.path, count)
+                if self._cursor is not None:
+                    probs = restrict_to_grammar(probs, self._cursor, node.path, self.top_k)
+                node.probs[drafter_id] = probs
 
-    def _hear_matching(self, node: DraftNode) -> None:
-        for number, drafter in enumerate(self._panel.matching, len(self._panel.learned)):
-            if number in node.opinions:
-                continue
-            if self._ahead is None:
-                node.opinions[number] = drafter.opinion(self.request, node.path, self.num_candidates)
-            else:
-                opinion = drafter.opinion(self.request, node.path, max(self.num_candidates, NUM_UNFILTERED))
-                node.opinions[number] = within(opinion, self._ahead, node.path, self.num_candidates)
-
-    def _hear_grammar(self, node: DraftNode) -> None:
-        if self._ahead is None:
+    def _apply_grammar(self, node: DraftNode) -> None:
+        if self._cursor is None:
             return
-        for number in node.opinions.keys() & range(len(self._panel.learned)):
-            node.opinions[number] = within(node.opinions[number], self._ahead, node.path, self.num_candidates)
-        if HINT not in node.opinions:
-            node.opinions[HINT] = self._ahead.hint(node.path)
+        for drafter_id in node.probs.keys() & range(len(self._drafters.learned)):
+            node.probs[drafter_id] = restrict_to_grammar(node.probs[drafter_id], self._cursor, node.path, self.top_k)
+        if _GRAMMAR_ID not in node.probs:
+            node.probs[_GRAMMAR_ID] = self._cursor.hint(node.path)
 
-    def _votes(self, node: DraftNode) -> dict[int, DraftProbs]:
-        if not self._panel.guided:
-            return node.opinions
-        return {number: opinion for number, opinion in node.opinions.items() if number < len(self._panel.learned)}
+    def _mixer_inputs(self, node: DraftNode) -> dict[int, DraftProbs]:
+        """Every drafter's probabilities but the guide's."""
+        if not self._drafters.guided:
+            return node.probs
+        return {key: probs for key, probs in node.probs.items() if key < len(self._drafters.learned)}
+
+    def _needs_mixer(self, inputs: dict[int, DraftProbs]) -> bool:
+        return any(probs and drafter_id != self._calibrated_id for drafter_id, probs in inputs.items())

@@ -9,7 +9,7 @@ from triton.language import constexpr, tensor
 from outrider.cuda.kernels.jit import INFINITY, launch, span
 from outrider.ops.interface import RowFilters, TopTokens
 
-_MOST_LANES = 8192
+_MAX_LANES = 8192
 _STEPS_BEFORE_BISECTING = constexpr(4)
 
 _PIECE = 2048
@@ -17,18 +17,16 @@ _LAST_ID = constexpr(2**31 - 1)
 _NOTHING = constexpr(-0x7F800001 << 32)  # minus infinity, below any token
 
 
-# Choosing a token with the noise of csrc/noise.h, one program for each row.
-#
-# Nothing is sorted. The race is run among all tokens that may pass top-p; if the winner turns out not to, then neither
-# does any less likely token, and the race is run again without them. Few rows need a second one.
-
-
 def sample_rows(logits: Tensor, filters: RowFilters, keys: Tensor, positions: Tensor) -> Tensor:
+    """Gumbel-max sampling without a sort, one program for each row.
+
+    If the best-scoring token fails top-p, so does every less likely one, and the row is tried again without them.
+    """
     num_rows, vocab_size = logits.shape
     columns = [column.contiguous() for column in (*filters, keys, positions)]
     assert logits.stride(1) == 1 and keys.dtype is torch.int64 and all(len(column) == num_rows for column in columns)
     tokens = logits.new_empty(num_rows, dtype=torch.int32)
-    lanes = min(triton.next_power_of_2(vocab_size), _MOST_LANES)
+    lanes = min(triton.next_power_of_2(vocab_size), _MAX_LANES)
     warps = max(lanes // 512, 1)
     launch(_sample, (num_rows,), logits, logits.stride(0), *columns, tokens, vocab_size, lanes, num_warps=warps)
     return tokens
