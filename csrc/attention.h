@@ -3,6 +3,8 @@
 // Row i of a sequence lies at offset i after the committed tokens, but a tree node's position is set by its depth.
 // Scores are computed by offset and then moved to their positions. The softmax and the weighted sum run in position
 // order from there, so a node gets the bits that plain decoding would give it, and never touches a sibling's value.
+//
+// Attention dominates the prefill of a long prompt, and most of its time goes to the two products, in float32.
 #pragma once
 
 #include "kv_cache.h"
@@ -11,7 +13,7 @@ namespace outrider {
 namespace {
 
 constexpr int kPageVectors = kPageSize / kLanes;
-constexpr Int kPagesAhead = 4;
+constexpr Int kPagesAhead = 4;  // Eight pages, or more unrolling, are no faster on Zen 3.
 constexpr int kExpVectors = 4;
 
 // Up to kTileRows queries of one sequence that share a KV head. `Cold` says that the head's pages are not yet in

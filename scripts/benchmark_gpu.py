@@ -93,11 +93,11 @@ def open_llm_engine(root: Path, config: dict[str, Any], device: torch.device) ->
         return LLMEngine(options)
 
 
-def step_seconds(runner: LLMEngine, num_tokens: int) -> tuple[float, float]:
+def step_seconds(llm_engine: LLMEngine, num_tokens: int) -> tuple[float, float]:
     """The time of a decoding step, and its rows."""
     params = SamplingParams(temperature=0, max_tokens=num_tokens, ignore_eos=True)
-    generation = runner.prepare({"prompt_token_ids": PROMPT}, params)
-    for _ in runner.run([generation]):
+    generation = llm_engine.prepare({"prompt_token_ids": PROMPT}, params)
+    for _ in llm_engine.run([generation]):
         pass
     metrics = generation.result().outputs[0].metrics
     return metrics.decode_seconds / metrics.num_steps, 1 + metrics.num_draft_tokens / metrics.num_steps
@@ -110,9 +110,9 @@ def judged(name: str, value: float, form: str, *, least: float | None = None, mo
 
 def measure_engine(config: dict[str, Any], device: torch.device, num_tokens: int, results: Path) -> None:
     with tempfile.TemporaryDirectory() as root:
-        runner, started = open_llm_engine(Path(root), config, device), perf_counter()
-        runner.share_gpu(2)
-        plain = runner.with_drafters(runner.drafters.select(()))
+        llm_engine, started = open_llm_engine(Path(root), config, device), perf_counter()
+        llm_engine.share_gpu(2)
+        plain = llm_engine.with_drafters(llm_engine.drafters.select(()))
         plain.load()
     print(f"Loaded and warmed up in {perf_counter() - started:.0f} s")
     report = measure_row_costs(plain, lambda done, total: None, ROW_COUNTS)
@@ -127,8 +127,8 @@ def measure_engine(config: dict[str, Any], device: torch.device, num_tokens: int
         most=1.2,
     )
 
-    def median_step(runner: LLMEngine) -> tuple[float, float]:
-        _, *rounds = (step_seconds(runner, num_tokens) for _ in range(1 + NUM_ROUNDS))
+    def median_step(llm_engine: LLMEngine) -> tuple[float, float]:
+        _, *rounds = (step_seconds(llm_engine, num_tokens) for _ in range(1 + NUM_ROUNDS))
         return statistics.median(seconds for seconds, _ in rounds), rounds[0][1]
 
     seconds, _ = median_step(plain)
@@ -139,16 +139,15 @@ def measure_engine(config: dict[str, Any], device: torch.device, num_tokens: int
     report |= {"model": "random Llama", "plain_step_seconds": seconds, "plain_bytes_per_second": read / seconds}
     write_json(results, report)
 
-    drafting = plain.with_drafters(runner.drafters)
+    drafting = plain.with_drafters(llm_engine.drafters)
     eagle_seconds, rows = median_step(drafting)
     print(f"An EAGLE-3 step of depth 6: {eagle_seconds * 1e3:.2f} ms for {rows:.1f} rows; the head is random")
     judged("That step over a plain one", eagle_seconds / seconds, ".2f", most=1.6)
     counts = {"plain": dict(plain.engine.runner.counts), "eagle3": dict(drafting.engine.runner.counts)}
     print(f"Counts: {counts}")
     write_json(results, report | {"eagle3_step_seconds": eagle_seconds, "eagle3_rows": rows, "counts": counts})
-    if device.type == "cuda" and (
-        refused := plain.engine.runner.graphs.refused | drafting.engine.runner.graphs.refused
-    ):
+    runners: list[Any] = [plain.engine.runner, drafting.engine.runner]
+    if device.type == "cuda" and (refused := runners[0].graphs.refused | runners[1].graphs.refused):
         raise SystemExit(f"These ran without graphs: {refused}")
 
 

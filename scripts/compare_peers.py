@@ -3,7 +3,7 @@
     python scripts/compare_peers.py --prompts FILE --openvino-python PATH --llama-cpp FOLDER --models FOLDER \\
         --results FILE
 
-Every turn is saved as it ends, and the same command goes on from there. docs/benchmarks.md has the method.
+Every run is saved as it ends, and the same command goes on from there. docs/benchmarks.md has the method.
 """
 
 import argparse
@@ -12,14 +12,14 @@ import json
 from pathlib import Path
 
 from peers.chart import check_chart, write_chart
-from peers.heats import HEATS, Heats
 from peers.kit import Kit, positive
-from peers.processes import SideError
+from peers.processes import EngineError
 from peers.prompts import NUM_BENCHMARK_ROWS, Prompts
 from peers.report import markdown
 from peers.results import Results
+from peers.runs import Interleaver
+from peers.scenarios import SCENARIOS, Scenarios
 from peers.settings import LLAMA, OPENVINO, TRANSFORMERS
-from peers.turns import Track
 
 from outrider.jobs.bench.machine import _cpu_name
 
@@ -31,21 +31,23 @@ def measure(flags: argparse.Namespace, results: Results) -> None:
     if flags.prompts is None:
         raise ValueError("give the benchmark's prompts with --prompts, or print saved results with --report")
     if flags.again and not flags.only:
-        raise ValueError("--again sets results aside; name the heats with --only")
+        raise ValueError("--again sets results aside; name the scenarios with --only")
     kit, prompts = Kit.from_flags(flags), Prompts(flags.prompts, flags.large)
     engines = [engine for name, engine in PEERS.items() if name in flags.peers]
-    track = Track(results, kit.start, prompts.warm_up)
-    heats = Heats(kit, track, prompts, engines, flags.large, flags.medium, flags.small, flags.max_tokens, flags.limit)
-    chosen = list(dict.fromkeys(flags.only or HEATS))
-    for heat in chosen:
-        heats.check(heat)
+    interleaver = Interleaver(results, kit.start, prompts.warm_up)
+    scenarios = Scenarios(
+        kit, interleaver, prompts, engines, flags.large, flags.medium, flags.small, flags.max_tokens, flags.limit
+    )
+    chosen = list(dict.fromkeys(flags.only or SCENARIOS))
+    for scenario in chosen:
+        scenarios.check(scenario)
     digest = hashlib.sha256(json.dumps(prompts.benchmark).encode()).hexdigest()[:16]
     conditions = {"cpu": _cpu_name(), "threads": kit.threads, "prompts": digest, "max_tokens": flags.max_tokens}
     results.begin(conditions | {size: getattr(flags, size) for size in MODELS})
     if flags.again:
-        heats.restart(chosen)
-    for heat in chosen:
-        heats.run(heat)
+        scenarios.restart(chosen)
+    for scenario in chosen:
+        scenarios.run(scenario)
 
 
 def main(flags: argparse.Namespace) -> None:
@@ -68,9 +70,11 @@ if __name__ == "__main__":
     parser.add_argument("--prompts", type=Path, help="Spec-Bench's rows, or others like them; the first 48 are timed")
     parser.add_argument("--results", type=Path, required=True, help="the file to write, or to go on with")
     Kit.add_flags(parser)
-    parser.add_argument("--only", nargs="+", choices=HEATS, metavar="HEAT", help=f"any of: {', '.join(HEATS)}")
-    parser.add_argument("--again", action="store_true", help="take the heats of --only from their start")
-    parser.add_argument("--limit", type=positive, default=NUM_BENCHMARK_ROWS, help="the most turns in a heat")
+    parser.add_argument(
+        "--only", nargs="+", choices=SCENARIOS, metavar="SCENARIO", help=f"any of: {', '.join(SCENARIOS)}"
+    )
+    parser.add_argument("--again", action="store_true", help="take the scenarios of --only from their start")
+    parser.add_argument("--limit", type=positive, default=NUM_BENCHMARK_ROWS, help="the most runs in a scenario")
     parser.add_argument("--max-tokens", type=positive, default=128)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     for size, count in MODELS.items():
@@ -79,7 +83,7 @@ if __name__ == "__main__":
     parser.add_argument("--chart", type=Path, help="also draw the headline chart, as .svg or .png")
     try:
         main(parser.parse_args())
-    except (ValueError, OSError, SideError) as error:
+    except (ValueError, OSError, EngineError) as error:
         parser.exit(1, f"error: {error}\n")
     except KeyboardInterrupt:
-        parser.exit(130, "stopped; the same command goes on from the last finished turn\n")
+        parser.exit(130, "stopped; the same command goes on from the last finished run\n")

@@ -50,11 +50,15 @@ def our_side(llm: LLM, speculate: bool) -> Side:
 
 
 def their_side(llm: LLM, settings: list[str], cache_length: int) -> Side:
-    runner = llm._llm_engine
-    auto = transformers.AutoModelForImageTextToText if runner.loader.takes_images else transformers.AutoModelForCausalLM
-    dtype = next((name for name in settings if "float" in name), runner.options.dtype)
-    model = auto.from_pretrained(runner.checkpoint.folder, dtype=dtype)
-    options: dict[str, Any] = {"eos_token_id": sorted(runner.input_processor.end_tokens)}
+    llm_engine = llm._llm_engine
+    auto = (
+        transformers.AutoModelForImageTextToText
+        if llm_engine.loader.takes_images
+        else transformers.AutoModelForCausalLM
+    )
+    dtype = next((name for name in settings if "float" in name), llm_engine.options.dtype)
+    model = auto.from_pretrained(llm_engine.checkpoint.folder, dtype=dtype)
+    options: dict[str, Any] = {"eos_token_id": sorted(llm_engine.input_processor.end_tokens)}
     if "lookup" in settings:
         options["prompt_lookup_num_tokens"] = LOOKUP_TOKENS
     if {"static", "compile"} & set(settings):
@@ -70,7 +74,7 @@ def their_side(llm: LLM, settings: list[str], cache_length: int) -> Side:
     def run(prompt: Generation) -> Answer:
         inputs = text_inputs(prompt.prompt_token_ids)
         if prompt.images:
-            inputs = runner.input_processor._processor.inputs(prompt.images)
+            inputs = llm_engine.input_processor._processor.inputs(prompt.images)
         reply = timed_generate(model, inputs, max_new_tokens=prompt.params.max_tokens, **options)
         return Answer(reply["answers"][0], reply["first_token_seconds"], reply["decode_seconds"])
 
@@ -116,9 +120,12 @@ def main() -> None:
         llm._llm_engine.engine.drafter.wait_until_ready()
         return llm
 
-    runner, params = engine("transformers")._llm_engine, SamplingParams(temperature=0, max_tokens=arguments.max_tokens)
+    llm_engine, params = (
+        engine("transformers")._llm_engine,
+        SamplingParams(temperature=0, max_tokens=arguments.max_tokens),
+    )
     prompts = Template().prepare_rows(
-        runner, arguments.prompts, read_prompts(arguments.prompts)[: arguments.limit], params
+        llm_engine, arguments.prompts, read_prompts(arguments.prompts)[: arguments.limit], params
     )
     longest = max(len(prompt.prompt_token_ids) for prompt in prompts) + arguments.max_tokens
     longest += -longest % 256
@@ -129,7 +136,7 @@ def main() -> None:
             sides[name] = their_side(engine("transformers"), settings, longest)
         else:
             sides[name] = our_side(engine(kind if settings else "transformers"), name.endswith("lookup"))
-        sides[name](Template().prepare(runner, WARM_UP, replace(params, max_tokens=16, min_tokens=16)))
+        sides[name](Template().prepare(llm_engine, WARM_UP, replace(params, max_tokens=16, min_tokens=16)))
     answers: dict[str, list[Answer]] = {name: [] for name in sides}
     for turn, prompt in enumerate(prompts):
         for name in list(sides)[:: -1 if turn % 2 else 1]:

@@ -46,25 +46,27 @@ def extract(job: ExtractJob, output: Path) -> None:
         assert job.finish(folder).num_tokens == sum(len(sample.tokens) for sample in job.plan.samples)
 
 
-def prefill(job: ExtractJob, runner: LLMEngine) -> None:
+def prefill(job: ExtractJob, llm_engine: LLMEngine) -> None:
     params = SamplingParams(temperature=0, max_tokens=1, speculate=False)
-    for _ in runner.run(runner.prepare({"prompt_token_ids": sample.tokens}, params) for sample in job.plan.samples):
+    for _ in llm_engine.run(
+        llm_engine.prepare({"prompt_token_ids": sample.tokens}, params) for sample in job.plan.samples
+    ):
         pass
 
 
 def measure_speed(arguments: argparse.Namespace, scratch: Path) -> None:
     settings = {"quantization": arguments.quantization, "max_model_len": MAX_MODEL_LEN}
-    runner = LLMEngine(EngineOptions(arguments.model, drafter="none", enable_prefix_caching=False, **settings))
-    runner.load()
+    llm_engine = LLMEngine(EngineOptions(arguments.model, drafter="none", enable_prefix_caching=False, **settings))
+    llm_engine.load()
     turns, num_tokens = [], 0
     for turn in range(arguments.repeat + 1):  # the first is a warm-up
         source = write_conversations(scratch / "rows.jsonl", arguments.prompts, turn * arguments.rows, arguments.rows)
         rows = read_prompts(source, keep_answers=True)
-        job = ExtractJob(runner, source, rows, Template(), SamplingParams(), layers=None, regenerate=False)
+        job = ExtractJob(llm_engine, source, rows, Template(), SamplingParams(), layers=None, regenerate=False)
         seconds = [0.0, 0.0]
         for side in (turn % 2, 1 - turn % 2):
             started = perf_counter()
-            extract(job, scratch / f"turn-{turn}") if side else prefill(job, runner)
+            extract(job, scratch / f"turn-{turn}") if side else prefill(job, llm_engine)
             seconds[side] = perf_counter() - started
         if turn:
             turns.append(seconds)

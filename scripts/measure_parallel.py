@@ -50,11 +50,11 @@ def answer(pipe: Connection, model: str, options: dict[str, Any], params: Sampli
 
     os.setsid()  # as workers do: Linux shares a busy processor out by session
     with LLM(model, **options) as llm:
-        runner, template = llm._llm_engine, Template(raw=raw, system=None)
+        llm_engine, template = llm._llm_engine, Template(raw=raw, system=None)
         while prompts := pipe.recv():
             started, cpu = perf_counter(), process_time()
-            generations = [template.prepare(runner, prompt, params) for prompt in prompts]
-            for _ in runner.run(generations):
+            generations = [template.prepare(llm_engine, prompt, params) for prompt in prompts]
+            for _ in llm_engine.run(generations):
                 pass
             answers = [generation.result().outputs[0].token_ids for generation in generations]
             pipe.send((answers, perf_counter() - started, process_time() - cpu))

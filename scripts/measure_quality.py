@@ -10,7 +10,7 @@ from pathlib import Path
 
 from peers import quality
 from peers.kit import Kit, positive
-from peers.processes import SideError
+from peers.processes import EngineError
 from peers.prompts import Prompts
 
 
@@ -36,5 +36,5 @@ if __name__ == "__main__":
     Kit.add_flags(parser)
     try:
         main(parser.parse_args())
-    except (ValueError, SideError) as error:
+    except (ValueError, EngineError) as error:
         parser.exit(1, f"error: {error}\n")

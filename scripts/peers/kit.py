@@ -1,4 +1,4 @@
-"""Where the peers and their model files are, and how a side is started from them."""
+"""Where the peers and their model files are, and how an engine is started from them."""
 
 import argparse
 import os
@@ -10,7 +10,7 @@ from typing import Any, Self
 import psutil
 
 from peers.llama_server import LlamaServer
-from peers.processes import Side, Worker
+from peers.processes import EngineProcess, Worker
 from peers.settings import LLAMA, OPENVINO, OURS, TRANSFORMERS, Setting
 
 
@@ -26,7 +26,7 @@ class Kit:
         parser.add_argument("--openvino-python", type=Path, help="a Python that has openvino-genai")
         parser.add_argument("--llama-cpp", type=Path, help="the folder with llama-server and libllama.so")
         parser.add_argument("--models", type=Path, help="the folder of the peers' model files")
-        parser.add_argument("--threads", type=positive, help="for every side; by default, one for each processor")
+        parser.add_argument("--threads", type=positive, help="for every engine; by default, one for each processor")
 
     @classmethod
     def from_flags(cls, flags: argparse.Namespace) -> Self:
@@ -41,7 +41,7 @@ class Kit:
             for model, weights in filter(None, [(setting.model, setting.weights), setting.draft]):
                 self.model_file(setting.engine, model, weights)
 
-    def start(self, setting: Setting, *, scoring: bool = False) -> Side:
+    def start(self, setting: Setting, *, scoring: bool = False) -> EngineProcess:
         engine, options = setting.engine, setting.options
         if engine == OURS:
             weights = {"quantization" if setting.weights.startswith("int") else "dtype": setting.weights}
@@ -90,7 +90,7 @@ class Kit:
             raise ValueError(f"{engine} was not found{f' at {path}' if path else ''}; give {wanted} with {flag}")
         return path.absolute()
 
-    def _worker(self, python: str, name: str, **options: Any) -> Side:
+    def _worker(self, python: str, name: str, **options: Any) -> EngineProcess:
         return Worker(python, f"peers.workers.{name}", self.threads, **options)
 
 

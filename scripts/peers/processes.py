@@ -18,15 +18,15 @@ _PR_SET_PDEATHSIG = 1
 _NO_TELEMETRY = {"CI": "true", "NNCF_CI": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
-class SideError(Exception):
+class EngineError(Exception):
     """An engine refused its settings, or died."""
 
 
-class Side(Protocol):
+class EngineProcess(Protocol):
     version: str | None
 
     def call(self, method: str, **arguments: Any) -> Reply:
-        """Run one of a worker's methods. The side uses no processor time before or after."""
+        """Run one of a worker's methods. The engine uses no processor time before or after."""
 
     def close(self) -> None: ...
 
@@ -63,11 +63,11 @@ class Process:
     def _call(self, method: str, arguments: dict[str, Any]) -> Reply | None:
         raise NotImplementedError
 
-    def failure(self) -> SideError:
+    def failure(self) -> EngineError:
         self._log.seek(0)
         words = " ".join(self._log.read().decode(errors="replace").split())
         self.close()
-        return SideError(f"exit status {self.child.returncode}: {words[-600:]}")
+        return EngineError(f"exit status {self.child.returncode}: {words[-600:]}")
 
     def close(self) -> None:
         self.child.kill()

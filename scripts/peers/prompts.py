@@ -1,4 +1,4 @@
-"""The token ids that every side is given. Nothing is tuned or warmed up on the benchmark's own rows."""
+"""The token ids that every engine is given. Nothing is tuned or warmed up on the benchmark's own rows."""
 
 from itertools import takewhile
 from pathlib import Path

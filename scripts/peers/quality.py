@@ -42,8 +42,8 @@ class Reference:
         self._folder = cache_folder() / "quality" / key
         index = self._folder / "texts.json"
         if not index.exists():
-            with closing(kit.start(ours(model, 8, "none"))) as side:
-                answers = side.call("generate", prompts=prompts, max_tokens=max_tokens)["answers"]
+            with closing(kit.start(ours(model, 8, "none"))) as process:
+                answers = process.call("generate", prompts=prompts, max_tokens=max_tokens)["answers"]
             self._folder.mkdir(parents=True, exist_ok=True)
             self._texts = [(prompt + answer[:-1], len(answer)) for prompt, answer in zip(prompts, answers, strict=True)]
             for number, logits in enumerate(self._logits(Setting(TRANSFORMERS, model, "float32"))):
@@ -65,10 +65,10 @@ class Reference:
         return {"texts": texts}
 
     def _logits(self, setting: Setting) -> Iterator[np.ndarray]:
-        with closing(self._kit.start(setting, scoring=True)) as side, tempfile.TemporaryDirectory() as folder:
+        with closing(self._kit.start(setting, scoring=True)) as process, tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "logits.npy"
             for tokens, count in self._texts:
-                side.call("score", tokens=tokens, count=count, path=str(path))
+                process.call("score", tokens=tokens, count=count, path=str(path))
                 yield np.load(path)
 
 

@@ -1,4 +1,4 @@
-"""The results file: one line of JSON for each run of the command, and one for each finished turn."""
+"""The results file: one line of JSON for each start of the command, and one for each finished run."""
 
 import json
 import os
@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 1
+_SCENARIO_KEY, _ENGINES_KEY = "heat", "sides"  # as this version of the format spells them
 
 Record = dict[str, Any]
 
 
 class Results:
-    """Lines are only ever added. One that a crash cut short is passed over, and its turn is taken again."""
+    """Lines are only ever added. One that a crash cut short is passed over, and its run is taken again."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -39,12 +40,15 @@ class Results:
                     f"{self.path} was measured with {name} {value}, and this run has {conditions.get(name)}; "
                     "match it, or give a new file with --results"
                 )
-        self.add({"format_version": FORMAT_VERSION, "conditions": conditions})
+        self._append({"format_version": FORMAT_VERSION, "conditions": conditions})
 
-    def forget(self, heat: str) -> None:
-        self.add({"forget": heat})
+    def forget(self, scenario: str) -> None:
+        self._append({"forget": scenario})
 
-    def add(self, record: Record) -> None:
+    def add_run(self, scenario: str, replies: Record) -> None:
+        self._append({_SCENARIO_KEY: scenario, _ENGINES_KEY: replies})
+
+    def _append(self, record: Record) -> None:
         line = json.dumps(record).encode() + b"\n"
         with self.path.open("ab") as file:
             file.truncate(self._whole_bytes)
@@ -54,14 +58,14 @@ class Results:
         self._whole_bytes += len(line)
         self._read(json.loads(line))
 
-    def of(self, heat: str) -> list[Record]:
-        return [record for record in self.records if record["heat"] == heat]
+    def of(self, scenario: str) -> list[Record]:
+        return [record for record in self.records if record["scenario"] == scenario]
 
     def _read(self, record: Record) -> None:
         if "conditions" in record:
             self.conditions = record["conditions"]
         elif "forget" in record:
             within = f"{record['forget']}/"
-            self.records = [old for old in self.records if not f"{old['heat']}/".startswith(within)]
+            self.records = [old for old in self.records if not f"{old['scenario']}/".startswith(within)]
         else:
-            self.records.append({"heat": record["heat"], "sides": record["sides"]} | record)
+            self.records.append({"scenario": record[_SCENARIO_KEY], "engines": record[_ENGINES_KEY]})

@@ -10,7 +10,7 @@ WEIGHTS = {OURS: {8: "int8", 4: "int4"}, OPENVINO: {8: "int8", 4: "int4"}, LLAMA
 
 @dataclass(frozen=True)
 class Setting:
-    """All that is fixed when a side starts. `options` are the engine's own, and `draft` is a model and its weights."""
+    """What is fixed when an engine starts. `options` are its own, and `draft` is a model and its weights."""
 
     engine: str
     model: str
