@@ -28,7 +28,7 @@ from outrider.jobs.prompts import Template
 from outrider.jobs.train import initialization
 from outrider.jobs.train.answers import read_rows
 from outrider.jobs.train.corpus import AnswerStore, Sample, in_groups
-from outrider.jobs.train.features import FeatureCache
+from outrider.jobs.train.features import FeatureCache, Features
 from outrider.jobs.train.job import TrainJob
 from outrider.jobs.train.ranks import Ranks, with_own_device
 from outrider.jobs.train.recipe import Recipe, TrainOptions
@@ -296,7 +296,7 @@ def test_a_killed_run_resumes_exactly(runner, tmp_path, monkeypatch, optimizer):
 
 def test_minutes_count_recorded_work_and_not_the_pause(runner, tmp_path, monkeypatch):
     ticks = count()
-    for module in ("answers", "job", "writer"):
+    for module in ("answers", "job"):
         monkeypatch.setattr(f"outrider.jobs.train.{module}.perf_counter", lambda: next(ticks) / 4)
     flags = {"steps": None, "minutes": 1.5, "recipe": {"num_answers": None, "generate_share": 0.9, "max_epochs": 999}}
     expected, _ = train(runner, tmp_path / "whole", **flags)
@@ -434,7 +434,11 @@ def test_an_overfitted_head_is_accepted_in_another_process_as_predicted(model, r
 
     def on_training_samples(trainer, samples):
         seen[:] = trainer._corpus.training
-        return evaluate(trainer, seen)
+        # The engine gives a head the target's states in float32. The cache rounds them, which can tip a near tie.
+        with monkeypatch.context() as patch:
+            patch.setattr(Features, "narrowed", Features)
+            patch.setattr(FeatureCache, "get", FeatureCache._compute)
+            return evaluate(trainer, seen)
 
     monkeypatch.setattr(Trainer, "evaluate", on_training_samples)
     recipe = {"num_answers": 9, "temperature": 0, "max_tokens": 16, "batch_tokens": 128, "depth": 4}
@@ -453,7 +457,18 @@ print(sum(len(one.token_ids) - 1 for one in outputs) / sum(one.metrics.num_steps
 """
     prompts = json.dumps([{"prompt_token_ids": one.tokens[: one.spans[0][0]].tolist()} for one in seen])
     served = float(subprocess.check_output([sys.executable, "-c", script, model, tmp_path / "head", prompts]))
-    assert predicted > 3 and served == pytest.approx(predicted, rel=0.05)
+    assert predicted > 3 and served == predicted
+
+
+def test_the_weights_that_are_evaluated_are_those_that_are_stored(runner, tmp_path, monkeypatch):
+    students = []
+    monkeypatch.setattr(
+        "outrider.jobs.train.trainer.unroll", lambda *given: students.append(given[0]) or unroll(*given)
+    )
+    train(runner, tmp_path)
+    stored = load_file(tmp_path / "model.safetensors")
+    for name in ("fc.weight", "norm.weight", "lm_head.weight"):
+        assert torch.equal(students[-1].load(name), stored[name].float())
 
 
 def test_two_ranks_match_one(model, runner, tmp_path):

@@ -140,9 +140,8 @@ class TrainJob:
             features = self.workspace.features_root
             raise OSError(f"{error}. Deleting {features} and lowering --disk-budget costs only time") from None
 
-    @torch.no_grad()
     def _write_head(self, student: Student) -> None:
-        tensors = {name: student.load(name).bfloat16().cpu() for name in student.tensors}
+        tensors = {name: tensor.cpu() for name, tensor in student.stored_tensors().items()}
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise ValueError("the head's weights are not finite; lower learning_rate in --recipe, and add --restart")
         files = HeadFiles(student.design, tensors, student.token_ids, *describe_target(self._llm.loader))

@@ -1,8 +1,8 @@
 """The head that is being trained: the engine's own `Eagle3Head`, on a differentiable back end."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -134,7 +134,15 @@ class Student:
     def load(self, name: str) -> Tensor:
         """A tensor as the engine reads it."""
         weight = self.weights[name]
-        return weight * self.weights[INPUT_SCALES] if name == "fc.weight" else weight
+        return weight * self.weights.get(INPUT_SCALES, 1) if name == "fc.weight" else weight
+
+    def stored_tensors(self) -> dict[str, Tensor]:
+        """The tensors as the head's checkpoint holds them, in bfloat16."""
+        return {name: self.load(name).detach().bfloat16() for name in self.tensors}
+
+    def as_stored(self) -> Self:
+        """A copy with the checkpoint's rounded weights, which are the ones that an engine drafts with."""
+        return replace(self, weights={name: tensor.float() for name, tensor in self.stored_tensors().items()})
 
     def head(self) -> Eagle3Head:
         """Good for one backward pass."""

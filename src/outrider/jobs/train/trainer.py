@@ -206,12 +206,16 @@ class Trainer:
 
     @torch.no_grad()
     def evaluate(self, samples: Sequence[Sample]) -> dict[str, float]:
-        """How often the first draft is the target's likeliest token, and the tokens a step that a chain would give."""
-        counts = torch.zeros(4, dtype=torch.int64)
+        """Measure how often the first draft is right, and the tokens a step that a chain of drafts would give.
+
+        It measures the head as it is stored. Rounding to bfloat16 changes some drafts, so figures from the float32
+        weights would describe a head that no engine ever runs.
+        """
+        student, counts = self.student.as_stored(), torch.zeros(4, dtype=torch.int64)
         for group in self._own_groups(samples):
             pack = self._pack(group)
             runs = torch.zeros_like(pack.tokens)
-            for level in unroll(self.student, pack, CHAIN):
+            for level in unroll(student, pack, CHAIN):
                 runs[level.places] += level.hits
             for sample, own in zip(group, runs.cpu().split([len(one.tokens) for one in group]), strict=True):
                 counts += torch.tensor([int((own > 0).sum()), sample.num_labels, *_walk(sample, own.tolist())])
