@@ -101,6 +101,29 @@ def test_unmarked_utf16_without_latin_letters(read):
     assert [row.text for row in read("a.txt", "天空为什么是蓝色的\n你好".encode("utf-16-le"))][1] == "你好"
 
 
+@pytest.mark.parametrize("text", ["é", "😀", "ab", "a;|", "中\\;é", "∑∫√≈ ±×÷", "Ã©", "charset=cp1252 é"])
+def test_valid_utf8_is_never_taken_for_another_encoding(read, caplog, text):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
+        assert [row.text for row in read("a.txt", text.encode(encoding))] == [text]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("text", [*FILES.values(), "Plain words.\n" * 900 + "café"], ids=range(len(FILES) + 1))
+@pytest.mark.parametrize("damage", [b"\xe9", b"\x92s", b"\xc3", b"\x81"])
+def test_damaged_utf8_is_never_read_in_silence(read, caplog, text, damage):
+    refusal = ""
+    try:
+        read("a.txt", text.encode() + damage)
+    except ValueError as error:
+        refusal = str(error)
+    assert "as UTF-8" in caplog.text + refusal
+
+
+def test_a_guessed_encoding_is_named(read, caplog):
+    assert read("a.txt", FIRST.encode("cp1252"))[0].text == FIRST
+    assert "a.txt is not UTF-8, so it is read as CP1252" in caplog.text
+
+
 def test_batch_sampling_fields_get_one_warning(read, caplog):
     bodies = [{"model": "m", "messages": [USER], name: 0} for name in ("temperature", "max_tokens")]
     read("a.jsonl", "\n".join(json.dumps({"body": body}) for body in bodies))

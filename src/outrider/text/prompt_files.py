@@ -1,9 +1,13 @@
-"""Read the prompts in a text, JSON, JSON Lines, CSV or TSV file."""
+"""Reading a prompt file: text, JSON, JSON Lines, CSV or TSV.
 
-import codecs
+`read_text` decodes the file, and `_split` recognises its format and cuts it into rows with their line numbers. A new
+format is a new branch of `_split`. `prompt_rows.parse_row` then finds the prompt in each row, whatever the format.
+"""
+
 import csv
 import json
 import logging
+import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,15 +17,14 @@ from typing import Any
 from outrider.config import checks
 from outrider.text.prompt_rows import PROMPT_FIELDS, READ_FIELDS, PromptRow, field_name, is_conversation, parse_row
 
+__all__ = ["PromptRow", "read_prompts"]
+
+_log = logging.getLogger("outrider")
+
 MAX_FILE_BYTES = 1 << 30
 
-_BOMS = (  # UTF-32's little-endian mark begins with UTF-16's, so it is tried first
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_MAX_CHAOS = 0.3  # The most that a guessed encoding may score on charset_normalizer's measure of garbled text.
 _SIGNATURES = {
     b"PK\x03\x04": "a workbook or ZIP archive",
     b"\xd0\xcf\x11\xe0": "an Office document",
@@ -33,10 +36,6 @@ _SIGNATURES = {
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a]")
 _DOS_ENDING = re.compile(r"\r(?<!\r\r)\r*+\n")  # tried once for each run of returns, so that time stays linear
 
-__all__ = ["PromptRow", "read_prompts"]
-
-logger = logging.getLogger("outrider")
-
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 # Narrow enough to leave a prompt such as "[INST] Hello" or "{name} is" alone.
@@ -44,7 +43,7 @@ _JSON_START = re.compile(r"""\s*(\{\s*["'][^\n]*?["']\s*:|\[\s*["{\[\]])""")
 _CODE_FENCE = re.compile(r"(\s*)```(?:jsonl?|ndjson|csv|tsv|text|txt)?(\n.*\n)```\s*", re.DOTALL | re.IGNORECASE)
 _JSON_ROW = re.compile(r'^\s*\{\s*"[^"\n]*"\s*:.*\}\s*$')
 
-TOO_DEEP = "the JSON is nested too deeply; flatten it"
+_TOO_DEEP = "the JSON is nested too deeply; flatten it"
 
 _WRAPPERS = ("prompts", "questions", "data", "rows", "items", "examples", "records", "requests", "instances")
 _GAP = re.compile(r"[\s,:]*")
@@ -65,7 +64,7 @@ class LineError(ValueError):
 
 
 @dataclass(frozen=True)
-class Header:
+class TableHeader:
     index: int  # of its line
     delimiter: str
     names: list[str]
@@ -73,64 +72,6 @@ class Header:
     @property
     def num_known(self) -> int:
         return sum(name in _COMMON_COLUMNS for name in self.names)
-
-
-def read_text(path: Path) -> str:
-    """The file's text, with "\\n" for every line ending. It is read once, so it may be a pipe."""
-    data = bytearray()
-    try:
-        with path.open("rb") as file:
-            while len(data) <= MAX_FILE_BYTES and (chunk := file.read(1 << 20)):
-                data += chunk
-    except OSError as error:
-        raise ValueError(f"cannot be read ({error.strerror}); give the path of a readable file") from error
-    if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"is over the limit of {MAX_FILE_BYTES:,} bytes; split it into smaller files")
-    for signature, kind in _SIGNATURES.items():
-        if data.startswith(signature):
-            raise ValueError(f"is {kind}, not plain text; unpack it, or export it as CSV or JSON Lines")
-
-    text = _DOS_ENDING.sub("\n", _decode(data)).replace("\r", "\n")
-    # Files joined end to end keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
-    text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
-    if control := _CONTROL.search(text):
-        raise LineError(
-            text.count("\n", 0, control.start()) + 1,
-            f"holds the control character U+{ord(control[0]):04X}; remove it, or save the file as UTF-8 text",
-        )
-    return text
-
-
-def _decode(data: bytearray) -> str:
-    declared = next((encoding for bom, encoding in _BOMS if data.startswith(bom)), None) or _unmarked_utf16(data)
-    encoding = declared or "utf-8"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if declared is None and _looks_western(data):
-            return data.decode("cp1252")
-        line = data[: error.start].decode(encoding).count("\n") + 1
-        raise LineError(line, f"is not valid {encoding.upper()}; save the whole file as UTF-8") from None
-
-
-def _unmarked_utf16(data: bytearray) -> str | None:
-    """Text has no zero bytes, but UTF-16 has one in every ASCII character, line ends included."""
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    encoding = "utf-16-le" if odd > even else "utf-16-be"
-    if max(even, odd) * 8 > len(data):
-        return encoding
-    # Scripts such as Chinese have few; a stray zero in an 8-bit file must not turn it into them.
-    if even + odd and data.count("\n".encode(encoding)) * 2 > data.count(b"\n"):
-        return encoding
-    return None
-
-
-def _looks_western(data: bytearray) -> bool:
-    """Almost any bytes decode as Windows-1252, so rule out damaged UTF-8 and the code pages of other scripts."""
-    if re.search(rb"[\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{4}|[\x80-\xff]{6}", data):
-        return False
-    # An accented letter before a curly quote or a no-break space is valid UTF-8 by chance; these sequences are not.
-    return not re.search(rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}|\xf0\x9f", data)
 
 
 def read_prompts(path: Path, *, keep_answers: bool = False) -> list[PromptRow]:
@@ -148,7 +89,7 @@ def read_prompts(path: Path, *, keep_answers: bool = False) -> list[PromptRow]:
             except ValueError as error:
                 raise LineError(line, str(error)) from None
             except RecursionError:  # just shallow enough to be parsed, and too deep to be compared or quoted
-                raise LineError(line, TOO_DEEP) from None
+                raise LineError(line, _TOO_DEEP) from None
             rows.append(row)
             unused |= options
     except ValueError as error:
@@ -156,7 +97,7 @@ def read_prompts(path: Path, *, keep_answers: bool = False) -> list[PromptRow]:
     if not rows:
         raise ValueError(f"{path} holds no prompts; add at least one")
     if unused:
-        logger.warning(
+        _log.warning(
             "%s: these fields of its requests are not applied: %s. Set sampling options for the whole run instead.",
             path,
             ", ".join(sorted(unused)),
@@ -164,7 +105,60 @@ def read_prompts(path: Path, *, keep_answers: bool = False) -> list[PromptRow]:
     return rows
 
 
+def read_text(path: Path) -> str:
+    """The file's text, with "\\n" for every line ending. It is read once, so it may be a pipe."""
+    data = bytearray()
+    try:
+        with path.open("rb") as file:
+            while len(data) <= MAX_FILE_BYTES and (chunk := file.read(1 << 20)):
+                data += chunk
+    except OSError as error:
+        raise ValueError(f"cannot be read ({error.strerror}); give the path of a readable file") from error
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"is over the limit of {MAX_FILE_BYTES:,} bytes; split it into smaller files")
+    for signature, kind in _SIGNATURES.items():
+        if data.startswith(signature):
+            raise ValueError(f"is {kind}, not plain text; unpack it, or export it as CSV or JSON Lines")
+
+    text = _DOS_ENDING.sub("\n", _decode(path, data)).replace("\r", "\n")
+    # Files joined end to end keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
+    text = text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
+    if control := _CONTROL.search(text):
+        raise LineError(
+            text.count("\n", 0, control.start()) + 1,
+            f"holds the control character U+{ord(control[0]):04X}; remove it, or save the file as UTF-8 text",
+        )
+    return text
+
+
+def _decode(path: Path, data: bytearray) -> str:
+    from charset_normalizer import from_bytes
+
+    # With a finite threshold the library drops valid UTF-8 that looks odd, such as code, for another encoding. Without
+    # preemptive_behaviour=False, a prompt that mentions "charset=..." would count as a declaration.
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    utf8 = next((str(match) for match in matches if "utf_8" in match.could_be_from_charset), None)
+    if utf8 is not None and "\0" not in utf8:  # English in UTF-16 is valid UTF-8 too, but full of zeros.
+        return utf8
+    best = matches.best()
+    if best is not None and best.bom:
+        return str(best)
+    if best is not None and best.chaos <= _MAX_CHAOS and str(best) != utf8:
+        _log.warning(
+            "%s is not UTF-8, so it is read as %s, which is a guess; to be sure of its text, save it as UTF-8",
+            path,
+            best.encoding.upper().replace("_", "-"),
+        )
+        return str(best)
+    try:
+        return data.decode()  # The file is refused: here, or by the caller for its zeros. Both name the line.
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise LineError(line, "is not valid UTF-8; save the whole file as UTF-8") from None
+
+
 def _split(text: str, suffix: str) -> Iterable[tuple[int, object]]:
+    """Recognise the format by the suffix or the text, and give each row with the line where it starts."""
     if fenced := _CODE_FENCE.fullmatch(text):  # as copied from a chat; the line numbers stay as they were
         text = fenced[1] + fenced[2]
     if not text.strip():
@@ -189,7 +183,7 @@ def _split(text: str, suffix: str) -> Iterable[tuple[int, object]]:
     return rows
 
 
-def _is_table(lines: list[str], header: Header, suffix: str) -> bool:
+def _is_table(lines: list[str], header: TableHeader, suffix: str) -> bool:
     """Whether a file whose name does not tell is a table. A line of prose can hold ", text," by chance."""
     is_first = not any(line.strip() for line in lines[: header.index])
     if len(header.names) == 1:
@@ -254,10 +248,11 @@ def _values(text: str, position: int, closer: str | None = None) -> Iterator[tup
 def _fault(text: str, start: int, error: Exception) -> LineError:
     line = text.count("\n", 0, start) + 1
     if isinstance(error, RecursionError):
-        return LineError(line, TOO_DEEP)
+        return LineError(line, _TOO_DEEP)
     if not isinstance(error, json.JSONDecodeError):
         return LineError(line, str(error))
-    # A cut-off row is noticed only on the line after it. In a document of many lines, the place noticed is the best.
+    # The parser notices a cut-off row only on the next line, so a row is named by its first line. In a document that
+    # spans many lines, the parser's own position is more useful.
     is_row = re.compile(r'\{ *"|\[ *[{"]').match(text, start)
     place = f"line {error.lineno}, column {error.colno}"
     return LineError(
@@ -266,7 +261,7 @@ def _fault(text: str, start: int, error: Exception) -> LineError:
     )
 
 
-def find_header(lines: list[str]) -> Header | None:
+def find_header(lines: list[str]) -> TableHeader | None:
     """The first line that names a prompt column, below any title."""
     filled = (index for index, line in enumerate(lines) if line.strip(_DELIMITERS + ' "'))
     delimiters = _DELIMITERS
@@ -289,23 +284,23 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _as_header(index: int, line: str, delimiters: str) -> Header | None:
+def _as_header(index: int, line: str, delimiters: str) -> TableHeader | None:
     headers = []
     for delimiter in delimiters:
         names = [field_name(cell) for cell in _cells(line, delimiter)]
         if any(name in PROMPT_FIELDS for name in names):
-            headers.append(Header(index, delimiter if len(names) > 1 else _NO_DELIMITER, names))
+            headers.append(TableHeader(index, delimiter if len(names) > 1 else _NO_DELIMITER, names))
     return max(headers, key=lambda header: len(header.names), default=None)
 
 
-def table_rows(lines: list[str], header: Header) -> Iterator[tuple[int, dict[str, str]]]:
+def table_rows(lines: list[str], header: TableHeader) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's first line and its cells by column. A row whose cells may have shifted is refused."""
     names = list(header.names)
     while not names[-1]:
         names.pop()
     _check_header(lines, header, names)
     records = list(_records(lines, header))
-    # A delimiter that ends every row is a habit. In only some rows, it is the sign of an unquoted one in a cell.
+    # Some programs end every row with a delimiter. If only some rows have an extra one, a cell lacks its quotes.
     widths = {len(cells) for _, cells in records}
     for line, cells in records:
         if [field_name(cell) for cell in cells] == header.names and len(names) > 1:
@@ -320,7 +315,7 @@ def table_rows(lines: list[str], header: Header) -> Iterator[tuple[int, dict[str
         yield line, {name: cell.strip() for name, cell in zip(names, cells, strict=False)}
 
 
-def _check_header(lines: list[str], header: Header, names: list[str]) -> None:
+def _check_header(lines: list[str], header: TableHeader, names: list[str]) -> None:
     for name in names:
         if name in READ_FIELDS and names.count(name) > 1:
             raise LineError(header.index + 1, f"the column {name!r} appears twice; rename one")
@@ -334,7 +329,7 @@ def _check_header(lines: list[str], header: Header, names: list[str]) -> None:
         )
 
 
-def _records(lines: list[str], header: Header) -> Iterator[tuple[int, list[str]]]:
+def _records(lines: list[str], header: TableHeader) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
     body = (line + "\n" for line in lines[header.index + 1 :])
     reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
