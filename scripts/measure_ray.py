@@ -62,14 +62,18 @@ def one_engine(arguments: argparse.Namespace, index: int, barrier: Barrier) -> R
 
 def ray_job(arguments: argparse.Namespace) -> Run:
     from outrider.cluster.connection import LOCAL, Placement, connect
-    from outrider.cluster.node import Front, NodeOptions
+    from outrider.cluster.node import NodeOptions
+    from outrider.llm.llm_engine import LLMEngine
 
-    front, placement = Front(options_of(arguments)), Placement(arguments.engines, arguments.threads, 0)
+    checker, placement = (
+        LLMEngine(options_of(arguments), check_only=True),
+        Placement(arguments.engines, arguments.threads, 0),
+    )
     with connect(LOCAL, arguments.engines * arguments.threads):
         from outrider.cluster.ray_data import RayEngines
 
         return answer(
-            arguments, front, slice(None), RayEngines(NodeOptions.matching(front, placement), placement), None
+            arguments, checker, slice(None), RayEngines(NodeOptions.matching(checker, placement), placement), None
         )
 
 

@@ -15,7 +15,7 @@ from outrider import LLM, SamplingParams, __version__
 from outrider.cli import terminal
 from outrider.cli.flags import ENGINE_FLAGS, SAMPLING_FLAGS
 from outrider.config import EngineOptions
-from outrider.llm.output_processor import Generation
+from outrider.llm.llm_engine import LLMEngine
 from outrider.outputs import Piece
 
 
@@ -154,9 +154,14 @@ def test_a_closed_pipe_is_quiet(model):
     assert (done.returncode, done.stderr) == (141, "")
 
 
+def stream_instead(monkeypatch, pieces):
+    stream = LLMEngine.stream
+    monkeypatch.setattr(LLMEngine, "stream", lambda llm, generation: (pieces for _ in stream(llm, generation)))
+
+
 def test_model_text_cannot_control_a_terminal(model, monkeypatch):
     text = "[red]a[/red]\x1b]0;title\x07\x9b2J\tb\r\n"
-    monkeypatch.setattr(Generation, "take_pieces", lambda _: [Piece(text, False)])
+    stream_instead(monkeypatch, [Piece(text, False)])
     command = ("generate", model, "Hi", "--max-tokens", 1)
     assert outrider(*command, out=Screen()).out == "[red]a[/red]\\x1b]0;title\\x07\\x9b2J\tb\n"
     assert outrider(*command).out == text
@@ -174,7 +179,7 @@ def test_chat_remembers_until_cleared(model, llm):
 def test_chat_colours_drafts_only_on_a_terminal(model, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.delenv("NO_COLOR", raising=False)
-    monkeypatch.setattr(Generation, "take_pieces", lambda _: [Piece("a", False), Piece("b", True)])
+    stream_instead(monkeypatch, [Piece("a", False), Piece("b", True)])
     command = ("chat", model, "--max-tokens", 1)
     assert outrider(*command, stdin="Hi", out=Screen()).out == f"a\x1b[{terminal.GREEN}mb\x1b[0m\n"
     assert outrider(*command, stdin="Hi").out == "ab\n"

@@ -102,7 +102,7 @@ def test_a_local_cluster_is_private_and_leaves_nothing(model, reply, tmp_path, m
 
 def is_running(process):
     try:
-        return process.is_running() and process.stats() != psutil.STATUS_ZOMBIE
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
 
@@ -151,19 +151,19 @@ def at_first_call(monkeypatch, owner, name, action):
     return calls
 
 
-def signalling(work, number, mark, node_id=None):
-    """The same work, but once, on its tenth row, an engine signals itself. Ray would outrun a signal from outside."""
+def signalling(task, number, mark, node_id=None):
+    """The same task, but once, on its tenth row, an engine signals itself. Ray would outrun a signal from outside."""
 
-    class Signalling(work):
-        def process(self, runner, index, row):
+    class Signalling(task):
+        def process(self, llm, index, row):
             import ray
 
-            runner.num_rows = getattr(runner, "num_rows", 0) + 1
+            llm.num_rows = getattr(llm, "num_rows", 0) + 1
             is_chosen = node_id in (None, ray.get_runtime_context().get_node_id())
-            if is_chosen and runner.num_rows == 10 and not mark.exists():
+            if is_chosen and llm.num_rows == 10 and not mark.exists():
                 mark.touch()
                 os.kill(os.getpid(), number)
-            return (yield from work.process(self, runner, index, row))
+            return (yield from task.process(self, llm, index, row))
 
     return Signalling
 
@@ -200,7 +200,7 @@ def test_the_openai_client_works_against_the_serve_application(cluster, model, r
         running(built, "127.0.0.1", port),
         openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="7", max_retries=0) as client,
     ):
-        assert serve.stats().applications["outrider"].deployments["Engine"].replica_states == {"RUNNING": 2}
+        assert serve.status().applications["outrider"].deployments["Engine"].replica_states == {"RUNNING": 2}
         check_api(client, reply)
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="8").models.list()
@@ -208,11 +208,27 @@ def test_the_openai_client_works_against_the_serve_application(cluster, model, r
             client.completions.create(model="m", prompt="Hi", temperature=-1)
 
 
+def test_a_replica_that_cannot_start_gives_its_cause_without_rays_traceback(cluster, tmp_path):
+    from outrider.cluster.serving import application, running
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    built = application({"model": str(tmp_path / "absent"), "device": "cpu", "ray_cpus": 1})
+    with (
+        connection.connect(cluster.address, 0),
+        pytest.raises(ValueError, match=r"^an engine cannot start on node .*absent.*check the path$"),
+        running(built, "127.0.0.1", port),
+    ):
+        pass
+
+
 def test_extraction_outlives_a_killed_engine_and_equals_the_direct_one(cluster, model, tmp_path, monkeypatch):
     (prompts := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS * 6)))
     command = ("extract", model, "--prompts", prompts, "--max-tokens", 12, *FLAGS, "--output")
     assert outrider(*command, tmp_path / "direct").status == 0
-    monkeypatch.setattr(extraction, "Extractor", signalling(extraction.Extractor, signal.SIGKILL, tmp_path / "mark"))
+    monkeypatch.setattr(
+        extraction, "ExtractTask", signalling(extraction.ExtractTask, signal.SIGKILL, tmp_path / "mark")
+    )
     added = at_first_call(monkeypatch, Folder, "add", lambda: None)
     status, out, err = outrider(*command, tmp_path / "ray", "--ray", cluster.address, "--data-parallel-size", 1)
     assert (status, out) == (0, "") and "of the rows again" in err, err
@@ -243,7 +259,7 @@ def test_a_job_resumes_with_and_without_ray(cluster, job, tmp_path, monkeypatch)
 def test_losing_a_node_loses_and_repeats_no_row(cluster, job, tmp_path, monkeypatch):
     command, expected = job
     [node], mark = cluster.worker_nodes, tmp_path / "mark"
-    monkeypatch.setattr(generate, "_Answering", signalling(generate._Answering, signal.SIGSTOP, mark, node.node_id))
+    monkeypatch.setattr(generate, "AnswerTask", signalling(generate.AnswerTask, signal.SIGSTOP, mark, node.node_id))
 
     def kill():
         wait_until(mark.exists, "the engine to stop with rows in hand")

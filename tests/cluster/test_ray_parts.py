@@ -17,10 +17,11 @@ from support.tiny import make_model
 from outrider import SamplingParams
 from outrider.cluster import connection, ray_data
 from outrider.cluster.connection import ClusterRequest, Placement
-from outrider.cluster.node import Front, NodeOptions
+from outrider.cluster.node import NodeOptions
 from outrider.cluster.ray_data import EngineActor, Reply, pack, unpack
 from outrider.config import EngineOptions
 from outrider.engine.engine import Engine
+from outrider.llm.llm_engine import LLMEngine
 
 CPUS = [{"CPU": 0}, {"CPU": 16}, {"CPU": 16}]
 GPUS = [{"CPU": 4}, {"CPU": 32, "GPU": 3}, {"CPU": 32, "GPU": 4}]
@@ -42,10 +43,10 @@ def with_ray(monkeypatch):
 
 
 @pytest.fixture
-def recipe(model, monkeypatch):
+def node_options(model, monkeypatch):
     monkeypatch.setattr("gc.freeze", lambda: None)
-    front = Front(EngineOptions(model, drafter="none", max_num_seqs=4))
-    return NodeOptions.matching(front, Placement(1, torch.get_num_threads(), 0))
+    checker = LLMEngine(EngineOptions(model, drafter="none", max_num_seqs=4), check_only=True)
+    return NodeOptions.matching(checker, Placement(1, torch.get_num_threads(), 0))
 
 
 @pytest.mark.parametrize(
@@ -112,25 +113,29 @@ def test_the_application_refuses_bad_arguments(with_ray, given, message):
 class Lengths:
     """A row is the number of tokens to write."""
 
-    def concurrency(self, runner):
+    def concurrency(self, llm):
         return 4
 
-    def process(self, runner, index, row):
-        generation = runner.prepare("Hi", SamplingParams(max_tokens=row, ignore_eos=True))
+    def process(self, llm, index, row):
+        generation = llm.prepare("Hi", SamplingParams(max_tokens=row, ignore_eos=True))
         yield generation
         return len(generation.result().outputs[0].token_ids)
 
 
-def test_blocks_share_a_batch_and_a_broken_engine_ends_its_process(recipe, monkeypatch):
+def test_blocks_share_a_batch_and_a_broken_engine_ends_its_process(node_options, monkeypatch):
     step, sizes, exits, go = Engine.step, [], SimpleQueue(), threading.Event()
 
     def counting(engine):
         go.wait()
-        step(engine)
+        deltas = step(engine)
         sizes.append(len(engine.scheduler.running))
+        return deltas
 
     monkeypatch.setattr(Engine, "step", counting)
-    actor, blocks = EngineActor(recipe, Lengths()), [{0: 60}, {1: 10, 2: 0}, *({index: 10} for index in range(3, 14))]
+    actor, blocks = (
+        EngineActor(node_options, Lengths()),
+        [{0: 60}, {1: 10, 2: 0}, *({index: 10} for index in range(3, 14))],
+    )
     with ThreadPoolExecutor(len(blocks)) as calls:
         replies = calls.map(lambda block: unpack(actor(pack(block))), blocks)
         wait_until(lambda: actor._waiting.qsize() >= 9, "the blocks to arrive")
@@ -139,32 +144,32 @@ def test_blocks_share_a_batch_and_a_broken_engine_ends_its_process(recipe, monke
     assert "max_tokens" in str(results.pop(2)) and results == {0: 60} | dict.fromkeys({*range(1, 14)} - {2}, 10)
     assert max(sizes) == 4 and len(sizes) < 100  # one block at a time would take 180 steps
 
-    monkeypatch.setattr(ray_data, "_FAREWELL_SECONDS", 0)
+    monkeypatch.setattr(ray_data, "_EXIT_DELAY_SECONDS", 0)
     monkeypatch.setattr("os._exit", exits.put)
     monkeypatch.setattr(Engine, "step", lambda engine: 1 / 0)
     assert "ZeroDivisionError" in unpack(actor(pack({0: 5}))).fault and exits.get() == 1
 
 
-def test_a_node_without_the_same_model_refuses(recipe, tmp_path):
+def test_a_node_without_the_same_model_refuses(node_options, tmp_path):
     for folder, message in ((make_model(tmp_path, seed=1), "its copy of the model"), (tmp_path / "no", "neither")):
-        actor = EngineActor(replace(recipe, options=replace(recipe.options, model=folder)), Lengths())
+        actor = EngineActor(replace(node_options, options=replace(node_options.options, model=folder)), Lengths())
         refused = unpack(actor(pack({0: 5}))).refusal
         assert message in refused and socket.gethostname() in refused
 
 
-def test_rows_are_delivered_once_and_retries_end(with_ray, recipe, monkeypatch):
+def test_rows_are_delivered_once_and_retries_end(with_ray, node_options, monkeypatch):
     from outrider.cluster.ray_data import RayEngines
 
     asked = []
 
-    def run(pool, work, rows):
+    def run(pool, task, rows):
         asked.append(sorted(rows))
         if 0 in rows:
             yield from (Reply({0: "first"}), Reply({0: "again"}))
         yield Reply(fault="it broke")
 
     monkeypatch.setattr(RayEngines, "_run", run)
-    deliveries = RayEngines(recipe, Placement(1, 1, 0)).map(Lengths(), {0: 5, 1: 5})
+    deliveries = RayEngines(node_options, Placement(1, 1, 0)).map(Lengths(), {0: 5, 1: 5})
     assert next(deliveries) == {0: "first"}
     with pytest.raises(OSError, match=r"3 tries in a row .*it broke"):
         next(deliveries)

@@ -19,7 +19,6 @@ from support.internals import tokenizer_of
 from support.scripted import greedy, ids, plain
 from support.tiny import CHAT_TEMPLATE, make_model
 
-from outrider.engine.engine import Engine
 from outrider.engine.request import HiddenStates
 from outrider.jobs.extract import folder as shards
 from outrider.jobs.extract import job
@@ -27,6 +26,7 @@ from outrider.jobs.extract.folder import Folder
 from outrider.jobs.loss_mask import answer_mask
 from outrider.llm.input_processor import InputProcessor
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.decoder import Decoder
 from outrider.text.prompt_files import read_prompts
 from outrider.text.tokenizer import Tokenizer
 
@@ -111,8 +111,8 @@ def test_the_layout_is_the_fixtures(shared, command, out):
 
 
 def test_a_generated_answer_is_not_run_twice(command, out, monkeypatch):
-    real, rows = Engine._taps_for, []
-    monkeypatch.setattr(Engine, "_taps_for", lambda self, work, count: rows.append(count) or real(self, work, count))
+    real, rows = Decoder.forward, []
+    monkeypatch.setattr(Decoder, "forward", lambda *given: rows.append(len(given[1].tokens)) or real(*given))
     assert outrider(*command("--drafter", "none", "--ignore-eos", rows=ROWS[1:2])).status == 0
     assert 48 < manifest(out)["num_tokens"] <= sum(rows) < manifest(out)["num_tokens"] + 16
 

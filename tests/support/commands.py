@@ -47,7 +47,7 @@ def press_ctrl_c(monkeypatch, *, at_step):
         steps.append(None)
         if len(steps) == at_step:
             signal.raise_signal(signal.SIGINT)
-        step(engine)
+        return step(engine)
 
     monkeypatch.setattr(Engine, "step", counting)
 

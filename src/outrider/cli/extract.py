@@ -64,7 +64,7 @@ def extract(
     _note_plan(job, llm.max_model_len)
     with closing(job.open_folder(output, overwrite=overwrite)) as folder:
         with progress_bar("Checking") as progress:
-            folder.take_up(len(job.plan.samples), progress)
+            folder.check_shards(len(job.plan.samples), progress)
         try:
             if len(folder.done) < len(job.plan.samples):
                 _check_space(job, folder)

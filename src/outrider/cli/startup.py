@@ -22,7 +22,7 @@ from outrider.interrupts import deferred_interrupt, exit_on_interrupt
 from outrider.server.options import ServerOptions, address_of, is_loopback, listen
 
 if TYPE_CHECKING:
-    from outrider.jobs.rows import Engines
+    from outrider.jobs.rows import RemoteEngines
     from outrider.llm.llm_engine import LLMEngine
 
 Ray = Annotated[
@@ -83,7 +83,7 @@ def open_for(request: ClusterRequest | None, options: EngineOptions) -> "LLMEngi
 def run_job(
     request: ClusterRequest | None,
     llm: "LLMEngine",
-    run: Callable[["Engines | None"], Generator[None, None, None]],
+    run: Callable[["RemoteEngines | None"], Generator[None, None, None]],
     done: Sized,
     total: int,
     description: str,
@@ -107,7 +107,9 @@ def run_job(
 
 
 @contextmanager
-def _started(request: ClusterRequest | None, llm: "LLMEngine") -> Iterator[tuple["Engines | None", threading.Event]]:
+def _started(
+    request: ClusterRequest | None, llm: "LLMEngine"
+) -> Iterator[tuple["RemoteEngines | None", threading.Event]]:
     """Ray's engines, or None once the runner itself is loaded; and the Ctrl-C that a job looks for between steps."""
     if request is None:
         load_weights(llm)

@@ -22,11 +22,10 @@ from ray.exceptions import RayError
 
 from outrider.cluster.connection import Placement, live_nodes
 from outrider.cluster.node import NodeOptions
-from outrider.jobs.rows import Result, RowTask
-from outrider.llm.llm_engine import LLMEngine, SyncClient
-from outrider.llm.output_processor import Generation
+from outrider.jobs.rows import Result, RowSteps, RowTask, run_rows
+from outrider.llm.llm_engine import LLMEngine
 
-_FAREWELL_SECONDS = 2  # for the replies that tell of a broken engine to leave its process
+_EXIT_DELAY_SECONDS = 2  # for the replies that tell of a broken engine to leave its process
 
 _log = logging.getLogger("outrider")
 
@@ -56,20 +55,18 @@ class Reply:
     fault: str | None = None  # why it broke, which leaves some rows without a result
 
 
-@dataclass(frozen=True)
-class _Task:
-    index: int
-    steps: Generator[Generation, None, Any]
-    result: Future[Any]
+_Row = tuple[Future[Any], RowSteps[Any]]  # A row under way, and where its result goes.
 
 
 class EngineActor:
-    def __init__(self, recipe: NodeOptions, work: RowTask[Any]) -> None:
-        self._work = work
-        self._waiting: SimpleQueue[_Task] = SimpleQueue()
-        self._active: dict[Generation, _Task] = {}
+    """One engine on a thread of its own. Ray calls the actor with many blocks at once, and their rows share a batch."""
+
+    def __init__(self, node_options: NodeOptions, task: RowTask[Any]) -> None:
+        self._task = task
+        self._waiting: SimpleQueue[_Row] = SimpleQueue()
+        self._active: set[Future[Any]] = set()
         self._llm: Future[LLMEngine] = Future()
-        threading.Thread(target=self._run, args=(recipe,), name="outrider-engine", daemon=True).start()
+        threading.Thread(target=self._run, args=(node_options,), name="outrider-engine", daemon=True).start()
         self._llm.exception()  # Ray deals out blocks once every constructor has returned
 
     def __call__(self, block: pa.Table) -> pa.Table:
@@ -77,50 +74,49 @@ class EngineActor:
         if error := self._llm.exception():  # raised in the constructor, it would come wrapped in Ray's traceback
             return pack(Reply(refusal=str(error) if isinstance(error, ValueError) else _describe(error)))
         llm = self._llm.result()
-        tasks = [_Task(index, self._work.process(llm, index, row), Future()) for index, row in unpack(block).items()]
-        for task in tasks:
-            self._waiting.put(task)
-        for task in tasks:
-            if error := task.result.exception():
+        rows, futures = unpack(block), dict[int, Future[Any]]()
+        for index, row in rows.items():
+            futures[index] = Future()
+            self._waiting.put((futures[index], self._task.process(llm, index, row)))
+        for index, future in futures.items():
+            if error := future.exception():
                 reply.fault = _describe(error)
                 break
-            reply.results[task.index] = task.result.result()
+            reply.results[index] = future.result()
         reply.seconds = perf_counter() - started
         return pack(reply)
 
-    def _run(self, recipe: NodeOptions) -> None:
+    def _run(self, node_options: NodeOptions) -> None:
         try:
-            llm = recipe.start()
+            llm = node_options.start()
         except BaseException as error:
             self._llm.set_exception(error)
             return
         self._llm.set_result(llm)
         try:
-            client, concurrency = SyncClient(llm), self._work.concurrency(llm)
+            concurrency = self._task.concurrency(llm)
             while True:
-                while not self._active or (len(self._active) < concurrency and not self._waiting.empty()):
-                    self._advance(client, self._waiting.get())
-                for generation in client.poll().finished:
-                    self._advance(client, self._active.pop(generation))
+                for results in run_rows(llm, self._arrivals(), concurrency):
+                    for future, result in results.items():
+                        self._active.remove(future)
+                        future.set_result(result)
         except BaseException as error:
-            logging.getLogger("outrider").exception("the engine has stopped")
-            for task in self._active.values():
-                task.result.set_exception(error)
-            sleep(_FAREWELL_SECONDS)
+            _log.exception("the engine has stopped")
+            for future in self._active:
+                future.set_exception(error)
+            sleep(_EXIT_DELAY_SECONDS)
         finally:
             os._exit(1)  # Ray then starts another engine
 
-    def _advance(self, client: SyncClient, task: _Task) -> None:
-        try:
-            client.submit(generation := next(task.steps))
-            self._active[generation] = task
-        except StopIteration as end:
-            task.result.set_result(end.value)
-        except ValueError as error:
-            task.result.set_result(ValueError(str(error)))
-        except BaseException as error:
-            task.result.set_exception(error)
-            raise
+    def _arrivals(self) -> Iterator[_Row | None]:
+        """Give the next row, or None if none is waiting. It blocks only while the engine has nothing to do."""
+        while True:
+            if self._active and self._waiting.empty():
+                yield None
+            else:
+                row = self._waiting.get()
+                self._active.add(row[0])
+                yield row
 
 
 def _describe(error: BaseException) -> str:
@@ -133,19 +129,19 @@ class RayEngines:
     Ray's own retry would hold them until that very actor is back, which is never if its node has gone for good.
     """
 
-    def __init__(self, recipe: NodeOptions, placement: Placement) -> None:
+    def __init__(self, node_options: NodeOptions, placement: Placement) -> None:
         self.seconds = 0.0
-        self._recipe, self._placement = recipe, placement
+        self._node_options, self._placement = node_options, placement
         self._started = inf
         self._fault = ""
 
     def map(
-        self, work: RowTask[Result], rows: Mapping[int, Any]
+        self, task: RowTask[Result], rows: Mapping[int, Any]
     ) -> Generator[dict[int, Result | ValueError], None, None]:
         missing, num_fruitless = dict(rows), 0
         while num_missing := len(missing):
             self._fault = "an engine's process died, as it does when a node is lost or runs out of memory"
-            with closing(self._run(work, missing)) as replies:
+            with closing(self._run(task, missing)) as replies:
                 for reply in replies:
                     # Ray may run a block twice, to rebuild a result that was lost with its node.
                     if results := {index: result for index, result in self._read(reply).items() if index in missing}:
@@ -167,8 +163,8 @@ class RayEngines:
         self.seconds = now - self._started
         return reply.results
 
-    def _run(self, work: RowTask[Any], rows: Mapping[int, Any]) -> Generator[Reply, None, None]:
-        placement, batch_size = self._placement, self._recipe.options.max_num_seqs
+    def _run(self, task: RowTask[Any], rows: Mapping[int, Any]) -> Generator[Reply, None, None]:
+        placement, batch_size = self._placement, self._node_options.options.max_num_seqs
         num_engines = max(min(placement.num_engines, placement.room(live_nodes()), len(rows)), 1)
         num_calls = min(_BLOCKS_PER_ENGINE, 3 * batch_size)
         size = max(ceil(batch_size / _BLOCKS_PER_BATCH), min(len(rows) // _MANY_BLOCKS, batch_size))
@@ -176,7 +172,7 @@ class RayEngines:
         _configure(max_lost_blocks=2 * num_engines * num_calls)
         dataset = ray.data.from_blocks([pack(block) for block in _blocks(rows, size)]).map_batches(
             EngineActor,
-            fn_constructor_args=(self._recipe, work),
+            fn_constructor_args=(self._node_options, task),
             batch_size=None,
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(

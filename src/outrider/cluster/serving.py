@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 import os
-import re
 import sys
 import threading
 from collections.abc import Iterator, Mapping
@@ -21,6 +20,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from outrider.cluster.connection import ClusterRequest, Placement
 from outrider.cluster.node import NodeOptions
 from outrider.config import EngineOptions, checks
+from outrider.llm.llm_engine import LLMEngine
 from outrider.server.app import create_app
 from outrider.server.http_server import SWITCH_SECONDS
 from outrider.server.options import DEFAULTED_FIELDS, ServerOptions
@@ -30,12 +30,18 @@ _LISTS = ("allowed_media_domains", "allowed_origins", "allowed_hosts")
 _TEXTS = ("model", "revision", "api_key", "served_model_name", "chat_template")
 _SERVER_FIELDS = {field.name for field in fields(ServerOptions)} - {"names", "api_keys", "sampling", "extraction"}
 
+# Serve reports a replica that failed to start only as text: a traceback inside a message of its own. So the replica
+# writes this tag and then the cause as a JSON string. Finding it depends neither on Ray's wording nor on the cause's.
+_START_FAILURE_TAG = "outrider-start-failure="
+
 
 class ServeReplica:
-    async def __init__(self, recipe: NodeOptions, options: ServerOptions, on_loopback: bool) -> None:  # type: ignore[misc]
+    async def __init__(self, node_options: NodeOptions, options: ServerOptions, on_loopback: bool) -> None:  # type: ignore[misc]
         _keep_on_loopback()
         started: Future[Service] = Future()
-        threading.Thread(target=_run, args=(recipe, options, started), name="outrider-engine", daemon=True).start()
+        threading.Thread(
+            target=_run, args=(node_options, options, started), name="outrider-engine", daemon=True
+        ).start()
         self._service = await asyncio.wrap_future(started)
         self._on_loopback = on_loopback
 
@@ -61,15 +67,29 @@ def _keep_on_loopback() -> None:
         replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", "127.0.0.1"))
 
 
-def _run(recipe: NodeOptions, options: ServerOptions, started: Future[Service]) -> None:
+def _run(node_options: NodeOptions, options: ServerOptions, started: Future[Service]) -> None:
     try:
-        service = Service(recipe.start(), options)
+        service = Service(_start_engine(node_options), options)
     except BaseException as error:
         started.set_exception(error)
         return
     started.set_result(service)
     sys.setswitchinterval(SWITCH_SECONDS)
     service.run_engine()
+
+
+def _start_engine(node_options: NodeOptions) -> LLMEngine:
+    try:
+        return node_options.start()
+    except ValueError as error:
+        raise ValueError(_START_FAILURE_TAG + json.dumps(str(error), ensure_ascii=False)) from None
+
+
+def _start_failure(status: str) -> str | None:
+    """The cause that a replica tagged, if Serve's status holds one."""
+    with suppress(ValueError):
+        return json.JSONDecoder().raw_decode(status.partition(_START_FAILURE_TAG)[2])[0]
+    return None
 
 
 def application(args: Mapping[str, Any]) -> Any:
@@ -102,8 +122,8 @@ def application(args: Mapping[str, Any]) -> Any:
     return bind(NodeOptions.of(engine, placement), placement, options, on_loopback=True)
 
 
-def bind(recipe: NodeOptions, placement: Placement, options: ServerOptions, *, on_loopback: bool) -> Any:
-    if recipe.options.seed is not None and placement.num_engines > 1:
+def bind(node_options: NodeOptions, placement: Placement, options: ServerOptions, *, on_loopback: bool) -> Any:
+    if node_options.options.seed is not None and placement.num_engines > 1:
         raise ValueError("seed would give every replica the same stream of seeds; put a seed in each request instead")
     deployment = serve.deployment(
         serve.ingress()(ServeReplica),
@@ -116,7 +136,7 @@ def bind(recipe: NodeOptions, placement: Placement, options: ServerOptions, *, o
         max_constructor_retry_count=1,
         logging_config={"enable_access_log": False},
     )
-    return deployment.bind(recipe, options, on_loopback)
+    return deployment.bind(node_options, options, on_loopback)
 
 
 @contextmanager
@@ -137,8 +157,8 @@ def running(application: Any, host: str, port: int) -> Iterator[None]:
         except RuntimeError as error:
             states = [one for app in serve.status().applications.values() for one in app.deployments.values()]
             cause = "\n".join(state.message for state in states).strip() or str(error)
-            if refusal := re.search(r"ValueError: (an engine cannot start.*)", cause):
-                raise ValueError(refusal[1]) from None
+            if refusal := _start_failure(cause):
+                raise ValueError(refusal) from None
             raise OSError(f"Ray Serve cannot start: {cause}") from None
         yield
     finally:

@@ -65,7 +65,7 @@ def _open_target(drafter: str, model: str | None, trusted: bool) -> ModelLoader:
     try:
         recorded = head_config.trained_for(Checkpoint.open(drafter, needs_tokenizer=False).config)
     except ValueError as error:
-        raise ValueError(str(error).replace(f"model {drafter!r}", f"drafter {drafter!r}")) from None
+        raise ValueError(f"drafter {drafter!r} cannot be opened: {error}") from None
     if recorded is None:
         raise ValueError(f"drafter {drafter!r} does not record its target; name that with --model")
     try:

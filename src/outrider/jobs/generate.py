@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from outrider.config import SamplingParams
 from outrider.jobs.prompts import Template
-from outrider.jobs.rows import Engines
+from outrider.jobs.rows import RemoteEngines, RowSteps, run_rows
 from outrider.outputs import CompletionOutput, Logprob, RequestOutput
 from outrider.text.prompt_files import PromptRow
 
@@ -60,7 +60,7 @@ class OrderedLines:
 
 @dataclass
 class BatchTotals:
-    """The work of this process, without what an earlier one left in the journal."""
+    """What this process has generated. Answers that an earlier run left in the journal are not counted."""
 
     num_answers: int = 0
     num_tokens: int = 0
@@ -75,31 +75,30 @@ class BatchTotals:
 
 
 @dataclass(frozen=True)
-class _Answered:
+class AnswerLine:
     line: str
     totals: BatchTotals
 
 
 @dataclass(frozen=True)
-class _Answering:
-    """The work of engines elsewhere. They get token ids, as a chat template can hold the date."""
+class AnswerTask:
+    """Answers one prompt. Remote engines get token ids and not text, because a chat template can insert the date."""
 
     params: SamplingParams
 
     def concurrency(self, llm: "LLMEngine") -> int:
-        return 2 * llm.options.max_num_seqs
+        return 2 * llm.options.max_num_seqs * llm.options.data_parallel_size
 
     def process(
         self, llm: "LLMEngine", index: int, row: tuple[list[int], "ImageInputs | None"]
-    ) -> Generator["Generation", None, _Answered]:
+    ) -> RowSteps[AnswerLine]:
         generation = llm.prepare({"prompt_token_ids": row[0]}, self.params)
         generation.images = row[1]
-        yield generation
-        return _answered(llm, index, generation)
+        return (yield from _answer_row(llm, index, generation))
 
 
 class BatchJob:
-    """Checks every row when it is made, which needs no weights."""
+    """Answers a file of prompts. The constructor checks every row, which needs no weights."""
 
     def __init__(
         self, llm: "LLMEngine", source: Path, rows: Sequence[PromptRow], template: Template, params: SamplingParams
@@ -108,12 +107,12 @@ class BatchJob:
         self._llm, self._source, self._rows, self._params = llm, source, rows, params
         generations = template.prepare_rows(llm, source, rows, params)
         self.image_digests = b"".join(one.images.digest for one in generations if one.images)
-        self._pending = {generation: index for index, generation in enumerate(generations)}
+        self._pending = dict(enumerate(generations))
 
-    def run(self, sink: Sink, engines: Engines | None = None) -> Generator[None, None, None]:
+    def run(self, sink: Sink, engines: RemoteEngines | None = None) -> Generator[None, None, None]:
         """Answer the prompts that `sink` lacks. Yields after each step, when all that has finished is in the sink."""
         started = perf_counter()
-        with closing(self._run_here(sink) if engines is None else self._run_on(engines, sink)) as steps:
+        with closing(self._start(sink, engines)) as steps:
             for results in steps:
                 lines, failure = {}, None
                 for index, result in results.items():
@@ -129,30 +128,19 @@ class BatchJob:
                 self.totals.seconds = perf_counter() - started if engines is None else engines.seconds
                 yield
 
-    def _run_here(self, sink: Sink) -> Generator[dict[int, _Answered | ValueError], None, None]:
-        # A generator and not a list, which would keep every finished answer in memory.
-        wanted = (generation for generation, index in self._pending.items() if index not in sink.done)
-        with closing(self._llm.run(wanted)) as steps:
-            for finished in steps:
-                results: dict[int, _Answered | ValueError] = {}
-                for generation in finished:
-                    index = self._pending.pop(generation)
-                    try:
-                        results[index] = _answered(self._llm, index, generation)
-                    except ValueError as error:
-                        results[index] = error
-                yield results
-
-    def _run_on(self, engines: Engines, sink: Sink) -> Generator[dict[int, _Answered | ValueError], None, None]:
-        rows = {
-            index: (generation.prompt_token_ids, generation.images)
-            for generation, index in self._pending.items()
-            if index not in sink.done
-        }
-        return engines.map(_Answering(self._params), rows)
+    def _start(
+        self, sink: Sink, engines: RemoteEngines | None
+    ) -> Generator[dict[int, AnswerLine | ValueError], None, None]:
+        llm, task, pending = self._llm, AnswerTask(self._params), self._pending
+        missing = [index for index in pending if index not in sink.done]
+        if engines is not None:
+            return engines.map(task, {i: (pending[i].prompt_token_ids, pending[i].images) for i in missing})
+        # Each generation is popped, so that a finished answer does not stay in memory.
+        return run_rows(llm, ((i, _answer_row(llm, i, pending.pop(i))) for i in missing), task.concurrency(llm))
 
 
-def _answered(llm: "LLMEngine", index: int, generation: "Generation") -> _Answered:
+def _answer_row(llm: "LLMEngine", index: int, generation: "Generation") -> RowSteps[AnswerLine]:
+    yield generation
     result, totals = generation.result(), BatchTotals()
     for output in result.outputs:
         totals.num_answers += 1
@@ -164,7 +152,7 @@ def _answered(llm: "LLMEngine", index: int, generation: "Generation") -> _Answer
             totals.num_at_context_limit += 1
         else:
             totals.num_at_max_tokens += 1
-    return _Answered(json.dumps(to_record(index, result)) + "\n", totals)
+    return AnswerLine(json.dumps(to_record(index, result)) + "\n", totals)
 
 
 def needs_record(params: SamplingParams) -> bool:

@@ -21,8 +21,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from outrider.files import atomic_path, remove_leftovers, try_lock, write_json
+from outrider.files import atomic_path, remove_leftovers, write_json
 from outrider.jobs.extract.samples import Spans
+from outrider.jobs.manifest import RunManifest
 
 _TABLE = "data-00000-of-00001.arrow"
 DATASET_FILES = ("state.json", "dataset_info.json", _TABLE, "token_freq.pt")
@@ -43,7 +44,6 @@ MANIFEST = "extraction.json"
 
 _log = logging.getLogger("outrider")
 
-_FORMAT = "outrider-hidden-states"
 _REMEDY = "choose another --output, or add --overwrite"
 
 
@@ -140,10 +140,9 @@ class Folder:
     def __init__(self, path: Path, contents: Mapping[str, Any], run: Mapping[str, Any], *, overwrite: bool) -> None:
         self.path, self.done = path, set[int]()
         self._shards = path / "hidden_states"
-        self._manifest = {"format": _FORMAT, "format_version": FORMAT_VERSION, **contents}
-        self._run = json.loads(json.dumps(run))
+        self._contents, self._manifest = contents, RunManifest(path, run, FORMAT_VERSION, "outrider-hidden-states")
         # Options at None are left out, so that a new option does not orphan older shards.
-        given = {name: value for name, value in self._run.items() if value is not None}
+        given = {name: value for name, value in self._manifest.run.items() if value is not None}
         self._run_id = sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:16]
         self._overwrite = overwrite
         try:
@@ -152,8 +151,7 @@ class Folder:
         except OSError as error:
             raise ValueError(f"--output cannot use {path} as a folder ({error.strerror}); choose another") from None
         try:
-            if not try_lock(self._handle):
-                raise ValueError(f"another run is writing {path}; wait for it, or choose another --output")
+            self._manifest.lock(self._handle)
             self._check_owner()
         except BaseException:
             self.close()
@@ -165,7 +163,7 @@ class Folder:
     def shard_path(self, row: int) -> Path:
         return self._shards / f"hs_{row}.safetensors"
 
-    def take_up(self, num_rows: int, progress: Callable[[int, int], None]) -> None:
+    def check_shards(self, num_rows: int, progress: Callable[[int, int], None]) -> None:
         """Read the shards that are there. A bad one is named, and left to be extracted again."""
         for name in (MANIFEST, *DATASET_FILES, "hidden_states/hs_*.safetensors"):
             remove_leftovers(self.path / name)
@@ -185,18 +183,15 @@ class Folder:
         """Take the data set away until `finish`, so that a trainer cannot start on a part of it."""
         for path in (*(self.path / name for name in DATASET_FILES), *self._unwanted_shards()):
             path.unlink(missing_ok=True)
-        self._write_manifest({"complete": False})
+        self.write_manifest({"complete": False})
         self._shards.mkdir(exist_ok=True)
 
     def add(self, row: int, shard: Shard) -> None:
         write_shard(self.shard_path(row), shard, self._run_id)
         self.done.add(row)
 
-    def finish(self, summary: Mapping[str, Any]) -> None:
-        self._write_manifest(summary)
-
-    def _write_manifest(self, summary: Mapping[str, Any]) -> None:
-        write_json(self.path / MANIFEST, {**self._manifest, **summary, "run": self._run})
+    def write_manifest(self, summary: Mapping[str, Any]) -> None:
+        write_json(self.path / MANIFEST, self._manifest.to_json(**self._contents, **summary))
 
     def _unwanted_shards(self) -> list[Path]:
         rows = ((path, path.stem.removeprefix("hs_")) for path in self._shards.glob("hs_*.safetensors"))
@@ -205,10 +200,10 @@ class Folder:
     def _check_owner(self) -> None:
         if not os.access(self.path, os.W_OK | os.X_OK):
             raise ValueError(f"--output names {self.path}, which is read-only; choose another folder")
-        manifest, earlier = self.path / MANIFEST, None
-        with suppress(FileNotFoundError, ValueError, RecursionError):
-            earlier = json.loads(manifest.read_bytes())
-        if not isinstance(earlier, dict) or earlier.get("format") != _FORMAT:
+        stored = {}
+        with suppress(FileNotFoundError):
+            stored = self._manifest.parse((self.path / MANIFEST).read_bytes())
+        if not stored:
             taken = [name for name in (MANIFEST, *DATASET_FILES, self._shards.name) if (self.path / name).exists()]
             # A shard names its run, so finished work outlives a lost or damaged manifest.
             if taken and not any(find_fault(path, self._run_id) is None for path in self._unwanted_shards()):
@@ -216,14 +211,8 @@ class Folder:
                     f"{self.path} holds {taken[0]}, which this command did not write; choose another --output"
                 )
         elif not self._overwrite:
-            self._check_run(earlier)
-
-    def _check_run(self, earlier: dict[str, Any]) -> None:
-        if (version := earlier.get("format_version")) != FORMAT_VERSION:
-            raise ValueError(
-                f"{self.path} has format {version}, and this version of Outrider writes {FORMAT_VERSION}; {_REMEDY}"
-            )
-        run = earlier["run"] if isinstance(earlier.get("run"), dict) else {}
-        changed = [name for name, value in self._run.items() if run.get(name) != value]
-        if changed and self._unwanted_shards():
-            raise ValueError(f"{self.path} belongs to an earlier run, which differs in {', '.join(changed)}; {_REMEDY}")
+            conflict = self._manifest.version_conflict(stored, self.path)
+            if not conflict and self._unwanted_shards():  # Another run that left no shard has nothing to lose.
+                conflict = self._manifest.run_conflict(stored)
+            if conflict:
+                raise ValueError(f"{conflict}; {_REMEDY}")

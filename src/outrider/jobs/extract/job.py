@@ -1,12 +1,11 @@
 """Extracting the samples that a folder lacks."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,24 +16,22 @@ from outrider.jobs.extract.folder import Folder, Shard, read_labels, write_datas
 from outrider.jobs.extract.samples import ExtractSample, Spans, choose_layers, plan_samples
 from outrider.jobs.manifest import describe_run
 from outrider.jobs.prompts import Template
-from outrider.jobs.rows import Engines
+from outrider.jobs.rows import RemoteEngines, RowSteps, run_rows
 from outrider.llm.llm_engine import LLMEngine
 from outrider.llm.memory import available_memory
-from outrider.llm.output_processor import Generation
 from outrider.text.prompt_files import PromptRow
 
 _MEMORY_SHARE = 0.2  # of what is free, for the states of the samples in the engine
 
 MAX_QUEUED_BYTES = 128 << 20
 
-_ROWS_PER_RUN = 1024  # prepared at once
 _LABEL_BYTES = 20  # a token's ids and mask
 _FILE_BYTES = 4096  # a shard's header, and the rest of its last block
 _NO_EFFECT = ("the drafter's files", "the drafting options", "--speculate", "--prediction", "--hidden-state-layers")
 
 
 @dataclass(frozen=True)
-class Extractor:
+class ExtractTask:
     layers: tuple[int, ...]
     dtype: str
     params: SamplingParams  # for the model's answers
@@ -44,7 +41,7 @@ class Extractor:
         fitting = available_memory() * _MEMORY_SHARE // (self.longest * len(self.layers) * llm.spec.hidden_size * 4)
         return max(min(int(fitting), llm.options.max_num_seqs * llm.options.data_parallel_size), 1)
 
-    def process(self, llm: LLMEngine, index: int, row: ExtractSample) -> Generator[Generation, None, Shard]:
+    def process(self, llm: LLMEngine, index: int, row: ExtractSample) -> RowSteps[Shard]:
         reading = SamplingParams(temperature=0, max_tokens=1, speculate=False, hidden_state_layers=self.layers)
         spans, unfinished = row.spans, False
         if row.max_new_tokens:
@@ -108,10 +105,6 @@ class ExtractTotals:
     num_unfinished_answers: int = 0
 
 
-_Task = tuple[int, Generator[Generation, None, Shard]]  # a row, and what remains to be done for it
-_Keep = Callable[[int, Shard | ValueError], None]
-
-
 class ExtractJob:
     """Checks every row when it is made, which needs no weights.
 
@@ -169,47 +162,33 @@ class ExtractJob:
             spread += sample.max_new_tokens * (self.token_bytes + _LABEL_BYTES)
         return least, least + spread
 
-    def run(self, folder: Folder, engines: Engines | None = None) -> Generator[None, None, None]:
+    def run(self, folder: Folder, engines: RemoteEngines | None = None) -> Generator[None, None, None]:
         """Yields after each step, or each delivery from `engines`. Closing it waits for the shards that are queued."""
         samples = {row: self.plan.samples[row] for row in self._missing(folder)}
         longest = max((len(sample.tokens) + sample.max_new_tokens for sample in samples.values()), default=1)
-        extractor = Extractor(self.layers, self._dtype, self._params, longest)
-        with BackgroundWriter() as writer:
-            keep = partial(self._keep, folder, writer)
-            if engines is not None:
-                with closing(engines.map(extractor, samples)) as deliveries:
-                    for count, results in enumerate(deliveries):
-                        if count == 0:  # only now, so that engines that cannot start cost no earlier work
-                            folder.begin()
-                        while results:
-                            keep(*results.popitem())
-                        yield
-                return
-            folder.begin()
-            concurrency, remaining = extractor.concurrency(self._llm), iter(samples)
-            while rows := list(islice(remaining, _ROWS_PER_RUN)):
-                tasks = ((row, extractor.process(self._llm, row, samples[row])) for row in rows)
-                yield from self._drive(_advance(tasks, keep), concurrency, keep)
+        llm, task = self._llm, ExtractTask(self.layers, self._dtype, self._params, longest)
+        if engines is None:
+            rows = ((row, task.process(llm, row, sample)) for row, sample in samples.items())
+            deliveries = run_rows(llm, rows, task.concurrency(llm))
+        else:
+            deliveries = engines.map(task, samples)
+        with BackgroundWriter() as writer, closing(deliveries):
+            for count, results in enumerate(deliveries):
+                if count == 0:  # Only now, so that engines that fail to start do not destroy an earlier extraction.
+                    folder.begin()
+                while results:
+                    self._keep(folder, writer, *results.popitem())
+                yield
 
     def finish(self, folder: Folder) -> ExtractTotals:
         totals = ExtractTotals()
         write_dataset(folder.path, self._labels(folder, totals))
         summary: dict[str, Any] = {"complete": not self.failures, **vars(totals), "failed_rows": sorted(self.failures)}
-        folder.finish(summary | {"cut_lines": self.plan.cut_lines, "skipped_lines": self.plan.skipped_lines})
+        folder.write_manifest(summary | {"cut_lines": self.plan.cut_lines, "skipped_lines": self.plan.skipped_lines})
         return totals
 
     def _missing(self, folder: Folder) -> list[int]:
         return [row for row in range(len(self.plan.samples)) if row not in folder.done]
-
-    def _drive(self, tasks: dict[Generation, _Task], concurrency: int, keep: _Keep) -> Generator[None, None, None]:
-        # An iterator, because the runner would keep a list, and every finished sample's states with it.
-        with closing(self._llm.run(iter(tasks), concurrency=concurrency)) as steps:
-            for finished in steps:
-                if answered := _advance(map(tasks.pop, finished), keep):
-                    # Without a pause, so that a stop cannot fall between an answer and its shard.
-                    for _ in self._drive(answered, concurrency, keep):
-                        pass
-                yield
 
     def _keep(self, folder: Folder, writer: BackgroundWriter, row: int, result: Shard | ValueError) -> None:
         if isinstance(result, ValueError):
@@ -227,16 +206,3 @@ class ExtractJob:
             totals.num_answer_tokens += sum(end - start for start, end in spans)
             totals.num_unfinished_answers += unfinished
             yield tokens, spans
-
-
-def _advance(tasks: Iterable[_Task], keep: _Keep) -> dict[Generation, _Task]:
-    """The next generation of each task that has one."""
-    unfinished = {}
-    for row, steps in tasks:
-        try:
-            unfinished[next(steps)] = row, steps
-        except StopIteration as end:
-            keep(row, end.value)
-        except ValueError as error:
-            keep(row, error)
-    return unfinished

@@ -160,7 +160,7 @@ def new_design(recipe: Recipe, target: ModelSpec) -> Eagle3Config:
     try:
         return eagle3_config(config, (), target)
     except ValueError as error:
-        raise ValueError(str(error).replace("config.json", "--recipe")) from None
+        raise ValueError(f"--recipe describes a head that cannot be built ({error})") from None
 
 
 def choose_vocabulary(samples: Sequence[Sample], size: int, vocab_size: int) -> Tensor | None:
