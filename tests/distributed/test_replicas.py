@@ -72,7 +72,7 @@ def wait_until_idle(llm):
 
 def is_gone(process):
     with suppress(psutil.NoSuchProcess):
-        return process.stats() == psutil.STATUS_ZOMBIE
+        return process.status() == psutil.STATUS_ZOMBIE
     return True
 
 

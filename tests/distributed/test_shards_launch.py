@@ -40,7 +40,7 @@ def expected(model):
 
 def has_ended(process):
     try:
-        return process.stats() == psutil.STATUS_ZOMBIE
+        return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
 
