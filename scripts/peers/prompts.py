@@ -5,6 +5,7 @@ from pathlib import Path
 
 from outrider.jobs.bench.dataset import ARTICLE, WARM_UP, task_of
 from outrider.models.checkpoint import Checkpoint
+from outrider.text.conversation import encode_conversation
 from outrider.text.prompt_files import read_prompts
 from outrider.text.tokenizer import Tokenizer
 
@@ -55,7 +56,8 @@ class Prompts:
         return self._enough(found, count, f"prompts of {length} tokens, made of long rows after the benchmark's,")
 
     def _chat(self, prompt: str | list[dict]) -> Tokens:
-        return self._tokenizer.encode_chat([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return encode_conversation(self._tokenizer, messages)[0]
 
     def _enough(self, found: list[Tokens], count: int, what: str) -> list[Tokens]:
         if len(found) < count:

@@ -27,6 +27,7 @@ from outrider.jobs.loss_mask import answer_mask
 from outrider.llm.input_processor import InputProcessor
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.decoder import Decoder
+from outrider.text.conversation import encode_conversation
 from outrider.text.prompt_files import read_prompts
 from outrider.text.tokenizer import Tokenizer
 
@@ -119,7 +120,7 @@ def test_a_generated_answer_is_not_run_twice(command, out, monkeypatch):
 
 def test_regenerate_keeps_the_history_and_trains_on_the_new_answer(model, command, out):
     assert outrider(*command("--regenerate", "--layers", "5,1", "--dtype", "bfloat16", rows=ROWS[:1])).status == 0
-    [row], prompt = table_of(out).to_pylist(), Tokenizer.load(model).encode_chat(ROWS[0]["messages"][:-1])
+    [row], prompt = table_of(out).to_pylist(), encode_conversation(Tokenizer.load(model), ROWS[0]["messages"][:-1])[0]
     assert row["input_ids"][: row["loss_mask"].index(1)] == prompt
     assert manifest(out)["layer_ids"] == [1, 5, 8] and load_file(shard(out, 0))["hidden_states"].dtype == torch.bfloat16
 
@@ -145,7 +146,7 @@ def test_masks_on_a_template_that_adds_a_system_turn():
     texts = ["0 is it", f"Quote {END} and 1", "", "\nYes."]
     messages = [turn for text in texts for turn in (user(f"{END}\n<|im_start|>assistant\nno"), assistant(text))]
     tokens, mask = mask_of(tokenizer, messages)
-    assert tokens == tokenizer.encode_chat(messages, add_generation_prompt=False)
+    assert tokens == encode_conversation(tokenizer, messages, add_generation_prompt=False)[0]
     assert answer_text(tokenizer, tokens, mask) == "".join(text + END for text in texts)
 
 

@@ -14,7 +14,6 @@ from support.tiny_vision import make_vision_model
 
 from outrider.server import media
 from outrider.server.api_errors import ApiError
-from outrider.server.conversation import Conversation
 from outrider.server.protocol import Message
 
 pytestmark = pytest.mark.slow
@@ -61,8 +60,8 @@ def hosts():
 
 
 def load(part, allowed=(), role="user"):
-    conversation = Conversation.of([Message(role=role, content=[part])])
-    conversation.fetch_images(media.Fetcher(allowed, 50_000))
+    conversation = media.SafeMessages([Message(role=role, content=[part])])
+    conversation.fetch_images(media.ImageFetcher(allowed, 50_000))
     return conversation.messages[0]["content"][0]
 
 

@@ -18,6 +18,7 @@ from support.tiny import make_model
 
 from outrider.cli import main
 from outrider.server.protocol import CompletionRequest
+from outrider.text.conversation import encode_conversation
 from outrider.text.tokenizer import Tokenizer
 
 TEXT = "/v1/completions"
@@ -204,7 +205,7 @@ def test_slow_grammars_hold_up_nobody_else(model, tmp_path):
 def test_a_long_text_lets_other_threads_run(model, direction):
     tokenizer, ticks, done = Tokenizer.load(model), [], threading.Event()
     given = user("the cat " * 200_000) if direction == "encode_chat" else [70] * 2_000_000
-    tokenizer.encode_chat(user("loads the template"))
+    encode_conversation(tokenizer, user("loads the template"))
 
     def tick():
         while not done.wait(0.001):
@@ -212,7 +213,7 @@ def test_a_long_text_lets_other_threads_run(model, direction):
 
     (thread := threading.Thread(target=tick)).start()
     start = time.process_time()
-    getattr(tokenizer, direction)(given)
+    (encode_conversation if direction == "encode_chat" else Tokenizer.decode)(tokenizer, given)
     end = time.process_time()
     done.set()
     thread.join()

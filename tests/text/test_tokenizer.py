@@ -8,6 +8,7 @@ import time
 import pytest
 from support.tiny_tokenizer import PLAIN_TEMPLATE, write_sentencepiece
 
+from outrider.text.conversation import encode_conversation
 from outrider.text.tokenizer import Tokenizer
 
 TEXTS = ["Why is the sky blue?", "  two  spaces\n\ttab 12345", "ő 鬱x 🦉🦉", "<s>a</s> <|im_end|> b", ""]
@@ -16,6 +17,10 @@ CHAT = [
     {"role": "user", "content": "Où est 🦉?"},
     {"role": "assistant", "content": " It is ", "reasoning": "hm", "name": None},
 ]
+
+
+def chat_ids(tokenizer, messages, **options):
+    return encode_conversation(tokenizer, messages, **options)[0]
 
 
 def reference(folder):
@@ -47,7 +52,7 @@ def assert_same_as_transformers(folder):
             assert ids == theirs.encode(text)
             for skip in (True, False):
                 assert ours.decode(ids, skip_special_tokens=skip) == theirs.decode(ids, skip_special_tokens=skip)
-        assert ours.encode_chat(CHAT) == theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+        assert chat_ids(ours, CHAT) == theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
 
 
 def test_smollm_matches_transformers(smol_folder):
@@ -102,10 +107,11 @@ def test_remote_code_needs_consent_every_time(folder, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_second_load_imports_no_transformers(folder):
-    expected = Tokenizer.load(folder).encode_chat(CHAT)
+    expected = chat_ids(Tokenizer.load(folder), CHAT)
     script = (
         "import sys; from outrider.text.tokenizer import Tokenizer\n"
-        f"assert Tokenizer.load(sys.argv[1]).encode_chat({CHAT!a}) == {expected}\n"
+        "from outrider.text.conversation import encode_conversation\n"
+        f"assert encode_conversation(Tokenizer.load(sys.argv[1]), {CHAT!a})[0] == {expected}\n"
         "assert not {'transformers', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, folder], check=True)
@@ -133,7 +139,7 @@ def test_fingerprint_follows_the_tokenisation_and_cache_follows_the_files(folder
     before = Tokenizer.load(folder)
     (folder / "chat_template.jinja").write_text("{{ 'hi' }}")
     after = Tokenizer.load(folder)
-    assert after.decode(after.encode_chat(CHAT)) == "hi"
+    assert after.decode(chat_ids(after, CHAT)) == "hi"
     assert after.fingerprint == before.fingerprint
     assert Tokenizer.load(shutil.copytree(folder, tmp_path / "copy")).fingerprint == before.fingerprint
     for change in ({"split_special_tokens": True}, {"pad_token": "<pad>"}):
@@ -186,7 +192,7 @@ def test_templates_render_as_in_transformers(folder, template):
     for start, resume in ((True, False), (False, False), (False, True)):
         options = {"chat_template": template, "add_generation_prompt": start, "continue_final_message": resume}
         expected = theirs.apply_chat_template(CHAT, **options, **variables)["input_ids"]
-        assert ours.encode_chat(CHAT, **options, chat_template_kwargs=variables) == expected
+        assert chat_ids(ours, CHAT, **options, chat_template_kwargs=variables) == expected
 
 
 @pytest.mark.parametrize(
@@ -202,7 +208,7 @@ def test_templates_render_as_in_transformers(folder, template):
 )
 def test_bad_templates_are_refused(folder, template, message):
     with pytest.raises(ValueError, match=message):
-        Tokenizer.load(folder).encode_chat(CHAT, chat_template=template)
+        chat_ids(Tokenizer.load(folder), CHAT, chat_template=template)
 
 
 @pytest.mark.parametrize(
@@ -221,14 +227,14 @@ def test_bad_templates_are_refused(folder, template, message):
 )
 def test_bad_messages_are_named(folder, messages, message):
     with pytest.raises(ValueError, match=message):
-        Tokenizer.load(folder).encode_chat(messages)
+        chat_ids(Tokenizer.load(folder), messages)
 
 
 def test_openai_messages_get_one_bos(folder):
     tokenizer = Tokenizer.load(folder)
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     call = {"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]}
-    ids = tokenizer.encode_chat([{"role": "user", "content": parts}, call])
+    ids = chat_ids(tokenizer, [{"role": "user", "content": parts}, call])
     assert tokenizer.decode(ids, skip_special_tokens=False) == "<s>[user] a\nb</s>[assistant] </s>"
 
 
@@ -236,7 +242,7 @@ def test_missing_template_names_the_remedy(folder):
     tokenizer = Tokenizer.load(write_sentencepiece(folder, chat_template=None))
     assert not tokenizer.has_chat_template
     with pytest.raises(ValueError, match=r"no chat template.*--raw"):
-        tokenizer.encode_chat(CHAT)
+        chat_ids(tokenizer, CHAT)
 
 
 def test_surrogates_are_refused_and_unknown_ids_are_silent(folder):

@@ -1,4 +1,9 @@
-"""Checks on single values. Each returns the value in its plain Python type, or raises a ValueError that names it."""
+"""How an option is declared, and the checks of single values.
+
+`option` declares a field of `SamplingParams` or `EngineOptions` with its help text and its check. The command line's
+flags and the server's request fields are derived from those declarations. A check takes the option's name and value,
+and returns the value as a plain Python type or raises an `InputError` that names the option.
+"""
 
 import dataclasses
 import difflib
@@ -6,12 +11,92 @@ import math
 import numbers
 import os
 import reprlib
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from types import NoneType, UnionType
+from typing import Any, NamedTuple, Self, get_args
+
+from outrider.errors import InputError
 
 
-class UnknownOptionError(ValueError, TypeError):
-    """An option that does not exist: a ValueError like all bad input, and a TypeError like any bad keyword."""
+class UnknownOptionError(InputError, TypeError):
+    """An option that does not exist: an InputError like all bad input, and a TypeError like any bad keyword."""
+
+
+class Option(NamedTuple):
+    """The declaration of one option. A bool, int, float or str is checked by its annotation and its bounds."""
+
+    help: str
+    metavar: str | None = None  # The placeholder in --help, unless it is the type's usual one.
+    check: Callable[[str, Any], object] | None = None  # Replaces the check by annotation, and is also given None.
+    ge: int | None = None
+    gt: int | None = None  # Only for floats, and only 0.
+    le: int | None = None
+    repeats: bool = False  # Whether the flag may be given several times, to make a list.
+    example: str | None = None  # Set if the flag's value is JSON. It is shown when that JSON is invalid.
+    has_flag: bool = True
+    # `options_of` reads these from the field.
+    default: Any = None
+    scalar: type | None = None  # bool, int, float or str, or None for any other type.
+    nullable: bool = False
+
+
+def option(default: Any, help: str, metavar: str | None = None, **details: Any) -> Any:
+    """A dataclass field with an `Option` in its metadata."""
+    return dataclasses.field(default=default, metadata={"option": Option(help, metavar, **details)})
+
+
+@cache
+def options_of(owner: type) -> dict[str, Option]:
+    """The fields of a dataclass that were declared with `option`, by name."""
+    options = {}
+    for field in dataclasses.fields(owner):
+        if "option" in field.metadata:
+            types = set(get_args(field.type) if isinstance(field.type, UnionType) else [field.type])
+            scalar = next((kind for kind in (bool, int, float, str) if types - {NoneType} == {kind}), None)
+            options[field.name] = field.metadata["option"]._replace(
+                default=field.default, scalar=scalar, nullable=NoneType in types
+            )
+    return options
+
+
+def check_options(instance: Any) -> None:
+    """Check each option of a frozen dataclass, and store its value in the checked form."""
+    for name, declared in options_of(instance.__class__).items():
+        with blaming(name):
+            object.__setattr__(instance, name, _checked(name, getattr(instance, name), declared))
+
+
+def _checked(name: str, value: object, declared: Option) -> object:
+    if declared.check is not None:
+        return declared.check(name, value)
+    if declared.scalar is None or (value is None and declared.nullable):
+        return value
+    if declared.scalar is bool:
+        return flag(name, value)
+    if declared.scalar is str:
+        return optional_text(name, value)
+    if declared.gt is not None:
+        assert declared.gt == 0
+        return positive(name, value, declared.le)
+    return (integer if declared.scalar is int else number)(name, value, declared.ge, declared.le)
+
+
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
+    """Make `field` the faulty field of any `InputError` in the block, unless the error names a part of it."""
+    try:
+        yield
+    except InputError as error:
+        if top_level(error.field) != field:
+            error.field = field
+        raise
+
+
+def top_level(field: str | None) -> str:
+    """The option that a field is part of: "messages" for "messages[2].role"."""
+    return (field or "").partition(".")[0].partition("[")[0]
 
 
 class KnownKeywords:
@@ -28,11 +113,11 @@ def refuse_unknown(owner: str, names: Iterable[str], known: Collection[str]) -> 
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
             remedy = f"did you mean {close[0]!r}?" if close else f"its options are {', '.join(sorted(known))}"
-            raise UnknownOptionError(f"{owner} has no option {name!r}; {remedy}")
+            raise UnknownOptionError(f"{owner} has no option {name!r}; {remedy}", name)
 
 
-def invalid(name: str, wanted: str, value: object) -> ValueError:
-    return ValueError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
+def invalid(name: str, wanted: str, value: object) -> InputError:
+    return InputError(f"{name} must be {wanted}, not {reprlib.repr(value)}", name)
 
 
 def integer(name: str, value: object, low: int | None = None, high: int | None = None) -> int:
@@ -42,7 +127,7 @@ def integer(name: str, value: object, low: int | None = None, high: int | None =
 
 
 def json_integer(digits: str) -> int:
-    """For `parse_int`. Python refuses thousands of digits, with advice that only a programmer can follow."""
+    """A `parse_int` for `json.loads`. It rewords Python's error for huge numbers, which is meant for programmers."""
     try:
         return int(digits)
     except ValueError:

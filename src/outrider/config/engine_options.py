@@ -3,11 +3,14 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any
 
 from outrider.config import checks
-from outrider.config.speculation import Speculation, from_options
+from outrider.config.checks import option
+from outrider.config.speculation import MAX_TREE_NODES, Speculation, from_options
 from outrider.config.vllm import from_speculative_config
+from outrider.errors import InputError
 
 PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 
@@ -21,75 +24,93 @@ _DTYPES = {
 }
 
 
+def _dtype(name: str, value: object) -> str:
+    # str() reads a torch.dtype, as it does a torch.device below, without importing torch.
+    return _DTYPES[checks.choice(name, "auto" if value is None else str(value).removeprefix("torch."), _DTYPES)]
+
+
+def _device(name: str, value: object) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", str(value)):
+        raise checks.invalid(name, "'auto', 'cpu', 'cuda' or 'cuda:N'", value)
+    return str(value)
+
+
+def _quantization(name: str, value: object) -> object:
+    if value not in (None, "int8", "int4"):
+        raise checks.invalid(name, "'int8', 'int4' or left out", value)
+    return value
+
+
+def _revision(name: str, value: object) -> object:
+    if checks.optional_text(name, value) == "":
+        raise checks.invalid(name, "a branch, tag or commit", value)
+    return value
+
+
 @dataclass(frozen=True)
 class EngineOptions(checks.KnownKeywords):
-    """Everything that is fixed when an engine starts.
+    """Everything that is fixed when an engine starts. The flags in cli/flags.py are derived from these fields.
 
     Attributes:
         model: A Hub id or a folder.
-        drafter: "auto", "none", a drafter's name, a Hub id or folder, or a list to merge into one tree.
-        num_speculative_tokens: Draft a fixed chain of this length.
-        speculative_token_tree: Draft a fixed tree, given as rank paths or as vLLM's string.
-        speculative_config: vLLM's dict or JSON, in place of the three options above.
-        dtype: The weights' type: "auto" (the checkpoint's), "float32", "bfloat16" or "float16".
-        quantization: "int8" or "int4" quantises the weights as they load.
-        device: "cpu", "cuda" or "cuda:N". "auto" is CUDA where torch sees a GPU.
-        gpu_memory_utilization: The share of a GPU's memory for the weights, the working buffers and the KV cache.
-        enforce_eager: Use no CUDA graphs.
-        batch_invariant: On CUDA, use only kernels in which a row's bits do not depend on the other rows.
-        model_impl: "native", "transformers", or "auto" for the native decoder where there is one.
-        max_model_len: Longest prompt plus answer; None is the model's limit.
-        max_num_seqs: Most requests in one pass.
-        max_num_batched_tokens: Most rows in one pass.
-        kv_cache_memory_bytes: Limit on the KV cache; None budgets it from the free memory.
-        enable_prefix_caching: Reuse the KV of prompts that start alike.
-        tensor_parallel_size: Processes that share each layer's weights.
-        pipeline_parallel_size: Stages that share the layers.
-        data_parallel_size: Independent engines that share the requests.
-        draft_tensor_parallel_size: 1 keeps learned drafters whole on one rank; None shards them like the target.
-        revision: A branch, tag or commit on the Hub.
-        trust_remote_code: As in Transformers.
-        seed: Seeds the stream of seeds for requests that give none.
-        speculation: Derived from the four speculation options.
+        speculation: The four options from `drafter` to `speculative_config`, checked and in one form.
     """
 
     model: str
     _: KW_ONLY
-    drafter: str | Sequence[str] = "auto"
-    num_speculative_tokens: int | None = None
-    speculative_token_tree: str | Sequence[Sequence[int]] | None = None
-    speculative_config: str | Mapping[str, Any] | None = None
-    dtype: str = "auto"
-    quantization: str | None = None
-    device: str = "auto"
-    gpu_memory_utilization: float | None = None
-    enforce_eager: bool = False
-    batch_invariant: bool = False
-    model_impl: str = "auto"
-    max_model_len: int | None = None
-    max_num_seqs: int = 64
-    max_num_batched_tokens: int = 512
-    kv_cache_memory_bytes: int | None = None
-    enable_prefix_caching: bool = True
-    tensor_parallel_size: int = 1
-    pipeline_parallel_size: int = 1
-    data_parallel_size: int = 1
-    draft_tensor_parallel_size: int | None = None
-    revision: str | None = None
-    trust_remote_code: bool = False
-    seed: int | None = None
+    drafter: str | Sequence[str] = option(
+        "auto",
+        "auto, none, lookup, ngram, suffix, mtp, or the Hub id or folder of a draft head or model.",
+        "NAME",
+        repeats=True,
+    )
+    num_speculative_tokens: int | None = option(
+        None, "Draft a fixed chain of this length, not a planned tree.", ge=1, le=MAX_TREE_NODES
+    )
+    speculative_token_tree: str | Sequence[Sequence[int]] | None = option(
+        None, "Draft a fixed tree, as in '[(0,), (1,), (0, 0)]'.", "PATHS"
+    )
+    speculative_config: str | Mapping[str, Any] | None = option(None, "vLLM's form of the three flags above.", "JSON")
+    dtype: str = option("auto", "The weights' type: auto, float32, bfloat16 or float16.", "TYPE", check=_dtype)
+    quantization: str | None = option(None, "Quantise the weights as they load.", "int8|int4", check=_quantization)
+    device: str = option("auto", "auto, cpu, cuda or cuda:N.", "NAME", check=_device)
+    gpu_memory_utilization: float | None = option(None, "Share of the GPU's memory to use (0.9).", gt=0, le=1)
+    enforce_eager: bool = option(False, "Use no CUDA graphs.")
+    batch_invariant: bool = option(False, "On CUDA, give bit-identical text with and without drafts, as the CPU does.")
+    model_impl: str = option(
+        "auto",
+        "native, transformers, or auto: native where there is a decoder.",
+        "NAME",
+        check=partial(checks.choice, choices=("auto", "native", "transformers")),
+    )
+    max_model_len: int | None = option(None, "Longest prompt plus answer. The default is the model's limit.", ge=1)
+    max_num_seqs: int = option(64, "Most requests in one pass ({default}).", ge=1)
+    max_num_batched_tokens: int = option(512, "Most rows in one pass ({default}).", ge=1)
+    kv_cache_memory_bytes: int | None = option(
+        None, "Limit on the KV cache. The default follows the free memory.", ge=1
+    )
+    enable_prefix_caching: bool = option(True, "Reuse the KV of prompts that start alike (the default).")
+    tensor_parallel_size: int = option(1, "Processes that share each layer's weights.", ge=1)
+    pipeline_parallel_size: int = option(1, "Stages that share the layers.", ge=1)
+    data_parallel_size: int = option(1, "Independent engines that share the requests.", ge=1)
+    draft_tensor_parallel_size: int | None = option(None, "1 keeps learned drafters whole on one rank.", ge=1)
+    revision: str | None = option(None, "A branch, tag or commit on the Hub.", "REF", check=_revision)
+    trust_remote_code: bool = option(False, "Run the code that comes with the model.")
+    seed: int | None = option(None, "Seeds the seeds of requests that give none.", has_flag=False)
     speculation: Speculation = field(init=False)
 
     def __post_init__(self) -> None:
-        for name, value in self._normalised().items():
-            object.__setattr__(self, name, value)
+        object.__setattr__(self, "model", checks.location("model", self.model))
+        checks.check_options(self)
+        object.__setattr__(self, "speculation", self._speculation())
         self._check_draft_size()
         shape = self.speculation.shape
         if shape is not None and len(shape) + 1 > self.max_num_batched_tokens:
-            raise ValueError(
+            raise InputError(
                 f"a draft of {len(shape)} tokens and its root take {len(shape) + 1} rows, but max_num_batched_tokens "
                 f"is {self.max_num_batched_tokens}; raise it, or ask for fewer with num_speculative_tokens or "
-                "speculative_token_tree"
+                "speculative_token_tree",
+                "max_num_batched_tokens",
             )
 
     @property
@@ -100,7 +121,7 @@ class EngineOptions(checks.KnownKeywords):
 
     @property
     def num_ranks(self) -> int:
-        """The processes of one engine."""
+        """The number of processes that run one engine."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
@@ -108,51 +129,19 @@ class EngineOptions(checks.KnownKeywords):
         """The `draft_tensor_parallel_size` that was asked for, as an option or in `speculative_config`."""
         return self.draft_tensor_parallel_size or self.speculation.tensor_parallel_size
 
+    @checks.blaming("draft_tensor_parallel_size")
     def _check_draft_size(self) -> None:
         size = self.draft_size
         if self.speculation.tensor_parallel_size not in (None, size):
-            raise ValueError("draft_tensor_parallel_size differs from that in speculative_config; give only one")
+            raise InputError("draft_tensor_parallel_size differs from that in speculative_config; give only one")
         if size not in (None, 1, self.tensor_parallel_size):
             wanted = f"1 or the tensor_parallel_size ({self.tensor_parallel_size})"
             raise checks.invalid("draft_tensor_parallel_size", wanted, size)
         if size not in (None, 1) and self.pipeline_parallel_size > 1:
-            raise ValueError(
+            raise InputError(
                 "with pipeline_parallel_size above 1, drafters run whole on the last stage; "
                 "set draft_tensor_parallel_size to 1, or leave it out"
             )
-
-    def _normalised(self) -> dict[str, object]:
-        # torch's dtypes and devices are read through str(), which needs no import of torch.
-        dtype = "auto" if self.dtype is None else str(self.dtype).removeprefix("torch.")
-        if self.quantization not in (None, "int8", "int4"):
-            raise checks.invalid("quantization", "'int8', 'int4' or left out", self.quantization)
-        if checks.optional_text("revision", self.revision) == "":
-            raise checks.invalid("revision", "a branch, tag or commit", self.revision)
-        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", str(self.device)):
-            raise checks.invalid("device", "'auto', 'cpu', 'cuda' or 'cuda:N'", self.device)
-        share = self.gpu_memory_utilization
-        if share is not None:
-            checks.positive("gpu_memory_utilization", share, 1)
-        return {
-            **{name: checks.integer(name, getattr(self, name), 1) for name in PARALLEL_SIZES},
-            "draft_tensor_parallel_size": checks.optional_integer(
-                "draft_tensor_parallel_size", self.draft_tensor_parallel_size, 1
-            ),
-            "model": checks.location("model", self.model),
-            "dtype": _DTYPES[checks.choice("dtype", dtype, _DTYPES)],
-            "device": str(self.device),
-            "enforce_eager": checks.flag("enforce_eager", self.enforce_eager),
-            "batch_invariant": checks.flag("batch_invariant", self.batch_invariant),
-            "model_impl": checks.choice("model_impl", self.model_impl, ("auto", "native", "transformers")),
-            "max_model_len": checks.optional_integer("max_model_len", self.max_model_len, 1),
-            "max_num_seqs": checks.integer("max_num_seqs", self.max_num_seqs, 1),
-            "max_num_batched_tokens": checks.integer("max_num_batched_tokens", self.max_num_batched_tokens, 1),
-            "kv_cache_memory_bytes": checks.optional_integer("kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1),
-            "enable_prefix_caching": checks.flag("enable_prefix_caching", self.enable_prefix_caching),
-            "trust_remote_code": checks.flag("trust_remote_code", self.trust_remote_code),
-            "seed": checks.optional_integer("seed", self.seed),
-            "speculation": self._speculation(),
-        }
 
     def _speculation(self) -> Speculation:
         if self.speculative_config is None:
@@ -163,5 +152,5 @@ class EngineOptions(checks.KnownKeywords):
             ("speculative_token_tree", self.speculative_token_tree is not None),
         ):
             if given:
-                raise ValueError(f"speculative_config and {name} both say how to draft; give only one of them")
+                raise InputError(f"speculative_config and {name} both say how to draft; give only one of them", name)
         return from_speculative_config(self.speculative_config)

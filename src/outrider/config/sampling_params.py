@@ -1,11 +1,15 @@
 """The options of one request: how to sample, when to stop, and the form that the answer must take."""
 
+# ruff: noqa: RUF009 (`option` returns a dataclass field)
+
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from outrider.config import checks
+from outrider.config.checks import option
+from outrider.errors import InputError
 
 MAX_GRAMMAR_CHARACTERS = 2**18
 KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
@@ -46,32 +50,25 @@ class StructuredOutputsParams(checks.KnownKeywords):
     disable_additional_properties: bool = False
 
     def __post_init__(self) -> None:
-        normalised = {
-            "json": _document("json", self.json),
-            "regex": _text("regex", self.regex),
-            "choice": _choices(self.choice),
-            "grammar": _text("grammar", self.grammar),
-            "json_object": _flag("json_object", self.json_object) or None,
-            "structural_tag": _document("structural_tag", self.structural_tag),
-            "disable_any_whitespace": _flag("disable_any_whitespace", self.disable_any_whitespace),
-            "whitespace_pattern": _text("whitespace_pattern", self.whitespace_pattern) or None,
-            "disable_additional_properties": _flag("disable_additional_properties", self.disable_additional_properties),
-        }
+        for name, check in _CONSTRAINT_CHECKS.items():
+            object.__setattr__(self, name, check(f"structured_outputs.{name}", getattr(self, name)))
         if self.whitespace_pattern == "":
-            normalised["disable_any_whitespace"] = True
-        for name, value in normalised.items():
-            object.__setattr__(self, name, value)
+            object.__setattr__(self, "whitespace_pattern", None)
+            object.__setattr__(self, "disable_any_whitespace", True)
         given = [kind for kind in KINDS if getattr(self, kind) is not None]
         if len(given) != 1:
-            raise ValueError(
+            raise InputError(
                 f"structured_outputs sets {' and '.join(given) or 'no constraint'}; "
-                f"give exactly one of {', '.join(KINDS)}"
+                f"give exactly one of {', '.join(KINDS)}",
+                "structured_outputs",
             )
         for name in _JSON_OPTIONS:
             if getattr(self, name) and self.kind in ("regex", "choice", "grammar"):
-                raise ValueError(f"structured_outputs.{name} applies to JSON, not to {self.kind}; leave it out")
+                field = f"structured_outputs.{name}"
+                raise InputError(f"{field} applies to JSON, not to {self.kind}; leave it out", field)
         if self.disable_any_whitespace and self.whitespace_pattern:
-            raise ValueError("structured_outputs.whitespace_pattern contradicts disable_any_whitespace; give only one")
+            field = "structured_outputs.whitespace_pattern"
+            raise InputError(f"{field} contradicts disable_any_whitespace; give only one", field)
 
     @property
     def kind(self) -> str:
@@ -79,41 +76,29 @@ class StructuredOutputsParams(checks.KnownKeywords):
         return next(kind for kind in KINDS if getattr(self, kind) is not None)
 
 
-def structured_outputs(value: object) -> StructuredOutputsParams | None:
-    if value is None or isinstance(value, StructuredOutputsParams):
-        return value
-    if not isinstance(value, Mapping):
-        raise checks.invalid("structured_outputs", "a StructuredOutputsParams, or a dict such as {'json': {}}", value)
-    checks.refuse_unknown("structured_outputs", map(str, value), [f.name for f in fields(StructuredOutputsParams)])
-    return StructuredOutputsParams(**value)
-
-
 def _flag(name: str, value: object) -> bool:
-    return value is not None and checks.flag(f"structured_outputs.{name}", value)
+    return value is not None and checks.flag(name, value)
 
 
 def _text(name: str, value: object) -> str | None:
-    text = checks.optional_text(f"structured_outputs.{name}", value)
-    if text is None:
+    if (text := checks.optional_text(name, value)) is None:
         return None
     if len(text) > MAX_GRAMMAR_CHARACTERS:
-        raise ValueError(
-            f"structured_outputs.{name} has {len(text)} characters; shorten it to {MAX_GRAMMAR_CHARACTERS} at most"
-        )
+        raise InputError(f"{name} has {len(text)} characters; shorten it to {MAX_GRAMMAR_CHARACTERS} at most", name)
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise ValueError(f"structured_outputs.{name} holds a lone surrogate; give valid Unicode") from None
+        raise InputError(f"{name} holds a lone surrogate; give valid Unicode", name) from None
     return _plain(text)
 
 
 def _plain(text: str) -> str:
-    """Not of a subclass such as an enum, which the process that tries grammars would have to import."""
+    """A copy of type `str`. The grammar's trial process could not unpickle a subclass, such as the caller's enum."""
     return "".join(text)
 
 
 def _document(name: str, value: Any) -> str | None:
-    """As text, which keeps the order of the keys, can be hashed, and is safe from later changes by the caller."""
+    """A JSON object as text. Text keeps the order of the keys, can be hashed, and cannot be changed by the caller."""
     if value is None:
         return None
     if isinstance(value, type) and hasattr(value, "model_json_schema"):
@@ -123,144 +108,63 @@ def _document(name: str, value: Any) -> str | None:
         document = value if text is None else json.loads(text)
         text = json.dumps(document, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     except (ValueError, TypeError, RecursionError) as error:
-        raise ValueError(f"structured_outputs.{name} is not valid JSON ({error}); give a JSON object") from None
+        raise InputError(f"{name} is not valid JSON ({error}); give a JSON object", name) from None
     if not isinstance(document, dict):
-        raise checks.invalid(f"structured_outputs.{name}", "a JSON object, as a dict or its text", value)
+        raise checks.invalid(name, "a JSON object, as a dict or its text", value)
     return _text(name, text)
 
 
-def _choices(value: object) -> tuple[str, ...] | None:
+def _choices(name: str, value: object) -> tuple[str, ...] | None:
     if value is None:
         return None
-    items = checks.items("structured_outputs.choice", value, "a list of strings")
+    items = checks.items(name, value, "a list of strings")
     strings = tuple(_plain(item) for item in items if isinstance(item, str))
     if not items or len(strings) < len(items):
-        raise checks.invalid("structured_outputs.choice", "a list of one or more strings", value)
-    _text("choice", "|".join(strings))
+        raise checks.invalid(name, "a list of one or more strings", value)
+    _text(name, "|".join(strings))
     return strings
 
 
-@dataclass(frozen=True, kw_only=True)
-class SamplingParams(checks.KnownKeywords):
-    """How to decode one request, with vLLM's names, defaults and ranges. Lists are stored as tuples.
-
-    Attributes:
-        n: Number of answers to the prompt.
-        temperature: 0 is greedy.
-        top_p: Keep the likeliest tokens whose probabilities add up to this.
-        top_k: Keep this many tokens; 0 or -1 keeps all.
-        min_p: Drop tokens less likely than this fraction of the top token's probability.
-        seed: Makes sampling repeatable.
-        max_tokens: Longest answer; None runs up to the context limit.
-        min_tokens: No stop token or stop string ends an answer shorter than this.
-        ignore_eos: Carry on past the checkpoint's stop tokens.
-        stop: Strings that end the answer.
-        stop_token_ids: Tokens that end the answer, besides the checkpoint's.
-        include_stop_str_in_output: Keep the stop string in the text.
-        skip_special_tokens: Leave special tokens out of the text.
-        logprobs: Report each generated token's log-probability, with this many top alternatives.
-        prompt_logprobs: The same for the prompt's tokens.
-        logit_bias: Amounts added to the logits, by token id.
-        allowed_token_ids: Generate only these tokens.
-        bad_words: Words or phrases whose last token is banned wherever it would complete them.
-        presence_penalty: Subtracted from the logit of each token already in the answer.
-        frequency_penalty: The same, once for each occurrence.
-        repetition_penalty: Above 1, discourages tokens in the prompt or the answer.
-        speculate: False decodes this request plainly.
-        prediction: Text that the answer is expected to resemble, used as a source of drafts.
-        cache_salt: Only requests of the same salt share prefix pages and lookup memory.
-        trace: Record every verification step.
-        structured_outputs: The form that the answer must take. A dict is stored as a `StructuredOutputsParams`.
-        hidden_state_layers: Return these layers' states, in this order. Id k is the stream entering layer k, and the
-            number of layers is the last one's output before the final norm.
-    """
-
-    n: int = 1
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    seed: int | None = None
-    max_tokens: int | None = 16
-    min_tokens: int = 0
-    ignore_eos: bool = False
-    stop: Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
-    include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    logit_bias: dict[int, float] | None = None
-    allowed_token_ids: Sequence[int] | None = None
-    bad_words: Sequence[str] = ()
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    speculate: bool = True
-    prediction: str | None = None
-    cache_salt: str | None = None
-    trace: bool = False
-    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None
-    hidden_state_layers: Sequence[int] | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "speculate", "trace"):
-            checks.flag(name, getattr(self, name))
-        for name, value in self._normalised().items():
-            object.__setattr__(self, name, value)
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise ValueError(
-                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}); "
-                "lower the first or raise the second"
-            )
-        if self.prediction is not None and not self.speculate:
-            raise ValueError("prediction is a source of drafts, but speculate is False; leave one of them out")
-
-    def _normalised(self) -> dict[str, object]:
-        return {
-            "n": checks.integer("n", self.n, 1, MAX_CHOICES),
-            "temperature": checks.number("temperature", self.temperature, 0),
-            "top_p": checks.positive("top_p", self.top_p, 1),
-            "top_k": checks.integer("top_k", self.top_k, -1),
-            "min_p": checks.number("min_p", self.min_p, 0, 1),
-            "seed": checks.optional_integer("seed", self.seed),
-            "max_tokens": checks.optional_integer("max_tokens", self.max_tokens, 1),
-            "min_tokens": checks.integer("min_tokens", self.min_tokens, 0),
-            "stop": _stop_strings(self.stop),
-            "stop_token_ids": _token_ids("stop_token_ids", self.stop_token_ids),
-            "logprobs": checks.optional_integer("logprobs", self.logprobs, 0, MAX_LOGPROBS),
-            "prompt_logprobs": checks.optional_integer("prompt_logprobs", self.prompt_logprobs, 0, MAX_LOGPROBS),
-            "logit_bias": _logit_bias(self.logit_bias),
-            "allowed_token_ids": _allowed_token_ids(self.allowed_token_ids),
-            "bad_words": _bad_words(self.bad_words),
-            "presence_penalty": checks.number("presence_penalty", self.presence_penalty, -2, 2),
-            "frequency_penalty": checks.number("frequency_penalty", self.frequency_penalty, -2, 2),
-            "repetition_penalty": checks.positive("repetition_penalty", self.repetition_penalty),
-            "prediction": checks.optional_text("prediction", self.prediction),
-            "cache_salt": checks.optional_text("cache_salt", self.cache_salt),
-            "structured_outputs": structured_outputs(self.structured_outputs),
-            "hidden_state_layers": _layer_ids(self.hidden_state_layers),
-        }
+_CONSTRAINT_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    "json": _document,
+    "regex": _text,
+    "choice": _choices,
+    "grammar": _text,
+    "json_object": lambda name, value: _flag(name, value) or None,
+    "structural_tag": _document,
+    "disable_any_whitespace": _flag,
+    "whitespace_pattern": _text,
+    "disable_additional_properties": _flag,
+}
 
 
-def _stop_strings(value: object) -> tuple[object, ...]:
+def _structured_outputs(name: str, value: object) -> StructuredOutputsParams | None:
+    if value is None or isinstance(value, StructuredOutputsParams):
+        return value
+    if not isinstance(value, Mapping):
+        raise checks.invalid(name, "a StructuredOutputsParams, or a dict such as {'json': {}}", value)
+    checks.refuse_unknown(name, map(str, value), [f.name for f in fields(StructuredOutputsParams)])
+    return StructuredOutputsParams(**value)
+
+
+def _stop_strings(name: str, value: object) -> tuple[object, ...]:
     if value is None:
         return ()
-    strings = (value,) if isinstance(value, str) else checks.items("stop", value, "a string or a list of strings")
+    strings = (value,) if isinstance(value, str) else checks.items(name, value, "a string or a list of strings")
     for string in strings:
         if not isinstance(string, str) or not string:
             raise checks.invalid("each string in stop", "a non-empty string", string)
     return strings
 
 
-def _bad_words(value: object) -> tuple[object, ...]:
-    words = () if value is None else checks.items("bad_words", value, "a list of strings")
+def _bad_words(name: str, value: object) -> tuple[object, ...]:
+    words = () if value is None else checks.items(name, value, "a list of strings")
     if len(words) > MAX_BAD_WORDS:
-        raise ValueError(f"bad_words has {len(words)} entries; give at most {MAX_BAD_WORDS}")
+        raise InputError(f"bad_words has {len(words)} entries; give at most {MAX_BAD_WORDS}", name)
     for word in words:
         if not isinstance(word, str) or not word.strip() or len(word) > MAX_BAD_WORD_CHARACTERS:
             wanted = f"a list of strings that are not blank, of at most {MAX_BAD_WORD_CHARACTERS} characters each"
-            raise checks.invalid("bad_words", wanted, word)
+            raise checks.invalid(name, wanted, word)
     return words
 
 
@@ -269,22 +173,24 @@ def _token_ids(name: str, value: object) -> tuple[int, ...]:
     return tuple(checks.integer(f"each id in {name}", token, 0) for token in tokens)
 
 
-def _allowed_token_ids(value: object) -> tuple[int, ...] | None:
-    tokens = _token_ids("allowed_token_ids", value)
+def _allowed_token_ids(name: str, value: object) -> tuple[int, ...] | None:
+    tokens = _token_ids(name, value)
     if value is not None and not tokens:
-        raise ValueError("allowed_token_ids is empty, so nothing could be generated; list some ids or leave it out")
+        raise InputError(
+            "allowed_token_ids is empty, so nothing could be generated; list some ids or leave it out", name
+        )
     return tokens or None
 
 
-def _layer_ids(value: object) -> tuple[int, ...] | None:
+def _layer_ids(name: str, value: object) -> tuple[int, ...] | None:
     if value is None:
         return None
-    given = checks.items("hidden_state_layers", value, "a list of layer ids")
+    given = checks.items(name, value, "a list of layer ids")
     layers = tuple(checks.integer("each id in hidden_state_layers", layer, 0) for layer in given)
     if not layers:
-        raise ValueError("hidden_state_layers is empty; list some layer ids or leave it out")
+        raise InputError("hidden_state_layers is empty; list some layer ids or leave it out", name)
     if len(set(layers)) < len(layers):
-        raise ValueError("hidden_state_layers names a layer twice; list each id once")
+        raise InputError("hidden_state_layers names a layer twice; list each id once", name)
     return layers
 
 
@@ -292,16 +198,81 @@ def _is_id(key: object) -> bool:
     return isinstance(key, str) and key.isdecimal() and len(key) < 20
 
 
-def _logit_bias(value: object) -> dict[int, float] | None:
+def _logit_bias(name: str, value: object) -> dict[int, float] | None:
     if value is None:
         return None
     if not isinstance(value, Mapping):
-        raise checks.invalid("logit_bias", "a dict from token id to bias", value)
+        raise checks.invalid(name, "a dict from token id to bias", value)
     biases = {}
     for key, bias in value.items():
         # JSON objects have only string keys.
         token = checks.integer("each key of logit_bias", int(key) if _is_id(key) else key, 0)
         if token in biases:
-            raise ValueError(f"logit_bias gives token {token} twice; keep one entry")
+            raise InputError(f"logit_bias gives token {token} twice; keep one entry", name)
         biases[token] = checks.number(f"logit_bias[{token}]", bias, -MAX_LOGIT_BIAS, MAX_LOGIT_BIAS)
     return biases
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams(checks.KnownKeywords):
+    """How to decode one request, with vLLM's names, defaults and ranges. Lists are stored as tuples.
+
+    Each field is declared once, here. Its flag (cli/flags.py) and its request field (server/protocol.py) are derived
+    from the declaration. docs/python.md describes them all.
+    """
+
+    n: int = option(1, "Number of answers to each prompt.", ge=1, le=MAX_CHOICES)
+    temperature: float = option(1.0, "Sample at this temperature; 0 is greedy.", ge=0)
+    top_p: float = option(1.0, "Keep the likeliest tokens whose probabilities add up to this.", gt=0, le=1)
+    top_k: int = option(0, "Keep this many tokens.", ge=-1)  # 0 and -1 keep all.
+    min_p: float = option(0.0, "Drop tokens less likely than this fraction of the top token.", ge=0, le=1)
+    seed: int | None = option(None, "Makes sampling repeatable.")
+    max_tokens: int | None = option(16, "Longest answer.", ge=1)  # None runs up to the context limit.
+    min_tokens: int = option(0, "Shortest answer.", ge=0)
+    ignore_eos: bool = option(False, "Carry on past the checkpoint's stop tokens.")
+    stop: Sequence[str] = option((), "A string that ends the answer.", check=_stop_strings, repeats=True)
+    stop_token_ids: Sequence[int] = option((), "A token that ends the answer.", "ID", check=_token_ids, repeats=True)
+    include_stop_str_in_output: bool = option(False, "Keep the stop string in the text.")
+    skip_special_tokens: bool = option(True, "Leave special tokens out of the text (the default).")
+    logprobs: int | None = option(
+        None, "Report each token's log-probability, with N alternatives.", ge=0, le=MAX_LOGPROBS
+    )
+    prompt_logprobs: int | None = option(None, "The same for the prompt's tokens.", ge=0, le=MAX_LOGPROBS)
+    logit_bias: dict[int, float] | None = option(
+        None, """Amounts added to the logits, as in '{"42": -5}'.""", "JSON", check=_logit_bias, example='{"42": -5}'
+    )
+    allowed_token_ids: Sequence[int] | None = option(
+        None, "Generate only these tokens.", "ID", check=_allowed_token_ids, repeats=True
+    )
+    bad_words: Sequence[str] = option((), "A word or phrase to ban.", check=_bad_words, repeats=True)
+    presence_penalty: float = option(0.0, "Subtracted from the logit of each token already in the answer.", ge=-2, le=2)
+    frequency_penalty: float = option(0.0, "The same, once for each occurrence.", ge=-2, le=2)
+    repetition_penalty: float = option(1.0, "Above 1, discourages tokens in the prompt or the answer.", gt=0)
+    speculate: bool = option(True, "Draft tokens (the default), or decode plainly.")
+    prediction: str | None = option(None, "Text that the answer should resemble, used as a source of drafts.")
+    cache_salt: str | None = option(None, "Only requests of one salt share prefix pages and lookup memory.")
+    trace: bool = option(False, "Report every verification step.")
+    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = option(
+        None,
+        """The answer's form, as in '{"regex": "yes|no"}' or '{"json": SCHEMA}'.""",
+        "JSON",
+        check=_structured_outputs,
+        example='{"regex": "yes|no"}',
+    )
+    # Id k is the input of layer k. The number of layers stands for the last layer's output, before the final norm.
+    hidden_state_layers: Sequence[int] | None = option(
+        None, "Return these layers' hidden states, in this order.", check=_layer_ids, has_flag=False
+    )
+
+    def __post_init__(self) -> None:
+        checks.check_options(self)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InputError(
+                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}); "
+                "lower the first or raise the second",
+                "min_tokens",
+            )
+        if self.prediction is not None and not self.speculate:
+            raise InputError(
+                "prediction is a source of drafts, but speculate is False; leave one of them out", "prediction"
+            )

@@ -9,20 +9,17 @@ import re
 from dataclasses import dataclass
 
 from outrider.config import checks
+from outrider.errors import InputError
 
 Shape = tuple[tuple[int, ...], ...]
 
 MAX_TREE_NODES = 255
 
-# Python's parser takes hundreds of bytes for each character, and evaluates sums. The longest chain needs half of this.
+# The text that may go to `ast.literal_eval`. Its length is bounded because Python's parser takes hundreds of bytes for
+# each character. The longest valid tree needs half of this length.
 _SPELLING = re.compile(r"(?:[-+\s\d,()\[\]]|#[^\r\n]{0,1000}+){0,200000}+")
 _TREE = "speculative_token_tree"
 _WANTED = "a list of rank paths such as [(0,), (1,), (0, 0)]"
-
-
-# Fixed shapes of draft trees.
-#
-# A node is written as its path of ranks from the root: (0, 1) is the second choice after the first choice.
 
 
 def fixed_shape(num_speculative_tokens: object, speculative_token_tree: object) -> Shape | None:
@@ -32,12 +29,14 @@ def fixed_shape(num_speculative_tokens: object, speculative_token_tree: object) 
         return None if length is None else tuple((0,) * depth for depth in range(1, length + 1))
     shape = _read_tree(speculative_token_tree)
     if length not in (None, len(shape)):
-        raise ValueError(
-            f"num_speculative_tokens is {length}, but {_TREE} has {len(shape)} nodes; leave num_speculative_tokens out"
+        raise InputError(
+            f"num_speculative_tokens is {length}, but {_TREE} has {len(shape)} nodes; leave num_speculative_tokens out",
+            "num_speculative_tokens",
         )
     return shape
 
 
+@checks.blaming(_TREE)
 def _read_tree(tree: object) -> Shape:
     if isinstance(tree, str):
         try:
@@ -46,14 +45,14 @@ def _read_tree(tree: object) -> Shape:
             raise checks.invalid(_TREE, _WANTED, tree) from None
     nodes = checks.items(_TREE, tree, _WANTED)
     if not 1 <= len(nodes) <= MAX_TREE_NODES:
-        raise ValueError(f"{_TREE} has {len(nodes)} nodes; give from 1 to {MAX_TREE_NODES}")
+        raise InputError(f"{_TREE} has {len(nodes)} nodes; give from 1 to {MAX_TREE_NODES}")
     seen: set[tuple[int, ...]] = {()}
     shape = tuple(sorted(map(_read_path, nodes), key=lambda path: (len(path), path)))
     for path in shape:
         if path in seen:
-            raise ValueError(f"{_TREE} lists {path} twice; remove one")
+            raise InputError(f"{_TREE} lists {path} twice; remove one")
         if path[:-1] not in seen:
-            raise ValueError(f"{_TREE} has {path} without its parent; add {path[:-1]}")
+            raise InputError(f"{_TREE} has {path} without its parent; add {path[:-1]}")
         seen.add(path)
     return shape
 
@@ -61,7 +60,7 @@ def _read_tree(tree: object) -> Shape:
 def _read_path(node: object) -> tuple[int, ...]:
     ranks = checks.items(f"each node of {_TREE}", node, "a path of ranks such as (0,) or (0, 1)")
     if not ranks:
-        raise ValueError(f"{_TREE} holds an empty path; leave it out, since the root is implied")
+        raise InputError(f"{_TREE} holds an empty path; leave it out, since the root is implied")
     return tuple(checks.integer(f"each rank in {_TREE}", rank, 0) for rank in ranks)
 
 
@@ -100,10 +99,12 @@ def from_options(drafter: object, num_speculative_tokens: object, speculative_to
     if "none" not in drafters:
         return Speculation(drafters, shape)
     if len(drafters) > 1:
-        raise ValueError("drafter 'none' cannot be combined with other drafters; give it alone or leave it out")
+        raise InputError(
+            "drafter 'none' cannot be combined with other drafters; give it alone or leave it out", "drafter"
+        )
     if shape is not None:
         option = "num_speculative_tokens" if speculative_token_tree is None else "speculative_token_tree"
-        raise ValueError(f"{option} needs a drafter, but drafter is 'none'; leave one of them out")
+        raise InputError(f"{option} needs a drafter, but drafter is 'none'; leave one of them out", option)
     return Speculation(drafters=())
 
 
@@ -117,5 +118,5 @@ def _drafter_names(drafter: object) -> tuple[str, ...]:
     for name in names:
         if names.count(name) > 1:
             note = " ('auto' includes it)" if name == "lookup" and "auto" in locations else ""
-            raise ValueError(f"drafter lists {name!r} twice{note}; give it once")
+            raise InputError(f"drafter lists {name!r} twice{note}; give it once", "drafter")
     return names

@@ -10,6 +10,7 @@ from typing import Any
 
 from outrider.config import checks
 from outrider.config.speculation import Shape, Speculation, fixed_shape
+from outrider.errors import InputError
 
 logger = logging.getLogger("outrider")
 
@@ -35,6 +36,7 @@ _TRANSLATED_KEYS = (
     "suffix_decoding_max_cached_requests",
     "suffix_decoding_corpus_tokens",
 )
+# The drafters that read each key. With any other drafter, the key has no effect.
 _READ_BY = {
     "prompt_lookup_min": ("ngram",),
     "prompt_lookup_max": ("ngram",),
@@ -70,7 +72,8 @@ _TUNING_KEYS = (
     "use_local_argmax_reduction",
     "xpress_topc",
 )
-IDLE_KEYS = (*_TUNING_KEYS, _DRAFT_SIZE)  # where nothing drafts
+IDLE_KEYS = (*_TUNING_KEYS, _DRAFT_SIZE)  # The keys that have no effect where nothing is drafted.
+# These relax the acceptance rule, which would change the text.
 _LOSSY_KEYS = (
     "fly_entropy_threshold",
     "fly_entropy_top_k",
@@ -82,18 +85,19 @@ _LOSSY_KEYS = (
 _CONNECTOR = "ExampleHiddenStatesConnector"
 _CONNECTOR_EXAMPLE = f'{{"kv_connector": "{_CONNECTOR}", "kv_role": "kv_producer"}}'
 _LAYERS = "eagle_aux_hidden_state_layer_ids"
-_KEYS = (
+_EXTRACTION_KEYS = (
     "method",
     "num_speculative_tokens",
     "draft_model_config",
     "draft_sample_method",
     "disable_padded_drafter_batch",
 )
-_EXTRA_KEYS = ("shared_storage_path", "allow_custom_save_path", "use_synchronization_lock", "num_writer_threads")
+_CONNECTOR_KEYS = ("shared_storage_path", "allow_custom_save_path", "use_synchronization_lock", "num_writer_threads")
 
 LAYERS_NAME = f"speculative_config: {_LAYERS}"
 
 
+@checks.blaming("speculative_config")
 def from_speculative_config(value: object) -> Speculation:
     config = _read(value)
     refuse_unhonoured(config)
@@ -138,19 +142,19 @@ def _parsed(name: str, value: object, example: str) -> dict[str, Any]:
         try:
             value = json.loads(value, parse_int=checks.json_integer)
         except (ValueError, RecursionError) as error:
-            raise ValueError(f"{name} is not valid JSON ({error}); write it like {example}") from None
+            raise InputError(f"{name} is not valid JSON ({error}); write it like {example}", name) from None
     if not isinstance(value, Mapping):
         raise checks.invalid(name, "a dict or a JSON object", value)
     config = {str(key).replace("-", "_"): setting for key, setting in value.items()}
     if len(config) < len(value):
-        raise ValueError(f"{name} spells a key both with hyphens and with underscores; keep one")
+        raise InputError(f"{name} spells a key both with hyphens and with underscores; keep one", name)
     return config
 
 
 def _read(value: object) -> dict[str, Any]:
     config = _parsed("speculative_config", value, _EXAMPLE)
     if config.get("method") == EXTRACTION_METHOD:
-        raise ValueError(
+        raise InputError(
             f"speculative_config: method {EXTRACTION_METHOD!r} is for `outrider serve` only; "
             "use SamplingParams(hidden_state_layers=...) in Python, or `outrider extract` to write files"
         )
@@ -161,12 +165,12 @@ def _read(value: object) -> dict[str, Any]:
 def refuse_unhonoured(config: dict[str, Any]) -> None:
     for key, value in config.items():
         if key in _LOSSY_KEYS or (key == "rejection_sample_method" and value in ("synthetic", "fly")):
-            raise ValueError(
+            raise InputError(
                 f"speculative_config: {key}={value!r} would change the model's text, which Outrider never does; "
                 "leave it out"
             )
         if key == "method" and value in _UNSUPPORTED_METHODS:
-            raise ValueError(
+            raise InputError(
                 f"speculative_config: method {value!r} is not supported; "
                 f"use a drafter for one of {', '.join(_MODEL_METHODS)}"
             )
@@ -179,12 +183,12 @@ def refuse_unhonoured(config: dict[str, Any]) -> None:
 
 
 def _subfolder(config: dict[str, Any]) -> str | None:
-    """With no model, the drafter is in the target's repository: by default in a folder named after the method."""
+    """The drafter's folder in the target's repository, if no model is named. It defaults to the method's name."""
     method = config.get("method")
     if "subfolder" not in config:
         return method if method in _MODEL_METHODS and "model" not in config else None
     if "model" in config:
-        raise ValueError("speculative_config: subfolder is a folder of the target, so it excludes model; leave one out")
+        raise InputError("speculative_config: subfolder is a folder of the target, so it excludes model; leave one out")
     if method is not None:
         checks.choice("speculative_config: with subfolder, method", method, _MODEL_METHODS)
     name, wanted = "speculative_config: subfolder", "a folder inside the target's repository"
@@ -198,7 +202,7 @@ def _revision(config: dict[str, Any], drafter: str) -> str | None:
     if "revision" not in config:
         return None
     if drafter in (*_BUILT_IN_METHODS, "mtp"):
-        raise ValueError(f"speculative_config: revision needs a model, and {drafter!r} uses none; leave it out")
+        raise InputError(f"speculative_config: revision needs a model, and {drafter!r} uses none; leave it out")
     return checks.location("speculative_config: revision", config["revision"], "a branch, tag or commit")
 
 
@@ -207,7 +211,7 @@ def _drafter(config: dict[str, Any]) -> str:
     method = config.get("method")
     if method is None:
         if model is None:
-            raise ValueError("speculative_config names no drafter; give it a method, such as 'ngram', or a model")
+            raise InputError("speculative_config names no drafter; give it a method, such as 'ngram', or a model")
         return _BUILT_IN_METHODS.get(model, model)
     if isinstance(method, str) and method.endswith("_mtp"):
         return "mtp"
@@ -216,10 +220,10 @@ def _drafter(config: dict[str, Any]) -> str:
         return "mtp"
     if method in _MODEL_METHODS:
         if model is None or model in _BUILT_IN_METHODS:
-            raise ValueError(f"speculative_config: method {method!r} needs a model; give its Hub id or folder")
+            raise InputError(f"speculative_config: method {method!r} needs a model; give its Hub id or folder")
         return model
     if model is not None and _BUILT_IN_METHODS.get(model) != _BUILT_IN_METHODS[method]:
-        raise ValueError(f"speculative_config: method {method!r} uses no model, but model is {model!r}; leave one out")
+        raise InputError(f"speculative_config: method {method!r} uses no model, but model is {model!r}; leave one out")
     return _BUILT_IN_METHODS[method]
 
 
@@ -228,7 +232,7 @@ def _shape(config: dict[str, Any], drafter: str, suffix_depth: int) -> Shape | N
     if shape is None and drafter == "suffix":
         return fixed_shape(min(_SUFFIX_CHAIN_LENGTH, suffix_depth), None)
     if shape is None and drafter == "ngram":
-        raise ValueError(
+        raise InputError(
             "speculative_config: method 'ngram' needs num_speculative_tokens; "
             "add it, or use drafter='ngram' instead to have the length planned"
         )
@@ -239,7 +243,7 @@ def _lookup_range(config: dict[str, Any]) -> tuple[int, int]:
     longest = _integer(config, "prompt_lookup_max", 0, 1)
     shortest = _integer(config, "prompt_lookup_min", longest or Speculation.prompt_lookup_min, 1)
     if 0 < longest < shortest:
-        raise ValueError(
+        raise InputError(
             f"speculative_config: prompt_lookup_min ({shortest}) is above prompt_lookup_max ({longest}); swap them"
         )
     return shortest, longest or shortest
@@ -251,41 +255,48 @@ def _integer(config: dict[str, Any], key: str, default: int, low: int) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Extraction:
-    """Which states a server saves of every request, and where."""
+    """Which hidden states a server saves for every request, and where."""
 
     layers: tuple[int, ...]  # ascending
-    folder: Path  # absolute, since clients run elsewhere in the file system
+    folder: Path  # absolute, since clients have other working directories
     allows_custom_paths: bool
     uses_locks: bool
     num_threads: int
 
 
 def from_configs(speculative_config: object, kv_transfer_config: object) -> Extraction | None:
-    """None if neither asks for hidden states."""
+    """The settings of the `extract_hidden_states` method, or None if `speculative_config` names another."""
     config = {} if speculative_config is None else read_settings("speculative_config", speculative_config)
     if config.get("method") != EXTRACTION_METHOD:
         if kv_transfer_config is not None:
-            raise ValueError(
+            raise InputError(
                 f"kv_transfer_config serves only speculative_config's method {EXTRACTION_METHOD!r}; "
-                "add that, or leave it out"
+                "add that, or leave it out",
+                "kv_transfer_config",
             )
         return None
     _check_method(config)
     layers, extra = _layers(config), _connector_settings(kv_transfer_config)
     folder = extra["shared_storage_path"] if "shared_storage_path" in extra else tempfile.gettempdir()
     owner = "kv_transfer_config:"
-    return Extraction(
-        layers=layers,
-        folder=Path(checks.location(f"{owner} shared_storage_path", folder, "a folder")).absolute(),
-        allows_custom_paths=checks.flag(f"{owner} allow_custom_save_path", extra.get("allow_custom_save_path", False)),
-        uses_locks=checks.flag(f"{owner} use_synchronization_lock", extra.get("use_synchronization_lock", True)),
-        num_threads=checks.integer(f"{owner} num_writer_threads", extra.get("num_writer_threads", 8), 1),
-    )
+    with checks.blaming("kv_transfer_config"):
+        return Extraction(
+            layers=layers,
+            folder=Path(checks.location(f"{owner} shared_storage_path", folder, "a folder")).absolute(),
+            allows_custom_paths=checks.flag(
+                f"{owner} allow_custom_save_path", extra.get("allow_custom_save_path", False)
+            ),
+            uses_locks=checks.flag(f"{owner} use_synchronization_lock", extra.get("use_synchronization_lock", True)),
+            num_threads=checks.integer(f"{owner} num_writer_threads", extra.get("num_writer_threads", 8), 1),
+        )
 
 
+@checks.blaming("speculative_config")
 def _check_method(config: dict[str, Any]) -> None:
     refuse_unhonoured(config)
-    checks.refuse_unknown(f"speculative_config with method {EXTRACTION_METHOD!r}", config, {*_KEYS, *IDLE_KEYS})
+    checks.refuse_unknown(
+        f"speculative_config with method {EXTRACTION_METHOD!r}", config, {*_EXTRACTION_KEYS, *IDLE_KEYS}
+    )
     for key, only, spelt in (
         ("num_speculative_tokens", 1, "1"),
         ("draft_sample_method", "greedy", "'greedy'"),
@@ -293,9 +304,10 @@ def _check_method(config: dict[str, Any]) -> None:
     ):
         if (value := config.get(key, only)) != only or type(value) is not type(only):
             raise checks.invalid(f"speculative_config: with method {EXTRACTION_METHOD!r}, {key}", spelt, value)
-    warn_of_idle([key for key in config if key not in _KEYS])
+    warn_of_idle([key for key in config if key not in _EXTRACTION_KEYS])
 
 
+@checks.blaming("speculative_config")
 def _layers(config: dict[str, Any]) -> tuple[int, ...]:
     for key, inner in (("draft_model_config", "hf_config"), ("hf_config", _LAYERS)):
         config = read_settings(f"speculative_config: {key}", config.get(key, {}), f'{{"{inner}": ...}}')
@@ -303,18 +315,19 @@ def _layers(config: dict[str, Any]) -> tuple[int, ...]:
     given = checks.items(LAYERS_NAME, config.get(_LAYERS, ()), "a list of layer ids")
     layers = sorted(checks.integer(f"speculative_config: each id in {_LAYERS}", layer, 0) for layer in given)
     if not layers:
-        raise ValueError(
+        raise InputError(
             f"speculative_config: method {EXTRACTION_METHOD!r} needs layer ids; "
             f"list them in draft_model_config.hf_config.{_LAYERS}"
         )
     if len(set(layers)) < len(layers):
-        raise ValueError(f"{LAYERS_NAME} names a layer twice; list each id once")
+        raise InputError(f"{LAYERS_NAME} names a layer twice; list each id once")
     return tuple(layers)
 
 
+@checks.blaming("kv_transfer_config")
 def _connector_settings(value: object) -> dict[str, Any]:
     if value is None:
-        raise ValueError(
+        raise InputError(
             f"speculative_config: method {EXTRACTION_METHOD!r} needs a connector to save the states; "
             f"add --kv-transfer-config '{_CONNECTOR_EXAMPLE}'"
         )
@@ -324,5 +337,5 @@ def _connector_settings(value: object) -> dict[str, Any]:
     checks.refuse_unknown("kv_transfer_config", config, ("kv_connector", "kv_role", "kv_connector_extra_config"))
     name = "kv_transfer_config: kv_connector_extra_config"
     extra = read_settings(name, config.get("kv_connector_extra_config", {}), '{"shared_storage_path": "states"}')
-    checks.refuse_unknown(name, extra, _EXTRA_KEYS)
+    checks.refuse_unknown(name, extra, _CONNECTOR_KEYS)
     return extra

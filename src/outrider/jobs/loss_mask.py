@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from outrider.text.messages import check_messages
+from outrider.text.conversation import check_messages
 
 if TYPE_CHECKING:
     from outrider.llm.input_processor import InputProcessor

@@ -233,7 +233,7 @@ class LLMEngine:
         spec, trusted, self.max_model_len = self.spec, self.options.trust_remote_code, length
         self.input_processor = InputProcessor(
             self.tokenizer,
-            ImageProcessor(self.checkpoint.folder, self.tokenizer, trusted) if self.loader.takes_images else None,
+            ImageProcessor(self.checkpoint.folder, trusted) if self.loader.takes_images else None,
             vocab_size=spec.vocab_size,
             max_model_len=length,
             end_tokens=(*self.checkpoint.stop_token_ids, self.tokenizer.eos_token_id),

@@ -1,1 +1,1 @@
-"""The OpenAI API over one batching engine. Only `options` and `listener` import without the `serve` extra."""
+"""The OpenAI-compatible HTTP server. Only `options` can be imported without the `serve` extra."""

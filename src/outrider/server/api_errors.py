@@ -1,10 +1,8 @@
-"""Failures in OpenAI's shape."""
+"""Errors in the shape of OpenAI's API, and the JSON responses that carry them and everything else."""
 
 import json
 import logging
-import re
 import traceback
-from collections.abc import Collection
 from typing import Any
 
 from starlette.responses import Response
@@ -27,6 +25,8 @@ to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class ApiError(Exception):
+    """An error to send to the client. `param` is the request's field at fault."""
+
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(message[:_LONGEST_MESSAGE])
         self.param, self.status = param, status
@@ -43,18 +43,10 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
     return Response(to_json(body), status, headers, "application/json")
 
 
-def refusal(error: ValueError, fields: Collection[str], prompt_field: str) -> ApiError:
-    """The engine's messages name the field at fault early on. Those that do not are about the prompt."""
-    for match in re.finditer(r"([a-z_]+)(?:\[\d+\]|\.[a-z_]+)*", str(error)[:60]):
-        if match[1] in ("prompt", "prompt_token_ids", "conversation", "template"):
-            break
-        if match[1] in fields and match[1] != "model":
-            return ApiError(str(error), match[0])
-    return ApiError(str(error), prompt_field)
-
-
-def internal_error(error: BaseException) -> ApiError:
-    """Log where a bug lies. Its message may quote a prompt, so that is left out."""
-    frames = "".join(traceback.format_tb(error.__traceback__))
+def as_api_error(error: Exception) -> ApiError:
+    """What the client is told of an exception. Any but an `ApiError` is a bug, which is logged and becomes a 500."""
+    if isinstance(error, ApiError):
+        return error.with_traceback(None)  # The traceback would keep the request's memory in a reference cycle.
+    frames = "".join(traceback.format_tb(error.__traceback__))  # Not the message, which may quote a prompt.
     _log.error("a request failed with %s:\n%s", type(error).__name__, frames.rstrip())
     return ApiError("the server failed on this request; its log says where", status=500)

@@ -18,9 +18,9 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from outrider import __version__
-from outrider.server.api_errors import ApiError, json_response
+from outrider.server.api_errors import ApiError, as_api_error, json_response
 from outrider.server.protocol import Body, ChatRequest, CompletionRequest, DetokenizeRequest, Object, TokenizeRequest
-from outrider.server.service import Exchange, Service
+from outrider.server.service import Service
 
 STATIC = Path(__file__).parent / "static"
 
@@ -31,10 +31,25 @@ _PAGE_HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",
 }
-_BODIES = (ChatRequest, CompletionRequest, TokenizeRequest, DetokenizeRequest)
 _ERRORS: dict[int | str, Object] = {"4XX": {"description": "An error object, with message, type, param and code."}}
 
 _HOST = re.compile(r"(?:\[(.+)\]|([^:]+))(?::\d*)?")
+
+Handler = Callable[[Request, Send], Awaitable[None]]
+
+
+class _HandlerResponse(Response):
+    """Gives the connection to a handler, which reads the body and sends the response itself."""
+
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()
+        self._handler = handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._handler(Request(scope, receive), send)
+        except Exception as error:
+            await as_api_error(error).response()(scope, receive, send)
 
 
 class _Page(StaticFiles):
@@ -46,15 +61,21 @@ class _Page(StaticFiles):
 
 def create_app(service: Service, *, on_loopback: bool) -> FastAPI:
     app = FastAPI(title="Outrider", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
-    _add_post(app, "/v1/chat/completions", ChatRequest, service.chat)
-    _add_post(app, "/v1/chat/completions/render", ChatRequest, service.render)
-    _add_post(app, "/v1/completions", CompletionRequest, service.completion)
-    _add_post(app, "/tokenize", TokenizeRequest, service.tokenize)
-    _add_post(app, "/detokenize", DetokenizeRequest, service.detokenize)
+    post_routes: list[tuple[str, type[Body], Handler]] = [
+        ("/v1/chat/completions", ChatRequest, service.chat),
+        ("/v1/chat/completions/render", ChatRequest, service.render),
+        ("/v1/completions", CompletionRequest, service.completion),
+        ("/tokenize", TokenizeRequest, service.tokenize),
+        ("/detokenize", DetokenizeRequest, service.detokenize),
+    ]
+    for path, kind, handler in post_routes:
+        _add_post(app, path, kind, handler)
     _add_models(app, service)
     _add_status(app, service)
     _add_page(app)
-    _, schemas = models_json_schema([(b, "validation") for b in _BODIES], ref_template="#/components/schemas/{model}")
+    _, schemas = models_json_schema(
+        [(kind, "validation") for _, kind, _ in post_routes], ref_template="#/components/schemas/{model}"
+    )
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     app.add_exception_handler(ApiError, _show_error)
     app.add_exception_handler(HTTPException, _show_error)
@@ -75,15 +96,15 @@ def create_app(service: Service, *, on_loopback: bool) -> FastAPI:
     return app
 
 
-def _add_post(app: FastAPI, path: str, kind: type[Body], answer: Callable[[Request, Send], Awaitable[None]]) -> None:
-    """FastAPI would read a body whole and parse it on the event loop, so it only describes these."""
+def _add_post(app: FastAPI, path: str, kind: type[Body], handler: Handler) -> None:
+    """Add a POST route. FastAPI only documents its body, since it would parse one on the event loop, with no limit."""
 
     async def route() -> Response:
-        return Exchange(answer)
+        return _HandlerResponse(handler)
 
     content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}
     extra = {"requestBody": {"required": True, "content": content}}
-    app.post(path, name=answer.__name__, responses=_ERRORS, openapi_extra=extra)(route)
+    app.post(path, name=handler.__name__, responses=_ERRORS, openapi_extra=extra)(route)
 
 
 def _add_models(app: FastAPI, service: Service) -> None:
@@ -135,7 +156,7 @@ async def _show_error(request: Request, error: Exception) -> Response:
 
 
 class HostCheck:
-    """Stops a web page that has pointed its own domain name at this machine."""
+    """Refuses unknown Host headers. This stops DNS rebinding, where a web page points its domain at this machine."""
 
     def __init__(self, app: ASGIApp, allowed: tuple[str, ...]) -> None:
         self._app, self._allowed = app, {"localhost", *allowed}
@@ -152,13 +173,15 @@ class HostCheck:
         if self._allowed & {"*", host, name}:
             return True
         try:
-            ipaddress.ip_address(name)  # an address cannot be pointed elsewhere
+            ipaddress.ip_address(name)  # An IP address cannot be rebound.
         except ValueError:
             return False
         return True
 
 
 class KeyCheck:
+    """Requires an API key on every route but /health and the web page."""
+
     def __init__(self, app: ASGIApp, keys: tuple[str, ...]) -> None:
         self._app, self._keys = app, [key.encode() for key in keys]
 

@@ -1,4 +1,4 @@
-"""Each request's hidden states as a file, the way that vLLM's connector hands them over."""
+"""Saves each request's hidden states to a file, as vLLM's ExampleHiddenStatesConnector does."""
 
 import asyncio
 import errno
@@ -39,8 +39,8 @@ class SaveRequest:
     ignored: list[str]
 
 
-class StateStore:
-    """Checks the layers and the folder when it is made, which needs no weights."""
+class HiddenStateWriter:
+    """Writes the files on its own threads. The constructor checks the layers and the folder, and needs no weights."""
 
     def __init__(self, llm: LLMEngine, settings: Extraction) -> None:
         check_layers(LAYERS_NAME, settings.layers, llm.input_processor.num_tapped_layers)
@@ -55,7 +55,8 @@ class StateStore:
         self._dtype, self._settings = llm.dtype, settings
         self._threads = ThreadPoolExecutor(settings.num_threads, "outrider-states")
 
-    def order(self, body: GenerationRequest, num_prompts: int) -> SaveRequest:
+    def check(self, body: GenerationRequest, num_prompts: int) -> SaveRequest:
+        """Check what a request asks to have saved, and choose the file."""
         if body.n * num_prompts > 1:
             message = "a response names one file of hidden states, so ask for one answer to one prompt"
             raise ApiError(message, "n" if body.n > 1 else "prompt")
@@ -66,31 +67,31 @@ class StateStore:
             custom, ignored = None, [_PATH_FIELD, *ignored]
         if custom is not None and (not custom.endswith(_SUFFIX) or "\0" in custom):
             raise ApiError(f"{_PATH_FIELD} must be the path of a {_SUFFIX} file", _PATH_FIELD)
-        # Not the request's id, which a client may choose.
+        # The name is random. The request's id would not do, since a client can choose it.
         path = self._settings.folder / (custom or uuid.uuid4().hex + _SUFFIX)
         return SaveRequest(path, custom is not None, bool(params.include_output_tokens), ignored)
 
-    async def save(self, order: SaveRequest, generation: Generation) -> None:
-        """The generation must have finished."""
-        writing = self._threads.submit(self._write, order, generation)
+    async def save(self, request: SaveRequest, generation: Generation) -> None:
+        """Write the states of a finished generation."""
+        writing = self._threads.submit(self._write, request, generation)
         try:
             await asyncio.wrap_future(writing)
         except asyncio.CancelledError:
-            if not order.is_custom:  # nobody will learn its name, so nobody else would remove it
-                writing.add_done_callback(lambda _: self._threads.submit(_remove, order.path, _lock_of(order.path)))
+            if not request.is_custom:  # The client has left without learning the name, so it cannot remove the file.
+                writing.add_done_callback(lambda _: self._threads.submit(_remove, request.path, _lock_of(request.path)))
             raise
 
-    def _write(self, order: SaveRequest, generation: Generation) -> None:
-        data = self._serialised(generation, order.with_answer)
+    def _write(self, request: SaveRequest, generation: Generation) -> None:
+        data = self._serialised(generation, request.with_answer)
         try:
-            order.path.parent.mkdir(parents=True, exist_ok=True)
-            lock = _locked(_lock_of(order.path)) if self._settings.uses_locks else nullcontext()
-            with lock, atomic_path(order.path) as temporary:
+            request.path.parent.mkdir(parents=True, exist_ok=True)
+            lock = _locked(_lock_of(request.path)) if self._settings.uses_locks else nullcontext()
+            with lock, atomic_path(request.path) as temporary:
                 temporary.write_bytes(data)  # through Python's own file, so that a full disk is an OSError
         except OSError as error:
             message = f"the hidden states could not be saved ({error.strerror})"
             is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            if order.is_custom and not is_full:
+            if request.is_custom and not is_full:
                 raise ApiError(f"{message}; choose another path", _PATH_FIELD) from None
             _log.warning("%s", message)
             raise ApiError(f"{message}; check the server's disk", status=507 if is_full else 500) from None
@@ -112,7 +113,7 @@ def _lock_of(path: Path) -> Path:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """The file stays after a success, because vLLM's reader opens it without looking first."""
+    """Hold a lock file. It is kept after a success, because vLLM's reader expects it to exist."""
     handle = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     try:
         if not try_lock(handle):

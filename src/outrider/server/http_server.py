@@ -1,4 +1,4 @@
-"""The server's two threads, and how they start and stop."""
+"""Starts and stops the server's two threads: the engine loop on the main one, and uvicorn on another."""
 
 import asyncio
 import gc
@@ -18,12 +18,12 @@ from outrider.server.app import create_app
 from outrider.server.options import BACKLOG, ServerOptions, is_loopback
 from outrider.server.service import Service
 
-SWITCH_SECONDS = 1e-3  # the longest that the engine waits for the interpreter after each kernel call
-_FAREWELL_SECONDS = 2  # for clients to read the error that ends an overlong drain
+SWITCH_SECONDS = 1e-3  # Python's switch interval: the longest that the engine waits for the GIL after a kernel.
+_GRACE_SECONDS = 2  # Time for clients to read their 503 after --shutdown-timeout has passed.
 
 
-class _Http(uvicorn.Server):
-    """Sleeps until it is told to stop, where uvicorn's own loop wakes ten times a second."""
+class _UvicornServer(uvicorn.Server):
+    """A uvicorn server whose main loop sleeps until `stop`. Uvicorn's own wakes ten times a second."""
 
     def __init__(self, config: uvicorn.Config, drain_seconds: float, give_up: Callable[[], None]) -> None:
         super().__init__(config)
@@ -40,7 +40,7 @@ class _Http(uvicorn.Server):
         self._loop.call_later(self._drain_seconds, self._give_up)
 
     def stop(self) -> None:
-        """The first call drains, and the second gives up on what is left."""
+        """The first call lets running requests finish, and a second one fails them."""
         action = self._give_up if self.should_exit else self._stopping.set
         self.should_exit = True
         if self._loop is not None:
@@ -49,7 +49,7 @@ class _Http(uvicorn.Server):
 
 
 class Server:
-    """Checks its options against the model when it is made, which needs no weights."""
+    """The whole server. The constructor checks the options against the model, and needs no weights."""
 
     def __init__(self, llm: LLMEngine, options: ServerOptions, listener: socket.socket) -> None:
         service = Service(llm, options)
@@ -64,10 +64,10 @@ class Server:
             server_header=False,
             backlog=BACKLOG,
             timeout_keep_alive=75,  # longer than clients keep a connection, so that they close it first
-            timeout_graceful_shutdown=int(options.shutdown_timeout) + _FAREWELL_SECONDS,
+            timeout_graceful_shutdown=int(options.shutdown_timeout) + _GRACE_SECONDS,
         )
         stopping = ApiError("the server is stopping", status=503)
-        self._http = _Http(config, options.shutdown_timeout, partial(service.client.fail_all, stopping))
+        self._http = _UvicornServer(config, options.shutdown_timeout, partial(service.client.fail_all, stopping))
 
     @property
     def failed(self) -> bool:

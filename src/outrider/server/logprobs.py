@@ -1,4 +1,4 @@
-"""Tokens and their log-probabilities in the API's three shapes."""
+"""Tokens and their log-probabilities in the API's three shapes: for chats, for completions and for prompts."""
 
 import codecs
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 Entry = dict[int, Logprob]
 
 
-class Spelling:
-    """Each token's bytes and text. It remembers at most one vocabulary."""
+class TokenSpeller:
+    """Gives each token's bytes and text. Its cache is bounded by the size of the vocabulary."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -25,7 +25,7 @@ class Spelling:
         return self.bytes(token).decode(errors="replace")
 
     def name(self, token: int, as_id: bool) -> str:
-        """Parts of characters are spelled as OpenAI spells them, so that no two of them share a name."""
+        """A token's name in logprobs. A partial character is written as hex bytes, as OpenAI does, to be unique."""
         if as_id:
             return f"token_id:{token}"
         try:
@@ -38,19 +38,19 @@ class Spelling:
         return self.tokenizer.spell(token).encode() if known is None else known
 
 
-class Offsets:
+class TextOffsets:
     """Where each token starts in a choice's text, in characters."""
 
-    def __init__(self, spelling: Spelling, skips_special_tokens: bool) -> None:
-        self._spelling, self._skips = spelling, skips_special_tokens
+    def __init__(self, speller: TokenSpeller, skips_special_tokens: bool) -> None:
+        self._speller, self._skips = speller, skips_special_tokens
         self._utf8, self._offset = _Utf8Decoder(errors="replace"), 0
 
     def in_prompt(self, tokens: list[int], text: str) -> list[int]:
-        """The tokenizer may have added tokens and spaces that the text lacks."""
+        """The offsets of an echoed prompt's tokens. Tokens and spaces that the tokenizer added take up no text."""
         offsets, utf8 = [], _Utf8Decoder(errors="replace")
         for token in tokens:
             offsets.append(self._offset)
-            piece = utf8.decode(self._spelling.bytes(token))
+            piece = utf8.decode(self._speller.bytes(token))
             self._offset += next(len(p) for p in (piece, piece.lstrip(), "") if text.startswith(p, self._offset))
         self._offset = len(text)
         return offsets
@@ -59,14 +59,14 @@ class Offsets:
         offsets = []
         for token in tokens:
             offsets.append(self._offset)
-            if self._spelling.tokenizer.token_bytes(token, skip_special_tokens=self._skips) != b"":
-                self._offset += len(self._utf8.decode(self._spelling.bytes(token)))
+            if self._speller.tokenizer.token_bytes(token, skip_special_tokens=self._skips) != b"":
+                self._offset += len(self._utf8.decode(self._speller.bytes(token)))
         return offsets
 
 
-def chat_logprobs(spelling: Spelling, tokens: list[int], entries: list[Entry], num_top: int, as_ids: bool) -> Object:
+def chat_logprobs(speller: TokenSpeller, tokens: list[int], entries: list[Entry], num_top: int, as_ids: bool) -> Object:
     def described(token: int, entry: Entry) -> Object:
-        name, raw = spelling.name(token, as_ids), spelling.bytes(token)
+        name, raw = speller.name(token, as_ids), speller.bytes(token)
         return {"token": name, "logprob": _finite(entry[token]), "bytes": list(raw)}
 
     def likeliest(entry: Entry) -> list[int]:
@@ -80,26 +80,26 @@ def chat_logprobs(spelling: Spelling, tokens: list[int], entries: list[Entry], n
 
 
 def text_logprobs(
-    spelling: Spelling, tokens: list[int], entries: Sequence[Entry | None], offsets: list[int], as_ids: bool
+    speller: TokenSpeller, tokens: list[int], entries: Sequence[Entry | None], offsets: list[int], as_ids: bool
 ) -> Object:
     def top(entry: Entry) -> dict[str, float]:
         ranked = sorted(entry.items(), key=lambda item: item[1].rank)
         named: dict[str, float] = {}
         for token, logprob in ranked:
-            named.setdefault(spelling.name(token, as_ids), _finite(logprob))
+            named.setdefault(speller.name(token, as_ids), _finite(logprob))
         return named
 
     return {
-        "tokens": [spelling.name(token, as_ids) for token in tokens],
+        "tokens": [speller.name(token, as_ids) for token in tokens],
         "token_logprobs": [entry and _finite(entry[token]) for token, entry in zip(tokens, entries, strict=True)],
         "top_logprobs": [entry and top(entry) for entry in entries],
         "text_offset": offsets,
     }
 
 
-def prompt_logprobs(spelling: Spelling, entries: Sequence[Entry | None]) -> list[Object | None]:
+def prompt_logprobs(speller: TokenSpeller, entries: Sequence[Entry | None]) -> list[Object | None]:
     def described(token: int, logprob: Logprob) -> Object:
-        return {"logprob": _finite(logprob), "rank": logprob.rank, "decoded_token": spelling.text(token)}
+        return {"logprob": _finite(logprob), "rank": logprob.rank, "decoded_token": speller.text(token)}
 
     return [{str(t): described(t, logprob) for t, logprob in entry.items()} if entry else None for entry in entries]
 

@@ -1,4 +1,7 @@
-"""An image's bytes, from a data URL or a host that the operator lists. Nothing here opens a file."""
+"""A request's messages, with each image's URL replaced by its bytes.
+
+The bytes come from a data URL, or from a host that the operator allows. Nothing here opens a file.
+"""
 
 import socket
 import threading
@@ -8,27 +11,68 @@ from time import monotonic
 from urllib.parse import quote, urljoin, urlsplit
 
 from outrider.server.api_errors import ApiError
-from outrider.text import images
+from outrider.server.protocol import Message, Object
+from outrider.text.conversation import TEXT_KEYS, parse_tool_call
+from outrider.text.images import MAX_IMAGES, decode_data_url
 
 FETCH_SECONDS = 10.0
 MAX_REDIRECTS = 3
 
+_IMAGE_TYPES = ("image_url", "image", "input_image")
 _PORTS = {"http": 80, "https": 443}
 _URL_CHARACTERS = "%/:?=&+,;@!$'()*[]~"
 
 
-def is_data_url(url: str) -> bool:
-    return url[:5].lower() == "data:"
+class SafeMessages:
+    """Messages that may go to `InputProcessor.encode_chat`, once `fetch_images` has run.
+
+    That method would open a string in an image part as a local path. So every part is built anew here, and an image
+    part holds nothing but bytes. Tool calls must be in OpenAI's form, though Python callers may use others.
+    """
+
+    def __init__(self, messages: list[Message]) -> None:
+        self.remote_images: list[tuple[Object, str, str]] = []  # The part to fill, the URL, and the request's field.
+        self.num_images = 0
+        self.messages = [self._message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+    def fetch_images(self, fetcher: "ImageFetcher") -> None:
+        for part, url, name in self.remote_images:
+            part["image"] = fetcher.fetch(url, name)
+
+    def _message(self, message: Message, name: str) -> Object:
+        built = {**(message.model_extra or {}), "role": message.role, "content": message.content}
+        for key in ("function_call", "audio"):
+            if built.get(key) is not None:
+                raise ApiError(f"{name}.{key} is not supported; use text, images and tool_calls", f"{name}.{key}")
+        if isinstance(message.content, list):
+            built["content"] = [self._part(part, f"{name}.content[{i}]") for i, part in enumerate(message.content)]
+        calls = enumerate(message.tool_calls or ())
+        return built | {"tool_calls": [parse_tool_call(call, f"{name}.tool_calls[{i}]") for i, call in calls]}
+
+    def _part(self, part: Object | str, name: str) -> Object:
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        kind = str(part.get("type") or next((key for key in ("text", *_IMAGE_TYPES) if key in part), None))
+        if kind in TEXT_KEYS:
+            if not isinstance(text := part.get(TEXT_KEYS[kind]), str):
+                raise ApiError(f"{name}.{TEXT_KEYS[kind]} must be a string", name)
+            return {"type": "text", "text": text}
+        if kind not in _IMAGE_TYPES:
+            raise ApiError(f"{name} has type {kind[:40]!r}; use 'text' or 'image_url'", name)
+        self.num_images += 1
+        if self.num_images > MAX_IMAGES:
+            raise ApiError(f"messages hold more than {MAX_IMAGES} images; send fewer", "messages")
+        source = part.get("image_url") or part.get("image") or part.get("url")
+        if not isinstance(url := source.get("url") if isinstance(source, dict) else source, str):
+            raise ApiError(f'{name} holds no URL; write it as {{"image_url": {{"url": "data:..."}}}}', name)
+        if url[:5].lower() == "data:":
+            return {"type": "image", "image": decode_data_url(url, name)}
+        image = {"type": "image", "image": b""}
+        self.remote_images.append((image, url, name))
+        return image
 
 
-def decode_data_url(url: str, name: str) -> bytes:
-    try:
-        return images.decode_data_url(url, name)
-    except ValueError as error:
-        raise ApiError(str(error), name) from None
-
-
-class Fetcher:
+class ImageFetcher:
     """Fetches the images of one request, within one budget of time and bytes."""
 
     def __init__(self, hosts: tuple[str, ...], max_bytes: int) -> None:
@@ -63,7 +107,7 @@ class Fetcher:
         connection = kind(host, port, timeout=max(self._deadline - monotonic(), 1e-3))
         connection.connect()
         # A socket's timeout holds for each read, so a host that trickles bytes would never reach it.
-        alarm = threading.Timer(self._deadline - monotonic(), _cut, [connection.sock])
+        alarm = threading.Timer(self._deadline - monotonic(), _shut_down, [connection.sock])
         alarm.start()
         try:
             target = quote((parts.path or "/") + (f"?{parts.query}" if parts.query else ""), _URL_CHARACTERS)
@@ -88,7 +132,7 @@ class Fetcher:
         return data
 
 
-def _cut(connection: socket.socket) -> None:
+def _shut_down(connection: socket.socket) -> None:
     with suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)
 

@@ -26,7 +26,7 @@ _LABELS = ("model_name", "engine")
 _SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6)]
 _TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 
-_Totals = Callable[[], dict[tuple[str, ...], int]]  # by the values of a counter's own labels
+_Totals = Callable[[], dict[tuple[str, ...], int]]  # Reads a counter's totals, by the values of its labels.
 
 
 @dataclass(eq=False)
@@ -47,7 +47,7 @@ class _ReadCounter(Collector):
 
 
 class ServerMetrics:
-    """The engine's thread counts, and any thread may render."""
+    """One server's metrics. `count_delta` runs on the engine's thread, and any thread may call `render`."""
 
     def __init__(self, model_name: str, llm: LLMEngine) -> None:
         def stats() -> EngineStats:
@@ -119,7 +119,7 @@ class ServerMetrics:
                 self._token_time.observe(metrics.decode_seconds / (num_tokens - 1))
 
     def count_aborts(self, generations: Sequence[Generation]) -> None:
-        """For generations that are about to be released."""
+        """Count the unfinished answers of generations that are about to be released."""
         self._ended("abort").inc(sum(not answer.finish_reason for one in generations for answer in one.answers))
 
     def _count_drafts(self, step: Step) -> None:

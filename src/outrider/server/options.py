@@ -1,4 +1,4 @@
-"""What the operator chooses, and the listening socket. This module imports without the `serve` extra."""
+"""The server's options, and its listening socket. This module imports without the `serve` extra."""
 
 import ipaddress
 import socket
@@ -8,7 +8,9 @@ from urllib.parse import urlsplit
 
 from outrider.config import SamplingParams, checks
 from outrider.config.vllm import Extraction
+from outrider.errors import InputError
 
+# The sampling fields whose defaults come from the server's flags or the model's generation_config.json.
 DEFAULTED_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens")
 
 BACKLOG = 2048
@@ -41,9 +43,9 @@ class ServerOptions:
         checks.integer("--max-pending", self.max_pending, 1)
         checks.number("--shutdown-timeout", self.shutdown_timeout, 0)
         if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in self.api_keys):
-            raise ValueError("--api-key is empty or cannot be sent in a header; use printable ASCII")
+            raise InputError("--api-key is empty or cannot be sent in a header; use printable ASCII", "--api-key")
         if not all(self.names):
-            raise ValueError("--served-model-name is empty; give a name")
+            raise InputError("--served-model-name is empty; give a name", "--served-model-name")
         for host in self.allowed_media_domains:
             if not host or "/" in host or "*" in host:
                 raise checks.invalid("--allowed-media-domains", "a host, as in example.com or example.com:8443", host)

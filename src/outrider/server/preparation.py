@@ -1,4 +1,7 @@
-"""From a request's body to checked generations. All of this may be slow, so it runs off the event loop."""
+"""Turns a validated request body into checked generations, and decides how their text will be parsed.
+
+Tokenizing and compiling grammars may be slow, so all of this runs off the event loop.
+"""
 
 import json
 from collections.abc import Callable
@@ -7,15 +10,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from outrider.config import SamplingParams
+from outrider.config import SamplingParams, checks
+from outrider.errors import InputError
 from outrider.files import read_optional_json
 from outrider.llm.input_processor import check_text_length
 from outrider.llm.llm_engine import LLMEngine
 from outrider.llm.output_processor import Generation
 from outrider.server.api_errors import ApiError, to_json
-from outrider.server.conversation import Conversation, spell_out_tools, text_of
 from outrider.server.options import DEFAULTED_FIELDS, ServerOptions
 from outrider.server.protocol import (
+    SAMPLING_FIELDS,
     ChatRequest,
     CompletionRequest,
     GenerationRequest,
@@ -23,29 +27,21 @@ from outrider.server.protocol import (
     ResponseFormat,
     TemplateFields,
 )
-from outrider.text.grammar.sources import UNSPACED
+from outrider.text.conversation import text_of
+from outrider.text.grammar.sources import UNSPACED, GrammarError
 from outrider.text.image_processor import ImageInputs
 from outrider.text.replies import TOOL_CALL_PARSERS, ReplyFormat, ReplyParser, check_tools
-
-_OWN_GRAMMAR = "structured_outputs.grammar does not compile ("  # advice on Lark is no use to one who sent a schema
-
-_SAME_NAME = (
-    *DEFAULTED_FIELDS,
-    *("n", "seed", "min_tokens", "presence_penalty", "frequency_penalty", "logit_bias", "allowed_token_ids"),
-    *("bad_words", "stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens"),
-    *("prompt_logprobs", "speculate", "cache_salt", "trace"),
-)
 
 
 @dataclass
 class PreparedRequest:
-    """What to run, and how to read the answers."""
+    """The generations to run for one request, and what the response needs besides their answers."""
 
     generations: list[Generation]
     echoes: list[str]  # the text to put before each generation's answers
-    prediction: list[int] | None
+    prediction: list[int] | None  # its token ids, for the counts in `usage`
     new_parser: Callable[[], ReplyParser] | None = None
-    ignored: list[str] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)  # fields that had no effect
 
 
 def prompts_of(body: CompletionRequest) -> list[Any]:
@@ -53,13 +49,14 @@ def prompts_of(body: CompletionRequest) -> list[Any]:
     return [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else list(prompt)
 
 
-def may_compile(body: GenerationRequest) -> bool:
+def may_compile_grammar(body: GenerationRequest) -> bool:
+    """Whether preparing this request may have to compile a grammar, which can take seconds."""
     return constraint_of(body) is not None or (
         isinstance(body, ChatRequest) and body.tool_choice not in ("auto", "none")
     )
 
 
-class Preparer:
+class RequestPreparer:
     def __init__(self, llm: LLMEngine, options: ServerOptions) -> None:
         self._llm, self._options, self._tokenizer = llm, options, llm.tokenizer
         self._defaults = default_sampling(llm.checkpoint.folder, options)
@@ -70,80 +67,77 @@ class Preparer:
     def completion(self, body: CompletionRequest) -> PreparedRequest:
         fields = {"max_tokens": 16} | sampling_fields(body, self._defaults) | {"logprobs": body.logprobs}
         if body.max_tokens == 0:
-            fields |= {"max_tokens": 1, "speculate": False, "prediction": None}  # the token is dropped
+            fields |= {"max_tokens": 1, "speculate": False, "prediction": None}  # Only score the prompt.
         if body.echo and body.prompt_logprobs is None:
             fields["prompt_logprobs"] = body.logprobs
         source, fields["structured_outputs"] = constraint_of(body) or (None, None)
-        plan = PreparedRequest([], [], self._prediction(fields), ignored=unread_options(body))
+        prepared = PreparedRequest([], [], self._prediction(fields), ignored=_ignored_subfields(body))
         for prompt in prompts_of(body):
             is_text = isinstance(prompt, str)
             whole = (self.encode(prompt, body.add_special_tokens) if prompt else []) if is_text else prompt
             tokens = self._truncated(whole, body, fields["max_tokens"])
-            plan.generations.append(self._generation(tokens, fields, source))
+            prepared.generations.append(self._generation(tokens, fields, source))
             if body.echo and not (is_text and tokens == whole):
                 prompt = self._tokenizer.decode(tokens, skip_special_tokens=False)
-            plan.echoes.append(prompt if body.echo else "")
-        return plan
+            prepared.echoes.append(prompt if body.echo else "")
+        return prepared
 
-    def chat(self, body: ChatRequest, conversation: Conversation) -> PreparedRequest:
+    def chat(self, body: ChatRequest, messages: list[Object]) -> PreparedRequest:
         check_tools(body.tools, body.tool_choice)
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs; set logprobs to true", "top_logprobs")
-        fields = sampling_fields(body, self._defaults) | {"max_tokens": self._longest_reply(body)}
+        fields = sampling_fields(body, self._defaults) | {"max_tokens": self._chat_max_tokens(body)}
         fields["logprobs"] = body.top_logprobs if body.logprobs else None
-        tokens, pictures, reply_format = self.chat_prompt(body, conversation)
+        tokens, images, reply_format = self.chat_prompt(body, messages)
         prompt = self._tokenizer.decode(tokens[-self._llm.max_model_len :], skip_special_tokens=False)
-        source, fields["structured_outputs"], new_parser = _reading(body, reply_format, prompt)
+        source, fields["structured_outputs"], new_parser = _constraint_and_parser(body, reply_format, prompt)
         if new_parser is not None and reply_format.needs_special_tokens:
             fields["skip_special_tokens"] = False
         generation = self._generation(tokens, fields, source)
-        generation.images = pictures
-        last = conversation.messages[-1]
+        generation.images = images
+        last = messages[-1]
         echo = text_of(last) if body.echo and last["role"] == "assistant" else ""
         return PreparedRequest(
-            [generation], [echo], self._prediction(fields), new_parser, _ignored(body, reply_format, source)
+            [generation], [echo], self._prediction(fields), new_parser, _ignored_chat_fields(body, reply_format, source)
         )
 
     def chat_prompt(
-        self, body: ChatRequest, conversation: Conversation
+        self, body: ChatRequest, messages: list[Object]
     ) -> tuple[list[int], ImageInputs | None, ReplyFormat]:
-        whole, pictures, reply_format = self.encode_chat(body, conversation, body.add_special_tokens)
-        tokens = self._truncated(whole, body, self._longest_reply(body))
-        if pictures is not None and tokens != whole:
+        whole, images, reply_format = self.encode_chat(body, messages, body.add_special_tokens)
+        tokens = self._truncated(whole, body, self._chat_max_tokens(body))
+        if images is not None and tokens != whole:
             raise ApiError("truncate_prompt_tokens cannot cut a prompt with images", "truncate_prompt_tokens")
-        return tokens, pictures, reply_format
+        return tokens, images, reply_format
 
-    def encode(self, text: str, add_special_tokens: bool, name: str = "the prompt") -> list[int]:
-        check_text_length(name, len(text), self._llm.max_model_len)
+    def encode(self, text: str, add_special_tokens: bool, field: str | None = None) -> list[int]:
+        check_text_length(len(text), self._llm.max_model_len, field)
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def encode_chat(
-        self, body: TemplateFields, conversation: Conversation, add_special_tokens: bool
+        self, body: TemplateFields, messages: list[Object], add_special_tokens: bool
     ) -> tuple[list[int], ImageInputs | None, ReplyFormat]:
         check_tools(body.tools, None)
         reply_format = self._format_for(body.chat_template)
-        extras = len(to_json([body.tools, body.documents]))
-        check_text_length("the conversation", conversation.num_characters + extras, self._llm.max_model_len)
-        messages, variables = conversation.messages, _variables(body, reply_format)
-        if "developer" not in reply_format.template:
-            messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
-        if not reply_format.template_takes_tools:
-            messages = spell_out_tools(messages, variables.pop("tools", None))
-            if body.tools and self._options.tool_call_parser != "none":
-                reply_format = replace(reply_format, style=TOOL_CALL_PARSERS["hermes"], response_template=None)
+        length = sum(len(text_of(message)) for message in messages) + len(to_json([body.tools, body.documents]))
+        check_text_length(length, self._llm.max_model_len, "messages")
+        if body.tools and not reply_format.template_takes_tools and self._options.tool_call_parser != "none":
+            # The prompt will ask for calls in the Hermes style.
+            reply_format = replace(reply_format, style=TOOL_CALL_PARSERS["hermes"], response_template=None)
         opens_turn = body.add_generation_prompt
-        tokens, pictures = self._llm.input_processor.encode_chat(
+        tokens, images = self._llm.input_processor.encode_chat(
             messages,
             add_generation_prompt=not body.continue_final_message if opens_turn is None else opens_turn,
             continue_final_message=body.continue_final_message,
             chat_template=body.chat_template or self._options.chat_template,
-            chat_template_kwargs=variables,
+            chat_template_kwargs=_template_variables(body, reply_format),
+            adapt_to=reply_format.template,
         )
-        if add_special_tokens and pictures is not None:
+        if add_special_tokens and images is not None:
             raise ApiError("add_special_tokens cannot be used with images; leave it out", "add_special_tokens")
-        return self._with_special_tokens(tokens) if add_special_tokens else tokens, pictures, reply_format
+        return self._with_special_tokens(tokens) if add_special_tokens else tokens, images, reply_format
 
-    def _longest_reply(self, body: ChatRequest) -> int | None:
+    def _chat_max_tokens(self, body: ChatRequest) -> int | None:
         given = body.max_tokens if "max_tokens" in body.model_fields_set else self._defaults.get("max_tokens")
         return body.max_completion_tokens or given
 
@@ -164,6 +158,7 @@ class Preparer:
         return self._detect_format(template)
 
     def _with_special_tokens(self, tokens: list[int]) -> list[int]:
+        """Add what the tokenizer puts around a text, such as a BOS. Encoding one letter shows what that is."""
         bare, framed = (self._tokenizer.encode("a", add_special_tokens=add) for add in (False, True))
         start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
         return framed[:start] + tokens + framed[start + len(bare) :]
@@ -186,19 +181,20 @@ class Preparer:
         return tokens
 
     def _generation(self, tokens: list[int], fields: dict[str, Any], source: str | None) -> Generation:
-        """`source` is the request's field that the constraint came from."""
+        """Check a prompt and its options. `source` is the request's field that `structured_outputs` was made from."""
         try:
             return self._llm.prepare({"prompt_token_ids": tokens}, SamplingParams(**fields))
-        except ValueError as error:
-            if source and source != "structured_outputs" and str(error).startswith("structured_outputs"):
-                reason = str(error)
-                if source in ("tools", "response_format") and reason.startswith(_OWN_GRAMMAR):
-                    reason = reason.removeprefix(_OWN_GRAMMAR).rpartition("); ")[0] + "; correct or simplify the schema"
-                raise ApiError(f"{source} cannot be enforced: {reason}", source) from None
-            raise
+        except InputError as error:
+            if source in (None, "structured_outputs") or checks.top_level(error.field) != "structured_outputs":
+                raise
+            reason = str(error)
+            was_written_here = source in ("tools", "response_format") and error.field == "structured_outputs.grammar"
+            if was_written_here and isinstance(error, GrammarError):  # The client sent a schema, and knows no Lark.
+                reason = f"{error.reason}; correct or simplify the schema"
+            raise ApiError(f"{source} cannot be enforced: {reason}", source) from None
 
 
-def _variables(body: TemplateFields, reply_format: ReplyFormat) -> Object:
+def _template_variables(body: TemplateFields, reply_format: ReplyFormat) -> Object:
     if body.documents and not reply_format.template_reads("documents"):
         raise ApiError("documents are not read by this chat template; put their text in a message", "documents")
     variables: Object = {}
@@ -209,10 +205,10 @@ def _variables(body: TemplateFields, reply_format: ReplyFormat) -> Object:
     return variables | {name: value for name in ("tools", "documents") if (value := getattr(body, name))}
 
 
-def _reading(
+def _constraint_and_parser(
     body: ChatRequest, reply_format: ReplyFormat, prompt: str
 ) -> tuple[str | None, Object | None, Callable[[], ReplyParser] | None]:
-    """The field that constrains the answer, the constraint, and the parser of the text. Each may be None."""
+    """The field that constrains a chat, its `structured_outputs`, and a factory of reply parsers. Each may be None."""
     source, constraint = constraint_of(body) or (None, None)
     schema = json_schema_of(constraint) if constraint else None
     tools, parallel = None if body.tool_choice == "none" else body.tools, body.parallel_tool_calls
@@ -238,9 +234,9 @@ def _reading(
     return None, None, partial(reply_format.parser, prompt, tools) if needs_parser else None
 
 
-def _ignored(body: ChatRequest, reply_format: ReplyFormat, source: str | None) -> list[str]:
-    """Hints that common clients send unasked, so that refusing them would lock those clients out."""
-    names = unread_options(body)
+def _ignored_chat_fields(body: ChatRequest, reply_format: ReplyFormat, source: str | None) -> list[str]:
+    """The fields that have no effect on this chat. Common clients always send them, so they are not refused."""
+    names = _ignored_subfields(body)
     if source is None and body.tool_choice == "auto" and any(t["function"].get("strict") for t in body.tools or ()):
         names.append("tools.function.strict")
     if body.reasoning_effort and not any(map(reply_format.template_reads, ("reasoning_effort", "enable_thinking"))):
@@ -249,7 +245,7 @@ def _ignored(body: ChatRequest, reply_format: ReplyFormat, source: str | None) -
 
 
 def default_sampling(folder: Path, options: ServerOptions) -> dict[str, Any]:
-    """The flags' values, and then the model's own."""
+    """The server's sampling defaults: those of its flags, and otherwise those of generation_config.json."""
     path = folder / "generation_config.json"
     config = read_optional_json(path) if options.generation_config == "auto" else {}
     config = {**config, "max_tokens": config.get("max_new_tokens")}
@@ -267,7 +263,7 @@ def sampling_fields(body: GenerationRequest, defaults: dict[str, Any]) -> dict[s
         raise ApiError("best_of is not supported unless it equals n; leave it out", "best_of")
     if body.stream_options is not None and not body.stream:
         raise ApiError("stream_options needs stream; set stream to true, or leave it out", "stream_options")
-    fields = defaults | {name: value for name in _SAME_NAME if (value := getattr(body, name)) is not None}
+    fields = defaults | {name: value for name in SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
     if body.max_tokens is None and "max_tokens" in body.model_fields_set:
         fields["max_tokens"] = None
     if body.prediction is not None:
@@ -280,7 +276,7 @@ def constraint_of(body: GenerationRequest) -> tuple[str, Object] | None:
     """The field that constrains the answer, and its meaning as `structured_outputs`."""
     found = {}
     if body.response_format is not None and body.response_format.type != "text":
-        found["response_format"] = _translated(body.response_format)
+        found["response_format"] = _as_structured_outputs(body.response_format)
     if body.structured_outputs is not None:
         found["structured_outputs"] = {k: v for k, v in body.structured_outputs.items() if v is not None}
     for kind in ("json", "regex", "choice", "grammar"):
@@ -292,7 +288,7 @@ def constraint_of(body: GenerationRequest) -> tuple[str, Object] | None:
 
 
 def json_schema_of(constraint: Object) -> Object | None:
-    """The schema of a constraint that asks for JSON, and sets no option that a schema cannot carry."""
+    """A constraint as one JSON schema. None if it is not for JSON, or has an option that a schema cannot express."""
     given = {key: value for key, value in constraint.items() if value is not False}
     spacing = {"x-guidance": UNSPACED} if given.pop("disable_any_whitespace", False) else {}
     if given == {"json_object": True}:
@@ -305,8 +301,8 @@ def json_schema_of(constraint: Object) -> Object | None:
     return schema | spacing if isinstance(schema, dict) else None
 
 
-def unread_options(body: GenerationRequest) -> list[str]:
-    """Unknown keys within known fields."""
+def _ignored_subfields(body: GenerationRequest) -> list[str]:
+    """The keys within `stream_options` and `response_format` that have no effect."""
     parts = {"stream_options": body.stream_options, "response_format": body.response_format}
     if body.response_format is not None and body.response_format.type == "structural_tag":
         del parts["response_format"]
@@ -316,7 +312,7 @@ def unread_options(body: GenerationRequest) -> list[str]:
     return names
 
 
-def _translated(response_format: ResponseFormat) -> Object:
+def _as_structured_outputs(response_format: ResponseFormat) -> Object:
     if response_format.type == "json_object":
         return {"json_object": True}
     if response_format.type == "structural_tag":

@@ -1,31 +1,36 @@
-"""The request bodies, and reading one from the wire.
+"""The request bodies as pydantic models, followed by the functions that read and validate one.
 
-A null stands for a field's default. `SamplingParams` checks the ranges that are not here.
+A null stands for a field's default. The sampling fields are derived from `SamplingParams`, which checks what the
+models here cannot.
 """
 
 import asyncio
 import json
 import logging
 import re
-from typing import Annotated, Any, Literal, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from starlette.requests import ClientDisconnect, Request
 
+from outrider.config import MAX_LOGPROBS, SamplingParams
+from outrider.config.checks import Option, options_of
 from outrider.server.api_errors import ApiError
+from outrider.server.options import DEFAULTED_FIELDS
 
 MAX_CHOICES = 128
 
 T = TypeVar("T")
 
-Items = Annotated[list[T], Field(fail_fast=True)]  # an error for each item of a long list would take gigabytes
+Items = Annotated[list[T], Field(fail_fast=True)]  # Without it, a long bad list would make gigabytes of errors.
 Object = dict[str, Any]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
-NumLogprobs = Annotated[int, Field(ge=0, le=20)]
+NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Phrase = Annotated[str, Field(min_length=1, max_length=1024)]
 
-# Fields of OpenAI's and vLLM's that cannot be honoured, with the values that ask for nothing.
+# Fields of OpenAI's and vLLM's that cannot be honoured, each with the values that are accepted since they ask for
+# nothing.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "audio": (),
     "ec_transfer_params": ({},),
@@ -51,6 +56,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "vllm_xargs": ({},),
     "web_search_options": (),
 }
+# Fields that cannot change an answer, and so are ignored without a warning.
 HARMLESS = ("user", "metadata", "safety_identifier", "service_tier", "prompt_cache_key", "prompt_cache_retention")
 
 
@@ -97,31 +103,49 @@ class ModelRequest(Body):
     model: str | None = None
 
 
-class GenerationRequest(ModelRequest):
+# The fields that go from a request to `SamplingParams` as they are. The others have another form on the wire, which
+# server/preparation.py translates, or are not offered.
+SAMPLING_FIELDS = {
+    name: option
+    for name, option in options_of(SamplingParams).items()
+    if name not in ("logprobs", "prediction", "structured_outputs", "hidden_state_layers")
+}
+
+
+def _wire_field(name: str, option: Option) -> Any:
+    """The pydantic type and field of a sampling option. Left out, one of `DEFAULTED_FIELDS` is the server's to set."""
+    default = None if name in DEFAULTED_FIELDS else option.default
+    kind: Any = option.scalar or Any
+    limit = 2**31 if kind is int and option.ge is not None and option.le is None else None
+    return kind | None if default is None else kind, Field(default, ge=option.ge, gt=option.gt, le=option.le, lt=limit)
+
+
+if TYPE_CHECKING:
+
+    class SamplingFields(ModelRequest):  # Those that the server's own code reads.
+        skip_special_tokens: bool
+        prompt_logprobs: int | None
+        trace: bool
+else:
+    _FIELDS = {name: _wire_field(name, option) for name, option in SAMPLING_FIELDS.items()}
+    SamplingFields = create_model("SamplingFields", __base__=ModelRequest, **_FIELDS)
+
+
+class GenerationRequest(SamplingFields):
+    # Sampling fields whose type or limits differ on the wire.
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    best_of: int | None = None
     max_tokens: Count | None = None
-    min_tokens: Count = 0
-    temperature: float | None = Field(None, ge=0)
-    top_p: float | None = Field(None, gt=0, le=1)
-    top_k: int | None = Field(None, ge=-1, lt=2**31)
-    min_p: float | None = Field(None, ge=0, le=1)
-    seed: int | None = None
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    repetition_penalty: float | None = Field(None, gt=0)
     logit_bias: dict[str, float] | None = None
     allowed_token_ids: Items[TokenId] | None = None
     bad_words: Annotated[Items[Phrase], Field(max_length=1024)] | None = None
     stop: Phrase | Annotated[Items[Phrase], Field(max_length=64)] | None = None
     stop_token_ids: Items[TokenId] | None = None
-    ignore_eos: bool = False
-    include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
+    cache_salt: Phrase | None = None
+    # The API's own fields.
+    best_of: int | None = None
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     truncation_side: Literal["left", "right"] = "left"
     echo: bool = False
-    prompt_logprobs: NumLogprobs | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     response_format: ResponseFormat | None = None
@@ -134,9 +158,6 @@ class GenerationRequest(ModelRequest):
     stream_options: StreamOptions | None = None
     request_id: str | None = Field(None, pattern=r"^[!-~]{1,128}$")
     prediction: Prediction | None = None
-    speculate: bool = True
-    cache_salt: Phrase | None = None
-    trace: bool = False
     kv_transfer_params: KvTransferParams | None = None
 
 
@@ -179,8 +200,8 @@ class DetokenizeRequest(ModelRequest):
 
 
 MAX_DEPTH = 64
-MAX_VALUES = 2**19  # other than integers. Validation holds the interpreter's lock, and with it the engine
-BODY_SECONDS = 60  # a request holds a place in the queue while its body arrives
+MAX_VALUES = 2**19  # JSON values other than integers. Validating them holds the GIL, which stalls the engine.
+BODY_SECONDS = 60  # A request counts against --max-pending while its body arrives, so that time is limited.
 
 _log = logging.getLogger("outrider")
 _MOST_NAMED, _MOST_LOGGED = 16, 64
@@ -190,7 +211,7 @@ B = TypeVar("B", bound=Body)
 
 
 async def read_body(request: Request, limit: int) -> bytearray:
-    # Browsers send other types across origins without asking first.
+    # Requiring JSON makes browsers send a CORS preflight, which they skip for forms and plain text.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise ApiError("the body must be JSON; send the header Content-Type: application/json", status=415)
     too_large = f"the body is larger than {limit:,} bytes; send less, or raise --max-body-bytes"
@@ -233,7 +254,7 @@ def parse_body(data: bytearray, kind: type[B]) -> B:
 
 
 class IgnoredFields:
-    """Tells the client, and the log once, of fields that had no effect."""
+    """Names a request's fields that had no effect in a response header, and warns of each name once in the log."""
 
     def __init__(self) -> None:
         self._logged: set[str] = set()
@@ -258,7 +279,7 @@ def _too_deep(name: str | None) -> ApiError:
 
 
 def _check_value(value: Any, name: str, depth: int, room: int) -> int:
-    """The number of values that there is room for after this one."""
+    """Check a JSON value's depth, size and Unicode. `room` is how many more values are allowed; returns the rest."""
     if room == 0:
         raise ApiError(f"{name} takes the body past {MAX_VALUES:,} JSON values; send fewer", name)
     room -= 1
@@ -275,7 +296,7 @@ def _check_value(value: Any, name: str, depth: int, room: int) -> int:
 
 
 def _invalid(error: ValidationError) -> ApiError:
-    """A union fails once for each member. The deepest failure is that of the member that was meant."""
+    """Pydantic's first error, for the API. A union fails once for each member, and the deepest is the one meant."""
     problems = error.errors(include_url=False, include_input=False, include_context=False)
     first = [problem for problem in problems if problem["loc"][:1] == problems[0]["loc"][:1]]
     problem = max(first, key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))

@@ -1,4 +1,4 @@
-"""An answer's deltas as a response's JSON, whole or in server-sent events, with its usage and timings."""
+"""Writes a response's JSON from the engine's deltas: each choice, then usage and metrics, then the whole."""
 
 import json
 import secrets
@@ -11,7 +11,7 @@ from pathlib import Path
 from outrider.llm.output_processor import Generation
 from outrider.outputs import OutputDelta
 from outrider.server.api_errors import to_json
-from outrider.server.logprobs import Entry, Offsets, Spelling, chat_logprobs, prompt_logprobs, text_logprobs
+from outrider.server.logprobs import Entry, TextOffsets, TokenSpeller, chat_logprobs, prompt_logprobs, text_logprobs
 from outrider.server.preparation import PreparedRequest
 from outrider.server.protocol import ChatRequest, CompletionRequest, Object, StreamOptions
 from outrider.text.replies import CallStart, Content, Event, Reasoning, ReplyParser
@@ -20,17 +20,20 @@ _ID_LETTERS = string.ascii_letters + string.digits
 
 DONE = b"data: [DONE]\n\n"
 
-_NEWS = ("delta", "text", "finish_reason", "logprobs", "token_ids", "prompt_logprobs")
+# A streamed choice is sent only if one of these holds something.
+_CONTENT_KEYS = ("delta", "text", "finish_reason", "logprobs", "token_ids", "prompt_logprobs")
 
 
 class ChatChoice:
+    """Writes one choice of a chat completion from its deltas, parsing out reasoning and tool calls."""
+
     def __init__(
-        self, number: int, body: ChatRequest, spelling: Spelling, echo: str, parser: ReplyParser | None
+        self, number: int, body: ChatRequest, speller: TokenSpeller, echo: str, parser: ReplyParser | None
     ) -> None:
         self._number, self.num_tokens = number, 0
-        self._body, self._spelling, self._echo, self._parser = body, spelling, echo, parser
+        self._body, self._speller, self._echo, self._parser = body, speller, echo, parser
         self._is_first, self._has_calls = True, False
-        self._arguments: list[str] = []  # of the last call
+        self._arguments: list[str] = []  # The pieces of the latest call's arguments.
 
     def write(self, delta: OutputDelta) -> Object:
         body = self._body
@@ -41,12 +44,12 @@ class ChatChoice:
                 message["content"] = None
         self._is_first = False
         self.num_tokens += len(delta.token_ids)
-        choice = _ending(self._number, delta) | {"delta" if body.stream else "message": message}
+        choice = _choice_fields(self._number, delta) | {"delta" if body.stream else "message": message}
         if self._has_calls and delta.finish_reason == "stop" and not self._is_cut_off(delta):
             choice["finish_reason"] = "tool_calls"
         if body.logprobs:
             choice["logprobs"] = chat_logprobs(
-                self._spelling, delta.token_ids, delta.logprobs, body.top_logprobs, body.return_tokens_as_token_ids
+                self._speller, delta.token_ids, delta.logprobs, body.top_logprobs, body.return_tokens_as_token_ids
             )
         if body.return_token_ids:
             choice["token_ids"] = delta.token_ids
@@ -93,19 +96,23 @@ class ChatChoice:
 
 
 class TextChoice:
+    """Writes one choice of a text completion from its deltas."""
+
     def __init__(
-        self, number: int, body: CompletionRequest, spelling: Spelling, echo: str, generation: Generation
+        self, number: int, body: CompletionRequest, speller: TokenSpeller, echo: str, generation: Generation
     ) -> None:
         self._number, self.num_tokens = number, 0
-        self._body, self._spelling, self._echo, self._generation = body, spelling, echo, generation
-        self._offsets = Offsets(spelling, body.skip_special_tokens)
+        self._body, self._speller, self._echo, self._generation = body, speller, echo, generation
+        self._offsets = TextOffsets(speller, body.skip_special_tokens)
         self._is_first = True
 
     def write(self, delta: OutputDelta) -> Object:
         body, generation = self._body, self._generation
         if body.max_tokens == 0:
             delta = OutputDelta(generation_id=delta.generation_id, index=delta.index, finish_reason="length")
-        choice = _ending(self._number, delta) | {"text": self._echo + delta.text if self._is_first else delta.text}
+        choice = _choice_fields(self._number, delta) | {
+            "text": self._echo + delta.text if self._is_first else delta.text
+        }
         if body.logprobs is not None:
             choice["logprobs"] = self._logprobs(delta)
         if body.return_token_ids:
@@ -113,7 +120,7 @@ class TextChoice:
             if self._is_first:
                 choice["prompt_token_ids"] = generation.prompt_token_ids
         if body.prompt_logprobs is not None and self._is_first:
-            choice["prompt_logprobs"] = prompt_logprobs(self._spelling, prompt_scores(generation))
+            choice["prompt_logprobs"] = prompt_logprobs(self._speller, prompt_scores(generation))
         self._is_first = False
         self.num_tokens += len(delta.token_ids)
         return choice
@@ -126,15 +133,15 @@ class TextChoice:
             tokens, entries = prompt + tokens, [*prompt_scores(self._generation), *entries]
             offsets = self._offsets.in_prompt(prompt, self._echo)
         offsets += self._offsets.in_answer(delta.token_ids)
-        return text_logprobs(self._spelling, tokens, entries, offsets, self._body.return_tokens_as_token_ids)
+        return text_logprobs(self._speller, tokens, entries, offsets, self._body.return_tokens_as_token_ids)
 
 
 def prompt_scores(generation: Generation) -> list[Entry | None]:
-    """The first answer scores the prompt. Prompts run in order, so it is done before any answer has a token."""
+    """The prompt's log-probabilities. Choice 0 computes them and runs first, so they precede any choice's tokens."""
     return generation.answers[0].prompt_logprobs or []
 
 
-def _ending(number: int, delta: OutputDelta) -> Object:
+def _choice_fields(number: int, delta: OutputDelta) -> Object:
     choice: Object = {"index": number, "logprobs": None, "finish_reason": delta.finish_reason}
     if delta.finish_reason:
         choice["stop_reason"] = delta.stop_reason
@@ -142,7 +149,7 @@ def _ending(number: int, delta: OutputDelta) -> Object:
 
 
 def _call_id() -> str:
-    """Mistral's templates take only ids of nine letters and digits."""
+    """A random id of nine letters and digits, the only form that Mistral's templates accept."""
     return "".join(secrets.choice(_ID_LETTERS) for _ in range(9))
 
 
@@ -169,7 +176,7 @@ def usage_details(generations: Sequence[Generation], prediction: list[int] | Non
 
 
 def common_length(first: list[int], second: list[int]) -> int:
-    """The length of the longest common subsequence, with a whole row of the usual table in one integer."""
+    """The length of the longest common subsequence. It is bit-parallel: one integer holds a row of the DP table."""
     short, long = sorted((first, second), key=len)
     places: dict[int, int] = {}
     for place, token in enumerate(short):
@@ -182,14 +189,12 @@ def common_length(first: list[int], second: list[int]) -> int:
 
 
 def response_metrics(generations: Sequence[Generation]) -> Object:
-    """Counts are summed over the answers. Times run from the request's arrival."""
+    """A response's `metrics`. Counts are summed over the answers, and times run from the request's arrival."""
     answers = [answer for generation in generations for answer in generation.answers]
-    each, runs = (
-        [answer.metrics for answer in answers],
-        sum((one.acceptance_histogram for one in generations), Counter()),
-    )
+    each = [answer.metrics for answer in answers]
+    histogram = sum((generation.acceptance_histogram for generation in generations), Counter[int]())
     num_drafted, num_accepted = sum(m.num_draft_tokens for m in each), sum(m.num_accepted_tokens for m in each)
-    num_steps, num_rounds, longest = sum(m.num_steps for m in each), runs.total(), max(runs, default=0)
+    num_steps, num_rounds, longest = sum(m.num_steps for m in each), histogram.total(), max(histogram, default=0)
     num_later_tokens = sum(len(answer.token_ids) - 1 for answer in answers)
     first = min(m.first_token_seconds for m in each)
     decode = max(m.first_token_seconds + m.decode_seconds for m in each) - first
@@ -202,7 +207,7 @@ def response_metrics(generations: Sequence[Generation]) -> Object:
         "speculative_decoding": {
             "mean_acceptance_length": 1 + num_accepted / max(num_rounds, 1),
             "draft_acceptance_rate": num_accepted / max(num_drafted, 1),
-            "acceptance_histogram": [runs[length] for length in range(longest + 1)],
+            "acceptance_histogram": [histogram[length] for length in range(longest + 1)],
             "num_spec_steps": num_rounds,
             "num_spec_tokens": longest,
             "num_draft_tokens": num_drafted,
@@ -212,64 +217,68 @@ def response_metrics(generations: Sequence[Generation]) -> Object:
     }
 
 
-def event(value: Object) -> bytes:
+def sse_event(value: Object) -> bytes:
     return f"data: {to_json(value)}\n\n".encode()
 
 
 class ResponseWriter:
+    """Writes one request's response, with `whole` or as server-sent events with `events`."""
+
     def __init__(
         self,
         body: ChatRequest | CompletionRequest,
-        plan: PreparedRequest,
-        generations: Sequence[Generation],
-        spelling: Spelling,
+        prepared: PreparedRequest,
+        speller: TokenSpeller,
         model: str,
         name: str,
     ) -> None:
-        self._body, self._plan, self._generations, self._spelling = body, plan, plan.generations, spelling
+        self._body, self._speller = body, speller
+        self._generations, self._prediction = prepared.generations, prepared.prediction
         self._options = body.stream_options or StreamOptions()
         self._choices: dict[tuple[int, int], ChatChoice | TextChoice] = {}  # By generation id and choice.
-        for generation, echo in zip(plan.generations, plan.echoes, strict=True):
+        for generation, echo in zip(prepared.generations, prepared.echoes, strict=True):
             for index in range(body.n):
                 key, number = (generation.id, index), len(self._choices)
                 if isinstance(body, ChatRequest):
-                    parser = plan.new_parser() if plan.new_parser else None
-                    self._choices[key] = ChatChoice(number, body, spelling, echo, parser)
+                    parser = prepared.new_parser() if prepared.new_parser else None
+                    self._choices[key] = ChatChoice(number, body, speller, echo, parser)
                 else:
-                    self._choices[key] = TextChoice(number, body, spelling, echo, generation)
+                    self._choices[key] = TextChoice(number, body, speller, echo, generation)
         prefix, kind = "cmpl", "text_completion"
         if isinstance(body, ChatRequest):
             prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {"id": f"{prefix}-{name}", "object": kind, "created": int(time.time()), "model": model}
         self._is_first = True
-        self._handle: Object = {}
+        self._kv_transfer_params: Object = {}
 
-    def name_states(self, path: Path) -> None:
-        self._handle = {"kv_transfer_params": {"hidden_states_path": str(path)}}
+    def set_hidden_states_path(self, path: Path) -> None:
+        self._kv_transfer_params = {"kv_transfer_params": {"hidden_states_path": str(path)}}
 
     def whole(self) -> bytes:
         deltas = [answer for generation in self._generations for answer in generation.answers]
         choices = [self._choices[delta.generation_id, delta.index].write(delta) for delta in deltas]
         if self._body.trace:
             choices = [choice | self._trace(delta) for choice, delta in zip(choices, deltas, strict=True)]
-        return to_json(self._head | {"choices": choices} | self._opening() | self._closing(with_usage=True)).encode()
+        return to_json(
+            self._head | {"choices": choices} | self._first_fields() | self._last_fields(with_usage=True)
+        ).encode()
 
     def events(self, deltas: list[OutputDelta]) -> bytes:
-        """One event for each delta that has something to say. Those that end the last answer end the stream."""
+        """One event for each delta that adds something. Once all answers have ended, usage and [DONE] follow."""
         chunks = [chunk for delta in deltas if (chunk := self._chunk(delta))]
         if not all(generation.finished for generation in self._generations):
-            return b"".join(map(event, chunks))
+            return b"".join(map(sse_event, chunks))
         if self._options.include_usage:
             chunks.append(self._head | {"choices": []})
-        chunks[-1] |= self._closing(with_usage=bool(self._options.include_usage))
-        return b"".join(map(event, chunks)) + DONE
+        chunks[-1] |= self._last_fields(with_usage=bool(self._options.include_usage))
+        return b"".join(map(sse_event, chunks)) + DONE
 
     def _chunk(self, delta: OutputDelta) -> Object | None:
         choice = self._choices[delta.generation_id, delta.index].write(delta)
         chunk = self._head | {"choices": [choice]}
         if self._body.trace:
             chunk |= self._trace(delta)
-        elif not any(map(choice.get, _NEWS)):
+        elif not any(map(choice.get, _CONTENT_KEYS)):
             return None
         if self._options.continuous_usage_stats:
             chunk["usage"] = self._usage()
@@ -277,23 +286,21 @@ class ResponseWriter:
             chunk["usage"] = None
         if self._is_first:
             self._is_first = False
-            chunk |= self._opening()
+            chunk |= self._first_fields()
         return chunk
 
-    def _opening(self) -> Object:
-        """A chat has one prompt, so what concerns it stands outside the choices."""
-        body, generation, fields = self._body, self._plan.generations[0], dict[str, object]()
+    def _first_fields(self) -> Object:
+        """The first event's extra fields. A chat has one prompt, so its ids and logprobs are outside the choices."""
+        body, generation, fields = self._body, self._generations[0], dict[str, object]()
         if isinstance(body, ChatRequest) and body.return_token_ids:
             fields["prompt_token_ids"] = generation.prompt_token_ids
         if isinstance(body, ChatRequest) and body.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = prompt_logprobs(self._spelling, prompt_scores(generation))
+            fields["prompt_logprobs"] = prompt_logprobs(self._speller, prompt_scores(generation))
         return fields
 
-    def _closing(self, *, with_usage: bool) -> Object:
-        fields = (
-            {"usage": self._usage() | usage_details(self._generations, self._plan.prediction)} if with_usage else {}
-        )
-        return fields | {"metrics": response_metrics(self._generations)} | self._handle
+    def _last_fields(self, *, with_usage: bool) -> Object:
+        fields = {"usage": self._usage() | usage_details(self._generations, self._prediction)} if with_usage else {}
+        return fields | {"metrics": response_metrics(self._generations)} | self._kv_transfer_params
 
     def _usage(self) -> Object:
         return usage(self._generations, sum(choice.num_tokens for choice in self._choices.values()))
@@ -301,7 +308,7 @@ class ResponseWriter:
     def _trace(self, delta: OutputDelta) -> Object:
         steps = [
             {
-                "tokens": [self._spelling.text(token) for token in step.tokens],
+                "tokens": [self._speller.text(token) for token in step.tokens],
                 "token_ids": step.tokens,
                 "parents": step.parents,
                 "accepted": step.accepted,

@@ -15,6 +15,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
+from outrider.errors import InputError
+
 _END_MARK = "OUTRIDER_END_OF_OPEN_MESSAGE"
 
 
@@ -26,11 +28,11 @@ def render_chat(
     add_generation_prompt: bool,
     continue_final_message: bool,
 ) -> str:
-    """The prompt for `messages`, which have passed `check_messages`."""
+    """The prompt's text for `messages`, which text/conversation.py has checked."""
     messages = _plain(messages, "messages")
     variables = {"tools": None, "documents": None, **_plain(variables, "chat_template_kwargs")}
     if continue_final_message:
-        # The mark shows where the message ends, and the space after it whether the template trims.
+        # Append a mark, to find the message's end in the text, and a space, to see whether the template trims it.
         last = messages[-1]
         if isinstance(last["content"], str):
             last["content"] += _END_MARK + " "
@@ -39,25 +41,30 @@ def render_chat(
     try:
         text = _compile(template).render(variables, messages=messages, add_generation_prompt=add_generation_prompt)
     except Exception as error:  # a template is a program, and can raise anything
-        raise ValueError(
-            f"the chat template failed on these messages: {error}; change the messages, or pass another chat_template"
+        raise InputError(
+            f"the chat template failed on these messages: {error}; change the messages, or pass another chat_template",
+            "messages",
         ) from error
     if not continue_final_message:
         return text
     before, mark, after = text.rpartition(_END_MARK)
     if not mark:
-        raise ValueError("continue_final_message is set, but the chat template drops the final message; unset it")
+        raise InputError(
+            "continue_final_message is set, but the chat template drops the final message; unset it",
+            "continue_final_message",
+        )
     return before if after.startswith(" ") else before.rstrip()
 
 
 def _plain(value: Any, name: str) -> Any:
+    """A deep copy that holds only JSON's types, so that a template can reach no other object."""
     if isinstance(value, Mapping):
         return {_plain(key, name): _plain(item, name) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item, name) for item in value]
     if value is None or isinstance(value, str | int | float):
         return value
-    raise ValueError(f"{name} holds a {type(value).__name__}; use only strings, numbers, lists and dicts")
+    raise InputError(f"{name} holds a {type(value).__name__}; use only strings, numbers, lists and dicts", name)
 
 
 class _GenerationTag(Extension):

@@ -12,6 +12,8 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 from PIL import Image, ImageOps
 
+from outrider.errors import InputError
+
 MAX_PIXELS = 64_000_000
 MAX_FILE_BYTES = 256 << 20
 MAX_IMAGES = 64  # in one prompt
@@ -36,10 +38,10 @@ def open_image(source: object, name: str) -> Image.Image:
     except Image.DecompressionBombError:
         fault = f"far too many pixels, {limit}"
     except Image.UnidentifiedImageError:
-        raise ValueError(f"{name} is not an image in a known format; use one of {', '.join(_FORMATS)}") from None
+        raise InputError(f"{name} is not an image in a known format; use one of {', '.join(_FORMATS)}", name) from None
     except Exception as error:  # each decoder has errors of its own
-        raise ValueError(f"{name} is damaged or cut off ({error}); save the image again") from None
-    raise ValueError(f"{name} has {fault}")
+        raise InputError(f"{name} is damaged or cut off ({error}); save the image again", name) from None
+    raise InputError(f"{name} has {fault}", name)
 
 
 def _upright(image: Image.Image) -> Image.Image:
@@ -62,22 +64,22 @@ def _read(source: object, name: str) -> bytes:
     if isinstance(source, bytes | bytearray):
         return bytes(source)
     if not isinstance(source, str | os.PathLike) or not source:
-        raise ValueError(f"{name} holds no image; give a PIL image, a file's path or a data URL")
+        raise InputError(f"{name} holds no image; give a PIL image, a file's path or a data URL", name)
     location = os.fsdecode(source)
     if location[:5].lower() == "data:":
         return decode_data_url(location, name)
     if location[:7].lower() == "file://":
         location = unquote(urlsplit(location).path)
     elif re.match(r"[a-z][a-z0-9+.-]*://", location, re.IGNORECASE):
-        raise ValueError(f"{name} is a URL, and nothing is downloaded; give a file's path or a data URL")
+        raise InputError(f"{name} is a URL, and nothing is downloaded; give a file's path or a data URL", name)
     try:
         with Path(location).expanduser().open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except (OSError, ValueError, RuntimeError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise ValueError(f"{_with_path(name, location)} cannot be read ({cause}); check the path") from None
+        raise InputError(f"{_with_path(name, location)} cannot be read ({cause}); check the path", name) from None
     if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"{_with_path(name, location)} is larger than {MAX_FILE_BYTES >> 20} MiB; resize it")
+        raise InputError(f"{_with_path(name, location)} is larger than {MAX_FILE_BYTES >> 20} MiB; resize it", name)
     return data
 
 
@@ -93,4 +95,4 @@ def decode_data_url(url: str, name: str) -> bytes:
             return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
     except (binascii.Error, ValueError):
         pass
-    raise ValueError(f"{name} is not a valid data URL; write it as data:image/png;base64,...")
+    raise InputError(f"{name} is not a valid data URL; write it as data:image/png;base64,...", name)

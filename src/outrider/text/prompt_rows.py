@@ -4,7 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from outrider.text.messages import Found, check_messages, check_text
+from outrider.text.conversation import check_messages
+from outrider.text.image_processor import ImageSources
+from outrider.text.tokenizer import check_text
 
 # In order of preference.
 PROMPT_FIELDS = ("messages", "conversations", "conversation", "turns", "instruction", "prompt", "question", "text")
@@ -156,7 +158,7 @@ def _conversation(name: str, value: object, keep_answers: bool) -> Messages:
     turns = [_message(turn) if isinstance(turn, dict) else turn for turn in value]
     while not keep_answers and turns and isinstance(turns[-1], dict) and turns[-1].get("role") == "assistant":
         turns.pop()
-    images: Found = []
+    images: ImageSources = []
     if turns and check_messages(turns, images=images) and images:
         for place, source in images:
             if not isinstance(source, str):

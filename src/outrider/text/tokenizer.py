@@ -8,24 +8,40 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from outrider.text.messages import Found, check_messages, check_text
+from outrider.errors import InputError
 
 if TYPE_CHECKING:
     from outrider.text.tokenizer_files import TokenizerSettings
 
 _TEXTS_PER_CALL = 1024  # an Encoding takes far more memory than its ids, so few are kept at once
-_LONG = 4096  # characters or ids. From here on, use the batch calls, which alone let other threads run
+_LONG = 4096  # From this many characters or ids on, use the batch calls: only they release the GIL.
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_RESERVED_VARIABLES = ("messages", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize")
 
 # Byte-level BPE spells a printable Latin-1 byte as itself, and the others in order from U+0100.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _BYTE_OF_LETTER = {chr(0x100 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte): byte for byte in range(256)}
 
-
-_MAX_UNSURE = 3  # an unfinished character has up to three bytes, and some decoders give a U+FFFD for each
-_CONTEXT = 12  # tokens: enough for that many unfinished characters, after a window that starts inside another
+_MAX_UNSURE = 3  # An unfinished character has up to three bytes, and some decoders give a U+FFFD for each.
+# The earlier tokens that a token is decoded after. They must cover `_MAX_UNSURE` unfinished characters even if the
+# first of them starts in the middle of another character.
+_CONTEXT = 12
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+def check_text(text: object, field: str | None = None) -> str:
+    """Return `text` if it is a string that UTF-8 can hold. Without a `field`, errors speak of the prompt."""
+    name = field or "the prompt"
+    if not isinstance(text, str):
+        raise InputError(f"{name} must be a string, not {type(text).__name__}", field)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{name} holds a lone surrogate (U+{ord(text[error.start]):04X}) at character {error.start}, "
+            "which is not valid Unicode; remove it, or supply the text as UTF-8",
+            field,
+        ) from None
+    return text
 
 
 class Tokenizer:
@@ -36,7 +52,9 @@ class Tokenizer:
 
         self._backend = backend
         self._on_transformers = not isinstance(backend, tokenizers.Tokenizer)
-        self._settings = settings
+        # Transformers' own object, where it is needed because a `tokenizers` pipeline alone would give other ids.
+        self.transformers_tokenizer: Any = backend if self._on_transformers else None
+        self.chat_templates, self.special_tokens = settings.chat_templates, settings.special_tokens
         self.special_ids = frozenset(settings.special_ids)
         self._token_bytes: dict[int, bytes | None] = {}
         stages = _decoder_stages(getattr(backend, "backend_tokenizer", backend))
@@ -45,9 +63,9 @@ class Tokenizer:
         self.eos_token_id: int | None = settings.eos_token_id
         self.vocab_size: int = settings.vocab_size  # one past the highest id; a model's output may be wider
         self.fingerprint: str = settings.fingerprint
-        # Mistral's own back end formats conversations in code.
-        self._formats_chat = type(backend).__name__ == "MistralCommonBackend"
-        self.has_chat_template: bool = bool(settings.chat_templates) or self._formats_chat
+        # Mistral's own back end formats conversations in code, with no template.
+        self.formats_chat = type(backend).__name__ == "MistralCommonBackend"
+        self.has_chat_template: bool = bool(settings.chat_templates) or self.formats_chat
 
     @classmethod
     def load(cls, folder: Path, *, trust_remote_code: bool = False) -> Self:
@@ -58,7 +76,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`, with the model's BOS or the like unless `add_special_tokens` is false."""
-        if len(check_text(text, "the prompt")) >= _LONG and not self._on_transformers:
+        if len(check_text(text)) >= _LONG and not self._on_transformers:
             return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         encoded = self._backend.encode(text, add_special_tokens=add_special_tokens)
         return encoded if self._on_transformers else encoded.ids
@@ -74,40 +92,6 @@ class Tokenizer:
                 ids += [encoded.ids for encoded in self._backend.encode_batch_fast(chunk, add_special_tokens=False)]
         return ids
 
-    def encode_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        *,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        chat_template: str | None = None,
-        chat_template_kwargs: dict[str, Any] | None = None,
-    ) -> list[int]:
-        """The ids of a conversation. `chat_template` is Jinja text, or the name of one of the model's templates."""
-        options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
-        variables = chat_template_kwargs or {}
-        if not self._on_transformers:
-            text = self.render_chat(messages, chat_template, variables, None, **options)
-            return self.encode(text, add_special_tokens=False)  # the template writes its own BOS
-        template = self._checked_template(chat_template, variables, **options)
-        checked = check_messages(messages, template=template)
-        if template:
-            variables = {**variables, "chat_template": template}
-        try:
-            return self._backend.apply_chat_template(checked, return_dict=False, **options, **variables)
-        except Exception as error:  # a template is a program, and can raise anything
-            raise ValueError(f"the chat template failed on these messages: {error}; change them") from error
-
-    def render_chat(
-        self, messages: object, chosen: str | None, variables: dict[str, Any], images: Found | None, **options: bool
-    ) -> str:
-        """The text of a conversation. `images` is as in `check_messages`."""
-        from outrider.text.chat_template import render_chat
-
-        template = self._checked_template(chosen, variables, **options)
-        checked = check_messages(messages, template=template, images=images)
-        return render_chat(template, checked, self._settings.special_tokens | variables, **options)
-
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         """The text of `ids`. Ids outside the vocabulary give nothing, and spaces before punctuation are kept."""
         known = [token for token in ids if 0 <= token < self.vocab_size]
@@ -121,7 +105,7 @@ class Tokenizer:
         if skip_special_tokens and token in self.special_ids:
             return b""
         if token not in self._token_bytes:
-            self._token_bytes[token] = self._spell(token)
+            self._token_bytes[token] = self._bytes_of(token)
         return self._token_bytes[token]
 
     def spell(self, token: int) -> str:
@@ -139,7 +123,7 @@ class Tokenizer:
             return None
 
     def marker_ids(self) -> set[int]:
-        """Added tokens such as <think>, special or not."""
+        """The ids of added tokens that look like tags, such as <think>, whether or not they are special."""
         backend = self._backend
         added = (
             getattr(backend, "added_tokens_decoder", None)
@@ -150,7 +134,7 @@ class Tokenizer:
             return set()
         return {token for token, entry in added.items() if entry.content[:1] + entry.content[-1:] == "<>"}
 
-    def _spell(self, token: int) -> bytes | None:
+    def _bytes_of(self, token: int) -> bytes | None:
         look_up = self._backend.convert_ids_to_tokens if self._on_transformers else self._backend.id_to_token
         piece = look_up(token) if 0 <= token < self.vocab_size else None
         if piece is None:
@@ -163,34 +147,6 @@ class Tokenizer:
         if self.has_byte_fallback and (match := _FALLBACK_BYTE.fullmatch(piece)):
             return bytes.fromhex(match[1])
         return None
-
-    def _checked_template(
-        self, chosen: str | None, variables: dict[str, Any], add_generation_prompt: bool, continue_final_message: bool
-    ) -> str:
-        if add_generation_prompt and continue_final_message:
-            raise ValueError("continue_final_message leaves the last turn open; set add_generation_prompt to false")
-        for name in _RESERVED_VARIABLES:
-            if name in variables:
-                raise ValueError(f"chat_template_kwargs cannot set {name!r}; remove it")
-        return self._choose_template(chosen, has_tools=variables.get("tools") is not None)
-
-    def _choose_template(self, chosen: str | None, has_tools: bool) -> str:
-        templates = self._settings.chat_templates
-        if chosen is not None:
-            if chosen not in templates and "{" not in check_text(chosen, "chat_template"):
-                raise ValueError(f"chat_template {chosen!r} is not a Jinja template; pass the template's text")
-            return templates.get(chosen, chosen)
-        if not self.has_chat_template:
-            raise ValueError(
-                "this model has no chat template; use its instruction-tuned version, pass a chat_template, "
-                "or send plain text (outrider generate --raw, generate() in Python, or /v1/completions)"
-            )
-        name = "tool_use" if has_tools and "tool_use" in templates else "default"
-        if name not in templates and not self._formats_chat:
-            raise ValueError(
-                f"this model has no default chat template; set chat_template to one of {sorted(templates)}"
-            )
-        return templates.get(name, "")
 
 
 def _decoder_stages(pipeline: Any) -> list[str]:
@@ -221,10 +177,10 @@ class IncrementalDetokenizer:
     ) -> None:
         self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
         if "" in self._stops:
-            raise ValueError("stop holds an empty string, which would match at once; remove it")
+            raise InputError("stop holds an empty string, which would match at once; remove it", "stop")
         self._initials = {string[0] for string in self._stops}
         self._include_stop = include_stop
-        self._decoder = _Decoder(tokenizer, prompt_token_ids, skip_special_tokens)
+        self._decoder = _TokenDecoder(tokenizer, prompt_token_ids, skip_special_tokens)
         self._safe: list[str] = []
         self._num_taken = 0  # entries of `_safe`
         self._held = ""  # the longest end of the text that may yet become a stop string
@@ -283,8 +239,8 @@ class IncrementalDetokenizer:
         return len(text)
 
 
-class _Decoder:
-    """Gives each token's new whole characters.
+class _TokenDecoder:
+    """Decodes one token at a time, and returns only the characters that are complete.
 
     A token with known bytes goes through a UTF-8 decoder. Any other is decoded after a few of the tokens before it,
     which decide such things as its leading space.
@@ -330,7 +286,7 @@ class _Decoder:
         self._window.append(token)
         new = self._window_text()[self._num_given :]
         sure = len(new)
-        if not self._tokenizer.has_byte_fallback:  # with it, no token that comes here holds part of a character
+        if not self._tokenizer.has_byte_fallback:  # With byte fallback, partial characters never come this way.
             sure = max(len(new.rstrip("\ufffd")), len(new) - _MAX_UNSURE)
         self._num_given += sure
         self._unsure = new[sure:]

@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from outrider.config import StructuredOutputsParams
 from outrider.text.grammar.matcher import LlguidanceMatcher
-from outrider.text.grammar.sources import LONGEST_FAILURE, build
+from outrider.text.grammar.sources import LONGEST_FAILURE, GrammarError, build
 from outrider.text.grammar.trial import TooComplex, Trials
 from outrider.text.tokenizer import Tokenizer
 
@@ -119,5 +119,6 @@ class GrammarCompiler:
         except ValueError as error:
             reason = str(error)[:LONGEST_FAILURE]
             remedy = "simplify it" if isinstance(error, TooComplex) else _REMEDIES[params.kind]
-            raise ValueError(f"structured_outputs.{params.kind} does not compile ({reason}); {remedy}") from None
+            field = f"structured_outputs.{params.kind}"
+            raise GrammarError(f"{field} does not compile ({reason}); {remedy}", field, reason) from None
         return Grammar(start, self._vocabulary, self._vocab_size)

@@ -12,6 +12,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from outrider.config import StructuredOutputsParams
+from outrider.errors import InputError
 
 # At most one space after a separator and none elsewhere, since a small model will repeat whitespace for ever.
 SPACED = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -27,6 +28,14 @@ _MOST_FORCED_BYTES = 2**14  # llguidance tokenises all the forced text again for
 _STACK_BYTES = 2**29  # address space, touched only as deep as a grammar goes
 
 _stack_size_lock = threading.Lock()  # the size is one setting for the whole process
+
+
+class GrammarError(InputError):
+    """A constraint that does not compile. `reason` is the cause alone, without the field's name or the remedy."""
+
+    def __init__(self, message: str, field: str | None = None, reason: str = "") -> None:
+        super().__init__(message, field)
+        self.reason = reason
 
 
 def pieces_of(text: str, markers: Mapping[str, int]) -> list[str | int]:

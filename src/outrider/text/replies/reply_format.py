@@ -1,12 +1,13 @@
 """Recognise from a model's files how it writes its replies."""
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from outrider.errors import InputError
 from outrider.files import read_optional_json
+from outrider.text.conversation import template_reads
 from outrider.text.replies.events import ReplyParser, Thinking
 from outrider.text.replies.parser import CALLS_FIELD, REASONING_FIELDS, CallStyle, MarkerParser, TemplateParser
 from outrider.text.replies.tools import (
@@ -35,9 +36,6 @@ REASONING_PARSERS = {
     "mistral": Thinking("[THINK]", "[/THINK]"),
     "none": None,
 }
-
-_JINJA_CODE = re.compile(r"\{[{%].*?[%}]\}", re.DOTALL)
-_JINJA_STRING = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -79,7 +77,7 @@ class ReplyFormat:
         markers = [*(style.value if style else ()), *((thinking.start, thinking.end) if thinking else ())]
         special = [token["content"] for token in tokens if token.get("special")]
         return cls(
-            template_takes_tools=_reads(text, "tools"),
+            template_takes_tools=template_reads(text, "tools"),
             needs_special_tokens=bool(response_template) or any(t in marker for t in special for marker in markers),
             style=style,
             thinking=thinking,
@@ -89,7 +87,7 @@ class ReplyFormat:
         )
 
     def template_reads(self, variable: str) -> bool:
-        return _reads(self.template, variable)
+        return template_reads(self.template, variable)
 
     @property
     def parses_tools(self) -> bool:
@@ -110,7 +108,9 @@ class ReplyFormat:
         check_tools(tools, tool_choice)
         name = chosen_name(tool_choice)
         if name is None and tool_choice != "required":
-            raise ValueError('tool_choice forces no call, so it has no grammar; use "required" or name a tool')
+            raise InputError(
+                'tool_choice forces no call, so it has no grammar; use "required" or name a tool', "tool_choice"
+            )
         schemas = parameter_schemas(tools)
         rules = call_rules(
             {name: schemas[name]} if name else schemas,
@@ -137,7 +137,7 @@ class ReplyFormat:
 
 def _check_choice(name: str, value: str | None, choices: Collection[str]) -> None:
     if value is not None and value not in choices:
-        raise ValueError(f"{name} {value!r} is unknown; use one of {', '.join(choices)}")
+        raise InputError(f"{name} {value!r} is unknown; use one of {', '.join(choices)}", name)
 
 
 def _check_response_template(template: Any, folder: Path) -> None:
@@ -149,11 +149,6 @@ def _check_response_template(template: Any, folder: Path) -> None:
         raise ValueError(
             f"the response_template in {folder} is invalid ({error}); set tool_call_parser or reasoning_parser"
         ) from error
-
-
-def _reads(template: str, variable: str) -> bool:
-    name = re.compile(rf"(?<![\w.]){variable}\b")
-    return any(name.search(_JINJA_STRING.sub("", code)) for code in _JINJA_CODE.findall(template))
 
 
 def _style_of(template: str) -> CallStyle | None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from outrider.errors import InputError
 from outrider.text.grammar.sources import SPACED, pieces_of, spell
 from outrider.text.replies.events import Thinking
 
@@ -21,26 +22,26 @@ _COMPOSING_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minP
 
 
 def check_tools(tools: Any, tool_choice: Any) -> None:
-    """Raise a ValueError that starts with the name of the field at fault. Either field may be None."""
+    """Check a request's `tools` and `tool_choice`. Either may be None."""
     if tools is not None and not isinstance(tools, list):
-        raise ValueError(f"tools is not a list; pass a list of {_SHAPE}")
+        raise _invalid("tools", f"is not a list; pass a list of {_SHAPE}")
     if tools and len(tools) > MAX_TOOLS:
-        raise ValueError(f"tools has {len(tools)} entries; pass {MAX_TOOLS} at most")
+        raise _invalid("tools", f"has {len(tools)} entries; pass {MAX_TOOLS} at most")
     names: dict[str, None] = {}
     for index, tool in enumerate(tools or []):
         name = _check_tool(tool, f"tools[{index}]")
         if name in names:
-            raise ValueError(f"tools[{index}].function.name repeats {name!r}; give each tool its own name")
+            raise _invalid(f"tools[{index}].function.name", f"repeats {name!r}; give each tool its own name")
         names[name] = None
     if tool_choice in (None, "none", "auto"):
         return
     chosen = chosen_name(tool_choice)
     if chosen is None and tool_choice != "required":
-        raise ValueError(f'tool_choice is not understood; use "none", "auto", "required" or {_SHAPE}')
+        raise _invalid("tool_choice", f'is not understood; use "none", "auto", "required" or {_SHAPE}')
     if not names:
-        raise ValueError("tool_choice demands a call, but there are no tools; pass tools, or leave tool_choice out")
+        raise _invalid("tool_choice", "demands a call, but there are no tools; pass tools, or leave tool_choice out")
     if chosen is not None and chosen not in names:
-        raise ValueError(f"tool_choice names {chosen!r}, which is not in tools; use one of {', '.join(names)}")
+        raise _invalid("tool_choice", f"names {chosen!r}, which is not in tools; use one of {', '.join(names)}")
 
 
 def chosen_name(tool_choice: Any) -> str | None:
@@ -60,25 +61,28 @@ def _function(value: Any) -> dict[str, Any] | None:
 
 
 def _check_tool(tool: Any, field: str) -> str:
-    function = _function(tool)
-    if function is None:
-        raise ValueError(f"{field} is not a function tool; write it as {_SHAPE}")
-    name = function.get("name")
+    """Check one tool, and return its name."""
+    if (function := _function(tool)) is None:
+        raise _invalid(field, f"is not a function tool; write it as {_SHAPE}")
+    name, schema, field = function.get("name"), function.get("parameters"), f"{field}.function"
     if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise ValueError(f"{field}.function.name is missing or invalid; use 1 to 128 of a-z, A-Z, 0-9 and _ - . :")
+        raise _invalid(f"{field}.name", "is missing or invalid; use 1 to 128 of a-z, A-Z, 0-9 and _ - . :")
     if not isinstance(function.get("description"), str | None):
-        raise ValueError(f"{field}.function.description is not a string; pass a string, or leave it out")
-    schema = function.get("parameters")
+        raise _invalid(f"{field}.description", "is not a string; pass a string, or leave it out")
     if schema is None:
         return name
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
-        raise ValueError(f'{field}.function.parameters does not describe an object; use a schema of "type": "object"')
+        raise _invalid(f"{field}.parameters", 'does not describe an object; use a schema of "type": "object"')
     if not isinstance(schema.get("properties", {}), dict):
-        raise ValueError(f"{field}.function.parameters.properties is not an object; map each name to its schema")
+        raise _invalid(f"{field}.parameters.properties", "is not an object; map each name to its schema")
     required = schema.get("required", [])
     if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
-        raise ValueError(f"{field}.function.parameters.required is not a list of strings; list the required names")
+        raise _invalid(f"{field}.parameters.required", "is not a list of strings; list the required names")
     return name
+
+
+def _invalid(field: str, fault: str) -> InputError:
+    return InputError(f"{field} {fault}", field)
 
 
 def call_rules(
