@@ -21,7 +21,7 @@ from time import perf_counter, sleep
 import psutil
 
 from outrider.config import EngineOptions, SamplingParams
-from outrider.jobs.extract.job import ExtractJob
+from outrider.jobs.extract_job import ExtractJob
 from outrider.jobs.prompts import Template
 from outrider.llm.llm_engine import LLMEngine
 from outrider.text.prompt_files import read_prompts

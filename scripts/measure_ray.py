@@ -19,8 +19,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from outrider.config import EngineOptions, SamplingParams
-from outrider.jobs.generate import BatchJob
-from outrider.jobs.journal import Journal
+from outrider.jobs.batch_job import BatchJob, Journal
 from outrider.jobs.prompts import Template
 from outrider.text.prompt_files import read_prompts
 

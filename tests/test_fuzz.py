@@ -24,7 +24,7 @@ from outrider import LLM, SamplingParams
 from outrider.config import MAX_TREE_NODES, vllm
 from outrider.config.speculation import fixed_shape
 from outrider.drafters.prior import PRIOR_FILE, read_prior
-from outrider.jobs.journal import Journal
+from outrider.jobs.batch_job import Journal
 from outrider.models.weights import load_tensor, read_tensor_infos
 from outrider.text.prompt_files import read_prompts
 from outrider.text.prompt_rows import PROMPT_FIELDS, READ_FIELDS

@@ -12,7 +12,7 @@ import pytest
 import typer
 
 import outrider
-from outrider.cli.app import run
+from outrider.cli.commands import run
 from outrider.config import EngineOptions
 
 PINNED = Path(__file__).with_name("public_api.txt")

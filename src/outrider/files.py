@@ -13,8 +13,8 @@ from typing import IO, Any
 _LFS_POINTER = b"version https://git-lfs"
 _REMEDY = "correct it, or download the model again"
 
-
-_UNFINISHED = re.compile(r"\.\w+\.[0-9a-f]{8}\.(safetensors|json|md|png)|\.tmp[0-9A-Za-z]{6}")  # ours, and safetensors'
+# The temporary names that `atomic_path` and safetensors use.
+_UNFINISHED = re.compile(r"\.\w+\.[0-9a-f]{8}\.(safetensors|json|md|png)|\.tmp[0-9A-Za-z]{6}")
 
 
 def cache_folder() -> Path:
@@ -55,7 +55,7 @@ def try_lock(file: int | IO[Any]) -> bool:
 
 
 def check_present(path: Path) -> None:
-    """For one of a model's files."""
+    """Check that one of a model's files is there, is readable and is not a git-lfs pointer."""
     try:
         with path.open("rb") as file:
             opening = file.read(len(_LFS_POINTER))
@@ -79,7 +79,7 @@ def read_json(path: Path, remedy: str = _REMEDY) -> dict[str, Any]:
 
 
 def read_optional_json(path: Path, remedy: str = _REMEDY) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Read a JSON object, or return an empty one if there is no such file."""
     return read_json(path, remedy) if path.is_file() else {}
 
 
@@ -120,13 +120,13 @@ def make_folder(folder: Path) -> None:
 
 
 def unfinished_files(folder: Path) -> list[Path]:
-    """What a kill in the middle of a save left."""
+    """List the temporary files that a process left if it was killed in the middle of a save."""
     return [path for path in folder.iterdir() if _UNFINISHED.fullmatch(path.name) and path.is_file()]
 
 
 @contextmanager
 def naming_failure(path: Path) -> Iterator[None]:
-    """The system's error for a full disk names no file."""
+    """Add the path to an OSError from the block, because the system's error for a full disk names no file."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Ctrl-C at the moments when a `KeyboardInterrupt` would do harm."""
+"""Handling Ctrl-C in the places where a `KeyboardInterrupt` would do harm."""
 
 import os
 import signal
@@ -24,7 +24,7 @@ def deferred_interrupt() -> Iterator[threading.Event]:
 
 
 def exit_on_interrupt() -> AbstractContextManager[None]:
-    """For imports: torch's turn the exception into others, or abort."""
+    """Exit at once on Ctrl-C. Use it around imports: torch's would turn the exception into another, or abort."""
     return _handled_by(lambda: os._exit(INTERRUPTED))
 
 
@@ -47,7 +47,7 @@ class _Held(list[int]):
 
 @contextmanager
 def held_interrupts() -> Iterator[None]:
-    """The handler runs when the outermost of these blocks ends."""
+    """Hold Ctrl-C back during the block. Its handler runs when the outermost of these blocks ends."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler) or type(handler) is _Held:
         yield

@@ -11,7 +11,7 @@ from support.commands import outrider, press_ctrl_c, refusal, user
 from support.tiny import make_model
 
 from outrider import LLM, SamplingParams
-from outrider.jobs.journal import Journal
+from outrider.jobs.batch_job import Journal
 from outrider.llm.llm_engine import LLMEngine
 
 PROMPTS = [f"Question {number} is this" for number in range(12)]

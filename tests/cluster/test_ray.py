@@ -20,10 +20,10 @@ from support.tiny import make_model
 
 from outrider import LLM, SamplingParams
 from outrider.cluster import connection
-from outrider.jobs import generate
-from outrider.jobs.extract import job as extraction
-from outrider.jobs.extract.folder import Folder
-from outrider.jobs.journal import Journal
+from outrider.jobs import batch_job
+from outrider.jobs import extract_job as extraction
+from outrider.jobs.batch_job import Journal
+from outrider.jobs.extract_folder import ExtractFolder
 
 NUM_PROMPTS = 120
 FLAGS = ("--drafter", "ngram", "--max-num-seqs", 4, "--temperature", 0.8, "--seed", 5)
@@ -229,7 +229,7 @@ def test_extraction_outlives_a_killed_engine_and_equals_the_direct_one(cluster, 
     monkeypatch.setattr(
         extraction, "ExtractTask", signalling(extraction.ExtractTask, signal.SIGKILL, tmp_path / "mark")
     )
-    added = at_first_call(monkeypatch, Folder, "add", lambda: None)
+    added = at_first_call(monkeypatch, ExtractFolder, "add", lambda: None)
     status, out, err = outrider(*command, tmp_path / "ray", "--ray", cluster.address, "--data-parallel-size", 1)
     assert (status, out) == (0, "") and "of the rows again" in err, err
     assert sorted(row for row, _ in added) == list(range(len(ROWS) * 6))
@@ -259,7 +259,7 @@ def test_a_job_resumes_with_and_without_ray(cluster, job, tmp_path, monkeypatch)
 def test_losing_a_node_loses_and_repeats_no_row(cluster, job, tmp_path, monkeypatch):
     command, expected = job
     [node], mark = cluster.worker_nodes, tmp_path / "mark"
-    monkeypatch.setattr(generate, "AnswerTask", signalling(generate.AnswerTask, signal.SIGSTOP, mark, node.node_id))
+    monkeypatch.setattr(batch_job, "AnswerTask", signalling(batch_job.AnswerTask, signal.SIGSTOP, mark, node.node_id))
 
     def kill():
         wait_until(mark.exists, "the engine to stop with rows in hand")

@@ -18,7 +18,7 @@ from outrider import SamplingParams
 from outrider.cluster import connection, ray_data
 from outrider.cluster.connection import ClusterRequest, Placement
 from outrider.cluster.node import NodeOptions
-from outrider.cluster.ray_data import EngineActor, Reply, pack, unpack
+from outrider.cluster.ray_data import BlockReply, EngineActor, pack, unpack
 from outrider.config import EngineOptions
 from outrider.engine.engine import Engine
 from outrider.llm.llm_engine import LLMEngine
@@ -165,8 +165,8 @@ def test_rows_are_delivered_once_and_retries_end(with_ray, node_options, monkeyp
     def run(pool, task, rows):
         asked.append(sorted(rows))
         if 0 in rows:
-            yield from (Reply({0: "first"}), Reply({0: "again"}))
-        yield Reply(fault="it broke")
+            yield from (BlockReply({0: "first"}), BlockReply({0: "again"}))
+        yield BlockReply(fault="it broke")
 
     monkeypatch.setattr(RayEngines, "_run", run)
     deliveries = RayEngines(node_options, Placement(1, 1, 0)).map(Lengths(), {0: 5, 1: 5})

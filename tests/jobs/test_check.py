@@ -14,7 +14,7 @@ from support.tiny_heads import make_head
 
 from outrider import LLM, SamplingParams
 from outrider.drafters import loader
-from outrider.jobs.check.acceptance import Replay, Text, count_acceptance, paired, unpaired
+from outrider.jobs.check.acceptance import AnsweredPrompt, Replay, count_acceptance, paired, unpaired
 from outrider.jobs.check.speed import recommend
 from outrider.models.decoder import Decoder
 from outrider.models.heads.modules import Head
@@ -74,7 +74,7 @@ def fit_head(folder, target, kind="eagle3", vocabulary=SCATTERED, raw=False):
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Head, "_logits", record)
-            Replay(llm_engine_of(llm), [Text(prompt + answer, len(prompt))], TAPS).hits(
+            Replay(llm_engine_of(llm), [AnsweredPrompt(prompt + answer, len(prompt))], TAPS).hits(
                 drafter_loader_of(llm).sources[0]
             )
         rows += seen if kind == "eagle3" else [block[:1] for block in reversed(seen)]

@@ -8,9 +8,9 @@ from support.tiny import make_model
 from support.tiny_heads import make_head
 
 from outrider.batch import Batch, Segment, Tree
-from outrider.cli.app import run
+from outrider.cli.commands import run
 from outrider.config import EngineOptions
-from outrider.jobs.export import LAYOUTS, export_head
+from outrider.jobs.export_job import LAYOUTS, export_head
 from outrider.kv_cache import KvCache
 from outrider.llm.llm_engine import LLMEngine
 

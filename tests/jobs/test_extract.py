@@ -20,9 +20,9 @@ from support.scripted import greedy, ids, plain
 from support.tiny import CHAT_TEMPLATE, make_model
 
 from outrider.engine.request import HiddenStates
-from outrider.jobs.extract import folder as shards
-from outrider.jobs.extract import job
-from outrider.jobs.extract.folder import Folder
+from outrider.jobs import extract_folder as shards
+from outrider.jobs import extract_job as job
+from outrider.jobs.extract_folder import ExtractFolder
 from outrider.jobs.loss_mask import answer_mask
 from outrider.llm.input_processor import InputProcessor
 from outrider.models.checkpoint import Checkpoint
@@ -247,7 +247,7 @@ def test_mistakes_are_named_before_anything_is_written(command, out):
 
 
 def test_too_little_space_is_refused_with_the_size(command, monkeypatch):
-    monkeypatch.setattr(Folder, "free_bytes", lambda self: 50_000)
+    monkeypatch.setattr(ExtractFolder, "free_bytes", lambda self: 50_000)
     err = refusal(*command())
     assert "need at least" in err and "50.0 kB free" in err and "outrider train" in err
 

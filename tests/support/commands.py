@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
-from outrider.cli import app, main
+from outrider.cli import commands, main
 from outrider.cli.flags import Flags
 from outrider.engine.engine import Engine
 from outrider.jobs.train.recipe import Recipe
@@ -60,7 +60,7 @@ def parse_outrider(arguments):
     """Check a command's flags and the values of its options, and start nothing."""
     given = {}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(app._Command, "invoke", lambda self, context: given.update(context.params))
+        patch.setattr(commands._Command, "invoke", lambda self, context: given.update(context.params))
         status, _, err = outrider(*arguments)
     assert status == 0, err
     given = {name: value for name, value in given.items() if value is not None and value not in ((), [])}

@@ -12,7 +12,7 @@ from outrider.interrupts import INTERRUPTED
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command, and raise `SystemExit` with its status."""
     try:
-        from outrider.cli.app import run
+        from outrider.cli.commands import run
 
         run(arguments)
     except KeyboardInterrupt:

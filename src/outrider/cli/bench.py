@@ -1,6 +1,5 @@
 """`outrider bench`, and its report as text."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -63,7 +62,7 @@ def bench(
         options, params = flags.engine_options(model), flags.sampling_params(default_max_tokens=_DEFAULT_MAX_TOKENS)
         template = Template(raw=raw, system=system)
         report = _compare(options, params, template, prompts, limit, concurrency or 1, share_prefill)
-    terminal.write((json.dumps(report, indent=2) if as_json else format_report(report)) + "\n")
+    terminal.write_report(report, as_json, format_report)
     if plot is not None:
         write_plot(report, plot)
     if differing := [str(prompt["line"]) for prompt in report.get("prompts", ()) if not prompt["identical"]]:
@@ -102,9 +101,9 @@ def _compare(
     source = prompts or "the built-in prompts"
     job = Comparison(llm, source, rows, template, params, concurrency=concurrency, share_prefill=share_prefill)
     if job.num_duplicates:
-        terminal.note(f"Dropped {terminal.counted(job.num_duplicates, 'duplicate prompt')}.")
+        terminal.note(f"Dropped {counted(job.num_duplicates, 'duplicate prompt')}.")
     if job.num_left_over:
-        terminal.note(f"Dropped the last {terminal.counted(job.num_left_over, 'prompt')}, too few to fill a group.")
+        terminal.note(f"Dropped the last {counted(job.num_left_over, 'prompt')}, too few to fill a group.")
     load_weights(llm)
     with progress_bar("Measuring") as progress:
         return job.run(progress)
@@ -167,7 +166,7 @@ def _comparison(report: dict[str, Any]) -> list[str]:
 
 def _cells(task: str, figures: dict[str, Any]) -> tuple[str, ...]:
     plain, speculative, interval = figures["plain"], figures["speculative"], figures["speedup_interval"]
-    waits = [side["first_token_seconds"] for side in (plain, speculative)]
+    waits = [plain["first_token_seconds"], speculative["first_token_seconds"]]
     return (
         " ".join(task.split()),
         str(figures["num_prompts"]),

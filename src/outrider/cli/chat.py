@@ -1,4 +1,4 @@
-"""`outrider chat`"""
+"""`outrider chat`: a conversation in the terminal."""
 
 import re
 import sys
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from outrider.cli import terminal
 from outrider.cli.flags import Flags, Model, System, with_shared_flags
 from outrider.cli.startup import load_weights, open_llm_engine
-from outrider.cli.streaming import DEFAULT_MAX_TOKENS, default_limit_note, fills_context, speed_line, stream_answer
+from outrider.cli.terminal import DEFAULT_LIMIT_NOTE, DEFAULT_MAX_TOKENS, fills_context, speed_line, stream_answer
 from outrider.config import SamplingParams
 from outrider.interrupts import deferred_interrupt
 
@@ -124,6 +124,6 @@ def _answer(conversation: ChatHistory, message: str, *, limit_is_default: bool) 
     elif fills_context(llm, generation, output):
         terminal.note(f"The context of {llm.max_model_len:,} tokens is full; /clear starts again.")
     elif limit_is_default and output.finish_reason == "length":
-        terminal.note(default_limit_note())
+        terminal.note(DEFAULT_LIMIT_NOTE)
     line = f"{speed_line(outputs)}, {output.metrics.num_accepted_tokens:,} drafted"
     terminal.note(line + ("\n" if sys.stdin.isatty() else ""), terminal.DIM)

@@ -1,6 +1,5 @@
 """`outrider check`, and its report as text."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -56,13 +55,13 @@ def check(
     chain, template = _chain(options), Template(raw=raw, system=system)
     rows = (built_in_rows() if prompts is None else read_prompts(prompts))[:limit]
     llm = open_llm_engine(options)
-    from outrider.jobs.check.job import Check
+    from outrider.jobs.check.job import CheckJob
     from outrider.llm import progress_bar
 
-    job = Check(llm, prompts or "the built-in prompts", rows, template, params, chain)
+    job = CheckJob(llm, prompts or "the built-in prompts", rows, template, params, chain)
     load_weights(job.plain)
     report = job.run(progress_bar, diagnose=diagnose, speed=not no_speed)
-    terminal.write((json.dumps(report, indent=2) if as_json else format_report(report)) + "\n")
+    terminal.write_report(report, as_json, format_report)
 
 
 def _chain(options: EngineOptions) -> int:
@@ -138,23 +137,23 @@ def _diagnosis(drafter: dict[str, Any]) -> list[str]:
     return ["", *lines] if lines else []
 
 
-def _speed(sides: list[dict[str, Any]]) -> list[str]:
+def _speed(results: list[dict[str, Any]]) -> list[str]:
     rows = [
         ("with planned trees", "tokens/s", "ratio", "95% interval", "tokens a step", "same tokens"),
-        ("plain", number(sides[0]["plain"]["tokens_per_second"], "{:.1f}"), "", "", "", ""),
+        ("plain", number(results[0]["plain"]["tokens_per_second"], "{:.1f}"), "", "", "", ""),
     ]
     rows += [
         (
-            " + ".join(side["drafters"]),
-            number(side["speculative"]["tokens_per_second"], "{:.1f}"),
-            number(side["speedup"], "{:.2f}x"),
-            number(side["speedup_interval"], "{0[0]:.2f}-{0[1]:.2f}"),
-            number(side["speculative"]["tokens_per_step"], "{:.2f}"),
-            "yes" if side["identical"] else "NO",
+            " + ".join(result["drafters"]),
+            number(result["speculative"]["tokens_per_second"], "{:.1f}"),
+            number(result["speedup"], "{:.2f}x"),
+            number(result["speedup_interval"], "{0[0]:.2f}-{0[1]:.2f}"),
+            number(result["speculative"]["tokens_per_step"], "{:.2f}"),
+            "yes" if result["identical"] else "NO",
         )
-        for side in sides
+        for result in results
     ]
     lines = [line.rstrip() for line in table(rows)]
-    if looping := sides[0]["num_looping"]:
-        lines.append(f"Answers that loop: {looping} of {sides[0]['num_prompts']}, left out of the speeds")
+    if looping := results[0]["num_looping"]:
+        lines.append(f"Answers that loop: {looping} of {results[0]['num_prompts']}, left out of the speeds")
     return lines

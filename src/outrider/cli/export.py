@@ -23,7 +23,7 @@ def export(
 ) -> None:
     """Write a head in another engine's layout."""
     with exit_on_interrupt():
-        from outrider.jobs.export import export_head
+        from outrider.jobs.export_job import export_head
 
     export_head(drafter, layout, output, model, trust_remote_code=trust_remote_code)
     terminal.note(f"Wrote {output} in the {layout} layout.")

@@ -10,13 +10,13 @@ import typer
 from outrider.cli import terminal
 from outrider.cli.flags import Flags, Model, Raw, System, with_shared_flags
 from outrider.cli.startup import Ray, RayCpus, open_for, ray_request, run_job
-from outrider.cli.streaming import DEFAULT_MAX_TOKENS
+from outrider.cli.terminal import DEFAULT_MAX_TOKENS
 from outrider.jobs.prompts import Template
 from outrider.text.prompt_files import read_prompts
 
 if TYPE_CHECKING:
-    from outrider.jobs.extract.folder import Folder
-    from outrider.jobs.extract.job import ExtractJob, ExtractTotals
+    from outrider.jobs.extract_folder import ExtractFolder
+    from outrider.jobs.extract_job import ExtractJob, ExtractTotals
 
 _NOT_STORED = ("n", "logprobs", "prompt_logprobs", "trace", "skip_special_tokens", "include_stop_str_in_output")
 _MOST_NAMED = 5
@@ -56,7 +56,7 @@ def extract(
     cluster = ray_request(ray, ray_cpus, flags)
     rows = read_prompts(prompts, keep_answers=not regenerate)
     llm = open_for(cluster, options)
-    from outrider.jobs.extract.job import ExtractJob
+    from outrider.jobs.extract_job import ExtractJob
     from outrider.llm import progress_bar
 
     job = ExtractJob(llm, prompts, rows, template, params, layers=layer_ids, regenerate=regenerate)
@@ -101,7 +101,7 @@ def _note_plan(job: "ExtractJob", max_model_len: int) -> None:
             )
 
 
-def _check_space(job: "ExtractJob", folder: "Folder") -> None:
+def _check_space(job: "ExtractJob", folder: "ExtractFolder") -> None:
     (least, most), free, num_rows = job.bytes_to_write(folder), folder.free_bytes(), len(job.plan.samples)
     if folder.done:
         terminal.note(f"Resuming: {len(folder.done):,} of {num_rows:,} rows are already extracted.")
@@ -119,7 +119,7 @@ def _check_space(job: "ExtractJob", folder: "Folder") -> None:
         terminal.note("Long answers would fill the disk. The run would then stop, and could be resumed.")
 
 
-def _kept(job: "ExtractJob", folder: "Folder") -> str:
+def _kept(job: "ExtractJob", folder: "ExtractFolder") -> str:
     return f"{len(folder.done):,} of {len(job.plan.samples):,} rows are kept, and the same command resumes."
 
 

@@ -1,4 +1,4 @@
-"""`outrider generate`"""
+"""`outrider generate`: one prompt, or a file of them as a batch job."""
 
 import json
 import sys
@@ -12,11 +12,10 @@ import typer
 from outrider.cli import terminal
 from outrider.cli.flags import Flags, Model, Raw, System, with_shared_flags
 from outrider.cli.startup import Ray, RayCpus, load_weights, open_for, open_llm_engine, ray_request, run_job
-from outrider.cli.streaming import DEFAULT_MAX_TOKENS, default_limit_note, fills_context, speed_line, stream_answer
+from outrider.cli.terminal import DEFAULT_LIMIT_NOTE, DEFAULT_MAX_TOKENS, fills_context, speed_line, stream_answer
 from outrider.cluster.connection import ClusterRequest
 from outrider.config import EngineOptions, SamplingParams
-from outrider.jobs.generate import BatchJob, OrderedLines, Sink, needs_record, to_record
-from outrider.jobs.journal import Journal, check_output
+from outrider.jobs.batch_job import BatchJob, Journal, OrderedLines, Sink, check_output, needs_record, to_record
 from outrider.jobs.manifest import describe_run
 from outrider.jobs.prompts import Template
 from outrider.text.prompt_files import read_prompts
@@ -125,7 +124,7 @@ def _answer_one(
     if any(fills_context(llm, generation, output) for output in result.outputs):
         terminal.note(f"Stopped at the context limit of {llm.max_model_len:,} tokens.")
     elif limit_is_default and any(output.finish_reason == "length" for output in result.outputs):
-        terminal.note(default_limit_note())
+        terminal.note(DEFAULT_LIMIT_NOTE)
     terminal.note(speed_line(result.outputs), terminal.DIM)
 
 
@@ -175,7 +174,7 @@ def _summarise(job: BatchJob, limit_is_default: bool) -> None:
     if totals.num_at_context_limit:
         terminal.note(f"{terminal.counted(totals.num_at_context_limit, 'answer')} stopped at the context limit.")
     if totals.num_at_max_tokens and limit_is_default:
-        terminal.note(f"{terminal.counted(totals.num_at_max_tokens, 'answer')}: {default_limit_note()}")
+        terminal.note(f"{terminal.counted(totals.num_at_max_tokens, 'answer')}: {DEFAULT_LIMIT_NOTE}")
     parts = [terminal.counted(totals.num_answers, "answer"), terminal.counted(totals.num_tokens, "token")]
     if totals.num_answers:
         parts.append(f"{totals.num_tokens / totals.seconds:.1f} tokens/s")

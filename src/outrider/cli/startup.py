@@ -41,7 +41,7 @@ RayCpus = Annotated[
 def open_llm_engine(options: EngineOptions) -> "LLMEngine":
     """Import the engine, and read everything but the weights."""
     if "torch" not in sys.modules:
-        # The imports make many objects that all stay. Collecting among them slows start-up, and later stalls a step.
+        # Imports create many objects that live for ever. Collecting them slows start-up, and later stalls a step.
         gc.disable()
         try:
             with exit_on_interrupt():
@@ -76,7 +76,7 @@ def ray_request(address: str | None, num_cpus: int | None, flags: Flags) -> Clus
 
 
 def open_for(request: ClusterRequest | None, options: EngineOptions) -> "LLMEngine":
-    """The runner that checks a job's rows. Without Ray, it also runs them."""
+    """Open the `LLMEngine` that checks a job's rows. Without Ray, it also runs them."""
     return open_llm_engine(options) if request is None else _open_for_checks(request, options)
 
 
@@ -110,7 +110,7 @@ def run_job(
 def _started(
     request: ClusterRequest | None, llm: "LLMEngine"
 ) -> Iterator[tuple["RemoteEngines | None", threading.Event]]:
-    """Ray's engines, or None once the runner itself is loaded; and the Ctrl-C that a job looks for between steps."""
+    """Start Ray's engines, or else load `llm` and yield None for them. The event is set by Ctrl-C."""
     if request is None:
         load_weights(llm)
         with deferred_interrupt() as interrupted:
@@ -120,12 +120,12 @@ def _started(
         from outrider.cluster.node import NodeOptions
         from outrider.cluster.ray_data import RayEngines
 
-        # No step runs here, and the next block may be far off, so Ctrl-C acts at once.
+        # Ctrl-C is not deferred: no step runs in this process, and the next results may be long in coming.
         yield RayEngines(NodeOptions.matching(llm, placement), placement), threading.Event()
 
 
 def serve_on_ray(request: ClusterRequest, engine: EngineOptions, options: ServerOptions, host: str, port: int) -> None:
-    with listen(host, port) as listener:  # Serve opens its own, but would report a taken port late
+    with listen(host, port) as listener:  # Serve opens its own socket, but is slow to report a taken port.
         url, on_loopback, (host, port) = address_of(listener), is_loopback(listener), listener.getsockname()[:2]
     checker = _open_for_checks(request, engine)
     from outrider.server.service import Service
@@ -164,6 +164,6 @@ def _connected(request: ClusterRequest, options: EngineOptions) -> Iterator[Plac
 
         placement = request.place(options, live_nodes())
         terminal.note(f"Starting {placement} on Ray.", terminal.DIM)
-        if placement.room([ray.available_resources()]) < placement.num_engines:
+        if placement.capacity([ray.available_resources()]) < placement.num_engines:
             terminal.note("Other work holds part of the cluster, so the engines wait for it.")
         yield placement

@@ -1,15 +1,28 @@
-"""Writing to the terminal. Text from a model or a file is never read as markup or as control sequences."""
+"""Writing to the terminal: results, notes, tables, and an answer as it streams.
 
+Text from a model or a file is never read as markup or as control sequences.
+"""
+
+import json
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, TextIO
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any, TextIO
+
+from outrider.outputs import CompletionOutput
+
+if TYPE_CHECKING:
+    from outrider.llm.llm_engine import LLMEngine
+    from outrider.llm.output_processor import Generation
+
+DEFAULT_MAX_TOKENS = 1024
+DEFAULT_LIMIT_NOTE = f"Stopped at {DEFAULT_MAX_TOKENS:,} tokens; --max-tokens raises the limit."
 
 GREEN, DIM = "32", "2"
 
-# C0 and C1 controls, but for tab and line feed. A carriage return could overwrite what is already shown.
+# Escapes for the C0 and C1 controls except tab and line feed. A carriage return is dropped, as it overwrites text.
 _CONTROLS: dict[int, str] = {
     code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\t\n"
 } | {ord("\r"): ""}
@@ -64,7 +77,7 @@ def number(value: object, form: str) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Never wrapped or cut to the terminal's width, so that it can be pasted whole."""
+    """Align rows as a table. It is never wrapped or cut to the terminal's width, so that it can be pasted whole."""
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return [
         "  ".join([row[0].ljust(first), *(cell.rjust(width) for cell, width in zip(row[1:], widths, strict=True))])
@@ -76,3 +89,46 @@ def sampling_of(report: dict[str, Any]) -> str:
     sampling = report["sampling"]
     mode = f"temperature {sampling['temperature']:g}" if sampling["temperature"] else "greedy"
     return f"{mode}, up to {sampling['max_tokens']} new tokens"
+
+
+def write_report(report: dict[str, Any], as_json: bool, as_text: Callable[[dict[str, Any]], str]) -> None:
+    write((json.dumps(report, indent=2) if as_json else as_text(report)) + "\n")
+
+
+def stream_answer(
+    llm: "LLMEngine",
+    generation: "Generation",
+    *,
+    draft_colour: str | None = None,
+    should_stop: Callable[[], bool] = lambda: False,
+) -> None:
+    """Write the answer to standard output, and end its last line."""
+    last = ""
+    try:
+        with closing(llm.stream(generation)) as steps:
+            for pieces in steps:
+                for piece in pieces:
+                    write(last := piece.text, draft_colour if piece.drafted else None)
+                if should_stop():
+                    break
+    finally:
+        if last and not last.endswith("\n"):
+            write("\n")
+
+
+def speed_line(outputs: list[CompletionOutput]) -> str:
+    """The speed of one prompt's answers, which are decoded together."""
+    num_tokens = sum(len(output.token_ids) for output in outputs)
+    num_decoded = num_tokens - len(outputs)
+    num_steps = sum(output.metrics.num_steps for output in outputs)
+    first = min(output.metrics.first_token_seconds for output in outputs)
+    last = max(output.metrics.first_token_seconds + output.metrics.decode_seconds for output in outputs)
+    parts = [counted(num_tokens, "token")]
+    if num_steps and last > first:
+        parts += [f"{num_decoded / (last - first):.1f} tokens/s", f"{num_decoded / num_steps:.2f} tokens/step"]
+    return ", ".join([*parts, f"first token in {first:.2f} s"])
+
+
+def fills_context(llm: "LLMEngine", generation: "Generation", output: CompletionOutput) -> bool:
+    length = len(generation.prompt_token_ids) + len(output.token_ids)
+    return output.finish_reason == "length" and length >= llm.max_model_len

@@ -30,7 +30,7 @@ _HELPS = {
 }
 
 
-class Display:
+class ProgressDisplay:
     """A bar on a terminal, and elsewhere a line for each tenth of a stage."""
 
     def __init__(self, interrupted: Callable[[], bool], visible: bool) -> None:
@@ -99,7 +99,7 @@ def train(
 
     The model writes answers, and an EAGLE-3 head learns to foretell them. DIR is then a valid --drafter.
     """
-    order = TrainOptions(
+    options = TrainOptions(
         output=output,
         method=method,
         prompts=prompts,
@@ -115,40 +115,43 @@ def train(
         restart=restart,
         speed=not no_speed,
     )
-    _run(flags.engine_options(model, drafter="none"), order)
+    _run(flags.engine_options(model, drafter="none"), options)
 
 
-def _run(options: EngineOptions, order: TrainOptions) -> None:
-    rows = [] if order.prompts is None else read_prompts(order.prompts, keep_answers=order.keep_answers)
+def _run(engine_options: EngineOptions, options: TrainOptions) -> None:
+    rows = [] if options.prompts is None else read_prompts(options.prompts, keep_answers=options.keep_answers)
     with exit_on_interrupt():
         from outrider.jobs.train.job import TrainJob
         from outrider.jobs.train.ranks import join_ranks, with_own_device
         from outrider.jobs.train.report import NUM_ENGINES, try_drafter, write_card
         from outrider.llm import progress_bar
-    gc.freeze()  # a collection among the imports' objects would stall a timed step
+    gc.freeze()  # Garbage collection over the imports' objects would stall a timed step.
 
-    llm = open_llm_engine(with_own_device(options))
-    llm.share_gpu(NUM_ENGINES if order.speed else 1)
+    llm = open_llm_engine(with_own_device(engine_options))
+    llm.share_gpu(NUM_ENGINES if options.speed else 1)
     with ExitStack() as stack:
         with join_ranks(llm.device) as ranks:
-            job = TrainJob(llm, order, rows, ranks)
-            ranks.agree(None)  # every rank reads the folder before the leader changes it
-            if ranks.leads:
+            job = TrainJob(llm, options, rows, ranks)
+            ranks.barrier()  # every rank reads the folder before the leader changes it
+            if ranks.is_leader:
                 stack.enter_context(job.workspace.held())
             load_weights(llm)
             try:
-                with deferred_interrupt() as pressed, closing(Display(pressed.is_set, ranks.leads)) as display:
+                with (
+                    deferred_interrupt() as pressed,
+                    closing(ProgressDisplay(pressed.is_set, ranks.is_leader)) as display,
+                ):
                     report, held_out = job.run(display)
             except KeyboardInterrupt:
-                if ranks.leads:
-                    terminal.note(f"Stopped. Repeat the command{' without --restart' * order.restart} to resume.")
+                if ranks.is_leader:
+                    terminal.note(f"Stopped. Repeat the command{' without --restart' * options.restart} to resume.")
                 raise
-        if not ranks.leads:
+        if not ranks.is_leader:
             return
         try:
-            if order.speed:
+            if options.speed:
                 with progress_bar("Timing") as progress:
-                    report["trial"] = try_drafter(llm, order.output, held_out, progress)
-        finally:  # the drafter is finished, whatever becomes of its timing
-            terminal.write(write_card(order.output, llm, report))
-    terminal.note(f"Use it with --drafter {order.output}")
+                    report["trial"] = try_drafter(llm, options.output, held_out, progress)
+        finally:  # The drafter is finished, so its card is written even if the timing fails.
+            terminal.write(write_card(options.output, llm, report))
+    terminal.note(f"Use it with --drafter {options.output}")

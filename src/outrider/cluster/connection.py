@@ -19,9 +19,9 @@ LOCAL = "local"
 # Ray reads these as it is imported, and the processes that it starts inherit them.
 ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    # Despite the name, on any system: a new node is on loopback, and asks for no route to 8.8.8.8 to learn its address.
+    # Despite its name this works on any system. A new node binds to loopback, and does not probe 8.8.8.8 for its IP.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    # Or else any call after a shutdown would start a cluster with Ray's defaults.
+    # Without this, any call after a shutdown would start a cluster with Ray's defaults.
     "RAY_ENABLE_AUTO_CONNECT": "0",
 }
 # A node that finds TPUs asks the cloud's metadata service about them.
@@ -35,7 +35,7 @@ Nodes = Sequence[Mapping[str, float]]  # each node's resources, under Ray's name
 
 
 def check_address(address: str) -> None:
-    """Quick, where Ray itself would try a wrong address for minutes."""
+    """Check the value of --ray at once. Ray itself would retry a wrong address for minutes."""
     if find_spec("ray") is None:
         raise ValueError("--ray needs Ray; install the extra: pip install 'outrider[ray]'")
     if address in (LOCAL, "auto"):
@@ -59,7 +59,7 @@ def check_address(address: str) -> None:
 
 @contextmanager
 def connect(address: str, num_local_cpus: int) -> Iterator[None]:
-    """Leaving ends this process's actors, and a local cluster."""
+    """Connect to Ray for the block. Leaving it ends this process's actors, and a local cluster."""
     os.environ.update(ENVIRONMENT)
     if address == LOCAL and "ray" not in sys.modules and "RAY_AUTH_MODE" not in os.environ:
         # Loopback is open to every user of this machine, and Ray runs whatever it is sent.
@@ -129,7 +129,7 @@ def _join(address: str, options: dict[str, Any]) -> None:
 
 @dataclass(frozen=True)
 class Placement:
-    """An engine's ranks share one node."""
+    """How many engines to start, and the resources of each. An engine's ranks share one node."""
 
     num_engines: int
     num_cpus: int  # of each engine, and so its threads
@@ -140,7 +140,7 @@ class Placement:
         engines, *each = (f"{count} {noun}{'s' * (count > 1)}" for count, noun in counts if count)
         return f"{engines} with {' and '.join(each)}{' each' * (self.num_engines > 1)}"
 
-    def room(self, nodes: Nodes) -> int:
+    def capacity(self, nodes: Nodes) -> int:
         """How many such engines the nodes hold."""
         needs = {name: count for name, count in (("CPU", self.num_cpus), ("GPU", self.num_gpus)) if count}
         return sum(min(int(node.get(name, 0)) // count for name, count in needs.items()) for node in nodes)
@@ -167,22 +167,23 @@ class ClusterRequest:
             raise ValueError(f"an engine of {ranks} ranks needs as many CPUs, not {self.num_cpus}; raise --ray-cpus")
 
     def place(self, options: EngineOptions, nodes: Nodes) -> Placement:
-        """On GPUs, as many engines as fit. On CPUs, one for each node, as its batch shares one read of the weights."""
+        """Start as many engines as fit on GPUs. On CPUs start one a node, as a batch shares one read of the weights."""
         ranks = options.num_ranks
         on_gpus = options.device == "cuda" or (options.device == "auto" and any(node.get("GPU") for node in nodes))
         least = Placement(self.num_engines or 1, self.num_cpus or ranks, ranks * on_gpus)
-        if (room := least.room(nodes)) < least.num_engines:
+        if (capacity := least.capacity(nodes)) < least.num_engines:
             cpus, gpus = (int(sum(node.get(name, 0) for node in nodes)) for name in ("CPU", "GPU"))
             raise ValueError(
-                f"the cluster has room for {room} of the {least} (nodes: {len(nodes)}, CPUs: {cpus}, GPUs: {gpus}), "
+                f"the cluster has room for {capacity} of the {least} "
+                f"(nodes: {len(nodes)}, CPUs: {cpus}, GPUs: {gpus}), "
                 "and an engine stays on one node; lower the parallel sizes or --ray-cpus, or add nodes"
             )
         if on_gpus or self.num_cpus:
-            return Placement(self.num_engines or room, least.num_cpus, least.num_gpus)
-        num_engines = self.num_engines or sum(least.room([node]) > 0 for node in nodes)
+            return Placement(self.num_engines or capacity, least.num_cpus, least.num_gpus)
+        num_engines = self.num_engines or sum(least.capacity([node]) > 0 for node in nodes)
         largest = int(max(node.get("CPU", 0) for node in nodes))
         choices = (Placement(num_engines, cpus, 0) for cpus in range(largest, ranks - 1, -1))
-        return next(choice for choice in choices if choice.room(nodes) >= num_engines)
+        return next(choice for choice in choices if choice.capacity(nodes) >= num_engines)
 
 
 def live_nodes() -> Nodes:

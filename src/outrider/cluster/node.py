@@ -1,4 +1,4 @@
-"""The command's own view of the model, and how a node opens the same one."""
+"""How a node of the cluster starts an engine on the same model as the command checked its input with."""
 
 import gc
 import os
@@ -20,7 +20,7 @@ from outrider.llm.llm_engine import LLMEngine
 class NodeOptions:
     options: EngineOptions
     num_threads: int
-    folder: str  # which relative paths start from
+    folder: str  # The command's working directory, for relative paths.
     files: dict[str, Any] | None = None  # digests that the node's copies must have
 
     @classmethod
@@ -30,13 +30,13 @@ class NodeOptions:
 
     @classmethod
     def matching(cls, checker: LLMEngine, placement: Placement) -> Self:
-        """Fixes what a node would settle for itself, since every engine must give the same rows."""
+        """Pin the revision, context length and file digests to `checker`'s, so that all nodes give the same rows."""
         commit = None if Path(checker.options.model).expanduser().is_dir() else checker.checkpoint.folder.name
         options = replace(checker.options, max_model_len=checker.max_model_len, revision=commit)
         return replace(cls.of(options, placement), files=describe_files(checker))
 
     def start(self) -> LLMEngine:
-        """Call it on the thread that will step the engine: OpenMP gives each thread a team of its own."""
+        """Load the engine. Call this on the thread that will step it, as OpenMP keeps a thread pool per thread."""
         with suppress(OSError):
             os.chdir(self.folder)
         torch.set_num_threads(self.num_threads)
@@ -49,5 +49,5 @@ class NodeOptions:
         except (ValueError, OSError, MemoryError) as error:
             cause = str(error) or "out of memory"
             raise ValueError(f"an engine cannot start on node {socket.gethostname()}: {cause}") from None
-        gc.freeze()  # collecting among all that the imports made would stall a step
+        gc.freeze()  # Garbage collection over the imports' objects would stall a step.
         return llm

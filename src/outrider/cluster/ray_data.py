@@ -25,20 +25,20 @@ from outrider.cluster.node import NodeOptions
 from outrider.jobs.rows import Result, RowSteps, RowTask, run_rows
 from outrider.llm.llm_engine import LLMEngine
 
-_EXIT_DELAY_SECONDS = 2  # for the replies that tell of a broken engine to leave its process
+_EXIT_DELAY_SECONDS = 2  # Lets the replies that report a broken engine reach the driver before the process exits.
 
 _log = logging.getLogger("outrider")
 
-# A block leaves with its slowest row, so about half of the rows in an engine's blocks have finished and only wait.
-# Blocks are therefore small, and together hold two and a half batches.
+# A block is returned only when its slowest row ends, so about half of the rows that an engine holds have finished.
+# To keep its batch full, blocks are small, and together hold two and a half batches.
 _BLOCKS_PER_BATCH, _BLOCKS_PER_ENGINE = 16, 40
 _MANY_BLOCKS = 20_000  # beyond this they grow, since each is an object for Ray to track
-_MAX_FRUITLESS_RUNS = 3
+_MAX_EMPTY_RUNS = 3
 _START_SECONDS = 24 * 3600  # as good as no limit: engines may wait for a busy cluster, and then for a download
 
 
 def pack(value: object) -> pa.Table:
-    """A block of one cell, so that Ray neither splits it nor converts what it holds."""
+    """Pickle a value into a block of one cell, so that Ray neither splits it nor converts what it holds."""
     return pa.table({"value": pa.array([pickle.dumps(value, pickle.HIGHEST_PROTOCOL)], pa.large_binary())})
 
 
@@ -48,9 +48,9 @@ def unpack(block: pa.Table) -> Any:
 
 
 @dataclass
-class Reply:
+class BlockReply:
     results: dict[int, Any] = field(default_factory=dict)
-    seconds: float = 0.0  # that the block spent here
+    seconds: float = 0.0  # How long the block was in the actor.
     refusal: str | None = None  # why the engine cannot start
     fault: str | None = None  # why it broke, which leaves some rows without a result
 
@@ -67,12 +67,12 @@ class EngineActor:
         self._active: set[Future[Any]] = set()
         self._llm: Future[LLMEngine] = Future()
         threading.Thread(target=self._run, args=(node_options,), name="outrider-engine", daemon=True).start()
-        self._llm.exception()  # Ray deals out blocks once every constructor has returned
+        self._llm.exception()  # Wait for the engine, since Ray sends blocks as soon as the constructors return.
 
     def __call__(self, block: pa.Table) -> pa.Table:
-        started, reply = perf_counter(), Reply()
-        if error := self._llm.exception():  # raised in the constructor, it would come wrapped in Ray's traceback
-            return pack(Reply(refusal=str(error) if isinstance(error, ValueError) else _describe(error)))
+        started, reply = perf_counter(), BlockReply()
+        if error := self._llm.exception():  # Returned, because Ray would wrap a raised error in its own traceback.
+            return pack(BlockReply(refusal=str(error) if isinstance(error, ValueError) else _describe(error)))
         llm = self._llm.result()
         rows, futures = unpack(block), dict[int, Future[Any]]()
         for index, row in rows.items():
@@ -124,9 +124,9 @@ def _describe(error: BaseException) -> str:
 
 
 class RayEngines:
-    """Ray replaces an engine that dies. The rows that it held go into another run, once this one has ended.
+    """Runs rows as Ray Data runs. If an engine dies, the rows that it held go into another run after this one.
 
-    Ray's own retry would hold them until that very actor is back, which is never if its node has gone for good.
+    Ray's own retry would hold them until the same actor is back, which never happens if its node is gone.
     """
 
     def __init__(self, node_options: NodeOptions, placement: Placement) -> None:
@@ -138,7 +138,7 @@ class RayEngines:
     def map(
         self, task: RowTask[Result], rows: Mapping[int, Any]
     ) -> Generator[dict[int, Result | ValueError], None, None]:
-        missing, num_fruitless = dict(rows), 0
+        missing, num_empty_runs = dict(rows), 0
         while num_missing := len(missing):
             self._fault = "an engine's process died, as it does when a node is lost or runs out of memory"
             with closing(self._run(task, missing)) as replies:
@@ -148,13 +148,13 @@ class RayEngines:
                         for index in results:
                             del missing[index]
                         yield results
-            num_fruitless = num_fruitless + 1 if len(missing) == num_missing else 0
-            if num_fruitless == _MAX_FRUITLESS_RUNS:
-                raise OSError(f"{num_fruitless} tries in a row finished no row: {self._fault}")
+            num_empty_runs = num_empty_runs + 1 if len(missing) == num_missing else 0
+            if num_empty_runs == _MAX_EMPTY_RUNS:
+                raise OSError(f"{num_empty_runs} tries in a row finished no row: {self._fault}")
             if missing:
                 _log.warning("%s; trying %d of the rows again", self._fault, len(missing))
 
-    def _read(self, reply: Reply) -> dict[int, Any]:
+    def _read(self, reply: BlockReply) -> dict[int, Any]:
         if reply.refusal:
             raise ValueError(reply.refusal)
         self._fault = f"an engine failed ({reply.fault})" if reply.fault else self._fault
@@ -163,9 +163,9 @@ class RayEngines:
         self.seconds = now - self._started
         return reply.results
 
-    def _run(self, task: RowTask[Any], rows: Mapping[int, Any]) -> Generator[Reply, None, None]:
+    def _run(self, task: RowTask[Any], rows: Mapping[int, Any]) -> Generator[BlockReply, None, None]:
         placement, batch_size = self._placement, self._node_options.options.max_num_seqs
-        num_engines = max(min(placement.num_engines, placement.room(live_nodes()), len(rows)), 1)
+        num_engines = max(min(placement.num_engines, placement.capacity(live_nodes()), len(rows)), 1)
         num_calls = min(_BLOCKS_PER_ENGINE, 3 * batch_size)
         size = max(ceil(batch_size / _BLOCKS_PER_BATCH), min(len(rows) // _MANY_BLOCKS, batch_size))
         size = min(size, ceil(len(rows) / (num_engines * _BLOCKS_PER_BATCH)))

@@ -59,7 +59,7 @@ class ServeReplica:
 
 
 def _keep_on_loopback() -> None:
-    """Serve is about to open a port for other deployments on every interface, even on a loopback node."""
+    """Bind Serve's gRPC port to loopback on a loopback node. Serve would open it on every interface."""
     if ray.util.get_node_ip_address() == "127.0.0.1":
         from ray.serve._private import replica
 

@@ -1,1 +1,1 @@
-"""What the commands do, apart from parsing and display. What they need to check their options imports no torch."""
+"""The work behind each command, without its parsing and display. Modules that check options import no torch."""

@@ -8,7 +8,7 @@ from outrider.text.conversation import check_messages
 from outrider.text.image_processor import ImageSources
 from outrider.text.tokenizer import check_text
 
-# In order of preference.
+# The fields that can hold the prompt, in order of preference.
 PROMPT_FIELDS = ("messages", "conversations", "conversation", "turns", "instruction", "prompt", "question", "text")
 LIST_FIELDS = ("messages", "conversations", "conversation", "turns")
 _CONTEXT_FIELDS = ("input", "context")

@@ -1,3 +1,1 @@
-"""Measurements: plain against speculative decoding, and the price of a row."""
-
-FORMAT_VERSION = 1  # of the reports
+"""The benchmarks: plain against speculative decoding, and the time of a forward pass by its number of rows."""

@@ -1,4 +1,4 @@
-"""Plain against speculative decoding, taking turns in one process."""
+"""The benchmark of plain against speculative decoding, which alternates between the two in one process."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -25,14 +25,14 @@ class _Prompt:
     task: str
     token_ids: list[int]
     params: SamplingParams
-    pictures: ImageInputs | None = None
+    images: ImageInputs | None = None
 
 
 class Comparison:
-    """Checks its prompts when it is made, which needs no weights.
+    """Answers each prompt with and without speculation. The constructor checks the prompts, which needs no weights.
 
     Attributes:
-        num_duplicates: Prompts dropped as repeats, whose answers the drafter would know by heart.
+        num_duplicates: Prompts dropped as repeats, whose answers the drafter would have seen already.
         num_left_over: Prompts dropped because they do not fill a last group.
     """
 
@@ -53,9 +53,9 @@ class Comparison:
         for row, generation in zip(rows, template.prepare_rows(llm, source, rows, params), strict=True):
             # Noise is keyed by seed and position, so one seed for all would make different answers resemble each other.
             seeded = replace(params, seed=(params.seed or 0) + len(distinct))
-            tokens, pictures = generation.prompt_token_ids, generation.images
-            key = (pictures and pictures.digest, *tokens)
-            distinct.setdefault(key, _Prompt(row.line, task_of(row), tokens, seeded, pictures))
+            tokens, images = generation.prompt_token_ids, generation.images
+            key = (images and images.digest, *tokens)
+            distinct.setdefault(key, _Prompt(row.line, task_of(row), tokens, seeded, images))
         self.num_duplicates, self.num_left_over = len(rows) - len(distinct), len(distinct) % concurrency
         if len(distinct) < concurrency:
             raise ValueError(
@@ -67,31 +67,32 @@ class Comparison:
         self._warm_up = _Prompt(0, "", template.prepare(llm, WARM_UP, brief).prompt_token_ids, brief)
 
     def run(self, progress: Callable[[int, int], None] = lambda done, total: None) -> dict[str, Any]:
-        """Measure, on a loaded runner, and return the report."""
+        """Measure, once the weights are loaded, and return the report."""
         prompts, size = self._prompts, self._concurrency
         progress(0, len(prompts))
         if (drafter := self._llm.engine.drafter) is not None:
             drafter.wait_until_ready()
         machine = Machine(self._llm)
-        self._both_ways([self._warm_up] * size, plain_first=True)
+        self._run_pair([self._warm_up] * size, plain_first=True)
         pairs: list[Pair] = []
         groups: list[Timing] = []
         seen_by_task: dict[str, int] = {}
         for start in range(0, len(prompts), size):
             machine.sample()
-            # Turns alternate within each task: a file that cycles through its tasks would fix each one's order.
+            # Which mode goes first alternates within each task. If it alternated by prompt, a file that cycles through
+            # its tasks could give a task the same order every time.
             task = prompts[start].task if size == 1 else ""
-            turn = seen_by_task[task] = seen_by_task.get(task, len(seen_by_task) - 1) + 1
-            new_pairs, timing = self._both_ways(prompts[start : start + size], plain_first=turn % 2 == 0)
+            num_runs = seen_by_task[task] = seen_by_task.get(task, len(seen_by_task) - 1) + 1
+            new_pairs, timing = self._run_pair(prompts[start : start + size], plain_first=num_runs % 2 == 0)
             pairs += new_pairs
             groups.append(timing)
             progress(len(pairs), len(prompts))
         machine.sample()
         return self._report(machine, pairs, groups if size > 1 else None)
 
-    def _both_ways(self, group: list[_Prompt], *, plain_first: bool) -> tuple[list[Pair], Timing]:
-        sides = {speculate: self._answer(group, speculate) for speculate in (not plain_first, plain_first)}
-        (plain, plain_seconds), (speculative, speculative_seconds) = sides[False], sides[True]
+    def _run_pair(self, group: list[_Prompt], *, plain_first: bool) -> tuple[list[Pair], Timing]:
+        runs = {speculate: self._answer(group, speculate) for speculate in (not plain_first, plain_first)}
+        (plain, plain_seconds), (speculative, speculative_seconds) = runs[False], runs[True]
         pairs = [
             Pair(prompt.line, prompt.task, len(prompt.token_ids), one, other, loops(one.token_ids))
             for prompt, one, other in zip(group, plain, speculative, strict=True)
@@ -99,14 +100,15 @@ class Comparison:
         return pairs, Timing(_count_tokens(plain), plain_seconds, _count_tokens(speculative), speculative_seconds)
 
     def _answer(self, group: list[_Prompt], speculate: bool) -> tuple[list[TimedAnswer], float]:
-        # One salt for a whole side: the drafter remembers earlier requests, as in real use, but never a plain one.
+        # Each mode has its own cache salt. The drafter then remembers earlier speculative requests, as in real use,
+        # but never sees the plain answer to the same prompt.
         salt = "speculative" if speculate or self._share_prefill else "plain"
         generations = []
         for prompt in group:
             prediction = prompt.params.prediction if speculate else None
             params = replace(prompt.params, speculate=speculate, prediction=prediction, cache_salt=salt)
             generations.append(self._llm.prepare({"prompt_token_ids": prompt.token_ids}, params))
-            generations[-1].images = prompt.pictures
+            generations[-1].images = prompt.images
         started = perf_counter()
         for _ in self._llm.run(generations):
             pass

@@ -1,4 +1,4 @@
-"""The benchmark's arithmetic and its chart. A figure that the runs cannot support is None."""
+"""The benchmark's statistics and its chart. A figure is None if there are too few runs to give it."""
 
 import math
 import random
@@ -12,7 +12,7 @@ from outrider.files import atomic_path, check_destination
 from outrider.outputs import Metrics
 
 _NUM_RESAMPLES = 2000
-_LEAST_LOOP = 32  # tokens
+_MIN_LOOP = 32  # tokens
 _LONGEST_PERIOD = 256
 
 _SUFFIXES = (".png", ".svg", ".pdf")
@@ -25,7 +25,7 @@ class TimedAnswer(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """The same work on both sides: one prompt's decoding, or one group from start to end."""
+    """The same work, timed with and without speculation: one prompt's decoding, or one group from start to end."""
 
     plain_tokens: int
     plain_seconds: float
@@ -62,7 +62,7 @@ class Pair:
 def loops(tokens: Sequence[int]) -> bool:
     """Whether a passage is followed at once by a whole copy of itself, and the copying lasts 32 tokens or more."""
     for period in range(1, min(len(tokens) // 2, _LONGEST_PERIOD) + 1):
-        run, enough = 0, max(period, _LEAST_LOOP)
+        run, enough = 0, max(period, _MIN_LOOP)
         for earlier, later in zip(tokens, tokens[period:], strict=False):
             run = run + 1 if earlier == later else 0
             if run >= enough:
@@ -81,8 +81,8 @@ def summarise(pairs: Sequence[Pair], groups: Sequence[Timing] | None, *, first_t
         "identical": all(pair.identical for pair in pairs),
         "speedup": _speedup(timings),
         "speedup_interval": _interval(timings),
-        "plain": _side([pair.plain for pair in kept], plain_speed, first_tokens),
-        "speculative": _side([pair.speculative for pair in kept], speculative_speed, first_tokens),
+        "plain": _mode_figures([pair.plain for pair in kept], plain_speed, first_tokens),
+        "speculative": _mode_figures([pair.speculative for pair in kept], speculative_speed, first_tokens),
     }
 
 
@@ -102,7 +102,7 @@ def quotient(numerator: float | None, denominator: float | None) -> float | None
     return numerator / denominator if numerator is not None and denominator else None
 
 
-def _side(answers: Sequence[TimedAnswer], speed: float | None, first_tokens: bool) -> dict[str, float | None]:
+def _mode_figures(answers: Sequence[TimedAnswer], speed: float | None, first_tokens: bool) -> dict[str, float | None]:
     num_steps = sum(answer.metrics.num_steps for answer in answers)
     waits = [answer.metrics.first_token_seconds for answer in answers]
     return {
@@ -129,7 +129,7 @@ def _speedup(timings: Sequence[Timing]) -> float | None:
 
 
 def _interval(timings: Sequence[Timing]) -> list[float] | None:
-    """A 95% percentile bootstrap. Both sides of a timing are drawn together, since they met the same conditions."""
+    """The speedup's 95% percentile bootstrap interval. A timing's two runs are resampled together, as a pair."""
     if len(timings) < 2:
         return None
     draw = random.Random(0)
@@ -172,9 +172,9 @@ def write_plot(report: dict[str, Any], path: Path) -> None:
 def _draw_comparison(axes: Any, report: dict[str, Any]) -> None:
     tasks = [(name, figures) for name, figures in report["tasks"].items() if figures["speedup"] is not None]
     rows = [*tasks, ("overall", report["overall"])]
-    for side, shift, colour in (("plain", -0.2, _PLAIN_COLOUR), ("speculative", 0.2, _SPECULATIVE_COLOUR)):
-        speeds = [figures[side]["tokens_per_second"] or math.nan for _, figures in rows]
-        bars = axes.bar([place + shift for place in range(len(rows))], speeds, 0.4, color=colour, label=side)
+    for mode, shift, colour in (("plain", -0.2, _PLAIN_COLOUR), ("speculative", 0.2, _SPECULATIVE_COLOUR)):
+        speeds = [figures[mode]["tokens_per_second"] or math.nan for _, figures in rows]
+        bars = axes.bar([place + shift for place in range(len(rows))], speeds, 0.4, color=colour, label=mode)
     axes.bar_label(bars, [f"{figures['speedup']:.2f}x" if figures["speedup"] else "" for _, figures in rows])
     axes.set_xticks(range(len(rows)), [name for name, _ in rows], rotation=20, ha="right")
     axes.set_ylabel("tokens a second")

@@ -18,14 +18,15 @@ import torch
 from outrider import __version__
 from outrider.batch import Batch, Segment, Tree
 from outrider.engine.scheduler import pages_for
-from outrider.jobs.bench import FORMAT_VERSION
 from outrider.jobs.bench.dataset import ARTICLE
 from outrider.llm.llm_engine import LLMEngine
 from outrider.llm.memory import available_memory
 from outrider.ops.cpu import CpuOps
 from outrider.ops.devices import lazy_zeros, synchronize, using
 
-_LEAST_BUFFER, _MOST_BUFFER = 512 << 20, 4 << 30
+FORMAT_VERSION = 1  # Of the reports.
+
+_MIN_BUFFER, _MAX_BUFFER = 512 << 20, 4 << 30
 _CACHES_PER_BUFFER = 8
 _READS_PER_SAMPLE = 3
 _GPU_BUFFER = 2 << 30
@@ -39,16 +40,19 @@ _NUM_ROUNDS = 15
 
 
 class Machine:
-    """Made once the weights are loaded, and sampled between timed runs, so that it meets the same conditions."""
+    """Measures memory bandwidth and peak memory, and describes the hardware for a report.
+
+    Make it once the weights are loaded. Call `sample` between timed runs, so that both meet the same conditions.
+    """
 
     def __init__(self, llm: LLMEngine) -> None:
         self._llm = llm
         self._peak_before = _peak_rss()
-        # A GPU's buffers all exist by now, and those for measuring its bandwidth do not.
+        # Read the GPU's peak now, after the engine has allocated its buffers and before `sample` allocates any.
         self._gpu_peak = torch.cuda.max_memory_reserved(llm.device) if llm.device.type == "cuda" else None
         self._speeds: list[float] = []
         size = _buffer_bytes() if isinstance(llm.engine.ops, CpuOps) else 0
-        # Written, because untouched pages are all one page of zeros, which stays in the cache.
+        # The buffer is filled, because untouched pages all map to one page of zeros, which stays in the cache.
         self._buffer = lazy_zeros(size, huge_pages=True).fill_(1) if size else torch.empty(0)
 
     def sample(self) -> None:
@@ -103,12 +107,12 @@ def gpu_bandwidths(device: torch.device) -> list[float]:
 
 
 def _buffer_bytes() -> int:
-    """Far larger than the last-level cache, or 0 if there is no room for that."""
+    """The size of the bandwidth buffer: far larger than the last-level cache, or 0 if there is no room for that."""
     cache = 0
     for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
         with suppress(OSError, ValueError):
             cache = max(cache, int(path.read_text().strip().removesuffix("K")) << 10)
-    wanted = min(max(_CACHES_PER_BUFFER * cache, _LEAST_BUFFER), _MOST_BUFFER)
+    wanted = min(max(_CACHES_PER_BUFFER * cache, _MIN_BUFFER), _MAX_BUFFER)
     size = min(wanted, available_memory() // 2 >> 20 << 20)
     return size if 2 * size >= wanted else 0
 
@@ -145,7 +149,7 @@ def check_row_costs(llm: LLMEngine) -> None:
 def measure_row_costs(
     llm: LLMEngine, progress: Callable[[int, int], None], row_counts: Sequence[int] = ROW_COUNTS
 ) -> dict[str, Any]:
-    """Each round times every size once, and a ratio is the median over rounds, so that drift cancels."""
+    """Time a pass at each row count. Every round times all counts and ratios are medians, so that drift cancels."""
     machine, pool = Machine(llm), llm.engine.scheduler.pool
     tokens = list(islice(cycle(llm.tokenizer.encode(ARTICLE)), NUM_CONTEXT_TOKENS + max(row_counts)))
     context, drafts = tokens[:NUM_CONTEXT_TOKENS], tokens[NUM_CONTEXT_TOKENS:]
@@ -155,18 +159,18 @@ def measure_row_costs(
     try:
         progress(0, _NUM_ROUNDS)
         _prefill(llm, context, pages)
-        for turn in range(_NUM_ROUNDS + 1):
+        for round_index in range(_NUM_ROUNDS + 1):
             machine.sample()
             _time_pass(llm, trees[0], pages)  # sampling empties the caches, which would slow the first size alone
-            rounds.append({len(tree): _time_pass(llm, tree, pages) for tree in trees[:: -1 if turn % 2 else 1]})
-            progress(turn, _NUM_ROUNDS)
+            rounds.append({len(tree): _time_pass(llm, tree, pages) for tree in trees[:: -1 if round_index % 2 else 1]})
+            progress(round_index, _NUM_ROUNDS)
     finally:
         pool.release(pages)
     return machine.report("row_costs") | {"num_context_tokens": len(context), "passes": summarise_rounds(rounds[1:])}
 
 
 def summarise_rounds(rounds: list[dict[int, float]]) -> list[dict[str, float]]:
-    """From each round's seconds by number of rows."""
+    """Give the median time and ratio of each row count, from each round's seconds by row count."""
     return [
         {
             "rows": rows,
@@ -188,7 +192,7 @@ def _prefill(llm: LLMEngine, tokens: list[int], pages: list[int]) -> None:
 
 @torch.inference_mode()
 def _time_pass(llm: LLMEngine, tree: Tree, pages: list[int]) -> float:
-    """As a step would run it: on a GPU, padded and in a graph."""
+    """Time one pass as a step would run it, which on a GPU means padded and in a CUDA graph."""
     engine, segment = llm.engine, Segment(tree, NUM_CONTEXT_TOKENS, pages)
     verifier = getattr(engine.runner, "verifier", None)
     with using(llm.device):

@@ -1,4 +1,7 @@
-"""A drafter's acceptance by depth, and trying the usual causes where it is low."""
+"""A drafter's acceptance by depth, and the search for the cause where it is low.
+
+A trial changes one setting that is often wrong, such as the tapped layers, and tests whether first drafts improve.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -22,9 +25,10 @@ from outrider.outputs import CompletionOutput
 
 Hits = Sequence[Sequence[bool]]  # for each answer, whether each first draft was right
 
-_BLOCK = 8  # tokens; neighbours are right or wrong together, so they are not separate evidence
-_STANDARD_ERRORS = 3  # among a dozen useless trials, one passes in under 2% of checks
-_LEAST_PAIRED_GAIN, _LEAST_UNPAIRED_GAIN = 0.05, 0.10  # other text is easier or harder for any drafter
+_BLOCK = 8  # Neighbouring drafts are correlated, so this many tokens count as one observation.
+_STANDARD_ERRORS = 3  # With a dozen trials that change nothing, under 2% of checks report a false gain.
+# A trial on different text must gain more, because that text may be easier for any drafter.
+_MIN_PAIRED_GAIN, _MIN_UNPAIRED_GAIN = 0.05, 0.10
 
 _ROWS = 128  # in one pass
 
@@ -58,7 +62,7 @@ def first_draft_hits(output: CompletionOutput) -> list[bool]:
 
 
 def _steps(output: CompletionOutput) -> Iterator[tuple[int, int]]:
-    """Drafts proposed and accepted. Those after a draft that ended the answer were neither right nor wrong."""
+    """Each step's counts of proposed and accepted drafts. Drafts past the end of the answer are not counted."""
     left = len(output.token_ids) - 1
     for step in output.steps or ():
         accepted = min(len(step.accepted), left)
@@ -74,13 +78,13 @@ class Evidence(NamedTuple):
 
 
 def paired(before: Hits, after: Hits) -> Evidence | None:
-    """For guesses at the same tokens."""
+    """Compare two sets of drafts for the same tokens."""
     if not (count := _count(before)):
         return None
     changes = [[new - old for old, new in zip(*both, strict=True)] for both in zip(before, after, strict=True)]
     independent = sqrt(sum(abs(change) for answer in changes for change in answer)) / count
     error = max(_error(changes), independent)
-    return _judge(before, after, error, _LEAST_PAIRED_GAIN)
+    return _judge(before, after, error, _MIN_PAIRED_GAIN)
 
 
 def unpaired(before: Hits, after: Hits) -> Evidence | None:
@@ -88,12 +92,12 @@ def unpaired(before: Hits, after: Hits) -> Evidence | None:
         return None
     pooled = _mean([*before, *after])
     independent = sqrt(pooled * (1 - pooled) * (1 / _count(before) + 1 / _count(after)))
-    return _judge(before, after, max(hypot(_error(before), _error(after)), independent), _LEAST_UNPAIRED_GAIN)
+    return _judge(before, after, max(hypot(_error(before), _error(after)), independent), _MIN_UNPAIRED_GAIN)
 
 
-def _judge(before: Hits, after: Hits, error: float, least_gain: float) -> Evidence:
+def _judge(before: Hits, after: Hits, error: float, min_gain: float) -> Evidence:
     old, new = _mean(before), _mean(after)
-    return Evidence(old, new, _count(after), new - old >= max(least_gain, _STANDARD_ERRORS * error))
+    return Evidence(old, new, _count(after), new - old >= max(min_gain, _STANDARD_ERRORS * error))
 
 
 def _count(answers: Sequence[Sequence[int]]) -> int:
@@ -111,13 +115,15 @@ def _error(answers: Sequence[Sequence[int]]) -> float:
     return sqrt(sum((sum(block) - mean * len(block)) ** 2 for block in blocks)) / _count(answers)
 
 
-class Text(NamedTuple):
+class AnsweredPrompt(NamedTuple):
     tokens: list[int]
     num_prompt_tokens: int
 
 
 class Replay:
-    def __init__(self, llm: LLMEngine, texts: Sequence[Text], taps: Iterable[int]) -> None:
+    """Keeps the target's hidden states for some answers, so that variants of a head can draft the same tokens."""
+
+    def __init__(self, llm: LLMEngine, texts: Sequence[AnsweredPrompt], taps: Iterable[int]) -> None:
         self._llm, self._taps = llm, tuple(sorted(set(taps)))
         self._texts = [text for text in texts if len(text.tokens) > text.num_prompt_tokens + 1]
         self._longest = max((len(text.tokens) for text in self._texts), default=1)
@@ -140,11 +146,11 @@ class Replay:
         with torch.inference_mode():
             for text, states in zip(self._texts, self._states, strict=True):
                 if isinstance(head, BlockHead):
-                    guesses = _block_guesses(head, text, states[:, columns], cache, pages)
+                    drafts = _block_drafts(head, text, states[:, columns], cache, pages)
                 else:
-                    guesses = _step_guesses(head, text, states[:, columns], cache, pages)
-                guesses = guesses.cpu() if source.token_ids is None else source.token_ids[guesses.cpu()]
-                hits.append((guesses == torch.tensor(text.tokens[text.num_prompt_tokens + 1 :])).tolist())
+                    drafts = _step_drafts(head, text, states[:, columns], cache, pages)
+                drafts = drafts.cpu() if source.token_ids is None else source.token_ids[drafts.cpu()]
+                hits.append((drafts == torch.tensor(text.tokens[text.num_prompt_tokens + 1 :])).tolist())
         return hits
 
     def _read(self, tokens: list[int], cache: KvCache, pages: list[int]) -> Iterator[Tensor]:
@@ -159,30 +165,30 @@ class Replay:
             yield buffer[: len(rows)].clone()
 
 
-def _step_guesses(head: StepHead, text: Text, states: Tensor, cache: KvCache, pages: list[int]) -> Tensor:
-    guesses, slot = [], 1
+def _step_drafts(head: StepHead, text: AnsweredPrompt, states: Tensor, cache: KvCache, pages: list[int]) -> Tensor:
+    drafts, slot = [], 1
     for chunk in states.split(_ROWS):
         batch = Batch.build(
             [Segment(Tree.chain(text.tokens[slot : slot + len(chunk)]), slot, pages, 0, 1)], cache.device
         )
         output = head.forward(batch, head.features(chunk), cache)[max(text.num_prompt_tokens - slot, 0) :]
         if len(output):
-            guesses.append(head.logits(output).argmax(1))
+            drafts.append(head.logits(output).argmax(1))
         slot += len(chunk)
-    return torch.cat(guesses)
+    return torch.cat(drafts)
 
 
-def _block_guesses(head: BlockHead, text: Text, states: Tensor, cache: KvCache, pages: list[int]) -> Tensor:
+def _block_drafts(head: BlockHead, text: AnsweredPrompt, states: Tensor, cache: KvCache, pages: list[int]) -> Tensor:
     for start in range(0, len(states), _ROWS):
         chunk = states[start : start + _ROWS]
         rows = Tree.chain(text.tokens[start : start + len(chunk)])
         head.store_context(chunk, Batch.build([Segment(rows, start, pages, 0, 0)], cache.device), cache)
-    guesses = []
+    drafts = []
     # From the end, because a block overwrites the context after its anchor.
     for anchor in reversed(range(text.num_prompt_tokens, len(text.tokens) - 1)):
         block = Segment(Tree.chain(head.block(text.tokens[anchor])), anchor, pages, 0, 0)
-        guesses.append(head.draft(Batch.build([block], cache.device), cache)[0][0].argmax())
-    return torch.stack(guesses[::-1])
+        drafts.append(head.draft(Batch.build([block], cache.device), cache)[0][0].argmax())
+    return torch.stack(drafts[::-1])
 
 
 def _pages(num_slots: int) -> list[int]:
@@ -190,6 +196,8 @@ def _pages(num_slots: int) -> list[int]:
 
 
 class Variant(NamedTuple):
+    """A head with one setting changed, and what to tell the user if it drafts better."""
+
     cause: str
     change: str
     remedy: str
@@ -203,7 +211,7 @@ def variants(source: HeadSource, target: ModelSpec) -> list[Variant]:
 def _taps(source: HeadSource, target: ModelSpec) -> Iterator[Variant]:
     design, own = source.config, source.taps
     if isinstance(design, EagleConfig) or (isinstance(design, Eagle3Config) and not design.fuses_taps):
-        return  # it reads the last state, and no key says otherwise
+        return  # Such a head always reads the last hidden state.
     for step, way in ((-1, "earlier"), (1, "later")):
         tried = {f"every tap one layer {way}": tuple(tap + step for tap in own)}
         if len(own) >= 3:
@@ -218,7 +226,7 @@ def _taps(source: HeadSource, target: ModelSpec) -> Iterator[Variant]:
 
 
 def _tap_keys(source: HeadSource, num_layers: int) -> dict[str, int]:
-    """The keys that give the taps, or else the layout's usual one, each with what the loader adds to its ids."""
+    """Find the config keys that set the taps, or else the layout's usual one, each with its ids' offset."""
     config, keys = head_config.flatten(source.checkpoint.config), {}
     for parent in ("", "eagle_config", "dflash_config"):
         for key, ids in (head_config.section(config, parent) if parent else config).items():
@@ -268,7 +276,7 @@ def _vocabulary(source: HeadSource) -> Iterator[Variant]:
 
 
 def head_trials(
-    llm: LLMEngine, source: HeadSource, texts: Sequence[Text], progress: Callable[[int, int], None]
+    llm: LLMEngine, source: HeadSource, texts: Sequence[AnsweredPrompt], progress: Callable[[int, int], None]
 ) -> Iterator[Trial]:
     others = variants(source, llm.spec)
     progress(0, len(others))
@@ -283,8 +291,8 @@ def head_trials(
 def template_trials(
     own: Sequence[CompletionOutput], other: Sequence[CompletionOutput], *, raw: bool
 ) -> Iterator[Trial]:
-    """Text without its template often loops, and any drafter is right about a loop."""
-    before, after = ([first_draft_hits(one) for one in side if not loops(one.token_ids)] for side in (own, other))
+    """Compare acceptance with and without the chat template. Answers that loop are easy to draft, so none counts."""
+    before, after = ([first_draft_hits(one) for one in outputs if not loops(one.token_ids)] for outputs in (own, other))
     if not (evidence := unpaired(before, after)):
         return
     if raw:
@@ -295,12 +303,12 @@ def template_trials(
 
 
 def best_trial(trials: Sequence[Trial]) -> Trial | None:
-    """A gain on the same text comes before the template's, which may only have found easier text."""
+    """Pick the trial that helps most. The template's comes last, because it may only have produced easier text."""
     helpful = [trial for trial in trials if trial["helps"]]
     return max(helpful, key=lambda one: (one["cause"] != "template", one["after"] - one["before"]), default=None)
 
 
-def last_resort(source: Source, coverage: float | None) -> dict[str, str]:
+def default_diagnosis(source: Source, coverage: float | None) -> dict[str, str]:
     if isinstance(source, ModelSource):
         cause, finding = "another_family", "probably a model of another family"
         remedy = "use a smaller model that was trained and tuned as the target was"

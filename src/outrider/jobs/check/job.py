@@ -1,4 +1,4 @@
-"""One check from start to end."""
+"""The check job: it counts each drafter's acceptance, looks for the cause if that is low, and times it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -11,15 +11,15 @@ from outrider.config import SamplingParams
 from outrider.jobs.bench.dataset import WARM_UP
 from outrider.jobs.check.acceptance import (
     LOW_ACCEPTANCE,
-    Text,
+    AnsweredPrompt,
     Trial,
     best_trial,
     count_acceptance,
+    default_diagnosis,
     head_trials,
-    last_resort,
     template_trials,
 )
-from outrider.jobs.check.speed import CheckPrompt, answer, measure_speed, prepare, recommend, sides_for, start
+from outrider.jobs.check.speed import CheckPrompt, answer, choices_for, measure_speed, prepare, recommend, start_engine
 from outrider.jobs.prompts import Template
 from outrider.llm.llm_engine import LLMEngine
 from outrider.models.sources import HeadSource, ModelSource
@@ -35,11 +35,11 @@ _VERDICTS = ("misconfigured", "low", "unmeasured", "ok")
 _WARM_UP_TOKENS = 48
 
 
-class Check:
-    """Checks its prompts when it is made, which needs no weights.
+class CheckJob:
+    """The constructor checks the prompts, which needs no weights.
 
     Attributes:
-        plain: The runner to load before `run`. Every other engine shares its weights.
+        plain: The engine without a drafter, to load before `run`. Every other engine shares its weights.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class Check:
         params: SamplingParams,
         chain: int,
     ) -> None:
-        llm.share_gpu(len(sides_for(llm.drafters.speculation.drafters)) + 1)
+        llm.share_gpu(len(choices_for(llm.drafters.speculation.drafters)) + 1)
         self.plain = llm.with_drafters(llm.drafters.select(()))
         self._llm, self._template, self._params, self._chain = llm, template, params, chain
         self._prompts = prepare(llm, source, rows, template, params)
@@ -67,11 +67,11 @@ class Check:
     def run(self, stage: Stage, *, diagnose: bool, speed: bool) -> dict[str, Any]:
         llm, names = self._llm, self._llm.drafters.speculation.drafters
         drafters = [self._examine(name, stage, diagnose) for name in names]
-        sides = None
+        speeds = None
         if speed:
             with stage("Timing") as progress:
-                llms = {side: start(llm.drafters, self.plain, side) for side in sides_for(names)}
-                sides = measure_speed(llms, self._prompts, self._warm_up, progress)
+                llms = {choice: start_engine(llm.drafters, self.plain, choice) for choice in choices_for(names)}
+                speeds = measure_speed(llms, self._prompts, self._warm_up, progress)
         return {
             "format_version": FORMAT_VERSION,
             "kind": "check",
@@ -84,8 +84,8 @@ class Check:
             **asdict(self._template),
             "chain": self._chain,
             "drafters": drafters,
-            "speed": sides,
-            "recommendation": recommend(sides) if sides else None,
+            "speed": speeds,
+            "recommendation": recommend(speeds) if speeds else None,
         }
 
     def _examine(self, name: str, stage: Stage, diagnose: bool) -> dict[str, Any]:
@@ -103,7 +103,7 @@ class Check:
                 diagnosis = {"cause": best["cause"], "finding": finding, "remedy": best["remedy"]}
                 verdict = "misconfigured"
             elif first < LOW_ACCEPTANCE:
-                verdict, diagnosis = "low", last_resort(source, coverage)
+                verdict, diagnosis = "low", default_diagnosis(source, coverage)
         return {
             "name": name,
             "verdict": verdict,
@@ -118,7 +118,9 @@ class Check:
         trials: list[Trial] = []
         if isinstance(source := self._llm.drafters.source_of[name], HeadSource):
             both = zip(self._prompts, outputs, strict=True)
-            texts = [Text(prompt.token_ids + output.token_ids, len(prompt.token_ids)) for prompt, output in both]
+            texts = [
+                AnsweredPrompt(prompt.token_ids + output.token_ids, len(prompt.token_ids)) for prompt, output in both
+            ]
             with stage("Trying other settings") as progress:
                 trials += head_trials(self.plain, source, texts, progress)
         if self._other_prompts and best_trial(trials) is None:
@@ -131,7 +133,7 @@ class Check:
         self, name: str, prompts: list[CheckPrompt], progress: Callable[[int, int], None]
     ) -> list[CompletionOutput]:
         progress(0, len(prompts))
-        llm, outputs = start(self._llm.drafters, self.plain, [name], self._chain), []
+        llm, outputs = start_engine(self._llm.drafters, self.plain, [name], self._chain), []
         for prompt in prompts:
             outputs.append(answer(llm, prompt, trace=True))
             progress(len(outputs), len(prompts))

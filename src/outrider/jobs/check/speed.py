@@ -1,4 +1,4 @@
-"""Answering a check's prompts with several choices of drafter, each timed against plain decoding."""
+"""Timing several choices of drafters against plain decoding, and recommending one."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,10 +14,10 @@ from outrider.llm.llm_engine import LLMEngine
 from outrider.outputs import CompletionOutput
 from outrider.text.prompt_files import PromptRow
 
-Side = tuple[str, ...]  # the drafters' names
+DrafterChoice = tuple[str, ...]  # the drafters' names
 
-PLAIN: Side = ()
-LOOKUP: Side = ("lookup",)
+PLAIN: DrafterChoice = ()
+LOOKUP: DrafterChoice = ("lookup",)
 
 _INTERVAL = "speedup_interval"
 
@@ -30,7 +30,7 @@ class CheckPrompt(NamedTuple):
 def prepare(
     llm: LLMEngine, source: Path | str, rows: Sequence[PromptRow], template: Template, params: SamplingParams
 ) -> list[CheckPrompt]:
-    """Without repeats, whose answers a drafter would know by heart, and each with a seed of its own."""
+    """Check the prompts and give each its own seed. Repeats are dropped, as a drafter would remember their answers."""
     generations = template.prepare_rows(llm, source, rows, params)
     if any(one.images for one in generations):
         raise ValueError(f"{source} holds images, which check does not take; use text prompts, or outrider bench")
@@ -47,7 +47,9 @@ def answer(llm: LLMEngine, prompt: CheckPrompt, *, trace: bool = False) -> Compl
     return generation.result().outputs[0]
 
 
-def start(drafters: DrafterLoader, plain: LLMEngine, names: Sequence[str], chain: int | None = None) -> LLMEngine:
+def start_engine(
+    drafters: DrafterLoader, plain: LLMEngine, names: Sequence[str], chain: int | None = None
+) -> LLMEngine:
     """A new engine on `plain`'s weights, with some of these drafters, ready to draft."""
     started = plain.with_drafters(drafters.select(names, chain))
     if (drafter := started.engine.drafter) is not None:
@@ -55,56 +57,59 @@ def start(drafters: DrafterLoader, plain: LLMEngine, names: Sequence[str], chain
     return started
 
 
-def sides_for(names: Sequence[str]) -> list[Side]:
-    own = [side for name in names if name != "lookup" for side in ((name,), ("lookup", name))]
+def choices_for(names: Sequence[str]) -> list[DrafterChoice]:
+    own = [choice for name in names if name != "lookup" for choice in ((name,), ("lookup", name))]
     return [PLAIN, LOOKUP, *own]
 
 
 def measure_speed(
-    llms: Mapping[Side, LLMEngine],
+    llms: Mapping[DrafterChoice, LLMEngine],
     prompts: Sequence[CheckPrompt],
     warm_up: CheckPrompt,
     progress: Callable[[int, int], None],
 ) -> list[dict[str, Any]]:
-    sides = list(llms)
-    answers: dict[Side, list[TimedAnswer]] = {side: [] for side in sides}
+    choices = list(llms)
+    answers: dict[DrafterChoice, list[TimedAnswer]] = {choice: [] for choice in choices}
     progress(0, len(prompts))
     for llm in llms.values():
         answer(llm, warm_up)
     for index, prompt in enumerate(prompts):
-        first = index % len(sides)
-        for side in sides[first:] + sides[:first]:
-            output = answer(llms[side], prompt)
-            answers[side].append(TimedAnswer(output.token_ids, output.metrics))
+        first = index % len(choices)
+        for choice in choices[first:] + choices[:first]:
+            output = answer(llms[choice], prompt)
+            answers[choice].append(TimedAnswer(output.token_ids, output.metrics))
         progress(index + 1, len(prompts))
 
-    def against(base: Side, side: Side) -> dict[str, Any]:
-        both = zip(prompts, answers[base], answers[side], strict=True)
+    def against(base: DrafterChoice, choice: DrafterChoice) -> dict[str, Any]:
+        both = zip(prompts, answers[base], answers[choice], strict=True)
         pairs = [Pair(0, "", len(prompt.token_ids), one, other, loops(one.token_ids)) for prompt, one, other in both]
         return summarise(pairs, None, first_tokens=True)
 
     return [
-        {"drafters": list(side), **against(PLAIN, side), "interval_over_lookup": against(LOOKUP, side)[_INTERVAL]}
-        for side in sides[1:]
+        {"drafters": list(choice), **against(PLAIN, choice), "interval_over_lookup": against(LOOKUP, choice)[_INTERVAL]}
+        for choice in choices[1:]
     ]
 
 
-def recommend(sides: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """`lookup` is the default and costs no memory, so another side must beat it beyond doubt. It comes first."""
-    lookup = sides[0]
+def recommend(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Pick the drafters to use. The first result is `lookup`'s.
+
+    `lookup` is the default and costs no memory, so another choice must beat it with 95% confidence.
+    """
+    lookup = results[0]
     if lookup[_INTERVAL] is None:
         text = "none, as fewer than two answers could be timed; give more prompts whose answers do not loop"
         return {"drafters": None, "text": text}
-    better = [side for side in sides[1:] if _gains(side[_INTERVAL]) and _gains(side["interval_over_lookup"])]
+    better = [result for result in results[1:] if _gains(result[_INTERVAL]) and _gains(result["interval_over_lookup"])]
     if better:
-        best = max(better, key=lambda side: side["speedup"])
+        best = max(better, key=lambda result: result["speedup"])
         flags = " ".join(f"--drafter {quote(name)}" for name in best["drafters"])
         text = f"use {flags}, at {best['speedup']:.2f}x plain decoding against lookup's {lookup['speedup']:.2f}x"
         return {"drafters": best["drafters"], "text": text}
     if lookup[_INTERVAL][1] < 1:
         return {"drafters": [], "text": "use --drafter none, as lookup is slower here and nothing is clearly faster"}
     text = f"keep the default, lookup, at {lookup['speedup']:.2f}x plain decoding"
-    return {"drafters": list(LOOKUP), "text": text + ("; nothing else is clearly faster" if sides[1:] else "")}
+    return {"drafters": list(LOOKUP), "text": text + ("; nothing else is clearly faster" if results[1:] else "")}
 
 
 def _gains(interval: Sequence[float] | None) -> bool:

@@ -17,7 +17,6 @@ FORMAT_VERSION = 1
 
 _log = logging.getLogger("outrider")
 
-
 _HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 0.02, 2_000, 16_000  # tokens
 
 
@@ -54,7 +53,7 @@ class Sample:
 
 
 class AnswerStore:
-    """A shard is named after its contents, so writers never collide and damage shows."""
+    """Answers on disk, in shards. A shard is named after its digest, so writers never collide and damage shows."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -75,7 +74,7 @@ class AnswerStore:
             ) from None
 
     def shards(self) -> list[str]:
-        """The names of those that are whole. The others are set aside, so that their prompts are answered again."""
+        """List the intact shards. Damaged ones are renamed, so that their prompts are answered again."""
         names = []
         for path in sorted(self.folder.glob("shard-*.json")):
             if self._content(path.name) is not None:
@@ -120,6 +119,8 @@ def _name(content: bytes) -> str:
 
 
 class Corpus:
+    """The usable samples, split into those to train on and those held out."""
+
     def __init__(self, samples: Iterable[Sample], seed: int) -> None:
         ordered = sorted(samples, key=lambda sample: sample.key)
         self.endings = Counter(sample.ending.partition(":")[0] for sample in ordered)
@@ -142,13 +143,13 @@ class Corpus:
         self._seed, self._epoch, self._order = seed, -1, self.training
 
     def batch(self, cursor: int, num_tokens: int) -> list[Sample]:
-        """The samples after the first `cursor` of an endless series of epochs, with at least so many labels."""
+        """The next batch of at least `num_tokens` labels. `cursor` counts the samples taken so far, over all epochs."""
         samples: list[Sample] = []
         while num_tokens > 0 and len(samples) < len(self.training):
             epoch, index = divmod(cursor + len(samples), len(self.training))
             if epoch != self._epoch:
-                chance = random.Random(f"{self._seed} {epoch}")
-                self._epoch, self._order = epoch, chance.sample(self.training, len(self.training))
+                generator = random.Random(f"{self._seed} {epoch}")
+                self._epoch, self._order = epoch, generator.sample(self.training, len(self.training))
             samples.append(self._order[index])
             num_tokens -= samples[-1].num_labels
         return samples

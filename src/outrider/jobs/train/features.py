@@ -1,4 +1,4 @@
-"""What the target makes of each sample: kept on disk as far as the budget goes, and otherwise computed again."""
+"""The target's hidden states and top logprobs for each sample, cached on disk within a budget."""
 
 import logging
 import shutil
@@ -36,21 +36,23 @@ class Features(NamedTuple):
 
 
 class FeatureCache:
-    def __init__(self, root: Path, llm: LLMEngine, taps: Sequence[int], top_k: int, budget: float, shares: int) -> None:
-        """`budget` bytes cover everything under `root`. What is left of them is divided among `shares` processes."""
+    def __init__(
+        self, root: Path, llm: LLMEngine, taps: Sequence[int], top_k: int, budget: float, num_ranks: int
+    ) -> None:
+        """`budget` bytes cover everything under `root`. What is left of them is divided among `num_ranks` ranks."""
         self.taps, self.top_k = tuple(taps), min(top_k, llm.spec.vocab_size)
         self._llm = llm
         self._folder = root / digest(FORMAT_VERSION, self.taps, self.top_k, llm.weight_type)
         self._folder.mkdir(parents=True, exist_ok=True)
         used = sum(path.stat().st_size for path in root.glob("*/[!.]*.safetensors"))
-        self._room = min(budget - used, shutil.disk_usage(root).free - _SPARE_BYTES) / shares
+        self._room = min(budget - used, shutil.disk_usage(root).free - _SPARE_BYTES) / num_ranks
 
     def get(self, sample: Sample) -> Features:
         path = self._path(sample)
         with suppress(FileNotFoundError):
             content = path.read_bytes()
             with suppress(SafetensorError, TypeError):
-                if self._is_sound(stored := Features(**load(content)), sample):
+                if self._is_valid(stored := Features(**load(content)), sample):
                     return stored
             _log.warning("%s is damaged, so it is computed again", path)
             path.unlink(missing_ok=True)
@@ -69,8 +71,8 @@ class FeatureCache:
             _log.warning("%s takes no more features, so the rest are computed when needed", self._folder)
             self._room = 0
 
-    def _is_sound(self, features: Features, sample: Sample) -> bool:
-        """The files have no checksum, so this catches only what no target could have given."""
+    def _is_valid(self, features: Features, sample: Sample) -> bool:
+        """Check shapes and ranges. The files have no checksum, so only impossible values reveal damage."""
         spec, (states, tokens, logprobs) = self._llm.spec, features
         return bool(
             states.shape == (len(sample.tokens) - 1, len(self.taps), spec.hidden_size)

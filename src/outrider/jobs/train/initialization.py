@@ -1,4 +1,4 @@
-"""A head's shape and first weights."""
+"""A new head's shape, vocabulary and initial weights, and the weights of a head to fine-tune."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -18,22 +18,15 @@ from outrider.models.heads.head_source import EMBEDDING, LM_HEAD, target_table
 from outrider.models.sources import HeadSource
 from outrider.models.spec import ModelSpec
 
-ROPE_THETA = 1e8  # so that most of a head's dimensions barely turn, and can match at any distance
-_STILL_SHARE = 5 / 8  # those that turn by under a radian in 1,000 positions
-_PAIR_SHARE = 0.3  # of them go to the token before the newest, in heads that match two tokens
+ROPE_THETA = 1e8  # With this base most dimensions barely rotate, so they can match tokens at any distance.
+_STILL_SHARE = 5 / 8  # The share of dimensions that rotate by under a radian in 1,000 positions.
+_PAIR_SHARE = 0.3  # In heads that match two tokens, the share of those dimensions that the older token gets.
 _SHARPNESS = 13.0  # the attention score of a perfect match
 _BOOST = 20.0  # logits before the final norm, for a token that all the copying heads find
 _ROWS_FOR_EACH_TOKEN, _MOST_ROWS, _MOST_READ = 3, 12_000, 60_000
 
-_PROMPT_WEIGHT = 0.1  # of a prompt's token against an answer's, in choosing the vocabulary
-_CONFIDENCE = 0.6  # of a new head's logits against the target's
-
-
-# Sets half of a new head's attention to copy: find where the newest tokens stood before, and propose what followed.
-#
-# A transformer needs many millions of tokens to find this circuit by itself. It is linear, so it can be solved for. A
-# slot holds a token and the target's states at the token before, and an early state still tells which tokens came last.
-# So `fc` carries their codes in a few spare directions, keys read those, and queries read the same codes one token on.
+_PROMPT_WEIGHT = 0.1  # In choosing the vocabulary, a prompt's token counts this much of an answer's.
+_CONFIDENCE = 0.6  # A new head's logits start at this fraction of the target's scale.
 
 
 class Examples(NamedTuple):
@@ -42,7 +35,7 @@ class Examples(NamedTuple):
 
 
 def gather_examples(texts: Iterable[tuple[Tensor, Tensor]]) -> Examples:
-    """From each text's tokens and states. Rare tokens are the ones worth copying, so common ones get no more rows."""
+    """Collect states to solve `set_to_copy` on. Each token gets only a few rows, as rare ones matter most."""
     seen, states, pairs, num_read = Counter[int](), [], [], 0
     for tokens, own in texts:
         rows = []
@@ -67,7 +60,14 @@ def set_to_copy(
     embed: Callable[[Tensor], Tensor],
     generator: torch.Generator,
 ) -> None:
-    """Rewrite `fc` and the first half of the attention heads in place. `token_ids` are the LM head's rows."""
+    """Rewrite `fc` and half of the attention heads in place as induction heads. `token_ids` are the LM head's rows.
+
+    An induction head finds where the newest tokens occurred before, and proposes what followed them. A transformer
+    needs many millions of tokens to learn this, but the circuit is linear, so it can be solved for. A slot holds a
+    token and the target's states at the token before, and an early layer's state still identifies the last tokens. So
+    `fc` writes codes for those into a few unused directions, keys read them, and queries read the same codes one token
+    later.
+    """
     decoder, width = design.decoder, design.decoder.hidden_size
     size = min(int(decoder.head_dim * _STILL_SHARE), width // 8) // 2 * 2
     if not (count := decoder.num_kv_heads // 2) or not size:
@@ -135,7 +135,7 @@ def _shared_directions(a: Tensor, b: Tensor, count: int) -> tuple[Tensor, Tensor
 
 
 def new_design(recipe: Recipe, target: ModelSpec) -> Eagle3Config:
-    """For a recipe with its sizes filled in."""
+    """The config of a new head, from a recipe whose sizes are filled in."""
     depth, width = target.num_layers, target.hidden_size
     if not target.has_taps:
         raise ValueError("this model's layers have no stream for a head to read; use --method lookup")
@@ -232,7 +232,7 @@ def stored_weights(source: HeadSource, design: Eagle3Config, llm: LLMEngine, sta
 def make_student(
     design: Eagle3Config, weights: dict[str, Tensor], token_ids: Tensor | None, recipe: Recipe, llm: LLMEngine
 ) -> Student:
-    # The gains before fc add nothing to it, and their gradient would cost a product of its size.
+    # The norm gains before fc are frozen: fc can learn the same scaling, and their gradient costs a large matmul.
     frozen = {INPUT_SCALES, EMBEDDING, "input_norm.weight", *(f"{name}.weight" for name in design.tap_norms)}
     frozen |= {LM_HEAD} if recipe.lm_head == "frozen" else set()
     placed = {name: weight.to(llm.device).requires_grad_(name not in frozen) for name, weight in weights.items()}
@@ -243,5 +243,5 @@ def _input_scales(design: Eagle3Config, states: Tensor) -> Tensor:
     if design.tap_norms or design.norm_before_fc:
         return torch.ones(states[0].numel())
     sizes = states.square().mean(0).sqrt()
-    # A floor, because int8 rounds a huge weight's neighbours away.
+    # Small sizes get a floor. They would give huge weights, beside which int8 rounds the others to zero.
     return sizes.maximum(sizes.median(1, keepdim=True).values / 2).clamp_min(1e-6).reciprocal().flatten()

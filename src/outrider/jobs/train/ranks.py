@@ -1,4 +1,4 @@
-"""The processes that torchrun started, or just this one."""
+"""Data-parallel training: the ranks that torchrun started, or just this process, and their collectives."""
 
 import os
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from outrider.ops.devices import choose_device
 
 T = TypeVar("T")
 
-_PATIENCE = timedelta(hours=12)  # ranks finish writing answers at different times
+_TIMEOUT = timedelta(hours=12)  # ranks finish writing answers at different times
 _TARGET_SHARE = 0.5  # of a GPU's memory
 
 
@@ -26,27 +26,30 @@ class Ranks:
     size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.rank == 0
 
-    def total(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             distributed.all_reduce(tensor)
         return tensor
 
-    def agree(self, value: T) -> T:
-        """The leader's value, once every rank has come this far."""
+    def broadcast(self, value: T) -> T:
+        """Return rank 0's value on every rank, once all have made this call."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value)
         return values[0]
 
-    def anyone(self, flag: bool) -> bool:
-        return bool(self.total(torch.tensor([int(flag)])))
+    def barrier(self) -> None:
+        self.broadcast(None)
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.all_reduce(torch.tensor([int(flag)])))
 
 
 def with_own_device(options: EngineOptions) -> EngineOptions:
-    """With this process's own device, and on a GPU with room left for the head."""
+    """Pick this rank's device, and on a GPU leave memory for training the head."""
     name = options.device
     if name.startswith("cuda:") and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:
         raise ValueError(
@@ -68,7 +71,7 @@ def join_ranks(device: torch.device) -> Iterator[Ranks]:
     if (size := int(os.environ.get("WORLD_SIZE", "1"))) == 1:
         yield Ranks(device)
         return
-    distributed.init_process_group("gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl", timeout=_PATIENCE)
+    distributed.init_process_group("gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl", timeout=_TIMEOUT)
     try:
         yield Ranks(device, distributed.get_rank(), size)
     finally:

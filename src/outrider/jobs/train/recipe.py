@@ -1,4 +1,4 @@
-"""Everything that a training run is told."""
+"""A training run's settings: `Recipe` for --recipe, and `TrainOptions` for the other flags."""
 
 import json
 from dataclasses import dataclass, field, fields, replace
@@ -24,7 +24,7 @@ _SHAPE = ("taps", "vocab_size", "mlp_width", "num_heads", "num_kv_heads", "head_
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """docs/training.md explains each field. None is chosen from the target and the amount of text."""
+    """The hyperparameters, which docs/training.md explains. A size left at None is chosen by `sized`."""
 
     generate_share: float = 0.5
     num_answers: int | None = None
@@ -95,7 +95,7 @@ class Recipe:
             raise ValueError(f"--recipe: {error}") from None
 
     def sized(self, width: int, num_tokens: int) -> Self:
-        """With sizes for a target of this width, and this many tokens of answers. More text feeds a larger head."""
+        """Fill in the sizes for a target of this width and this many tokens of answers. More text, larger head."""
         tier = sum(num_tokens > bound for bound in (300_000, 5_000_000, 50_000_000))
         wanted = max(round(width * (0.55, 0.55, 0.7, 1)[tier] / self.head_dim), 2)
         group = self.num_kv_heads or 1
@@ -114,7 +114,7 @@ class Recipe:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions:
-    """The command line's flags, but for the engine's."""
+    """The flags of `outrider train`, except the engine's."""
 
     output: Path
     method: str = "eagle3"

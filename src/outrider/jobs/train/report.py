@@ -1,4 +1,4 @@
-"""Trying the finished drafter on prompts that it has not seen, and its model card, plot and report."""
+"""Timing the finished drafter on held-out prompts, and writing its model card, plot and report."""
 
 import json
 import logging
@@ -14,12 +14,12 @@ from outrider.drafters.loader import DrafterLoader
 from outrider.files import atomic_path, naming_failure, write_text
 from outrider.jobs.bench.figures import loops
 from outrider.jobs.check.acceptance import count_acceptance
-from outrider.jobs.check.speed import LOOKUP, PLAIN, CheckPrompt, Side, answer, measure_speed, start
+from outrider.jobs.check.speed import LOOKUP, PLAIN, CheckPrompt, DrafterChoice, answer, measure_speed, start_engine
 from outrider.jobs.train.corpus import FORMAT_VERSION, Sample
 from outrider.jobs.train.trainer import CHAIN
 from outrider.llm.llm_engine import LLMEngine
 
-NUM_ENGINES = 5  # at once: the one that wrote the answers, and one for each side
+NUM_ENGINES = 5  # These exist at once: the one that wrote the answers, and one for each choice of drafters.
 
 _NUM_PROMPTS, _MAX_TOKENS, _WARM_UP_TOKENS = 5, 64, 16
 
@@ -35,35 +35,37 @@ def try_drafter(
     prompts = [CheckPrompt(_opening(one), params) for one in held_out[:_NUM_PROMPTS]]
     options = replace(plain.options, drafter=name)
     own = DrafterLoader(options, plain.loader, plain.weight_type, plain.cache_shape.dtype)
-    llms: dict[Side, LLMEngine] = {side: start(plain.drafters, plain, side) for side in (PLAIN, LOOKUP)}
+    llms: dict[DrafterChoice, LLMEngine] = {
+        names: start_engine(plain.drafters, plain, names) for names in (PLAIN, LOOKUP)
+    }
     tokens_per_step = None
     if own.sources:
-        chained = start(own, plain, [name], CHAIN)
+        chained = start_engine(own, plain, [name], CHAIN)
         outputs = [answer(chained, prompt, trace=True) for prompt in prompts]
         chained.close()
         counted = [one for one in outputs if not loops(one.token_ids)]
         tokens_per_step = count_acceptance(counted, CHAIN)["tokens_per_step"]
-        llms[("DIR",)] = start(own, plain, [name])
-        llms["lookup", "DIR"] = start(own, plain, ["lookup", name])
+        llms[("DIR",)] = start_engine(own, plain, [name])
+        llms["lookup", "DIR"] = start_engine(own, plain, ["lookup", name])
     else:
-        llms[("DIR",)] = start(own, plain, LOOKUP)
+        llms[("DIR",)] = start_engine(own, plain, LOOKUP)
     warm_up = CheckPrompt(prompts[0].token_ids[:1], replace(params, max_tokens=_WARM_UP_TOKENS, ignore_eos=True))
-    sides = measure_speed(llms, prompts, warm_up, progress)
+    results = measure_speed(llms, prompts, warm_up, progress)
     keys = ("drafters", "speedup", "speedup_interval", "identical", "num_looping")
     return {
         "num_prompts": len(prompts),
         "chain_tokens_per_step": tokens_per_step,
-        "sides": [{key: side[key] for key in keys} for side in sides],
+        "sides": [{key: result[key] for key in keys} for result in results],
     }
 
 
 def _opening(sample: Sample) -> list[int]:
-    """Its prompt. A bare text has none, so its start stands in."""
+    """A sample's prompt. A bare text has none, so its first tokens are used."""
     return sample.tokens[: sample.spans[0][0] or min(len(sample.tokens) // 2, _MAX_TOKENS)].tolist()
 
 
 def write_card(folder: Path, llm: LLMEngine, report: dict[str, Any]) -> str:
-    """Returns its figures, as lines for the terminal."""
+    """Write the model card and report.json, and return the card's figures as lines for the terminal."""
     path = Path(llm.options.model).expanduser()
     model = path.resolve().name if path.is_dir() else llm.options.model
     machine = {"weight_type": llm.weight_type, "kernels": llm.engine.ops.name, "threads": torch.get_num_threads()}
@@ -119,12 +121,14 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
         )
         if trial["chain_tokens_per_step"]:
             facts["In the engine"] = f"{trial['chain_tokens_per_step']:.2f} tokens a step as a chain of {CHAIN}"
-        for side in trial["sides"]:
-            speed = f"{side['speedup']:.2f}x plain decoding" if side["speedup"] else "too few answers could be timed"
-            if interval := side["speedup_interval"]:
+        for result in trial["sides"]:
+            speed = (
+                f"{result['speedup']:.2f}x plain decoding" if result["speedup"] else "too few answers could be timed"
+            )
+            if interval := result["speedup_interval"]:
                 speed += " (95% interval {:.2f} to {:.2f})".format(*interval)
-            speed += "" if side["identical"] else "; some answers differed from plain decoding's"
-            facts[f"Speed with {' and '.join(side['drafters'])}"] = speed
+            speed += "" if result["identical"] else "; some answers differed from plain decoding's"
+            facts[f"Speed with {' and '.join(result['drafters'])}"] = speed
     return facts
 
 

@@ -23,7 +23,7 @@ INPUT_SCALES = "input_scales"
 
 
 @dataclass(frozen=True)
-class Rows:
+class TrainingBatch:
     """Stands in for a `Batch`. Each row lies `depth` drafts below the row that read the target's state `anchors`."""
 
     tokens: Tensor
@@ -47,10 +47,10 @@ class _Layer:
 
     data: range  # only its length, the number of heads, is read
     head_dim: int
-    passes: list[tuple[Rows, Sequence[Tensor], Sequence[Tensor]]] = field(default_factory=list)
+    passes: list[tuple[TrainingBatch, Sequence[Tensor], Sequence[Tensor]]] = field(default_factory=list)
 
 
-class Memory:
+class TrainingCache:
     """Stands in for a `Cache`."""
 
     def __init__(self, decoder: DecoderSpec) -> None:
@@ -116,7 +116,7 @@ class Student:
         self.token_ids, vocab_size = token_ids, self.design.decoder.vocab_size
         ids = torch.arange(vocab_size) if token_ids is None else token_ids.cpu()
         self.target_ids = ids.to(self.device)
-        # One longer, so that the -1 which pads a top-k list has no draft id either.
+        # The table has an extra entry, so that the -1 that pads a top-k list also maps to no draft id.
         self.draft_ids = torch.full((vocab_size + 1,), -1).index_copy_(0, ids, torch.arange(len(ids))).to(self.device)
 
     @property
@@ -145,7 +145,7 @@ class Student:
         return replace(self, weights={name: tensor.float() for name, tensor in self.stored_tensors().items()})
 
     def head(self) -> Eagle3Head:
-        """Good for one backward pass."""
+        """Build the head on the current weights. Its autograd graph serves one backward pass."""
         design, ops, table = self.design, TrainingOps(self.device), self.weights.get(EMBEDDING)
         reader = WeightReader(self, design.decoder, ops, "float32")
         wiring = TargetBinding(

@@ -16,7 +16,7 @@ from outrider.jobs.train.corpus import FORMAT_VERSION, Corpus, Sample, check_ver
 from outrider.jobs.train.features import FeatureCache, Features
 from outrider.jobs.train.ranks import Ranks
 from outrider.jobs.train.recipe import Recipe
-from outrider.jobs.train.student import Memory, Rows, Student
+from outrider.jobs.train.student import Student, TrainingBatch, TrainingCache
 from outrider.models.heads.head_source import LM_HEAD
 from outrider.models.heads.head_writer import save_tensors
 
@@ -29,16 +29,16 @@ _GAIN_BOOST = 4.0  # a norm's gains are far larger than a matrix's entries
 CHAIN = 4  # the drafts a step for which acceptance is reported
 
 _WARM_UP_STEPS = 10
-_MOST_SKIPPED = 10  # and a half of all steps
+_MAX_SKIPPED = 10  # A run fails once it has skipped more steps than this, and more than half of all steps.
 _DECAY_SHARE = 0.7  # of the run, at its end
 _PASS_TOKENS = {"cpu": 2048, "cuda": 16384}
 
 
-class Pack:
-    """Texts end to end, with one entry of each tensor for each token.
+class PackedSamples:
+    """Samples joined end to end for one pass. A *place* is a token's index in the joined tensors.
 
-    The row at place p reads the target's state at p and the token at p + 1, and foretells the token at p + 2. Each
-    further step moves both tokens on by one.
+    The row at place p reads the target's state at p and the token at p + 1, and predicts the token at p + 2. Each
+    deeper draft moves both tokens on by one.
     """
 
     def __init__(self, samples: Sequence[Sample], features: Sequence[Features], device: torch.device) -> None:
@@ -62,7 +62,7 @@ class Pack:
 
     def rows(self, places: Tensor, depth: int) -> Any:
         counts = self.texts[places].bincount(minlength=self.num_texts).tolist()
-        return Rows(self.tokens[places + 1 + depth], self.offsets[places], depth, counts)
+        return TrainingBatch(self.tokens[places + 1 + depth], self.offsets[places], depth, counts)
 
 
 class Level(NamedTuple):
@@ -72,13 +72,17 @@ class Level(NamedTuple):
     hits: Tensor  # [rows]: whether the head's likeliest token is the target's
 
 
-def unroll(student: Student, pack: Pack, depth: int, follows: Tensor | None = None) -> Iterator[Level]:
-    """A path goes on after a hit, or else where `follows` says: [2, depth, tokens], for after a miss and a hit."""
+def unroll(student: Student, pack: PackedSamples, depth: int, follows: Tensor | None = None) -> Iterator[Level]:
+    """Draft `depth` levels from every labelled place, feeding the head its own output as the engine does.
+
+    A path goes on while its drafts are right. If `follows` is given, it decides instead: it is [2, depth, tokens], with
+    index 0 for after a wrong draft and 1 for after a right one.
+    """
     head = student.head()
-    memory: Any = Memory(student.design.decoder)
+    cache: Any = TrainingCache(student.design.decoder)
 
     def read(places: Tensor) -> Tensor:
-        return head.forward(pack.rows(places, 0), head.features(pack.states[places].float()), memory)
+        return head.forward(pack.rows(places, 0), head.features(pack.states[places].float()), cache)
 
     # In a pass of their own, the prompts' rows get gradients only through their keys and values.
     if len(prompts := pack.before_labels.nonzero()[:, 0]):
@@ -90,15 +94,15 @@ def unroll(student: Student, pack: Pack, depth: int, follows: Tensor | None = No
         if not len(places):
             return
         if step:
-            y = head.forward(pack.rows(places, step), head.feedback(y), memory)
+            y = head.forward(pack.rows(places, step), head.feedback(y), cache)
         logits, labels = head.logits(y), pack.label_of[places + 2 + step]
         hits = student.target_ids[logits.argmax(1)] == pack.top_tokens[labels, 0]
         yield Level(places, logits, labels, hits)
         kept = pack.labelled[places + 3 + step] & (hits if follows is None else follows[hits.long(), step, places])
 
 
-def row_losses(student: Student, pack: Pack, level: Level, recipe: Recipe) -> Tensor:
-    """[rows]. What the target gives to tokens outside the head's vocabulary carries no weight."""
+def row_losses(student: Student, pack: PackedSamples, level: Level, recipe: Recipe) -> Tensor:
+    """Each row's distillation loss, [rows]. The target's tokens outside the head's vocabulary are ignored."""
     ids = student.draft_ids[pack.top_tokens[level.labels]]
     teacher = (pack.top_logprobs[level.labels] / recipe.teacher_temperature).softmax(1) * (ids >= 0)
     logprobs = level.logits.log_softmax(1).gather(1, ids.clamp_min(0))
@@ -106,7 +110,7 @@ def row_losses(student: Student, pack: Pack, level: Level, recipe: Recipe) -> Te
     if recipe.loss == "kl":
         return divergence
     acceptance = torch.minimum(teacher, logprobs.exp()).sum(1)
-    # By text, so that a text's loss does not depend on its company or on the number of processes.
+    # Acceptance is averaged for each text, so that its loss depends neither on the batch nor on the number of ranks.
     member = (pack.texts[level.places, None] == torch.arange(pack.num_texts, device=ids.device)).float()
     mean = member @ (acceptance.detach() @ member / member.sum(0).clamp_min(1))
     share = (-_LK_SHARPNESS * mean).exp()
@@ -114,7 +118,10 @@ def row_losses(student: Student, pack: Pack, level: Level, recipe: Recipe) -> Te
 
 
 class Optimizer:
-    """torch's own Muon multiplies whole matrices in bfloat16, which on most CPUs takes longer than the step itself."""
+    """Muon for the matrices and AdamW for the rest, or AdamW for all.
+
+    torch's own Muon multiplies whole matrices in bfloat16, which on most CPUs takes longer than the step itself.
+    """
 
     def __init__(self, parameters: dict[str, Tensor], recipe: Recipe) -> None:
         self._parameters, self._recipe = parameters, recipe
@@ -185,7 +192,7 @@ class Trainer:
             losses = [recipe.depth_decay**i * row_losses(self.student, pack, one, recipe).sum() for i, one in levels]
             (torch.stack(losses).sum() / num_labels).backward()
         parts = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in parameters.values()]
-        flat = self._ranks.total(torch.cat([part.flatten() for part in parts]))
+        flat = self._ranks.all_reduce(torch.cat([part.flatten() for part in parts]))
         for weight in parameters.values():
             weight.grad = None
         progress.steps += 1
@@ -193,7 +200,7 @@ class Trainer:
         progress.tokens += num_labels
         if not (size := flat.norm()).isfinite():
             progress.skipped_steps += 1
-            if progress.skipped_steps > max(_MOST_SKIPPED, progress.steps // 2):
+            if progress.skipped_steps > max(_MAX_SKIPPED, progress.steps // 2):
                 raise ValueError(
                     f"{progress.skipped_steps} of {progress.steps} steps had gradients that were not finite; "
                     "lower learning_rate in --recipe, or use --dtype float32, and add --restart"
@@ -218,8 +225,10 @@ class Trainer:
             for level in unroll(student, pack, CHAIN):
                 runs[level.places] += level.hits
             for sample, own in zip(group, runs.cpu().split([len(one.tokens) for one in group]), strict=True):
-                counts += torch.tensor([int((own > 0).sum()), sample.num_labels, *_walk(sample, own.tolist())])
-        hits, labels, tokens, steps = self._ranks.total(counts).tolist()
+                counts += torch.tensor(
+                    [int((own > 0).sum()), sample.num_labels, *_simulate_decoding(sample, own.tolist())]
+                )
+        hits, labels, tokens, steps = self._ranks.all_reduce(counts).tolist()
         return {"first_draft": hits / labels, "tokens_per_step": tokens / steps if steps else 1.0}
 
     def save(self, path: Path) -> None:
@@ -247,11 +256,11 @@ class Trainer:
         ranks = self._ranks
         return list(in_groups(samples[ranks.rank :: ranks.size], _PASS_TOKENS[ranks.device.type]))
 
-    def _pack(self, samples: Sequence[Sample]) -> Pack:
-        return Pack(samples, [self._features.get(sample) for sample in samples], self.student.device)
+    def _pack(self, samples: Sequence[Sample]) -> PackedSamples:
+        return PackedSamples(samples, [self._features.get(sample) for sample in samples], self.student.device)
 
     def _follows(self, samples: Sequence[Sample]) -> Tensor:
-        """Drawn for each sample and step, so that neither resuming nor the number of ranks changes it."""
+        """Draw which paths `unroll` follows. Seeds come from the sample and step, so resuming changes nothing."""
         recipe, draws = self._recipe, []
         for sample in samples:
             seed = int(digest(self._seed, self.progress.steps, sample.key)[:15], 16)
@@ -261,8 +270,8 @@ class Trainer:
 
 
 @contextmanager
-def rounded_products(device: torch.device) -> Iterator[None]:
-    """TensorFloat-32 on a GPU. It must not outlast training, since the target is timed afterwards."""
+def tf32_matmuls(device: torch.device) -> Iterator[None]:
+    """Allow TensorFloat-32 on a GPU. It is switched off again afterwards, when the target is timed."""
     if device.type != "cuda":
         yield
         return
@@ -274,8 +283,11 @@ def rounded_products(device: torch.device) -> Iterator[None]:
         torch.set_float32_matmul_precision(precision)
 
 
-def _walk(sample: Sample, runs: list[int]) -> tuple[int, int]:
-    """The tokens and steps of decoding, given how many drafts are right from each place. Prefill gives the first."""
+def _simulate_decoding(sample: Sample, runs: list[int]) -> tuple[int, int]:
+    """Simulate decoding, given how many drafts in a row are right from each place, and count tokens and steps.
+
+    An answer's first token comes from the prefill, so it is not counted.
+    """
     tokens = steps = 0
     for start, end in sample.spans:
         known = max(start, 1)

@@ -1,4 +1,4 @@
-"""The output folder, and the record that tells whether a command continues the run in it."""
+"""A training run's output folder, and the manifest that tells whether a command continues the run in it."""
 
 import json
 import os
@@ -14,55 +14,55 @@ from outrider.jobs.train.recipe import TrainOptions
 from outrider.llm.llm_engine import LLMEngine
 from outrider.text.prompt_files import PromptRow
 
-_WORK = "training"
+_SUBFOLDER = "training"
 _PRODUCTS = ("config.json", "model.safetensors", PRIOR_FILE, "README.md", "acceptance.png", "report.json")
 
 
 class Workspace:
-    """Refuses, when it is made, a folder that holds anything but this run.
+    """The paths and saved progress of a run. The constructor refuses a folder that holds anything but this run.
 
     Attributes:
-        writing_seconds: Of the budget, what writing answers has taken.
-        shards: The answers that the run learns from; None until they are all written.
+        writing_seconds: How much of the time budget has gone into writing answers.
+        shards: The files of answers that the run learns from, or None until they are all written.
     """
 
-    def __init__(self, llm: LLMEngine, order: TrainOptions, rows: Sequence[PromptRow]) -> None:
-        self._order, self._work = order, order.output / _WORK
-        self.state_path, self._manifest_path = self._work / "state.safetensors", self._work / "run.json"
+    def __init__(self, llm: LLMEngine, options: TrainOptions, rows: Sequence[PromptRow]) -> None:
+        self._options, self._folder = options, options.output / _SUBFOLDER
+        self.state_path, self._manifest_path = self._folder / "state.safetensors", self._folder / "run.json"
         self.writing_seconds = 0.0
         self.shards: list[str] | None = None
-        recipe = order.recipe
+        recipe = options.recipe
         model = model_digest(llm)
-        root = order.answers or order.output
+        root = options.answers or options.output
         # Answers of another model, template or length lie in another folder, so none is ever stale.
-        kind = digest(model, asdict(order.template), recipe.temperature, recipe.max_tokens, recipe.max_length)
-        self.store = AnswerStore(root / _WORK / "answers" / kind)
-        self.features_root = root / _WORK / "features" / digest(model)
+        kind = digest(model, asdict(options.template), recipe.temperature, recipe.max_tokens, recipe.max_length)
+        self.store = AnswerStore(root / _SUBFOLDER / "answers" / kind)
+        self.features_root = root / _SUBFOLDER / "features" / digest(model)
         flags = ("method", "keep_answers", "minutes", "steps", "seed")
         identity = {
             "the model": model,
             "the weight type": llm.weight_type,
             "the prompts": digest(sorted({digest(row.text, row.messages) for row in rows})),
-            "--from": order.start_from,
-            "--answers": order.answers is not None,
-            **as_flags({name: getattr(order, name) for name in flags} | asdict(order.template)),
+            "--from": options.start_from,
+            "--answers": options.answers is not None,
+            **as_flags({name: getattr(options, name) for name in flags} | asdict(options.template)),
             **asdict(recipe),
         }
-        self._manifest = RunManifest(order.output, identity, FORMAT_VERSION, run_key="identity")
+        self._manifest = RunManifest(options.output, identity, FORMAT_VERSION, run_key="identity")
         self._check_folders()
-        if self._manifest_path.exists() and not order.restart:
+        if self._manifest_path.exists() and not options.restart:
             self._resume()
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """Claim the folder for this process, and clear what an abandoned run left."""
-        for folder in (self._work, self.store.folder):
+        for folder in (self._folder, self.store.folder):
             make_folder(folder)
-        with (self._work / "lock").open("w") as lock:
+        with (self._folder / "lock").open("w") as lock:
             self._manifest.lock(lock)
-            stale = [*unfinished_files(self._work), *unfinished_files(self._order.output)]
-            if self._order.restart or not self._manifest_path.exists():
-                stale += [self.state_path, *(self._order.output / name for name in _PRODUCTS)]
+            stale = [*unfinished_files(self._folder), *unfinished_files(self._options.output)]
+            if self._options.restart or not self._manifest_path.exists():
+                stale += [self.state_path, *(self._options.output / name for name in _PRODUCTS)]
             for path in stale:
                 path.unlink(missing_ok=True)
             self.save()
@@ -73,11 +73,11 @@ class Workspace:
         write_text(self._manifest_path, json.dumps(record, indent=1))
 
     def _check_folders(self) -> None:
-        output, answers, start = self._order.output, self._order.answers, self._order.start_from
+        output, answers, start = self._options.output, self._options.answers, self._options.start_from
         if start is not None and os.path.realpath(start) == os.path.realpath(output):
             raise ValueError("--output would overwrite the head of --from; choose another folder")
         is_foreign = os.path.lexists(output) and not self._manifest_path.exists()
-        if is_foreign and (not output.is_dir() or any(path.name != _WORK for path in output.iterdir())):
+        if is_foreign and (not output.is_dir() or any(path.name != _SUBFOLDER for path in output.iterdir())):
             raise ValueError(f"--output {output} is neither empty nor a training run; choose another folder")
         if answers is not None and not any(self.store.folder.glob("shard-*.json")):
             raise ValueError(

@@ -24,7 +24,7 @@ from outrider.cli.train import train
 from outrider.config import checks
 from outrider.config.engine_options import PARALLEL_SIZES
 
-_FAILED, _MISTAKE, _PIPE_CLOSED = 1, 2, 141
+_FAILED, _USAGE_ERROR, _PIPE_CLOSED = 1, 2, 141
 
 _MEASURING = ("bench", "check")
 
@@ -43,7 +43,7 @@ class _Command(TyperCommand):
 
     def invoke(self, ctx: Any) -> Any:
         try:
-            settle_layout(self.name, ctx.params)
+            _join_torchrun_ranks(self.name, ctx.params)
             with terminal.showing_warnings():
                 return super().invoke(ctx)
         except BrokenPipeError:
@@ -51,7 +51,7 @@ class _Command(TyperCommand):
             raise typer.Exit(_PIPE_CLOSED) from None
         except ValueError as error:
             terminal.note(f"outrider: {error}")
-            raise typer.Exit(_MISTAKE) from None
+            raise typer.Exit(_USAGE_ERROR) from None
         except MemoryError:
             terminal.note("outrider: out of memory; free some, use --quantization int8, or lower --max-num-seqs")
             raise typer.Exit(_FAILED) from None
@@ -62,7 +62,7 @@ class _Command(TyperCommand):
 
 
 def _discard_output() -> None:
-    """Keep Python from failing again, aloud, when it flushes a broken stream at exit."""
+    """Point broken streams at /dev/null, or Python would print another error when it flushes them at exit."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
@@ -100,8 +100,8 @@ def run(arguments: Sequence[str] | None) -> None:
     app(args=arguments, prog_name="outrider")
 
 
-def settle_layout(command: str | None, values: Mapping[str, Any]) -> None:
-    """Under torchrun this returns only on rank 0, so the others read, print and write nothing."""
+def _join_torchrun_ranks(command: str | None, values: Mapping[str, Any]) -> None:
+    """Check the parallel sizes. Under torchrun only rank 0 returns; the others become its workers."""
     if not values.keys() >= set(PARALLEL_SIZES):
         return
     sizes = {name: 1 if values[name] is None else values[name] for name in PARALLEL_SIZES}
@@ -110,7 +110,7 @@ def settle_layout(command: str | None, values: Mapping[str, Any]) -> None:
         _join(command, sizes, num_ranks)
     except ValueError:
         if num_ranks > 1 and os.environ.get("LOCAL_RANK", "0") != "0":
-            # Quietly and with success, or torchrun could end the rank that reports the mistake before it does.
+            # Only local rank 0 reports the mistake. If another rank failed first, torchrun could kill it too soon.
             raise typer.Exit from None
         raise
 

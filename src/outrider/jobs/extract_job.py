@@ -1,10 +1,14 @@
-"""Extracting the samples that a folder lacks."""
+"""The extraction job, which writes hidden states in the layout that the speculators library trains from.
 
+It turns the rows of a prompt file into samples, which needs no weights, and then runs those that the folder lacks.
+"""
+
+from array import array
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -12,11 +16,12 @@ from typing import Any, Self
 import torch
 
 from outrider.config import SamplingParams
-from outrider.jobs.extract.folder import Folder, Shard, read_labels, write_dataset
-from outrider.jobs.extract.samples import ExtractSample, Spans, choose_layers, plan_samples
+from outrider.jobs.extract_folder import ExtractFolder, Shard, Spans, read_labels, write_dataset
+from outrider.jobs.loss_mask import answer_mask, spans_of
 from outrider.jobs.manifest import describe_run
 from outrider.jobs.prompts import Template
 from outrider.jobs.rows import RemoteEngines, RowSteps, run_rows
+from outrider.llm.input_processor import check_layers
 from outrider.llm.llm_engine import LLMEngine
 from outrider.llm.memory import available_memory
 from outrider.text.prompt_files import PromptRow
@@ -27,11 +32,98 @@ MAX_QUEUED_BYTES = 128 << 20
 
 _LABEL_BYTES = 20  # a token's ids and mask
 _FILE_BYTES = 4096  # a shard's header, and the rest of its last block
-_NO_EFFECT = ("the drafter's files", "the drafting options", "--speculate", "--prediction", "--hidden-state-layers")
+# These do not change the states, so a run may resume with others.
+_IGNORED_SETTINGS = (
+    "the drafter's files",
+    "the drafting options",
+    "--speculate",
+    "--prediction",
+    "--hidden-state-layers",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class ExtractSample:
+    line: int
+    tokens: "array[int]"
+    spans: Spans
+    max_new_tokens: int = 0  # above 0 for a prompt that the model has yet to answer
+
+
+@dataclass
+class ExtractPlan:
+    samples: list[ExtractSample] = field(default_factory=list)  # by row of the data set
+    cut_lines: list[int] = field(default_factory=list)  # conversations that lose their end to the context limit
+    skipped_lines: list[int] = field(default_factory=list)  # conversations with no answer within that limit
+
+
+def choose_layers(llm: LLMEngine, given: Sequence[int] | None) -> tuple[int, ...]:
+    """Sort the layers and add the last one's output, from which a trainer rebuilds the target's logits."""
+    depth = llm.spec.num_layers
+    if given is None:
+        given = [layer for layer in (2, depth // 2, depth - 3) if 0 <= layer <= depth]
+    check_layers("--layers", given, llm.input_processor.num_tapped_layers)
+    return tuple(sorted({*given, depth}))
+
+
+def plan_samples(
+    llm: LLMEngine,
+    source: Path,
+    rows: Iterable[PromptRow],
+    template: Template,
+    params: SamplingParams,
+    *,
+    regenerate: bool,
+) -> ExtractPlan:
+    """Check every row, naming the first bad one by its line in `source`."""
+    plan = ExtractPlan()
+    for row in rows:
+        try:
+            turns = row.messages or []
+            if any(not isinstance(turn.get("content", ""), str) for turn in turns):
+                raise ValueError("the row holds an image, and the extracted layout has only token ids; remove the row")
+            if not regenerate and any(turn["role"] == "assistant" for turn in turns):
+                _add_conversation(plan, llm, row, template)
+            else:
+                plan.samples.append(_prompt(llm, row, template, params))
+        except ValueError as error:
+            raise ValueError(f"{source}, line {row.line}: {error}") from None
+    if not plan.samples:
+        raise ValueError(
+            f"no conversation in {source} has an answer within max_model_len ({llm.max_model_len}); "
+            "raise --max-model-len, or use shorter conversations"
+        )
+    return plan
+
+
+def _longest(llm: LLMEngine) -> int:
+    return llm.max_model_len - 1  # A sample runs as a prompt, which must leave room for one new token.
+
+
+def _prompt(llm: LLMEngine, row: PromptRow, template: Template, params: SamplingParams) -> ExtractSample:
+    tokens = template.prepare(llm, row.messages or row.text or "", params).prompt_token_ids
+    room = _longest(llm) - len(tokens)
+    if room < max(params.min_tokens, 1):
+        raise ValueError(f"the prompt's {len(tokens)} tokens leave no room for an answer; shorten it")
+    return ExtractSample(row.line, array("i", tokens), [], min(params.max_tokens or room, room))
+
+
+def _add_conversation(plan: ExtractPlan, llm: LLMEngine, row: PromptRow, template: Template) -> None:
+    tokens, mask = answer_mask(llm.input_processor, template.conversation(row.messages or []))
+    limit = _longest(llm)
+    if not (spans := spans_of(mask[:limit])):
+        plan.skipped_lines.append(row.line)
+        return
+    llm.prepare({"prompt_token_ids": tokens[:limit]}, SamplingParams())  # Refuses ids that the model lacks.
+    if len(tokens) > limit:
+        plan.cut_lines.append(row.line)
+    plan.samples.append(ExtractSample(row.line, array("i", tokens[:limit]), spans))
 
 
 @dataclass(frozen=True)
 class ExtractTask:
+    """Computes one sample's hidden states. If the sample is only a prompt, the model answers it first."""
+
     layers: tuple[int, ...]
     dtype: str
     params: SamplingParams  # for the model's answers
@@ -42,20 +134,23 @@ class ExtractTask:
         return max(min(int(fitting), llm.options.max_num_seqs * llm.options.data_parallel_size), 1)
 
     def process(self, llm: LLMEngine, index: int, row: ExtractSample) -> RowSteps[Shard]:
-        reading = SamplingParams(temperature=0, max_tokens=1, speculate=False, hidden_state_layers=self.layers)
+        prefill_params = SamplingParams(temperature=0, max_tokens=1, speculate=False, hidden_state_layers=self.layers)
         spans, unfinished = row.spans, False
         if row.max_new_tokens:
-            answering = replace(self.params, hidden_state_layers=self.layers, max_tokens=row.max_new_tokens)
-            generation = llm.prepare({"prompt_token_ids": row.tokens}, answering)
+            answer_params = replace(self.params, hidden_state_layers=self.layers, max_tokens=row.max_new_tokens)
+            generation = llm.prepare({"prompt_token_ids": row.tokens}, answer_params)
             yield generation
             [output] = generation.result().outputs
             tokens = generation.prompt_token_ids + output.token_ids
             spans, unfinished = [(len(row.tokens), len(tokens))], output.finish_reason == "length"
-            # An answer's last token has not run, yet ending a turn must be learned too. The rest is a prefix hit.
-            generation = llm.prepare({"prompt_token_ids": tokens}, replace(reading, cache_salt=answering.cache_salt))
+            # The answer's last token has not been through the model, but a head must learn to end a turn too. So the
+            # whole text runs again as a prompt, most of which hits the prefix cache.
+            generation = llm.prepare(
+                {"prompt_token_ids": tokens}, replace(prefill_params, cache_salt=answer_params.cache_salt)
+            )
             generation.known_states = output.hidden_states
         else:
-            generation = llm.prepare({"prompt_token_ids": row.tokens}, reading)
+            generation = llm.prepare({"prompt_token_ids": row.tokens}, prefill_params)
         yield generation
         [output] = generation.result().outputs
         assert output.hidden_states is not None
@@ -66,7 +161,10 @@ class ExtractTask:
 
 
 class BackgroundWriter:
-    """A write's error is raised by a later `put`, or on leaving the block. Leaving waits for all that is queued."""
+    """Writes on another thread while the engine goes on. Leaving the block waits for all that is queued.
+
+    A write's error is raised by a later `put`, or on leaving the block.
+    """
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "outrider-writer")
@@ -98,7 +196,7 @@ class BackgroundWriter:
 
 @dataclass
 class ExtractTotals:
-    """Of the whole data set."""
+    """Counts over the whole data set, including the rows of an earlier run."""
 
     num_tokens: int = 0
     num_answer_tokens: int = 0
@@ -106,7 +204,7 @@ class ExtractTotals:
 
 
 class ExtractJob:
-    """Checks every row when it is made, which needs no weights.
+    """Extracts a file's rows into a folder. The constructor checks every row, which needs no weights.
 
     Attributes:
         failures: What went wrong, by row. Such a row gets no shard, and the others go on.
@@ -131,12 +229,12 @@ class ExtractJob:
         self._run = {
             name: value
             for name, value in describe_run(llm, rows, template, params, b"").items()
-            if name not in _NO_EFFECT
+            if name not in _IGNORED_SETTINGS
         }
         # Little free memory can lower the context limit, and with it change which rows are kept.
         self._run |= {"--layers": self.layers, "--regenerate": regenerate, "the rows that fit": len(self.plan.samples)}
 
-    def open_folder(self, path: Path, *, overwrite: bool) -> Folder:
+    def open_folder(self, path: Path, *, overwrite: bool) -> ExtractFolder:
         contents = {
             "model": str(self._llm.options.model),
             "layer_ids": self.layers,
@@ -147,14 +245,14 @@ class ExtractJob:
             "dtype": self._dtype,
             "num_rows": len(self.plan.samples),
         }
-        return Folder(path, contents, self._run, overwrite=overwrite)
+        return ExtractFolder(path, contents, self._run, overwrite=overwrite)
 
     @property
     def token_bytes(self) -> int:
         return len(self.layers) * self._llm.spec.hidden_size * getattr(torch, self._dtype).itemsize
 
-    def bytes_to_write(self, folder: Folder) -> tuple[int, int]:
-        """The least and the most. They differ by the answers that the model has yet to write."""
+    def bytes_to_write(self, folder: ExtractFolder) -> tuple[int, int]:
+        """The lowest and highest estimate. They differ by the answers that the model has yet to write."""
         least = spread = 0
         for row in self._missing(folder):
             sample = self.plan.samples[row]
@@ -162,7 +260,7 @@ class ExtractJob:
             spread += sample.max_new_tokens * (self.token_bytes + _LABEL_BYTES)
         return least, least + spread
 
-    def run(self, folder: Folder, engines: RemoteEngines | None = None) -> Generator[None, None, None]:
+    def run(self, folder: ExtractFolder, engines: RemoteEngines | None = None) -> Generator[None, None, None]:
         """Yields after each step, or each delivery from `engines`. Closing it waits for the shards that are queued."""
         samples = {row: self.plan.samples[row] for row in self._missing(folder)}
         longest = max((len(sample.tokens) + sample.max_new_tokens for sample in samples.values()), default=1)
@@ -180,23 +278,23 @@ class ExtractJob:
                     self._keep(folder, writer, *results.popitem())
                 yield
 
-    def finish(self, folder: Folder) -> ExtractTotals:
+    def finish(self, folder: ExtractFolder) -> ExtractTotals:
         totals = ExtractTotals()
         write_dataset(folder.path, self._labels(folder, totals))
         summary: dict[str, Any] = {"complete": not self.failures, **vars(totals), "failed_rows": sorted(self.failures)}
         folder.write_manifest(summary | {"cut_lines": self.plan.cut_lines, "skipped_lines": self.plan.skipped_lines})
         return totals
 
-    def _missing(self, folder: Folder) -> list[int]:
+    def _missing(self, folder: ExtractFolder) -> list[int]:
         return [row for row in range(len(self.plan.samples)) if row not in folder.done]
 
-    def _keep(self, folder: Folder, writer: BackgroundWriter, row: int, result: Shard | ValueError) -> None:
+    def _keep(self, folder: ExtractFolder, writer: BackgroundWriter, row: int, result: Shard | ValueError) -> None:
         if isinstance(result, ValueError):
             self.failures[row] = f"{self._source}, line {self.plan.samples[row].line}: {result}"
         else:
             writer.put(partial(folder.add, row, result), result.hidden_states.nbytes)
 
-    def _labels(self, folder: Folder, totals: ExtractTotals) -> Iterator[tuple[list[int], Spans]]:
+    def _labels(self, folder: ExtractFolder, totals: ExtractTotals) -> Iterator[tuple[list[int], Spans]]:
         for row, sample in enumerate(self.plan.samples):
             if row not in folder.done:
                 yield sample.tokens.tolist(), []  # it keeps its place, since shards are named by row

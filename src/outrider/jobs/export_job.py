@@ -1,4 +1,4 @@
-"""An EAGLE-3 head in another engine's layout."""
+"""The export job, which writes an EAGLE-3 head in another engine's layout."""
 
 import logging
 import os
@@ -15,7 +15,6 @@ from outrider.models.loader import ModelLoader
 from outrider.models.sources import HeadSource, open_drafter, open_model
 
 LAYOUTS = ("speculators", "sglang", "eagle")
-
 
 _log = logging.getLogger("outrider")
 
@@ -55,7 +54,7 @@ def open_eagle3(drafter: str, target: ModelLoader) -> tuple[HeadSource, Eagle3Co
 
 
 def describe_target(target: ModelLoader) -> tuple[str, list[str], int]:
-    """What a head's config records of it: its name, architectures and width."""
+    """The target's name, architectures and hidden size, which a head's config records."""
     return target.checkpoint.name, head_config.architectures(target.checkpoint.config), target.spec.hidden_size
 
 
@@ -75,7 +74,7 @@ def _open_target(drafter: str, model: str | None, trusted: bool) -> ModelLoader:
 
 
 def _check_fit(design: Eagle3Config, layout: str, num_layers: int) -> None:
-    """Refuse what the layout cannot state, and name what it states but its own engine may ignore."""
+    """Refuse a head that the layout cannot describe, and warn of settings that its engine may ignore."""
     if not design.norm_before_head and layout != "sglang":
         raise ValueError(f"the {layout} layout has no head without a final norm; use --format sglang")
     if layout == "sglang" and design.taps[0] == 0:

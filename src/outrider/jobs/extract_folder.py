@@ -1,4 +1,4 @@
-"""The output folder: a file for each sample, and the index that `datasets.load_from_disk` reads."""
+"""An extraction's output folder: a shard for each sample, and the index that `datasets.load_from_disk` reads."""
 
 import io
 import json
@@ -22,8 +22,9 @@ from safetensors.torch import save
 from torch import Tensor
 
 from outrider.files import atomic_path, remove_leftovers, write_json
-from outrider.jobs.extract.samples import Spans
 from outrider.jobs.manifest import RunManifest
+
+Spans = list[tuple[int, int]]  # The ranges of positions that the loss covers.
 
 _TABLE = "data-00000-of-00001.arrow"
 DATASET_FILES = ("state.json", "dataset_info.json", _TABLE, "token_freq.pt")
@@ -57,10 +58,10 @@ class Shard:
 
 def write_shard(path: Path, shard: Shard, run_id: str) -> None:
     tensors = {"token_ids": shard.token_ids, "hidden_states": shard.hidden_states}
-    notes = json.dumps({"run": run_id, "file": path.name, "spans": shard.spans, "unfinished": shard.unfinished})
+    labels = json.dumps({"run": run_id, "file": path.name, "spans": shard.spans, "unfinished": shard.unfinished})
     with atomic_path(path) as temporary:
-        # Through Python's own file, so that a full disk is an OSError.
-        temporary.write_bytes(save(tensors, {"outrider": notes, "crc32": _checksum(tensors, notes)}))
+        # Python writes the file and not safetensors, so that a full disk raises OSError.
+        temporary.write_bytes(save(tensors, {"outrider": labels, "crc32": _checksum(tensors, labels)}))
 
 
 def find_fault(path: Path, run_id: str) -> str | None:
@@ -77,19 +78,19 @@ def find_fault(path: Path, run_id: str) -> str | None:
         return "holds NaN or infinite values"
     if metadata.get("crc32") != _checksum(tensors, metadata.get("outrider", "")):
         return "does not match its checksum"
-    notes = json.loads(metadata["outrider"])
-    return None if (notes["run"], notes["file"]) == (run_id, path.name) else "belongs to another row or run"
+    labels = json.loads(metadata["outrider"])
+    return None if (labels["run"], labels["file"]) == (run_id, path.name) else "belongs to another row or run"
 
 
 def read_labels(path: Path) -> tuple[list[int], Spans, bool]:
-    """A sound shard's `token_ids`, `spans` and `unfinished`, without its states."""
+    """Read a checked shard's `token_ids`, `spans` and `unfinished`, without its states."""
     with safe_open(path, "pt") as file:
-        notes = json.loads(file.metadata()["outrider"])
-        return file.get_tensor("token_ids").tolist(), notes["spans"], notes["unfinished"]
+        labels = json.loads(file.metadata()["outrider"])
+        return file.get_tensor("token_ids").tolist(), labels["spans"], labels["unfinished"]
 
 
-def _checksum(tensors: dict[str, Tensor], notes: str) -> str:
-    crc = zlib.crc32(notes.encode())
+def _checksum(tensors: dict[str, Tensor], labels: str) -> str:
+    crc = zlib.crc32(labels.encode())
     for tensor in tensors.values():
         crc = zlib.crc32(f"{tensor.dtype} {list(tensor.shape)}".encode(), crc)
         crc = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, crc)
@@ -97,14 +98,14 @@ def _checksum(tensors: dict[str, Tensor], notes: str) -> str:
 
 
 def write_dataset(folder: Path, rows: Iterable[tuple[list[int], Spans]]) -> None:
-    """`state.json` comes last, because the folder does not load without it."""
+    """Write the index of the shards. `state.json` comes last, because the folder does not load without it."""
     counts, digest, remaining = Counter[int](), sha256(), iter(rows)
     with atomic_path(folder / _TABLE) as path, path.open("wb") as file, pa.ipc.new_stream(file, _SCHEMA) as stream:
         while batch := list(islice(remaining, _ROWS_PER_BATCH)):
             stream.write_batch(pa.RecordBatch.from_pylist([_record(*row) for row in batch], _SCHEMA))
             counts.update(token for tokens, spans in batch for start, end in spans for token in tokens[start:end])
             digest.update(json.dumps(batch).encode())
-    torch.save(dict(sorted(counts.items())), pickled := io.BytesIO())  # to a file, it would hide a full disk's errno
+    torch.save(dict(sorted(counts.items())), pickled := io.BytesIO())  # On a file, it would hide a full disk.
     with atomic_path(folder / "token_freq.pt") as path:
         path.write_bytes(pickled.getvalue())
     write_json(
@@ -130,18 +131,18 @@ def _record(tokens: list[int], spans: Spans) -> dict[str, Any]:
     return {"input_ids": tokens, "loss_mask": mask, "seq_len": len(tokens)}
 
 
-class Folder:
+class ExtractFolder:
     """Opening it locks it, and refuses another run's work unless `overwrite` is set. Nothing is written until `begin`.
 
     Attributes:
-        done: The rows that have a sound shard.
+        done: The rows that have a valid shard.
     """
 
     def __init__(self, path: Path, contents: Mapping[str, Any], run: Mapping[str, Any], *, overwrite: bool) -> None:
         self.path, self.done = path, set[int]()
         self._shards = path / "hidden_states"
         self._contents, self._manifest = contents, RunManifest(path, run, FORMAT_VERSION, "outrider-hidden-states")
-        # Options at None are left out, so that a new option does not orphan older shards.
+        # Each shard holds this id. Options at None are left out, so that a new option does not invalidate old shards.
         given = {name: value for name, value in self._manifest.run.items() if value is not None}
         self._run_id = sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:16]
         self._overwrite = overwrite
@@ -164,7 +165,7 @@ class Folder:
         return self._shards / f"hs_{row}.safetensors"
 
     def check_shards(self, num_rows: int, progress: Callable[[int, int], None]) -> None:
-        """Read the shards that are there. A bad one is named, and left to be extracted again."""
+        """Add the valid shards to `done`. A bad one gets a warning, and is extracted again."""
         for name in (MANIFEST, *DATASET_FILES, "hidden_states/hs_*.safetensors"):
             remove_leftovers(self.path / name)
         for row in range(0 if self._overwrite else num_rows):
@@ -176,11 +177,11 @@ class Folder:
                 progress(row + 1, num_rows)
 
     def free_bytes(self) -> int:
-        """Counting what `begin` will remove."""
+        """The free space on the disk, including what `begin` will remove."""
         return shutil.disk_usage(self.path).free + sum(path.lstat().st_size for path in self._unwanted_shards())
 
     def begin(self) -> None:
-        """Take the data set away until `finish`, so that a trainer cannot start on a part of it."""
+        """Remove stale shards, and the index until the job ends, so that a trainer cannot start on a part of it."""
         for path in (*(self.path / name for name in DATASET_FILES), *self._unwanted_shards()):
             path.unlink(missing_ok=True)
         self.write_manifest({"complete": False})
@@ -205,7 +206,7 @@ class Folder:
             stored = self._manifest.parse((self.path / MANIFEST).read_bytes())
         if not stored:
             taken = [name for name in (MANIFEST, *DATASET_FILES, self._shards.name) if (self.path / name).exists()]
-            # A shard names its run, so finished work outlives a lost or damaged manifest.
+            # A shard holds its run's id, so the folder is still recognised if its manifest is lost or damaged.
             if taken and not any(find_fault(path, self._run_id) is None for path in self._unwanted_shards()):
                 raise ValueError(
                     f"{self.path} holds {taken[0]}, which this command did not write; choose another --output"

@@ -1,1 +1,0 @@
-"""Hidden states on disk, in the layout that speculators trains from."""
