@@ -17,9 +17,10 @@ from outrider.config import EngineOptions, SamplingParams
 from outrider.files import read_optional_json, write_json
 from outrider.jobs.bench.machine import NUM_CONTEXT_TOKENS, measure_row_costs
 from outrider.llm.llm_engine import LLMEngine
-from outrider.models.checkpoint import Checkpoint, TensorInfo
+from outrider.models.checkpoint import Checkpoint
 from outrider.models.heads.formats import eagle3_config
 from outrider.models.spec import DecoderSpec
+from outrider.models.weights import TensorInfo
 from outrider.ops.devices import choose_device, synchronize
 
 LLAMA_8B = {

@@ -339,7 +339,7 @@ def test_the_budget_counts_half_of_a_real_models_weights_for_each_rank():
     config = {"model_type": "llama", "vocab_size": 49152, "hidden_size": 2048, "intermediate_size": 8192}
     config |= {"num_hidden_layers": 24, "num_attention_heads": 32, "tie_word_embeddings": True}
     whole = NativeLoader(None, DecoderSpec.from_config(config))
-    assert 2 * whole.part(ShardSpec(1, 2)).weight_bytes("int8") == whole.weight_bytes("int8")
+    assert 2 * whole.for_shard(ShardSpec(1, 2)).weight_bytes("int8") == whole.weight_bytes("int8")
 
 
 def test_ranks_stream_their_share_of_the_weights(setups):

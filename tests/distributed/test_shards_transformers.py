@@ -23,13 +23,33 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.sharding import ShardedOps, ShardSpec
 from outrider.models.sources import open_model
 from outrider.ops import select_ops
+from outrider.ops.cpu import CpuOps
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_prior")]
 
 
+def count_packed_weights(llm):
+    """How many weights this process packs when it loads the MTP layers.
+
+    `streamed_bytes` cannot tell: a kernel set pads each matrix to whole panels of up to 64 outputs, so half of a tiny
+    matrix can take as many bytes as all of it.
+    """
+    counts, real = [], CpuOps.pack
+
+    def pack(self, parts, *args, **kwargs):
+        counts.extend(part.numel() for part in parts)
+        return real(self, parts, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CpuOps, "pack", pack)
+        drafting(llm, ["mtp"])
+    return sum(counts)
+
+
 @pytest.mark.parametrize(("layout", "kind"), [("tensor", "three"), ("both", "one")])
 def test_mtp_gives_one_processs_tokens_and_drafts(tmp_path, layout, kind):
-    one, many = both(with_mtp(tmp_path, kind)[0], LAYOUTS[layout], drafter="mtp")
+    folder, _, mtp = with_mtp(tmp_path, kind)
+    one, many = both(folder, LAYOUTS[layout], drafter="mtp")
     with many:
         for shape in SHAPES.values():
             assert_same_drafts(one, many, ["mtp"], shape)
@@ -37,10 +57,16 @@ def test_mtp_gives_one_processs_tokens_and_drafts(tmp_path, layout, kind):
         if layout == "tensor":
             runner = llm_engine_of(many)
             whole, divided = (drafter_of(llm).learned[0].streamed_bytes for llm in (one, many))
-            assert divided < 0.85 * whole
+            sizes = {name: weight.numel() for name, weight in mtp.layers.named_parameters() if weight.ndim > 1}
+            total = sum(size for name, size in sizes.items() if ".gate." not in name)  # routers are not packed
+            replicated = sum(size for name, size in sizes.items() if "eh_proj" in name)
+            assert count_packed_weights(one) == total
+            assert count_packed_weights(many) == replicated + (total - replicated) // 2
+            assert divided < whole
             options = type(runner.options)(runner.options.model, **LAYOUTS[layout], draft_tensor_parallel_size=1)
             divide_drafters_by(many, options)
-            assert drafter_of(drafting(many, ["mtp"])).learned[0].streamed_bytes > 0.9 * whole
+            assert count_packed_weights(many) == total
+            assert divided <= drafter_of(drafting(many, ["mtp"])).learned[0].streamed_bytes <= whole
             assert_same_drafts(one, many, ["mtp"], SHAPES["tree"])
 
 

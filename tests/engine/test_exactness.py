@@ -76,6 +76,8 @@ def run_and_compare(llm, prompts, params, expected):
     with recording(llm) as draws:
         results = llm.generate(prompts, params)
     assert token_ids(results) == token_ids(expected_results)
+    # One draw for each token that was asked for, so the comparisons cannot pass by being empty.
+    assert len(draws) == sum(map(len, token_ids(results))) == sum(each.n * each.max_tokens for each in params) > 0
     assert draws.keys() == expected_draws.keys()
     assert [place for place in draws if draws[place] != expected_draws[place]] == []
     assert is_idle(llm)
@@ -171,10 +173,11 @@ def test_the_number_of_threads_changes_no_bit(model):
 
 def test_the_reference_ops_verify_trees_too(model, monkeypatch):
     monkeypatch.setenv("OUTRIDER_OPS", "reference")
+    monkeypatch.delenv("OUTRIDER_ISA", raising=False)  # naming both is refused
     prompts, params = [ids(random_tokens(13))], [greedy(30)]
     expected, draws = alone(plain(model), prompts, params)
     results = speculating(model, Branching(draws, shuffle=True), 12).generate(prompts, params)
-    assert token_ids(results) == token_ids(expected)
+    assert token_ids(results) == token_ids(expected) and len(token_ids(results)[0]) == len(draws) == 30
     assert total(results, "num_steps") == 8
 
 
@@ -244,7 +247,7 @@ def test_nonsense_from_a_drafter_is_not_verified(model, name, num_drafts):
         return proposals[-1]
 
     output = answer(speculating(model, Custom(draft), num_drafts), prompt, greedy(12))
-    assert output.token_ids == answer(plain(model), prompt, greedy(12)).token_ids
+    assert output.token_ids == answer(plain(model), prompt, greedy(12)).token_ids and len(output.token_ids) == 12
     assert proposals and output.metrics.num_draft_tokens == 0
 
 
@@ -253,5 +256,5 @@ def test_a_drafter_that_ignores_its_budget_is_held_to_the_rows_of_a_pass(model, 
     prompt = ids(random_tokens(10))
     drafter = Custom(lambda request: Tree([request.tokens[-1], *range(320)], [-1] + [0] * 320, [1.0] * 321))
     output = answer(speculating(model, drafter, num_drafts, max_num_batched_tokens=40), prompt, greedy(12, trace=True))
-    assert output.token_ids == answer(plain(model), prompt, greedy(12)).token_ids
+    assert output.token_ids == answer(plain(model), prompt, greedy(12)).token_ids and len(output.token_ids) == 12
     assert 1 < max(len(step.tokens) for step in output.steps) <= 40

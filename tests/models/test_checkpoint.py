@@ -1,5 +1,6 @@
 import errno
 import json
+import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +15,8 @@ from huggingface_hub import constants, errors
 from safetensors.torch import load_file, save_file
 from support.tiny import make_model
 
-from outrider.models.checkpoint import Checkpoint
+from outrider.models.checkpoint import Checkpoint, CheckpointError
+from outrider.models.sharding import ShardingError, ShardSpec
 from outrider.models.spec import DecoderSpec
 
 NAME = "owner/model"
@@ -106,6 +108,32 @@ def test_a_tensor_is_resident_only_while_used_and_never_writes_back(folder):
     assert checkpoint.load("big")[0] == 1
 
 
+def test_a_file_larger_than_memory_loads_tensor_by_tensor(folder):
+    size = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
+    entries = {"big": ([size], [0, size]), "small": ([3], [size, size + 3])}
+    header = json.dumps({name: {"dtype": "U8", "shape": s, "data_offsets": at} for name, (s, at) in entries.items()})
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header.encode())
+        file.seek(size, 1)  # a hole, which takes no disk space
+        file.write(bytes([1, 2, 3]))
+    try:
+        assert fetch(folder).load("small").tolist() == [1, 2, 3]
+    finally:
+        (folder / "model.safetensors").unlink()
+
+
+def test_typed_errors_name_their_option_and_survive_pickling(folder):
+    with pytest.raises(CheckpointError) as missing:
+        Checkpoint.open(str(folder / "typo"))
+    with pytest.raises(ShardingError) as indivisible:
+        ShardSpec(num_stages=3).check_layers(2)
+    assert (missing.value.field, indivisible.value.field) == ("model", "pipeline_parallel_size")
+    assert str(indivisible.value) == f"{indivisible.value.cause}; lower it"
+    for error in (missing.value, indivisible.value):
+        copied = pickle.loads(pickle.dumps(error))
+        assert (str(copied), vars(copied)) == (str(error), vars(error))
+
+
 def test_pytorch_files_load_but_only_as_tensors(tmp_path):
     folder = make_model(tmp_path / "model")
     (folder / "model.safetensors").unlink()
@@ -133,12 +161,12 @@ def test_stop_tokens_come_from_both_configs(folder):
 @pytest.mark.parametrize(
     ("file", "damage", "message"),
     [
-        (SHARD, lambda data: data[:-1], "is cut off: it has"),
-        (SHARD, lambda data: data[:50], "is cut off or"),
-        (SHARD, lambda data: b"", "is cut off or"),
-        (SHARD, lambda data: data + b"0", "is damaged"),
-        (SHARD, lambda data: data.replace(b"F32", b"F16", 1), "unreadable header"),
-        (SHARD, lambda data: data[:8] + b"?" + data[9:], "unreadable header"),
+        (SHARD, lambda data: data[:-1], "is cut off or damaged: it has"),
+        (SHARD, lambda data: data[:50], "is cut off or damaged: it has 50 bytes"),
+        (SHARD, lambda data: b"", "is cut off or damaged: it has 0 bytes"),
+        (SHARD, lambda data: data + b"0", "or damaged.*download it again"),
+        (SHARD, lambda data: data.replace(b"F32", b"F16", 1), "or damaged.*header"),
+        (SHARD, lambda data: data[:8] + b"?" + data[9:], "or damaged.*header"),
         (SHARD, lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (SHARD, None, "is missing"),
         (INDEX, lambda data: b"{}", "no weight_map"),

@@ -61,6 +61,8 @@ def compare(folder, prompt, **options):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_float32_matches_transformers(tmp_path, monkeypatch, variant, back_end):
     monkeypatch.setenv("OUTRIDER_OPS", back_end)
+    if back_end == "reference":
+        monkeypatch.delenv("OUTRIDER_ISA", raising=False)  # naming both is refused
     family, overrides = VARIANTS[variant]
     prompt = random_tokens(490 if "rope" in variant else 40)
     ours, theirs, tokens = compare(make_model(tmp_path, family, **overrides), prompt, dtype="float32")

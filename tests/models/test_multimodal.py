@@ -108,7 +108,9 @@ def test_images_reach_mtp_layers(tmp_path, monkeypatch, model_type):
     assert len(rows) > 3
     for (text, path), row in rows.items():
         expected = mtp_logits(model, mtp, [*text, *path], len(text), **model_inputs(llm, messages, [*text, *path]))
-        torch.testing.assert_close(row, expected, atol=2e-4, rtol=0)
+        # Float32 rounding grows with the logits, which reach 12 here, and each kernel set sums in its own order.
+        # It gives a relative error of 1e-5 to 2e-5.
+        assert row.shape == expected.shape and torch.dist(row, expected) < 1e-4 * expected.norm()
 
 
 @pytest.mark.parametrize("kind", ["eagle", "eagle3"])

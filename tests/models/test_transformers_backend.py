@@ -26,7 +26,8 @@ from outrider.interfaces import AuxHiddenStates
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.decoder import Decoder
 from outrider.models.sources import open_model
-from outrider.models.transformers_backend import model as hosted_model
+from outrider.models.transformers_backend import model as backend_model
+from outrider.models.transformers_backend import probe
 from outrider.models.transformers_backend.packing import Matmuls, WeightPlaceholder
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_prior")]
@@ -202,6 +203,7 @@ def test_a_short_draft_is_taken_back_without_running_its_layers_again(tiny):
 @pytest.mark.parametrize("model_type", ["qwen3_next", "nemotron_h"])
 def test_drafts_too_long_to_keep_a_state_for_each_row_are_replayed(tiny, monkeypatch, model_type):
     monkeypatch.setattr("outrider.models.transformers_backend.recurrent_state.MOST_SCANNED_ROWS", 1)
+    assert probe.MOST_SCANNED_ROWS > 1  # it was imported before the patch, and needs the real number
     results = comparison.speculate(comparison.open_llm(tiny(model_type)), comparison.some_prompts())
     assert comparison.errors(tiny(model_type), results).max() < comparison.TOLERANCE
 
@@ -312,7 +314,7 @@ def test_a_small_pass_runs_from_its_recording_and_gives_the_modules_logits(tiny,
         with torch.inference_mode():
             recorded = engine.model.forward(batch, engine.cache)
             assert not layers_run
-            [expected] = engine.model._run_modules(engine.cache, (), batch, hosted_model._inputs(batch))
+            [expected] = engine.model._run_modules(engine.cache, (), batch, backend_model._inputs(batch))
         torch.testing.assert_close(recorded, expected[0], atol=1e-5, rtol=1e-5)
         assert layers_run.pop()
 

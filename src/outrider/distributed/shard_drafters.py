@@ -11,7 +11,7 @@ from outrider.drafters.loader import DrafterLoader
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.decoder import check_shard
 from outrider.models.loader import ModelLoader, NativeLoader
-from outrider.models.sharding import ShardedCheckpoint, ShardSpec
+from outrider.models.sharding import ShardedCheckpoint, ShardingError, ShardSpec
 from outrider.models.sources import HeadSource, ModelSource, Source
 
 _log = logging.getLogger("outrider")
@@ -60,8 +60,8 @@ class DrafterSharder:
     def _part(self, name: str, source: Source) -> Source | None:
         try:
             return part_of(source, self._shard)
-        except ValueError as error:
-            cause = str(error).partition("; ")[0]
+        except ShardingError as error:
+            cause = error.cause
             if self._is_asked:
                 raise ValueError(f"drafter {name!r}: {cause}; set draft_tensor_parallel_size to 1") from None
             _log.warning("drafter %r runs whole on one rank: %s", name, cause)

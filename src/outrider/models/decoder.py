@@ -11,7 +11,7 @@ from outrider.batch import Batch
 from outrider.interfaces import AuxHiddenStates
 from outrider.kv_cache import CacheShape, KvCache, kv_type
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.sharding import WHOLE, ShardedCheckpoint, ShardedOps, ShardSpec, take
+from outrider.models.sharding import WHOLE, ShardedCheckpoint, ShardedOps, ShardingError, ShardSpec, take
 from outrider.models.spec import DecoderSpec
 from outrider.ops import KvHeads, Norm, Ops, PackedLinear
 from outrider.ops.cpu import packed_bytes
@@ -195,7 +195,9 @@ def check_shard(spec: DecoderSpec, shard: ShardSpec) -> None:
     shard.check_layers(spec.num_layers)
     shard.check_heads(spec.num_heads, spec.num_kv_heads)
     if min(spec.intermediate_size, spec.vocab_size) < shard.size:
-        raise ValueError(f"tensor_parallel_size {shard.size} is more than the MLP's width or the vocabulary; lower it")
+        raise ShardingError(
+            f"tensor_parallel_size {shard.size} is more than the MLP's width or the vocabulary", "lower it"
+        )
 
 
 def cache_shape(spec: DecoderSpec, dtype: str, shard: ShardSpec = WHOLE) -> CacheShape:

@@ -9,10 +9,19 @@ from typing import Any, Literal, Protocol, cast
 
 from torch import Tensor
 
+from outrider.errors import InputError
 from outrider.models.checkpoint import Checkpoint
 from outrider.ops import Norm, Ops, PackedLinear
 from outrider.ops.devices import lazy_zeros
 from outrider.ops.interface import GROUP, Tapes
+
+
+class ShardingError(InputError):
+    """A model cannot be divided as asked. `cause` is the message without its remedy, for callers that have another."""
+
+    def __init__(self, cause: str, remedy: str = "", field: str = "tensor_parallel_size") -> None:
+        super().__init__(f"{cause}; {remedy}" if remedy else cause, field)
+        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -53,16 +62,16 @@ class ShardSpec:
 
     def check_layers(self, num_layers: int) -> None:
         if num_layers < self.num_stages:
-            raise ValueError(
-                f"pipeline_parallel_size {self.num_stages} is more than the model's {num_layers} layers; lower it"
-            )
+            cause = f"pipeline_parallel_size {self.num_stages} is more than the model's {num_layers} layers"
+            raise ShardingError(cause, "lower it", "pipeline_parallel_size")
 
     def check_heads(self, num_heads: int, num_kv_heads: int) -> None:
         fitting = [n for n in range(1, num_heads + 1) if not num_heads % n and _nests(num_kv_heads, n)]
         if self.size not in fitting:
-            raise ValueError(
+            raise ShardingError(
                 f"tensor_parallel_size {self.size} does not divide {num_heads} attention heads with {num_kv_heads} KV "
-                f"heads; use one of {', '.join(map(str, fitting))}, or pipeline_parallel_size"
+                "heads",
+                f"use one of {', '.join(map(str, fitting))}, or pipeline_parallel_size",
             )
 
 

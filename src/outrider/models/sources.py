@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from outrider.config import Speculation
+from outrider.errors import InputError
 from outrider.files import read_json
 from outrider.interfaces import Model
 from outrider.kv_cache import CacheShape
-from outrider.models.checkpoint import Checkpoint
+from outrider.models.checkpoint import Checkpoint, CheckpointError
 from outrider.models.heads.formats import detect_kind, refuse_family, refuse_unsupported
 from outrider.models.heads.head_source import HeadSource
 from outrider.models.heads.modules import StepHead
@@ -77,13 +78,14 @@ def open_mtp(target: ModelLoader, *, required: bool) -> MtpSource | None:
             source = find_mtp(target)
     except ValueError as error:
         if required:
-            raise ValueError(f"drafter 'mtp': {error}, or use drafter 'lookup'") from None
+            raise InputError(f"drafter 'mtp': {error}, or use drafter 'lookup'", "drafter") from None
         logger.warning("drafting without the model's MTP layers: %s", error)
         return None
     if source is None and required:
-        raise ValueError(
+        raise InputError(
             f"drafter 'mtp': model {target.checkpoint.name!r} has no MTP layers (num_mtp_layers in config.json); "
-            "use drafter 'auto'"
+            "use drafter 'auto'",
+            "drafter",
         )
     return source
 
@@ -133,9 +135,9 @@ def open_drafter(
         refuse_family(checkpoint.config)
         return HeadSource.read(checkpoint, kind, target.checkpoint, target.spec)
     except ValueError as error:
-        message, subject = str(error), f"model {name!r}"
-        cause = message.removeprefix(subject) if message.startswith(subject) else f": {message}"
-        raise ValueError(f"drafter {name!r}{cause}") from None
+        if isinstance(error, CheckpointError) and error.name == name:
+            raise InputError(f"drafter {name!r} {error.problem}", "drafter") from None
+        raise InputError(f"drafter {name!r}: {error}", "drafter") from None
 
 
 def _find(location: str, target: Checkpoint, speculation: Speculation) -> Checkpoint:

@@ -1,8 +1,8 @@
-"""The shape of a Llama-family decoder, read from its config.json."""
+"""What is known of a model before its weights are read, and reading it from a Llama-family config.json."""
 
 import math
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from outrider.config import checks
 from outrider.models.rope import MAX_POSITIONS, RopeSpec
@@ -42,29 +42,20 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 FAMILIES = tuple(_DEFAULTS)
 
 
-class ModelSpec(Protocol):
-    """What is known of any model before its weights are read."""
+@dataclass(frozen=True)
+class TransformersSpec:
+    """The sizes of a model that runs on the Transformers back end. A `DecoderSpec` has all these attributes too."""
 
-    @property
-    def vocab_size(self) -> int: ...
-    @property
-    def hidden_size(self) -> int: ...
-    @property
-    def intermediate_size(self) -> int: ...
-    @property
-    def num_layers(self) -> int: ...
-    @property
-    def max_positions(self) -> int: ...
-    @property
-    def windows(self) -> tuple[int, ...]: ...
-    @property
-    def dtype(self) -> str | None: ...
-    @property
-    def num_parameters(self) -> int: ...
-    @property
-    def rope_base(self) -> float | None: ...
-    @property
-    def has_taps(self) -> bool: ...
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    max_positions: int
+    windows: tuple[int, ...]
+    dtype: str | None
+    num_parameters: int
+    rope_base: float | None
+    has_taps: bool  # one residual stream passes from layer to layer, so a draft head can read it
 
 
 @dataclass(frozen=True)
@@ -172,6 +163,9 @@ class DecoderSpec:
         if self.qk_norm:
             shapes["self_attn.q_norm.weight"] = shapes["self_attn.k_norm.weight"] = (self.head_dim,)
         return shapes
+
+
+ModelSpec = DecoderSpec | TransformersSpec
 
 
 def _family(config: dict[str, Any]) -> str:

@@ -1,6 +1,8 @@
-"""Weight files: which ones make up a model, whether they are whole, and reading one tensor at a time."""
+"""Weight file formats (safetensors and PyTorch): choosing a model's files, listing their tensors, and reading one.
 
-import json
+A new format needs a case in each of `find_weight_files`, `read_tensor_infos` and `load_tensor`.
+"""
+
 import math
 import mmap
 import os
@@ -10,9 +12,9 @@ import zipfile
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 
 from outrider.files import check_present, read_json
 
@@ -33,7 +35,6 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 # A map holds a file descriptor, so norm gains and biases, which are many and kept for long, are read instead.
 _MIN_MAPPED_BYTES = 256 * 1024
 _FETCH_AGAIN = "delete it and download it again"
@@ -41,7 +42,7 @@ _FETCH_AGAIN = "delete it and download it again"
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """What a tensor is and where it lies."""
+    """A tensor's shape and type, and where it is stored."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -73,31 +74,32 @@ def read_tensor_infos(path: Path) -> dict[str, TensorInfo]:
     check_present(path)
     if path.suffix != ".safetensors":
         return {name: TensorInfo(tuple(t.shape), t.dtype, path) for name, t in _map_pytorch_file(path).items()}
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = 8 + int.from_bytes(file.read(8), "little")
-        if start > min(size, _MAX_HEADER_BYTES):
-            raise ValueError(f"{path} is cut off or is not a safetensors file ({size:,} bytes); {_FETCH_AGAIN}")
-        header = file.read(start - 8)
     try:
-        entries = json.loads(header)
-        entries.pop("__metadata__", None)
-        infos = {name: _read_entry(name, entry, path, start) for name, entry in entries.items()}
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
-        raise ValueError(f"{path} has an unreadable header ({error}); {_FETCH_AGAIN}") from None
-    end = start
-    for info in sorted(infos.values(), key=lambda info: (info.offset, info.num_bytes)):
-        if info.offset != end:
-            raise ValueError(f"{path} is damaged: its tensors overlap or leave gaps; {_FETCH_AGAIN}")
-        end += info.num_bytes
-    if size != end:
-        state = "cut off" if size < end else "damaged"
-        raise ValueError(f"{path} is {state}: it has {size:,} bytes and its header describes {end:,}; {_FETCH_AGAIN}")
-    return infos
+        # This validates the header against the file's size. The NumPy mode maps the file read-only; see `load_tensor`.
+        with safe_open(path, "numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            entries = [(name, tuple(entry.get_shape()), entry.get_dtype()) for name, entry in slices.items()]
+    except SafetensorError as error:
+        size = path.stat().st_size
+        raise ValueError(f"{path} is cut off or damaged: it has {size:,} bytes ({error}); {_FETCH_AGAIN}") from None
+    except (OSError, MemoryError) as error:
+        raise ValueError(f"{path} cannot be mapped ({error}); copy it to a local disk, or free memory") from None
+    # The format leaves no gaps between tensors, so each offset follows from the sizes of those after it.
+    infos, offset = {}, path.stat().st_size
+    for name, shape, dtype in reversed(entries):
+        if dtype not in _DTYPES or max(shape, default=0) >= 2**63:
+            raise ValueError(f"{path} holds tensor {name} of unsupported type {dtype} or shape; use the original model")
+        offset -= math.prod(shape) * _DTYPES[dtype].itemsize
+        infos[name] = TensorInfo(shape, _DTYPES[dtype], path, offset)
+    return dict(reversed(infos.items()))
 
 
 def load_tensor(name: str, info: TensorInfo) -> torch.Tensor:
-    """Each call makes a map of its own, which lives exactly as long as the tensor."""
+    """Read one tensor through a memory map of its own, which is released with the tensor.
+
+    `safe_open(...).get_tensor` makes a writable map of the whole file, which Linux refuses for a file larger than
+    memory. Such a model can still fit once it is quantised.
+    """
     if info.offset is None:
         return _map_pytorch_file(info.file)[name].detach().contiguous()
     if info.num_bytes == 0:
@@ -124,17 +126,6 @@ def _indexed_shards(index: Path) -> list[str]:
         if not isinstance(shard, str) or Path(shard).is_absolute() or ".." in Path(shard).parts:
             raise ValueError(f"{index} names {shard!r}, which is not a file in the model's folder; {_FETCH_AGAIN}")
     return sorted(set(shards.values()))
-
-
-def _read_entry(name: str, entry: dict[str, Any], path: Path, start: int) -> TensorInfo:
-    if entry["dtype"] not in _DTYPES:
-        raise ValueError(f"tensor {name} has the unknown type {entry['dtype']}")
-    first, last = entry["data_offsets"]
-    info = TensorInfo(tuple(entry["shape"]), _DTYPES[entry["dtype"]], path, start + first)
-    sizes_fit = all(type(value) is int and 0 <= value < 2**63 for value in (first, last, *info.shape))
-    if not sizes_fit or last - first != info.num_bytes:
-        raise ValueError(f"the shape and offsets of tensor {name} disagree")
-    return info
 
 
 def _map_pytorch_file(path: Path) -> dict[str, torch.Tensor]:

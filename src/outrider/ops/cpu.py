@@ -44,7 +44,7 @@ _GROUP_BYTES = {
 _NO_NORM = (None, 0.0)
 _MOST_TAPES = 512
 
-MAX_ROWS = 64  # with more, Python's share of the time is negligible
+MAX_ROWS = 64  # the largest pass that is recorded on a tape; with more rows, Python's overhead is negligible
 
 
 def packed_bytes(num_outputs: int, num_inputs: int, weight_type: str) -> int:
@@ -163,26 +163,27 @@ class CpuOps:
             return run()
         key = key, len(inputs[0]), get_num_threads()
         if key in tapes:
-            tapes[key].play(*inputs)
+            tapes[key].tape.play(*inputs)
             return inputs[0]
-        kernels, recorder = self._kernels, TapeRecorder(self._kernels, inputs)
+        recording = TapeRecording(inputs, self._workspace)
         try:
-            self._kernels, self._empty = recorder, self._workspace.empty
-            result = run()
+            self._empty = self._workspace.empty
+            with self.intercepting(recording.run_and_record):
+                result = run()
         finally:
-            self._kernels, self._empty = kernels, _empty
+            self._empty = _empty
         assert result is inputs[0]
         if len(tapes) >= _MOST_TAPES:
             del tapes[next(iter(tapes))]
-        tapes[key] = recorder.tape
+        tapes[key] = recording
         return result
 
     @contextmanager
-    def noting(self, note: Callable[..., None]) -> Iterator[None]:
-        """Hand each kernel and its arguments to `note`, in place of running it."""
+    def intercepting(self, handler: Callable[..., None]) -> Iterator[None]:
+        """Pass each kernel and its arguments to `handler`, instead of running it."""
         kernels = self._kernels
         try:
-            self._kernels = {name: partial(note, kernel) for name, kernel in kernels.items()}
+            self._kernels = {name: partial(handler, kernel) for name, kernel in kernels.items()}
             yield
         finally:
             self._kernels = kernels
@@ -234,38 +235,41 @@ def _cache_words(kv: KvHeads) -> tuple[Tensor, int, int, int, int, int, int]:
 
 
 class TapeWorkspace:
-    """Buffers for the results of recorded calls. They never move, and one is lent again once its tensor is gone."""
+    """Reusable buffers for the results of recorded calls. A buffer is lent again once its last result is dropped."""
 
     def __init__(self) -> None:
-        self._buffers: dict[int, list[Tensor]] = {}
+        self.buffers: dict[int, Tensor] = {}  # by address
         self._lent = weakref.WeakValueDictionary[int, np.ndarray]()
 
     def empty(self, num_rows: int, width: int) -> Tensor:
-        buffers = self._buffers.setdefault(width, [])
-        buffer = next((buffer for buffer in buffers if id(buffer) not in self._lent), None)
-        if buffer is None:
-            buffers.append(buffer := torch.empty(MAX_ROWS, width, dtype=torch.float32))
-        loan = self._lent[id(buffer)] = buffer.numpy()[:num_rows]  # it lives as long as any view of the tensor
+        if num_rows > MAX_ROWS:
+            return _empty(num_rows, width)
+        free = (buffer for address, buffer in self.buffers.items() if address not in self._lent)
+        if (buffer := next((buffer for buffer in free if buffer.shape[1] == width), None)) is None:
+            buffer = _empty(MAX_ROWS, width)
+            self.buffers[buffer.data_ptr()] = buffer
+        loan = self._lent[buffer.data_ptr()] = buffer.numpy()[:num_rows]  # it lives as long as any view of the tensor
         return torch.from_numpy(loan)
 
 
-class TapeRecorder(Mapping[str, Callable[..., None]]):
-    """Kernels that also write each call on a tape. An argument that is one of `inputs` can differ at each replay."""
+class TapeRecording:
+    """A tape of kernel calls, which replays them from C++, and the memory that those calls point into.
 
-    def __init__(self, kernels: Mapping[str, Callable[..., None]], inputs: Sequence[Tensor]) -> None:
-        self.tape = core.Tape()
-        self._kernels = kernels
+    A tape stores raw addresses. Those of `inputs` are replaced at each replay, and all others are kept alive here.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor], workspace: TapeWorkspace) -> None:
+        self.tape, self._workspace = core.Tape(), workspace
         self._inputs = {id(tensor): index for index, tensor in enumerate(inputs)}
+        self._input_addresses = {tensor.untyped_storage().data_ptr() for tensor in inputs if tensor.numel()}
+        self._held: dict[int, Tensor] = {}  # by the address of their storage
 
-    def __getitem__(self, name: str) -> Callable[..., None]:
-        return partial(self._call, self._kernels[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._kernels)
-
-    def __len__(self) -> int:
-        return len(self._kernels)
-
-    def _call(self, kernel: Callable[..., None], *arguments: object) -> None:
+    def run_and_record(self, kernel: Callable[..., None], *arguments: object) -> None:
+        for tensor in arguments:
+            if isinstance(tensor, Tensor) and id(tensor) not in self._inputs:
+                address = tensor.untyped_storage().data_ptr()
+                assert address not in self._input_addresses, "a view of an input would not follow it at a replay"
+                # Holding a loan would keep it from being reused, so hold the workspace's buffer itself.
+                self._held[address] = self._workspace.buffers.get(address, tensor)
         kernel(*arguments)
         self.tape.append(kernel, arguments, [self._inputs.get(id(argument), -1) for argument in arguments])

@@ -10,6 +10,8 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from outrider.errors import InputError
+
 CPU = torch.device("cpu")
 LOADING = "while the weights loaded"
 
@@ -65,6 +67,42 @@ def choose_device(name: str) -> torch.device:
     return CPU
 
 
+def _gpu(name: str, back_end: str) -> torch.device:
+    if torch.version.cuda is None:
+        raise InputError(
+            f"device {name!r} needs CUDA, but torch {torch.__version__} was built without it; "
+            "install a CUDA build of torch, or use device 'cpu'",
+            "device",
+        )
+    if not torch.cuda.is_available():
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        suspect = "the driver with nvidia-smi" if visible is None else f"CUDA_VISIBLE_DEVICES, which is {visible!r}"
+        raise InputError(
+            f"device {name!r} needs a GPU, but torch finds none; check {suspect}, or use device 'cpu'", "device"
+        )
+    count, given = torch.cuda.device_count(), name.partition(":")[2]
+    index = int(given) if given else torch.cuda.current_device()
+    if index >= count:
+        choices = "'cuda:0'" if count == 1 else f"'cuda:0' to 'cuda:{count - 1}'"
+        raise InputError(
+            f"device {name!r} does not exist: torch sees {count} GPU{'s' * (count > 1)}; use {choices}", "device"
+        )
+    if back_end != "reference":
+        if (capability := torch.cuda.get_device_capability(index)) < _LEAST_CAPABILITY:
+            raise InputError(
+                f"GPU {index} ({torch.cuda.get_device_name(index)}) is sm_{capability[0]}{capability[1]}, and the "
+                "kernels need sm_80 (Ampere) or later; use another GPU, or device 'cpu'",
+                "device",
+            )
+        _check_triton()
+    return torch.device("cuda", index)
+
+
+def _check_triton() -> None:
+    if find_spec("triton") is None:
+        raise ValueError("the GPU kernels need Triton, which is not installed; run `pip install triton`")
+
+
 def using(device: torch.device, doing: str = "in a step") -> AbstractContextManager[None]:
     """Kernels launch on the calling thread's current GPU, so all work on a device goes inside this."""
     return _using_gpu(device, doing) if device.type == "cuda" else _NOTHING
@@ -89,36 +127,6 @@ def is_out_of_memory(error: Exception) -> bool:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-
-
-def _gpu(name: str, back_end: str) -> torch.device:
-    if torch.version.cuda is None:
-        raise ValueError(
-            f"device {name!r} needs CUDA, but torch {torch.__version__} was built without it; "
-            "install a CUDA build of torch, or use device 'cpu'"
-        )
-    if not torch.cuda.is_available():
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        suspect = "the driver with nvidia-smi" if visible is None else f"CUDA_VISIBLE_DEVICES, which is {visible!r}"
-        raise ValueError(f"device {name!r} needs a GPU, but torch finds none; check {suspect}, or use device 'cpu'")
-    count, given = torch.cuda.device_count(), name.partition(":")[2]
-    index = int(given) if given else torch.cuda.current_device()
-    if index >= count:
-        choices = "'cuda:0'" if count == 1 else f"'cuda:0' to 'cuda:{count - 1}'"
-        raise ValueError(f"device {name!r} does not exist: torch sees {count} GPU{'s' * (count > 1)}; use {choices}")
-    if back_end != "reference":
-        if (capability := torch.cuda.get_device_capability(index)) < _LEAST_CAPABILITY:
-            raise ValueError(
-                f"GPU {index} ({torch.cuda.get_device_name(index)}) is sm_{capability[0]}{capability[1]}, and the "
-                "kernels need sm_80 (Ampere) or later; use another GPU, or device 'cpu'"
-            )
-        _check_triton()
-    return torch.device("cuda", index)
-
-
-def _check_triton() -> None:
-    if find_spec("triton") is None:
-        raise ValueError("the GPU kernels need Triton, which is not installed; run `pip install triton`")
 
 
 def lazy_zeros(num_bytes: int, *, huge_pages: bool, device: torch.device | None = None) -> Tensor:

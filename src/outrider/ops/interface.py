@@ -129,10 +129,11 @@ class Ops(Protocol):
         """
 
     def replay(self, tapes: Tapes, key: Hashable, run: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Tensor:
-        """Call `run`, or repeat the ops that it called when `tapes` last saw this key.
+        """Call `run`, or replay the ops that it called when `tapes` last saw this key.
 
-        `run` may use only these ops, and returns `inputs[0]` with something added to it. What it does must depend
-        only on the key and on the values in `inputs`; any other tensor that it reads must outlive `tapes`.
+        `run` may use only these ops, and returns `inputs[0]` with something added to it. What it does must depend only
+        on the key and on the values in `inputs`, which it must pass to the ops whole and not as views. The recording
+        keeps every other tensor that it uses alive.
         """
 
     def move_slots(self, moves: Sequence[tuple[int, int]], kv: KvHeads) -> None:

@@ -65,7 +65,6 @@ class Head:
             return y
 
         inputs = (x, angles, *batch.tensors, *([] if first_inputs is None else [first_inputs]))
-        # With the head in the key, its weights live as long as the recordings that point into them.
         return self._ops.replay(cache.tapes, (self, len(batch.floors)), run, inputs)
 
     def _logits(self, y: Tensor, norm: Norm | None) -> Tensor:

@@ -1,11 +1,12 @@
 """What a Transformers model's modules can reach during a pass, and which of their arguments hold rows."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten_with_path, tree_iter
 
 from outrider.batch import Batch
 from outrider.kv_cache import KvCache
@@ -13,7 +14,7 @@ from outrider.ops import Ops
 
 ATTRIBUTE = "_outrider_context"  # of each module
 
-Path = tuple[Hashable, ...]
+Path = tuple[Any, ...]  # a pytree key path
 RowAxes = dict[Path, int]  # counted from the end
 
 
@@ -58,30 +59,30 @@ class Context:
     seen_calls: list[Any] = field(default_factory=list)  # while surveying
 
 
-def tensors_in(value: object, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
-    if isinstance(value, Tensor):
-        yield path, value
-    elif isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from tensors_in(item, (*path, key))
+class Flattened:
+    """A call's nested arguments or results, flattened once so that copies with other leaves are cheap to make."""
+
+    def __init__(self, value: object) -> None:
+        # A cache stays one leaf even if something has registered its class with pytree, as an export does.
+        pairs, self._spec = tree_flatten_with_path(value, lambda node: not isinstance(node, dict | list | tuple))
+        self.leaves: dict[Path, Any] = dict(pairs)
+
+    def replacing(self, leaves: Mapping[Path, object]) -> Any:
+        return self._spec.unflatten((self.leaves | dict(leaves)).values())
 
 
-def with_items(value: Any, items: Mapping[Path, object]) -> Any:
-    """A copy of nested tuples and dicts, with other things at these paths."""
-    if () in items:
-        return items[()]
-    inner: dict[Any, dict[Path, object]] = {}
-    for path, item in items.items():
-        inner.setdefault(path[0], {})[path[1:]] = item
-    if isinstance(value, dict):
-        return value | {key: with_items(value.get(key), deeper) for key, deeper in inner.items()}
-    return tuple(with_items(item, inner[key]) if key in inner else item for key, item in enumerate(value))
+def tensors_in(value: object) -> dict[Path, Tensor]:
+    return {path: leaf for path, leaf in Flattened(value).leaves.items() if isinstance(leaf, Tensor)}
+
+
+def first_tensor(value: object) -> Tensor:
+    return next(leaf for leaf in tree_iter(value) if isinstance(leaf, Tensor))
 
 
 def row_axes(short: object, long: object, sizes: tuple[int, int]) -> RowAxes:
     """From the same call with two numbers of rows. A tensor that changes in any other way, as a mask does, has none."""
-    axes, others = {}, dict(tensors_in(long))
-    for path, tensor in tensors_in(short):
+    axes, others = {}, tensors_in(long)
+    for path, tensor in tensors_in(short).items():
         if path in others and tensor.ndim == others[path].ndim:
             pairs = list(zip(tensor.shape, others[path].shape, strict=True))
             if [pair for pair in pairs if pair[0] != pair[1]] == [sizes]:

@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicCache
 
 from outrider.models.transformers_backend import attention
 from outrider.models.transformers_backend.attention import AttentionCall, UnsupportedError
-from outrider.models.transformers_backend.context import Context, Path, RowAxes, row_axes, tensors_in
+from outrider.models.transformers_backend.context import Context, RowAxes, first_tensor, row_axes
 from outrider.models.transformers_backend.recurrent_state import CACHE_NAMES, Arguments, Mixer, state_bytes
 
 _SIZES = (5, 7)  # rows of the two passes whose shapes are compared
@@ -92,10 +92,6 @@ def find_layout(model: Any, num_layers: int, hidden_size: int) -> ModelLayout:
 
 def _outermost(root: nn.Module, wanted: Callable[[nn.Module], bool]) -> list[nn.Module]:
     return [found for child in root.children() for found in ([child] if wanted(child) else _outermost(child, wanted))]
-
-
-def first_tensor(value: object) -> Tensor:
-    return next(tensors_in(value))[1]
 
 
 def _find_stream(
@@ -195,13 +191,12 @@ def _mixer(module: nn.Module, cache: _WatchedCache, short: _Trace, long: _Trace)
         raise UnsupportedError("runs a recurrent module more than once in a pass")
     [(arguments, result)], [(more_arguments, longer_result)] = short.of(module), long.of(module)
     args, kwargs = arguments
-    paths: list[Path] = [(0, index) for index, value in enumerate(args) if value is cache]
-    paths += [(1, name) for name, value in kwargs.items() if value is cache]
-    if not paths:
+    places = [place for place, value in (*enumerate(args), *kwargs.items()) if value is cache]
+    if not places:
         raise UnsupportedError("does not hand its cache to the modules that write it")
     layers = sorted({index for inner in module.modules() for index in cache.writers.get(inner, ())})
     inputs, outputs = row_axes(arguments, more_arguments, _SIZES), row_axes(result, longer_result, _SIZES)
-    return Mixer(paths[0], tuple(layers), inputs, outputs)
+    return Mixer(places[0], tuple(layers), inputs, outputs)
 
 
 def survey_own_cache(model: Any, base: ModelLayout, takes_positions: bool) -> ModelLayout:

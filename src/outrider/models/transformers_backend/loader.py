@@ -3,17 +3,19 @@
 import copy
 import logging
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from outrider.errors import InputError
 from outrider.kv_cache import CacheShape, kv_type
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.loader import Progress
-from outrider.models.sharding import DummyGroup, ShardedOps, ShardSpec
+from outrider.models.sharding import DummyGroup, ShardedOps, ShardingError, ShardSpec
+from outrider.models.spec import TransformersSpec
 from outrider.models.transformers_backend import attention, dummy_weights, from_pretrained, probe, sharding
 from outrider.models.transformers_backend.attention import UnsupportedError
 from outrider.models.transformers_backend.context import Context
@@ -28,20 +30,6 @@ _LENGTH_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len"
 _UNSTATED_LENGTH = 1 << 17  # for models that have no positions
 
 _ELSEWHERE = ".expert_of_another_rank."
-
-
-@dataclass(frozen=True)
-class TransformersSpec:
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_layers: int
-    max_positions: int
-    windows: tuple[int, ...]
-    dtype: str | None
-    num_parameters: int
-    rope_base: float | None
-    has_taps: bool
 
 
 class TransformersLoader:
@@ -60,14 +48,10 @@ class TransformersLoader:
             try:
                 self._examine(None if self._pinned_at else switch)
             except Exception as error:  # the model's own code can raise anything
-                reason = (
-                    str(error)
-                    if isinstance(error, attention.UnsupportedError)
-                    else f"fails on text ({probe.describe(error)})"
-                )
-                raise ValueError(
-                    f"the architecture {checkpoint.config['model_type']!r} is not supported: it {reason}; "
-                    "check config.json, or use another model"
+                raise InputError(
+                    f"the architecture {checkpoint.config['model_type']!r} is not supported: "
+                    f"it {_reason(error, 'fails on text')}; check config.json, or use another model",
+                    "model",
                 ) from None
         self.takes_images = self._auto_class.__name__ == "AutoModelForImageTextToText"
         if switch and not max_model_len:
@@ -85,7 +69,7 @@ class TransformersLoader:
         self._adapt(model, context, "float32")
         dummy_weights.thin_out(model)
         if not isinstance(getattr(text, "hidden_size", None), int):
-            raise attention.UnsupportedError("has no single hidden size")
+            raise UnsupportedError("has no single hidden size")
         with torch.inference_mode():
             layout = find_layout(model, getattr(text, "num_hidden_layers", 0), text.hidden_size)
             verdict = probe.choose_layout(model, context, layout, length)
@@ -168,6 +152,11 @@ class TransformersLoader:
         return packer
 
 
+def _reason(error: Exception, failure: str) -> str:
+    """The end of a sentence that starts with "it", the model."""
+    return str(error) if isinstance(error, UnsupportedError) else f"{failure} ({probe.describe(error)})"
+
+
 def rope_settings(config: Any) -> list[dict[str, Any]]:
     """One for the model, or one for each kind of layer."""
     settings = getattr(config, "rope_parameters", None) or {}
@@ -220,17 +209,16 @@ class TransformersShardLoader(TransformersLoader):
         try:
             with from_pretrained.quiet():
                 self._try()
+        except ShardingError:
+            raise
         except Exception as error:  # the model's own code can raise anything
-            if isinstance(error, ValueError) and "tensor_parallel_size" in str(error):
-                raise
             sizes = {"tensor_parallel_size": shard.size, "pipeline_parallel_size": shard.num_stages}
             asked = " and ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
-            reason = (
-                str(error) if isinstance(error, UnsupportedError) else f"fails when divided ({probe.describe(error)})"
-            )
-            raise ValueError(
-                f"the architecture {self.checkpoint.config['model_type']!r} cannot run with {asked}: it {reason}; "
-                "try another layout, or data_parallel_size"
+            reason = _reason(error, "fails when divided")
+            raise ShardingError(
+                f"the architecture {self.checkpoint.config['model_type']!r} cannot run with {asked}: it {reason}",
+                "try another layout, or data_parallel_size",
+                max(sizes, key=sizes.__getitem__),
             ) from None
 
     def _try(self) -> None:

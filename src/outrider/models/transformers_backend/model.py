@@ -14,8 +14,8 @@ from outrider.batch import Batch, ImageEmbeddings, Tree
 from outrider.interfaces import AuxHiddenStates
 from outrider.kv_cache import KvCache
 from outrider.models.transformers_backend import attention, vision
-from outrider.models.transformers_backend.context import Context
-from outrider.models.transformers_backend.layout import ModelLayout, first_tensor, some_tokens
+from outrider.models.transformers_backend.context import Context, first_tensor
+from outrider.models.transformers_backend.layout import ModelLayout, some_tokens
 from outrider.models.transformers_backend.packing import Matmuls
 from outrider.models.transformers_backend.recording import Pass, RecordedPass
 from outrider.models.transformers_backend.recurrent_state import CACHE_NAMES, Arguments, Recurrence, mixer_forward
@@ -194,17 +194,19 @@ class TransformersModel:
         aux_states: list[Tensor] = []
         with ExitStack() as hooks:
             for tap in self._taps:
-                if tap < len(self._layers):
-                    hook = self._layers[tap].register_forward_pre_hook(
-                        lambda _, args, kwargs: aux_states.append(first_tensor((args, kwargs)).clone()),
-                        with_kwargs=True,
-                    )
-                else:
-                    hook = self._layers[-1].register_forward_hook(
-                        lambda _, args, result: aux_states.append(first_tensor(result).clone())
-                    )
-                hooks.callback(hook.remove)
+                hooks.callback(watch_stream(self._layers, tap, aux_states).remove)
             return self._decode(*args, **kwargs), aux_states
+
+
+def watch_stream(layers: Any, index: int, seen: list[Tensor]) -> Any:
+    """Hook the layers so that a pass appends the input of layer `index`, or the last layer's output, to `seen`."""
+
+    def keep(value: object) -> None:
+        seen.append(first_tensor(value).clone())
+
+    if index == len(layers):
+        return layers[-1].register_forward_hook(lambda _, args, result: keep(result))
+    return layers[index].register_forward_pre_hook(lambda _, *arguments: keep(arguments), with_kwargs=True)
 
 
 def _inputs(batch: Batch) -> list[Tensor]:

@@ -21,7 +21,7 @@ from outrider.interfaces import Model
 from outrider.kv_cache import CacheShape, KvCache
 from outrider.models.heads.modules import StepHead
 from outrider.models.loader import MTP_COUNT_KEYS, ModelLoader
-from outrider.models.sharding import WHOLE, DummyGroup, ShardedOps, ShardSpec
+from outrider.models.sharding import WHOLE, DummyGroup, ShardedOps, ShardingError, ShardSpec
 from outrider.models.transformers_backend import attention, dummy_weights, from_pretrained
 from outrider.models.transformers_backend.attention import AttentionCall, UnsupportedError
 from outrider.models.transformers_backend.context import Context
@@ -172,7 +172,7 @@ class TransformersMtpSource:
             return TransformersMtpSource(self._target, self._count, self._patterns, shard)
         except Exception as error:
             reason = f"it {error}" if isinstance(error, UnsupportedError) else describe(error)
-            raise ValueError(f"tensor_parallel_size {shard.size} does not divide it ({reason})") from None
+            raise ShardingError(f"tensor_parallel_size {shard.size} does not divide it ({reason})") from None
 
     def cache_shape(self, kv_dtype: torch.dtype) -> CacheShape:
         layers = tuple((call.num_kv_heads, call.width) for calls in self._calls for call in calls)

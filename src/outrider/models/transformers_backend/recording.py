@@ -217,7 +217,7 @@ class RecordedPass:
         inputs = [torch.full((*tensor.shape[:-1], rows), 9, dtype=tensor.dtype) for tensor in like]
         recorder = context.recorder = OpRecorder(batch.tensors, inputs)
         try:
-            with context.ops.noting(recorder.kernel), NoReading(), recorder:
+            with context.ops.intercepting(recorder.kernel), NoReading(), recorder:
                 outputs = run(batch, inputs)
         finally:
             context.recorder = None

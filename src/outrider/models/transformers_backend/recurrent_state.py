@@ -13,11 +13,10 @@ from transformers import PreTrainedConfig
 from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttentionLayer
 
 from outrider.batch import Segment
-from outrider.models.transformers_backend.context import Context, MatmulMemo, Path, RowAxes, tensors_in, with_items
+from outrider.models.transformers_backend.context import Context, Flattened, MatmulMemo, RowAxes
 
 Rows = list[Tensor]  # each with its rows on the first axis
 Step = Callable[[Any, Rows], tuple[Rows, Any]]  # from a state, or None at the start, which it leaves as it is
-Rewind = Callable[[Any, int], Any]  # the state without so many last rows, or None if only a replay can tell
 
 _MOST_MEMO_ROWS = 64  # a longer chain is a prompt's, which is not taken back
 
@@ -30,15 +29,9 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Forward = Callable[[Arguments, int, Any], tuple[Any, Any]]
 
 
-# One request's state in one module that remembers, and how drafts are taken back out of it.
-#
-# Such a state cannot be split by token. So it is kept as of the committed length, with the module's inputs since then,
-# and the accepted ones are replayed.
-
-
 class RecurrentHistory:
-    def __init__(self, context: Context, rewind: Rewind) -> None:
-        self._context, self._rewind = context, rewind
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._length, self._state = 0, None
         self._log: Rows = []  # the inputs in each slot from `_length` on
         self._step: Step | None = None
@@ -73,11 +66,11 @@ class RecurrentHistory:
         memo = None
         if self._ahead is not None:
             (state, memo), excess = self._ahead, len(self._log[0]) - count
-            if (state := self._rewind(state, excess)) is not None:
+            if (state := _rewind(state, excess)) is not None:
                 return state
         if memo is not None:
             memo.replaying = True
-        return self._rewind(self._with_memo(memo, step, [rows[:count] for rows in self._log])[1], 0)
+        return _rewind(self._with_memo(memo, step, [rows[:count] for rows in self._log])[1], 0)
 
     def _with_memo(self, memo: MatmulMemo | None, step: Step, inputs: Rows) -> tuple[Rows, Any]:
         self._context.memo = memo
@@ -104,7 +97,7 @@ class RecurrentHistory:
 class Mixer:
     """A recurrent or convolution module inside a layer."""
 
-    cache_path: Path
+    cache_argument: Any  # the position or keyword at which it takes the cache
     layers: tuple[int, ...]  # of the cache, that it writes
     inputs: RowAxes
     outputs: RowAxes
@@ -121,28 +114,34 @@ class Recurrence:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         batch, pages = self._context.batch, self._context.cache
         assert batch is not None and pages is not None
-        given = {path: tensor for path, tensor in tensors_in((args, kwargs)) if path in self._inputs}
+        arguments = Flattened((args, kwargs))
+        axes = {path: axis for path, axis in self._inputs.items() if isinstance(arguments.leaves.get(path), Tensor)}
         sizes = [rows.stop - rows.start for _, rows in batch.spans()]
-        split = [tensor.movedim(self._inputs[path], 0).split_with_sizes(sizes) for path, tensor in given.items()]
-        forms: list[tuple[Any, RowAxes]] = []
-        step, outputs = self._step(with_items((args, kwargs), dict.fromkeys(given)), list(given), forms), []
+        split = [arguments.leaves[path].movedim(axis, 0).split_with_sizes(sizes) for path, axis in axes.items()]
+        arguments.leaves |= dict.fromkeys(axes)  # A history keeps `step`, which must not keep the whole batch's rows.
+        results: list[tuple[Flattened, RowAxes]] = []
+        step, outputs = self._step(arguments, axes, results), []
         for segment, *inputs in zip(batch.segments, *split, strict=True):
             states = pages.states.setdefault(segment.owner, {})
             if not isinstance(history := states.get(self), RecurrentHistory):
-                history = states[self] = RecurrentHistory(self._context, _rewind)
+                history = states[self] = RecurrentHistory(self._context)
             outputs.append(history.run(segment, inputs, step))
-        form, axes = forms[-1]
+        result, axes = results[-1]
         joined = [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*outputs, strict=True)]
-        return with_items(form, {path: rows.movedim(0, axes[path]) for path, rows in zip(axes, joined, strict=True)})
+        return result.replacing(_restore_axes(joined, axes))
 
-    def _step(self, others: Arguments, paths: list[Path], forms: list[tuple[Any, RowAxes]]) -> Step:
+    def _step(self, arguments: Flattened, input_axes: RowAxes, results: list[tuple[Flattened, RowAxes]]) -> Step:
+        """The module's call for one sequence. It leaves its result's structure in `results`, for the caller to fill."""
+
         def step(state: Any, inputs: Rows) -> tuple[Rows, Any]:
-            own = {path: rows.movedim(0, self._inputs[path]) for path, rows in zip(paths, inputs, strict=True)}
-            result, state = self._forward(with_items(others, own), len(inputs[0]), fork(state))
-            found = dict(tensors_in(result))
-            axes = self._outputs or dict.fromkeys(found, -2)
-            forms[:] = [(with_items(result, dict.fromkeys(axes)), axes)]
-            return [found[path].movedim(axis, 0) for path, axis in axes.items()], state
+            own = arguments.replacing(_restore_axes(inputs, input_axes))
+            returned, state = self._forward(own, len(inputs[0]), fork(state))
+            result = Flattened(returned)
+            axes = self._outputs or {path: -2 for path, leaf in result.leaves.items() if isinstance(leaf, Tensor)}
+            outputs = [result.leaves[path].movedim(axis, 0) for path, axis in axes.items()]
+            result.leaves |= dict.fromkeys(axes)
+            results[:] = [(result, axes)]
+            return outputs, state
 
         def row_by_row(state: Any, inputs: Rows) -> tuple[Rows, Any]:
             if state is None:
@@ -154,6 +153,11 @@ class Recurrence:
             return [torch.cat(parts) for parts in zip(*outputs, strict=True)], state
 
         return row_by_row if self._row_by_row else step
+
+
+def _restore_axes(tensors: Rows, axes: RowAxes) -> dict[Any, Tensor]:
+    """The tensors by path, with their rows moved back to the axes where the module has them."""
+    return {path: rows.movedim(0, axis) for (path, axis), rows in zip(axes.items(), tensors, strict=True)}
 
 
 def mixer_forward(forward: Callable[..., Any], mixer: Mixer, blank: Any) -> Forward:
@@ -168,8 +172,10 @@ def mixer_forward(forward: Callable[..., Any], mixer: Mixer, blank: Any) -> Forw
         state = state or {index: fork(blank.layers[index]) for index in mixer.layers}
         for index, layer in state.items():
             own.layers[index] = layer
-        args, kwargs = with_items(arguments, {mixer.cache_path: own})
-        return forward(*args, **kwargs), state
+        (args, kwargs), place = arguments, mixer.cache_argument
+        if isinstance(place, str):
+            return forward(*args, **kwargs | {place: own}), state
+        return forward(*args[:place], own, *args[place + 1 :], **kwargs), state
 
     return run
 

@@ -15,9 +15,9 @@ from outrider.kv_cache import KvCache
 from outrider.models.sharding import ShardedOps, ShardSpec, take
 from outrider.models.transformers_backend import match_modules
 from outrider.models.transformers_backend.attention import UnsupportedError
-from outrider.models.transformers_backend.context import Context, tensors_in, with_items
-from outrider.models.transformers_backend.layout import ModelLayout, first_tensor, some_tokens
-from outrider.models.transformers_backend.model import TransformersModel
+from outrider.models.transformers_backend.context import Context, Flattened, first_tensor, tensors_in
+from outrider.models.transformers_backend.layout import ModelLayout, some_tokens
+from outrider.models.transformers_backend.model import TransformersModel, watch_stream
 from outrider.models.transformers_backend.packing import Matmuls
 
 _COLUMN_PARALLEL = ("colwise", "colwise_gather_output")
@@ -205,8 +205,8 @@ def check_stage(model: Any, layout: ModelLayout, span: range) -> int:
     def run() -> tuple[Tensor, Tensor, int]:
         seen: list[Any] = []
         with ExitStack() as hooks:
-            hooks.callback(_watch(layers, span.start, seen))
-            hooks.callback(_watch(layers, span.stop, seen))
+            hooks.callback(watch_stream(layers, span.start, seen).remove)
+            hooks.callback(watch_stream(layers, span.stop, seen).remove)
             hook = layers[span.start].register_forward_hook(lambda _, args, result: results.append(result))
             hooks.callback(hook.remove)
             model(input_ids=some_tokens(_TRIED_ROWS), use_cache=False)
@@ -237,16 +237,6 @@ def _passing_on(num_results: int) -> Callable[..., Any]:
 
 def _feed(layer: nn.Module, stream: Tensor) -> Callable[[], None]:
     def replace(_: nn.Module, args: Any, kwargs: Any) -> Any:
-        return with_items((args, kwargs), {next(tensors_in((args, kwargs)))[0]: stream})
+        return Flattened((args, kwargs)).replacing({next(iter(tensors_in((args, kwargs)))): stream})
 
     return layer.register_forward_pre_hook(replace, with_kwargs=True).remove
-
-
-def _watch(layers: Any, index: int, seen: list[Tensor]) -> Callable[[], None]:
-    if index == len(layers):
-        return layers[-1].register_forward_hook(lambda _, args, y: seen.append(first_tensor(y).clone())).remove
-    return (
-        layers[index]
-        .register_forward_pre_hook(lambda _, *given: seen.append(first_tensor(given).clone()), with_kwargs=True)
-        .remove
-    )

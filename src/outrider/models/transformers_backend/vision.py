@@ -45,7 +45,7 @@ class ImageFeatureCache:
             key = digest + (num_calls := num_calls + 1).to_bytes(4)
             if key not in self._features:
                 found = encode(*args, **kwargs)
-                self._features[key] = found, sum(tensor.nbytes for _, tensor in tensors_in(found))
+                self._features[key] = found, sum(tensor.nbytes for tensor in tensors_in(found).values())
             self._features.move_to_end(key)
             found = copy.copy(self._features[key][0])
             while len(self._features) > _KEPT_PROMPTS or sum(size for _, size in self._features.values()) > _KEPT_BYTES:
@@ -94,11 +94,11 @@ def refusal(reason: str) -> ValueError:
 
 def _extras(with_images: dict[str, Any], text_only: dict[str, Any], shown: Tensor) -> tuple[tuple[str, Any], ...]:
     """Other arguments that the images change: True for a mask of the image rows, or lists of one value for each."""
-    unchanged, extras = dict(tensors_in(text_only)), dict[str, Any]()
-    for path, tensor in tensors_in(with_images):
+    unchanged, extras = tensors_in(text_only), dict[str, Any]()
+    for path, tensor in tensors_in(with_images).items():
         if path in unchanged and torch.equal(tensor, unchanged[path]):
             continue
-        name = str(path[0])
+        name = path[0].key
         if tensor.dtype == torch.bool and torch.equal(tensor, shown):
             extras[name] = True
         elif len(path) == 2 and tensor.ndim == 2 and len(tensor) == shown.sum():
