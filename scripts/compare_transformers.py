@@ -74,7 +74,7 @@ def their_side(llm: LLM, settings: list[str], cache_length: int) -> Side:
     def run(prompt: Generation) -> Answer:
         inputs = text_inputs(prompt.prompt_token_ids)
         if prompt.images:
-            inputs = llm_engine.input_processor._processor.inputs(prompt.images)
+            inputs = llm_engine.input_processor._image_processor.inputs(prompt.images)
         reply = timed_generate(model, inputs, max_new_tokens=prompt.params.max_tokens, **options)
         return Answer(reply["answers"][0], reply["first_token_seconds"], reply["decode_seconds"])
 

@@ -74,7 +74,7 @@ def measure_speed(arguments: argparse.Namespace, scratch: Path) -> None:
     plain, extracting = map(sum, zip(*turns, strict=True))
     ratios = [first / second for first, second in turns]
     print(f"prefill {num_tokens / plain:,.0f} tokens/s, extraction {num_tokens / extracting:,.0f} tokens/s")
-    print(f"extraction runs at {plain / extracting:.2f}x ({min(ratios):.2f} to {max(ratios):.2f} by turn)", flush=True)
+    print(f"extraction runs at {plain / extracting:.2f}x ({min(ratios):.2f} to {max(ratios):.2f} by run)", flush=True)
 
 
 def measure_memory(arguments: argparse.Namespace, scratch: Path, num_rows: int) -> None:

@@ -170,7 +170,7 @@ def main() -> None:
             f"ratio, {name.replace('_', ' ')}: {statistics.median(ratios):.3f}x, {min(ratios):.3f} to {max(ratios):.3f}"
         )
     if replicas > 1:
-        print(f"the front used {statistics.median(one['caller_cpu_share'] for one in rounds):.1%} of a core")
+        print(f"routing used {statistics.median(one['caller_cpu_share'] for one in rounds):.1%} of a core")
     if arguments.json:
         arguments.json.write_text(json.dumps({"sizes": sizes, "options": options, "rounds": rounds}, indent=1))
 

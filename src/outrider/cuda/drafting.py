@@ -84,9 +84,9 @@ class CapturedPass:
     ) -> None:
         """`sequences` has the number of sequences for each bucket of rows."""
         self._kind, self._forward, self._sequences, self._graphs = kind, forward, sequences, limits.graphs
-        self._buckets, most = sorted(sequences), max(sequences.values())
-        self._max_nodes = self._buckets[-1] + most * _NODES_PER_SEQUENCE
-        self._inputs = PaddedBatch(device, self._buckets[-1], most, limits.max_pages, null_page, {}, self._max_nodes)
+        self._buckets, largest = sorted(sequences), max(sequences.values())
+        self._max_nodes = self._buckets[-1] + largest * _NODES_PER_SEQUENCE
+        self._inputs = PaddedBatch(device, self._buckets[-1], largest, limits.max_pages, null_page, {}, self._max_nodes)
         self._states: Tensor | None = None
         if device.type == "cuda":
             self.warm_up()
@@ -163,20 +163,20 @@ class DeviceEagleDrafter(Drafter):
             count: TreeLayout(_DEPTH, width, width, num_seeds, _NODES) if shape is None else TreeLayout.of_shape(shape)
             for count, width in widths.items()
         }
-        widest, most = layouts[1], self.buckets[-1]
+        widest, largest = layouts[1], self.buckets[-1]
         self.taps, self.max_depth = head.taps, widest.depth
         self.scratch_slots = max(on_host.scratch_slots, widest.scratch_slots)
-        self.nodes = torch.zeros(most, widest.num_nodes, 3, dtype=torch.int32, device=ops.device)
+        self.nodes = torch.zeros(largest, widest.num_nodes, 3, dtype=torch.int32, device=ops.device)
         extras = {
-            **dict.fromkeys(("starts", "depths", "keys"), (torch.int64, (most,))),
-            **dict.fromkeys(("seed_tokens", "seed_parents"), (torch.int32, (most, num_seeds))),
-            "seed_scores": (torch.float32, (most, num_seeds)),
-            "filters": (torch.float32, (most, len(_GREEDY))),
+            **dict.fromkeys(("starts", "depths", "keys"), (torch.int64, (largest,))),
+            **dict.fromkeys(("seed_tokens", "seed_parents"), (torch.int32, (largest, num_seeds))),
+            "seed_scores": (torch.float32, (largest, num_seeds)),
+            "filters": (torch.float32, (largest, len(_GREEDY))),
         }
         self._inputs = PaddedBatch(
-            ops.device, _root_pass_rows(most), most, limits.max_pages, head.cache.num_pages - 1, extras
+            ops.device, _root_pass_rows(largest), largest, limits.max_pages, head.cache.num_pages - 1, extras
         )
-        size = _root_pass_rows(most), len(head.taps), target.hidden_size
+        size = _root_pass_rows(largest), len(head.taps), target.hidden_size
         self._states = torch.zeros(size, dtype=torch.float32, device=ops.device)
         inputs = {name: self._inputs.device[name] for name in extras} | {"states": self._states}
         self._buffers: dict[int, TreeBuffers] = {}  # by number of requests

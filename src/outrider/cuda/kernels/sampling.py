@@ -128,7 +128,7 @@ def _kth_largest(logits: tensor, lane_tops: tensor, k: tensor, VOCAB: constexpr,
 
 @triton.jit
 def _weights(values: tensor, shape: tensor) -> tensor:
-    """The greatest is 1, and those that top-k or min-p cut are 0."""
+    """Unnormalised probabilities: the greatest is 1, and those that top-k or min-p removes are 0."""
     top, inverse, cut, min_p = shape
     weights = tl.exp((values - top) * inverse)
     return tl.where((values >= cut) & (weights >= min_p), weights, 0.0)
@@ -190,12 +190,11 @@ def _sample(
     tl.store(out + row, token)
 
 
-# The likeliest tokens: each piece of a row is ranked by its own program, and the pieces' lists are then merged.
-#
-# A token is one int64, with its logit above and its id, reversed, below. So ties go to the lower id.
-
-
 def top_tokens(logits: Tensor, count: int) -> TopTokens:
+    """Each piece of a row is ranked by its own program, and the pieces' lists are then merged.
+
+    A token is one int64, with its logit in the high half and its reversed id in the low, so ties go to the lower id.
+    """
     num_rows, vocab_size = logits.shape
     assert 0 < count <= vocab_size and logits.stride(1) == 1
     piece = min(triton.next_power_of_2(vocab_size), _PIECE)
