@@ -1,4 +1,5 @@
 import os
+import signal
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -9,6 +10,9 @@ from support.environment import ROOT, unavailable
 SHARED = ROOT.parent / "shared"
 
 pytest.register_assert_rewrite("support.kernel_checks", "support.scripted", "support.sharded", "support.commands")
+
+# A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported, which Transformers may do

@@ -1,4 +1,4 @@
-"""The data that passes through one step.
+"""The data of one forward pass: token trees, each request's segment of a batch, and the batch as flat tensors.
 
 A *row* is a token in a batch, a *position* its place in the text, and a *slot* its place in the cache.
 """
@@ -17,7 +17,7 @@ PAGE_SIZE = 16  # slots; kernels.h has the same number
 
 @dataclass(slots=True)
 class Tree:
-    """Node 0 is the last known token, and every parent comes before its children."""
+    """A tree of draft tokens as flat lists. Node 0 is the last known token, and parents come before children."""
 
     tokens: list[int]
     parents: list[int]
@@ -75,8 +75,8 @@ class ImageEmbeddings(NamedTuple):
     embeddings: Tensor  # [image rows, hidden]
     digest: bytes
     rope_positions: Tensor | None  # [axes, prompt tokens], for a model that places image rows on a grid
-    blocks: tuple[range, ...] = ()  # positions that see each other both ways, and so must run in one pass
-    block_windows: frozenset[int] = frozenset()  # of the layers in which they do
+    blocks: tuple[range, ...] = ()  # spans with bidirectional attention, each of which must run in one pass
+    block_windows: frozenset[int] = frozenset()  # the sliding windows of the layers where that holds
     extras: tuple[tuple[str, Any], ...] = ()  # more arguments of the model's decoder
 
 
@@ -89,11 +89,11 @@ class Segment(NamedTuple):
     num_earlier: int = 0  # nodes that an earlier pass ran; only the others are rows of this one
     floor: int = 0  # the slots before this one hold nothing, and a row attends there only to itself
     images: ImageEmbeddings | None = None
-    owner: int = 0  # the request, for state that has no pages
+    owner: int = 0  # the request's id, which keys its recurrent state
 
 
 class Batch(NamedTuple):
-    """The rows of one pass, as int32 tensors, and the segments that they came from."""
+    """The input of one forward pass: all sequences' rows as flat int32 tensors, and the segments that they came from."""
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
@@ -146,7 +146,7 @@ class Batch(NamedTuple):
 
 
 def columns_of(segments: Sequence[Segment]) -> list[list[int]]:
-    """The values of a batch's tensors."""
+    """The contents of each of a `Batch`'s tensors, as lists in the order of its fields."""
     columns: list[list[int]] = [[], [], [], [], [], [], [0], [0], [0], []]
     tokens, positions, slots, node_positions, parents, floors, row_starts, node_starts, page_starts, table = columns
     for tree, num_committed, pages, num_earlier, floor, _, _ in segments:

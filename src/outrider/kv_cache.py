@@ -15,11 +15,13 @@ from outrider.ops.interface import Tapes, as_pages
 
 @dataclass(frozen=True)
 class CacheShape:
+    """What a model needs to cache: keys and values for each layer, and any state that is not paged."""
+
     layers: tuple[tuple[int, int], ...]  # each one's KV heads and their width
     dtype: torch.dtype
-    stateful: bool = False  # some state has no pages, so it can neither branch nor be shared
-    request_bytes: int = 0  # of that state
-    slot_bytes: int = 0  # that are held for each token outside `layers`
+    stateful: bool = False  # it has recurrent state too, which allows neither trees nor prefix sharing
+    request_bytes: int = 0  # the size of that state for one request
+    slot_bytes: int = 0  # memory for each token beyond the keys and values of `layers`
 
     @property
     def page_bytes(self) -> int:
@@ -32,7 +34,7 @@ def kv_type(dtype: str) -> torch.dtype:
 
 
 class RecurrentState(Protocol):
-    """What one module remembers of one request, outside the pages."""
+    """One request's state in one recurrent module, which is kept outside the pages."""
 
     def settle(self, length: int) -> None:
         """Keep the rows that ran in the slots before `length`, and forget the others."""
@@ -48,8 +50,8 @@ class KvCache:
         layers: dict[int, KvHeads] = {}
         for head_dim in {head_dim for _, head_dim in shape.layers}:
             counts = {index: count for index, (count, width) in enumerate(shape.layers) if width == head_dim}
-            # A head's pages lie side by side, which attention reads best. On huge pages the first token would then
-            # touch two megabytes for every head of every layer.
+            # Each head's pages are contiguous, which attention reads fastest. That rules out huge pages: the first
+            # token would touch two megabytes for every head of every layer.
             size = PAGE_SIZE * _padded(head_dim)
             num_bytes = sum(counts.values()) * num_pages * 2 * size * shape.dtype.itemsize
             data = lazy_zeros(num_bytes, huge_pages=False, device=ops.device)
@@ -71,7 +73,7 @@ class KvCache:
             self._ops.move_slots(moves, heads)
 
     def move(self, moves: Tensor) -> None:
-        """`commit` for paths that only the device knows, as `Ops.move_paths` takes them."""
+        """Like `commit`, for moves that are already a tensor on the device, in the form of `Ops.move_paths`."""
         for heads in self._all_heads:
             self._ops.move_paths(moves, heads)
 

@@ -1,4 +1,4 @@
-"""What a request's options do to a row of logits before sampling. The target and the drafters both apply it."""
+"""Logit bias, penalties and banned tokens, which the target and the drafters both apply before sampling."""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -9,7 +9,7 @@ from outrider.config import SamplingParams
 
 
 class Bans:
-    """Phrases, as tokens, that an answer may not complete."""
+    """The token sequences of `bad_words`, which an answer may not complete."""
 
     def __init__(self, phrases: Iterable[Sequence[int]] = ()) -> None:
         self._endings: dict[tuple[int, ...], list[int]] = {}
@@ -18,6 +18,7 @@ class Bans:
         self._lengths = {len(start) for start in self._endings}
 
     def after(self, tokens: Sequence[int], num_generated: int) -> list[int]:
+        """The tokens that would complete a banned sequence if they came next."""
         tails = (tuple(tokens[len(tokens) - length :]) for length in self._lengths if length <= num_generated)
         return [token for tail in tails for token in self._endings.get(tail, ())]
 

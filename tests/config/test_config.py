@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import pickle
 import subprocess
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from outrider.config import MAX_LOGPROBS, EngineOptions, SamplingParams, Speculation
+from outrider.errors import InputError
 
 CHAIN = ((0,), (0, 0), (0, 0, 0))
 
@@ -209,3 +211,29 @@ def test_idle_vllm_keys_share_one_warning(caplog):
 def test_bad_vllm_configs(config, message):
     with pytest.raises(ValueError, match=f"speculative_config.*{message}"):
         speculation(speculative_config=config)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "field"),
+    [
+        (SamplingParams, {"top_p": 0}, "top_p"),
+        (SamplingParams, {"stop": [""]}, "stop"),
+        (SamplingParams, {"stop_token_ids": [-1]}, "stop_token_ids"),
+        (SamplingParams, {"logit_bias": {5: 500}}, "logit_bias[5]"),
+        (SamplingParams, {"min_tokens": 17}, "min_tokens"),
+        (SamplingParams, {"structured_outputs": {"json": "{"}}, "structured_outputs.json"),
+        (SamplingParams, {"structured_outputs": {"jsno": {}}}, "structured_outputs"),
+        (SamplingParams, {"temperatur": 1}, "temperatur"),
+        (EngineOptions, {"model": "m", "dtype": "int3"}, "dtype"),
+        (EngineOptions, {"model": "m", "speculative_token_tree": [(-1,)]}, "speculative_token_tree"),
+        (EngineOptions, {"model": "m", "speculative_config": {"method": "ngram"}}, "speculative_config"),
+        (EngineOptions, {"model": "m", "draft_tensor_parallel_size": 2}, "draft_tensor_parallel_size"),
+    ],
+)
+def test_errors_carry_their_field_and_survive_copying(kind, options, field):
+    with pytest.raises(InputError) as raised:
+        kind(**options)
+    error = raised.value
+    assert isinstance(error, TypeError) == ("has no option" in str(error))
+    for same in (error, copy.copy(error), pickle.loads(pickle.dumps(error))):
+        assert (type(same), str(same), same.field) == (type(error), str(error), field)

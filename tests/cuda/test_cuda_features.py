@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from support import comparison
 from support.architectures import make_architecture
 from support.commands import outrider
+from support.environment import use_back_end
 from support.internals import drafter_of, engine_of, llm_engine_of, model_of
 from support.scripted import BUSH, FEW, answer, greedy, ids, random_tokens, token_ids, total
 from support.simulated_gpu import simulated_gpu
@@ -237,7 +238,7 @@ def test_row_costs_are_timed_in_graphs_where_there_are_any(model, monkeypatch):
 
     with gpu():
         assert bool(num_graphs()) == REAL
-    monkeypatch.setenv("OUTRIDER_OPS", "reference")
+    use_back_end(monkeypatch, "reference")
     monkeypatch.setattr("outrider.ops.reference.ReferenceOps.name", "triton")  # These get a `GraphRunner`.
     assert num_graphs(device="cpu", enforce_eager=False) == 2
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from support.environment import use_back_end
 from support.fake_planner import ConstantPlanner
 from support.internals import cache_shape_of, drafter_loader_of, engine_of
 from support.scripted import (
@@ -86,7 +87,7 @@ def on_host(folder, **options):
 
 def on_device(folder, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OUTRIDER_OPS", "triton" if REAL else "reference")
+        use_back_end(patch, "triton" if REAL else "reference")
         patch.delenv("OUTRIDER_ISA", raising=False)
         patch.setattr(ReferenceOps, "name", "triton")  # The builder gives such ops a `GraphRunner`.
         llm = LLM(folder, device="cuda" if REAL else "cpu", **SMALL | options)

@@ -1,6 +1,7 @@
 """Whole generations on the Triton kernels: on a GPU if there is one, and otherwise in Triton's interpreter."""
 
 import pytest
+from support.environment import use_back_end
 from support.internals import engine_of
 from support.scripted import greedy, ids, random_tokens, token_ids, total
 from support.tiny import make_model
@@ -22,7 +23,7 @@ def test_speculation_gives_the_text_of_plain_decoding_and_of_the_cpu(tmp_path, m
     params = [greedy(5), greedy(4, temperature=0.9, top_p=0.9)]
     expected = LLM(target, drafter="none", device="cpu").generate(prompts, params)
 
-    monkeypatch.setenv("OUTRIDER_OPS", "triton")
+    use_back_end(monkeypatch, "triton")
     small = {"batch_invariant": True, "kv_cache_memory_bytes": 1 << 18, "max_model_len": 64, "max_num_seqs": 2}
     plain = LLM(target, drafter="none", enforce_eager=True, max_num_batched_tokens=16, **small)
     drafting = LLM(target, drafter=head, speculative_token_tree=TREE, max_num_batched_tokens=16, **small)

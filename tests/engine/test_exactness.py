@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from support.environment import use_back_end
 from support.internals import engine_of, model_of, scheduler_of
 from support.kernel_checks import KERNEL_SETS
 from support.scripted import (
@@ -172,7 +173,7 @@ def test_the_number_of_threads_changes_no_bit(model):
 
 
 def test_the_reference_ops_verify_trees_too(model, monkeypatch):
-    monkeypatch.setenv("OUTRIDER_OPS", "reference")
+    use_back_end(monkeypatch, "reference")
     monkeypatch.delenv("OUTRIDER_ISA", raising=False)  # naming both is refused
     prompts, params = [ids(random_tokens(13))], [greedy(30)]
     expected, draws = alone(plain(model), prompts, params)

@@ -60,7 +60,7 @@ def compare(folder, prompt, **options):
 @pytest.mark.parametrize("back_end", ["cpu", "reference"])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_float32_matches_transformers(tmp_path, monkeypatch, variant, back_end):
-    monkeypatch.setenv("OUTRIDER_OPS", back_end)
+    use_back_end(monkeypatch, back_end)
     if back_end == "reference":
         monkeypatch.delenv("OUTRIDER_ISA", raising=False)  # naming both is refused
     family, overrides = VARIANTS[variant]

@@ -11,12 +11,12 @@ from outrider.ops.cpu import CpuOps
 
 pytestmark = pytest.mark.slow
 
+EMULATED = [name for name in ("neon", "amx", "avx512-vnni", "avx512-bw") if name not in kernel_sets()]
 
-@pytest.fixture(scope="module", params=["neon", "amx", "avx512-vnni", "avx512-bw"])
+
+@pytest.fixture(scope="module", params=EMULATED)
 def ops(request, tmp_path_factory):
     name = request.param
-    if name in kernel_sets():
-        pytest.skip(f"{name} is tested on the processor itself")
     folder = tmp_path_factory.mktemp(name)
     command = build_neon(folder) if name == "neon" else build_x86_model(name, folder)
     with closing(RemoteKernels(command, folder / "log")) as kernels:

@@ -20,3 +20,10 @@ def unavailable(reason):
     if os.environ.get("OUTRIDER_TEST_ALL"):
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def use_back_end(patch, name):
+    """Set OUTRIDER_OPS. Only the CPU back end has kernel sets, so one that the test run has chosen is dropped."""
+    patch.setenv("OUTRIDER_OPS", name)
+    if name != "cpu":
+        patch.delenv("OUTRIDER_ISA", raising=False)

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from outrider.models.transformers_backend.packing import WeightPlaceholder
+from support.environment import use_back_end
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 
@@ -164,6 +165,6 @@ def simulated_gpu(total_bytes=2**33, capability=(9, 0)):
         patch.setattr(torch.cuda, "Event", _Event)
         patch.setattr(torch.version, "cuda", "13.0")
         patch.setattr(threading.Thread, "run", run_under_the_rules)
-        patch.setenv("OUTRIDER_OPS", "reference")
+        use_back_end(patch, "reference")
         patch.delenv("OUTRIDER_ISA", raising=False)
         yield state

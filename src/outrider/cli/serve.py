@@ -61,7 +61,7 @@ def serve(
     generation_config.json decides, and failing that the temperature is 1, as in the OpenAI API.
     """
     extraction = from_configs(flags.given.get("speculative_config"), kv_transfer_config)
-    if extraction is not None:  # the method drafts nothing, so the engine never hears of it
+    if extraction is not None:  # That method only saves hidden states, so the engine runs with no drafter.
         flags = Flags({"drafter": "none", **flags.given, "speculative_config": None})
     engine_options = flags.engine_options(model, seed=flags.given.get("seed"))
     options = ServerOptions(
@@ -100,7 +100,7 @@ def serve(
 
 
 def _listed(flag: str, values: list[str] | None) -> tuple[str, ...]:
-    """vLLM takes such lists as JSON."""
+    """The values of a repeated flag. Each may be a list, with commas or, as vLLM takes it, in JSON."""
     try:
         lists = [json.loads(value) if value.startswith('["') else value.split(",") for value in values or ()]
     except ValueError:

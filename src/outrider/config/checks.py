@@ -27,7 +27,7 @@ class UnknownOptionError(InputError, TypeError):
 class Option(NamedTuple):
     """The declaration of one option. A bool, int, float or str is checked by its annotation and its bounds."""
 
-    help: str
+    help: str  # One sentence for --help, where "{default}" is replaced by the default.
     metavar: str | None = None  # The placeholder in --help, unless it is the type's usual one.
     check: Callable[[str, Any], object] | None = None  # Replaces the check by annotation, and is also given None.
     ge: int | None = None

@@ -1,6 +1,7 @@
-"""Which tokens of a conversation the assistant wrote.
+"""The loss mask of a conversation: which of its tokens the assistant wrote.
 
-Turns are found by rendering variants of the conversation, never by searching for role headers, which a user can quote.
+A turn is found by rendering the conversation again with that turn's text changed, and seeing which tokens differ.
+Searching for role headers would not do, since a user can quote them.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,12 +21,12 @@ def answer_mask(input_processor: "InputProcessor", messages: _Messages) -> tuple
 
     Role headers and whatever the template puts between turns are left out. So the mask may be all false.
     """
-    renderer = _Renderer(input_processor)
-    tokens = renderer.encode(messages)
+    finder = _TurnFinder(input_processor)
+    tokens = finder.encode(messages)
     mask = [False] * len(tokens)
     for index, message in enumerate(messages):
         if message["role"] == "assistant":
-            start, end = renderer.span(messages, index, tokens)
+            start, end = finder.span(messages, index, tokens)
             mask[start:end] = [True] * (end - start)
     return tokens, mask
 
@@ -40,7 +41,7 @@ def spans_of(mask: Sequence[bool]) -> list[tuple[int, int]]:
     return spans
 
 
-class _Renderer:
+class _TurnFinder:
     def __init__(self, input_processor: "InputProcessor") -> None:
         self._input_processor, self._tokenizer = input_processor, input_processor.tokenizer
         self._ends = input_processor.end_tokens | {self._tokenizer.eos_token_id}
@@ -61,10 +62,11 @@ class _Renderer:
         if len(opening) < start and tokens[: len(opening)] == opening and opening != self.encode(messages[:index]):
             start = len(opening)
         if _calls_tool(turn):
-            return start, self._after_calls(tokens, start if variant == tokens else end)
-        return start, self._after_closer(tokens, end)
+            return start, self._end_of_calls(tokens, start if variant == tokens else end)
+        return start, self._end_of_turn(tokens, end)
 
-    def _after_closer(self, tokens: list[int], end: int) -> int:
+    def _end_of_turn(self, tokens: list[int], end: int) -> int:
+        """Extend `end` over the token that ends the turn, if only whitespace comes before it."""
         for position in range(end, len(tokens)):
             token = tokens[position]
             if token in self._ends or token in self._tokenizer.special_ids:
@@ -73,12 +75,12 @@ class _Renderer:
                 break
         return end
 
-    def _after_calls(self, tokens: list[int], end: int) -> int:
-        """Calls hold special tokens of their own, so only one that ends a plain turn, or any answer, will do."""
+    def _end_of_calls(self, tokens: list[int], end: int) -> int:
+        """The end of a turn with calls. Those hold special tokens, so look for an EOS or a plain turn's last token."""
         plain = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
         probe = self.encode(plain)
-        closers = self._ends | {probe[self.span(plain, 1, probe)[1] - 1]} & self._tokenizer.special_ids
-        return next((position + 1 for position in range(end, len(tokens)) if tokens[position] in closers), end)
+        end_tokens = self._ends | {probe[self.span(plain, 1, probe)[1] - 1]} & self._tokenizer.special_ids
+        return next((position + 1 for position in range(end, len(tokens)) if tokens[position] in end_tokens), end)
 
 
 def _calls_tool(turn: Mapping[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""From what the user wrote to checked prompts."""
+"""Turns a command's prompts into checked generations, following its --raw and --system flags."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -45,6 +45,7 @@ def split_images(prompt: Prompt) -> tuple[Prompt, ImageSources]:
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: object, max_model_len: int) -> tuple[str | None, list[int]]:
+    """The prompt's text, unless it was given as ids, and its token ids."""
     if isinstance(prompt, Mapping) and list(prompt) == ["prompt"]:
         prompt = prompt["prompt"]
     if isinstance(prompt, str):
@@ -95,6 +96,7 @@ def check_layers(name: str, layers: Sequence[int], num_layers: int | None) -> No
 def check_request(
     tokens: list[int], params: SamplingParams, stop_tokens: frozenset[int], vocab_size: int, max_model_len: int
 ) -> None:
+    """Check what `SamplingParams` cannot check alone: lengths and token ids, against the model's limits."""
     if not tokens:
         raise InputError("the prompt is empty; give at least one token")
     if len(tokens) >= max_model_len:

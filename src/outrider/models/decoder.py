@@ -1,4 +1,4 @@
-"""The native decoder: Llama, Mistral, Qwen2 and Qwen3, in six fused ops a layer."""
+"""The native decoder for Llama, Mistral, Qwen2 and Qwen3: its layers, loading its weights, and its sizes."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -39,7 +39,7 @@ class DecoderLayer:
     def forward(
         self, ops: Ops, x: Tensor, angles: Tensor, batch: Batch, kv: KvHeads, inputs: Tensor | None = None
     ) -> Tensor:
-        """May overwrite the stream `x`. Attention reads `inputs` in its place, if they are given."""
+        """Six fused ops, which may overwrite the residual stream `x`. Attention reads `inputs` instead, if given."""
         qkv = ops.linear(x if inputs is None else inputs, self.qkv, self.attention_norm)
         queries = ops.rope_and_store(qkv, angles, self.qk_norms, batch, kv)
         attended = ops.attend(queries, batch, kv, kv.head_dim**-0.5, self.window, self.bidirectional)
@@ -57,7 +57,10 @@ class NamedTensors(Protocol):
 
 
 class WeightReader:
-    """Names are those of modules, without ".weight" or ".bias". A `ShardedCheckpoint` needs `ShardedOps`."""
+    """Reads and packs a checkpoint's layers, which are named as modules, without ".weight" or ".bias".
+
+    Given a `ShardedCheckpoint`, it takes only that rank's slices, and `ops` must be `ShardedOps`.
+    """
 
     def __init__(self, checkpoint: NamedTensors, spec: DecoderSpec, ops: Ops, weight_type: str) -> None:
         self._checkpoint, self._spec, self._ops, self._weight_type = checkpoint, spec, ops, weight_type
@@ -105,7 +108,7 @@ class WeightReader:
             return tensor
         module = name.split(".")[-2]
         axis = int(module in _ROW_PARALLEL)
-        if axis == tensor.ndim:  # a bias, which must enter the sum once
+        if axis == tensor.ndim:  # a row-parallel layer's bias, which only rank 0 adds
             return torch.zeros_like(tensor) if shard.rank else tensor
         if module in ("q_proj", "k_proj", "v_proj", "o_proj"):
             return take(tensor, shard.heads(tensor.shape[axis] // head_dim, head_dim), axis)
@@ -153,7 +156,7 @@ class Decoder:
         self._look_up: Callable[[Tensor], Tensor] = lambda tokens: table.index_select(0, tokens).float()
         if 0 < len(rows) < spec.vocab_size:
             self._look_up = cast(ShardedOps, ops).table(self._look_up, rows)
-        self.streamed_bytes = reader.num_packed_bytes  # what one pass reads
+        self.streamed_bytes = reader.num_packed_bytes  # the weights that one pass reads
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self._look_up(tokens)
@@ -161,7 +164,10 @@ class Decoder:
     def forward(
         self, batch: Batch, cache: KvCache, aux: AuxHiddenStates | None = None, stream: Tensor | None = None
     ) -> Tensor:
-        """A later stage of a pipeline is given the `stream`, and may overwrite it. It taps only its own layers."""
+        """Run this stage's layers, and write the states of those that `aux` asks for, which must be among them.
+
+        A later pipeline stage starts from the previous stage's residual `stream`, and may overwrite it.
+        """
         x, start = self.embed(batch.tokens) if stream is None else stream, 0
         angles = self._ops.rope_angles(batch.positions, self._frequencies, self._rope_factor)
         if aux is not None:
@@ -206,7 +212,7 @@ def cache_shape(spec: DecoderSpec, dtype: str, shard: ShardSpec = WHOLE) -> Cach
 
 
 def weight_bytes(spec: DecoderSpec, weight_type: str, shard: ShardSpec = WHOLE) -> int:
-    """About what the loaded model takes, known before any weights are read."""
+    """An estimate of the loaded model's memory, known before any weights are read."""
     own = replace(
         spec,
         num_heads=len(shard.heads(spec.num_heads)),

@@ -18,6 +18,8 @@ MTP_COUNT_KEYS = ("num_mtp_layers", "num_nextn_predict_layers", "mtp_num_hidden_
 
 
 class ModelLoader(Protocol):
+    """A model whose config has been checked. It tells the model's sizes, and loads it when asked."""
+
     @property
     def checkpoint(self) -> Checkpoint: ...
     @property
@@ -28,7 +30,7 @@ class ModelLoader(Protocol):
     def cache_shape(self, dtype: str) -> CacheShape: ...
 
     def weight_bytes(self, weight_type: str) -> int:
-        """About what the loaded model takes."""
+        """An estimate of the loaded model's memory."""
 
     def check_tensors(self) -> None:
         """Refuse fetched weights that do not fit, as far as that shows without loading them."""
@@ -36,7 +38,10 @@ class ModelLoader(Protocol):
     def load(self, ops: Ops, weight_type: str, progress: Progress = ...) -> Model: ...
 
     def for_shard(self, shard: ShardSpec) -> "ModelLoader":
-        """What one rank holds, or a refusal. Its `spec` stays the whole model's, and it loads with `ShardedOps`."""
+        """The loader of one rank's shard, or a `ShardingError`.
+
+        Its `spec` stays the whole model's, and it must be loaded with `ShardedOps`.
+        """
 
 
 @dataclass(frozen=True)

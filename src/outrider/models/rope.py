@@ -16,7 +16,7 @@ _EXTREME = 1e12  # no model has a scaling setting near this or its inverse, and 
 
 @dataclass(frozen=True)
 class RopeSpec:
-    """RoPE over a whole head, where element i turns together with element i + head_dim / 2."""
+    """The settings of RoPE over a whole head, where element i is rotated together with element i + head_dim / 2."""
 
     head_dim: int
     theta: float = 10_000.0
@@ -86,7 +86,7 @@ class RopeSpec:
     def inverse_frequencies(self) -> torch.Tensor:
         """Radians per position: float32 [head_dim // 2].
 
-        The steps round in float32 where Transformers' do, since a last bit here grows with the position.
+        Each step rounds to float32 as in Transformers, since the position multiplies any error in the last bit.
         """
         periods = self.theta ** (torch.arange(0, self.head_dim, 2, dtype=torch.float32) / self.head_dim)
         plain = 1.0 / periods

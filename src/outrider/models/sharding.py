@@ -26,9 +26,9 @@ class ShardingError(InputError):
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """The default is the whole model."""
+    """One rank's place in tensor and pipeline parallelism. The default is the whole model."""
 
-    rank: int = 0  # among those that share each layer
+    rank: int = 0  # in the tensor-parallel group
     size: int = 1
     stage: int = 0
     num_stages: int = 1
@@ -44,7 +44,7 @@ class ShardSpec:
         return self.stage == 0 or (self.is_last and self.feeds_drafter)
 
     def layers(self, num_layers: int) -> range:
-        """Earlier stages take the remainder, since the last also has the LM head and the drafter."""
+        """This stage's layers. Earlier stages take any remainder, since the last has the LM head and drafter too."""
         return _spans(num_layers, self.num_stages, 1)[self.stage]
 
     def spans(self, count: int, unit: int = 1) -> list[range]:
@@ -52,11 +52,11 @@ class ShardSpec:
         return _spans(count, self.size, unit if count >= unit * self.size else 1)
 
     def inner(self, width: int) -> range:
-        """Of an MLP. It is cut between the groups of inputs that share a scale."""
+        """This rank's share of an MLP's inner width. It is split between quantisation groups, never inside one."""
         return self.spans(width, GROUP)[self.rank]
 
     def heads(self, num_heads: int, head_dim: int = 1) -> range:
-        """With fewer heads than ranks, neighbours hold the same one."""
+        """This rank's attention heads, scaled by `head_dim`. With fewer heads than ranks, neighbours share one."""
         first = self.rank * num_heads // self.size
         return range(first * head_dim, (first + max(num_heads // self.size, 1)) * head_dim)
 
@@ -94,7 +94,7 @@ class ShardedCheckpoint:
 
 
 def take(tensor: Tensor, span: range, axis: int = 0) -> Tensor:
-    """A view, so the rest of a mapped file is never read."""
+    """A slice along an axis. It is a view, so the rest of a mapped file is never read."""
     return tensor.narrow(axis, span.start, len(span))
 
 
@@ -124,7 +124,7 @@ class TensorParallelGroup(Protocol):
 
 
 class DummyGroup:
-    """Stands for a team where only the shapes matter."""
+    """A tensor-parallel group that communicates with no one, and gives results of the right shape only."""
 
     rank, size = 0, 1
 
@@ -139,17 +139,20 @@ class DummyGroup:
 
 @dataclass(frozen=True)
 class ShardedLinear(PackedLinear):
-    """One rank's part of a linear layer. The sizes are those that its caller sees."""
+    """One rank's slice of a linear layer, and the collective that combines all ranks' results.
+
+    The inherited sizes are those that the caller sees, and `own` is the slice.
+    """
 
     own: PackedLinear
     collective: Literal["all_reduce", "all_gather", "gather"]
-    widths: tuple[int, ...] = ()  # of each rank's outputs, unless they are summed
-    inputs: range | None = None  # if it is given all inputs, those that are its own
+    widths: tuple[int, ...] = ()  # each rank's number of outputs, for a gather
+    inputs: range | None = None  # this rank's columns, if the caller passes the unsplit input
     key: int = 0
 
 
 class ShardedTable:
-    """The rows of an embedding that one rank holds. Called with any tokens, it gives [..., hidden]."""
+    """A vocabulary-parallel embedding. It holds one rank's rows, and gives [..., hidden] for any tokens."""
 
     def __init__(self, ops: "ShardedOps", look_up: Callable[[Tensor], Tensor], span: range, key: int) -> None:
         self.look_up, self.span, self._ops, self._key = look_up, span, ops, key
@@ -159,11 +162,11 @@ class ShardedTable:
 
 
 class ShardedOps:
-    """All other ops are those of the back end.
+    """A back end's ops, with collectives added for sharded layers.
 
     Attributes:
-        dispatch: Set on the rank that decides, while the others are not running the same code. It has the whole team
-            run `run_local`, since logits and whole drafters need the divided tables too.
+        dispatch: Set on the leader while the workers are not running the same code as it. It makes every rank call
+            `run_local`, since sampling and unsharded drafters also need the sharded embedding and LM head.
     """
 
     def __init__(self, ops: Ops, tp_group: TensorParallelGroup) -> None:
@@ -176,7 +179,10 @@ class ShardedOps:
 
     @contextmanager
     def loading(self, owner: int) -> Iterator[Ops]:
-        """Ranks load at their own pace, so a model that is tried meanwhile meets nobody. `owner` names its tables."""
+        """Switch collectives off while a model loads, since ranks load, and try it out, at their own pace.
+
+        `owner` is a number for the model, by which all ranks find its embedding and LM head.
+        """
         before = self._tp_group, self.dispatch
         self._tp_group, self.dispatch, self._owner = DummyGroup(), None, owner
         try:
@@ -185,15 +191,15 @@ class ShardedOps:
             self._tp_group, self.dispatch = before
 
     def row_parallel(self, own: PackedLinear, inputs: range | None = None) -> ShardedLinear:
-        """For a layer that is divided by its inputs. Only rank 0's may have a bias."""
+        """Wrap a layer that is split by its inputs, whose results are summed. Only rank 0's may have a bias."""
         return ShardedLinear(*_fields(own, own.num_outputs), own, "all_reduce", inputs=inputs)
 
     def column_parallel(self, own: PackedLinear, spans: Sequence[range]) -> ShardedLinear:
-        """For a layer that is divided by its outputs, all of which every rank needs."""
+        """Wrap a layer that is split by its outputs, all of which every rank needs."""
         return ShardedLinear(*_fields(own, spans[-1].stop), own, "all_gather", tuple(map(len, spans)))
 
     def head(self, own: PackedLinear, spans: Sequence[range]) -> ShardedLinear:
-        """For an LM head, whose logits only rank 0 needs."""
+        """Wrap an LM head that is split by its outputs, which only rank 0 needs."""
         key = 2 * self._owner
         layer = self._tables[key] = ShardedLinear(
             *_fields(own, spans[-1].stop), own, "gather", tuple(map(len, spans)), key=key
@@ -240,7 +246,7 @@ class ShardedOps:
         return (self.dispatch or self.run_local)(name, key, x)
 
     def run_local(self, name: str, key: int, x: Tensor) -> Tensor:
-        """This rank's share of `run_on_all_ranks`."""
+        """This rank's share of an LM head ("project") or an embedding ("look_up"), with its collective."""
         found = self._tables[key]
         if name == "project":
             return self._tp_group.gather(self._ops.linear(x, found.own), found.widths)
@@ -249,7 +255,7 @@ class ShardedOps:
 
 
 def _copied(columns: Tensor) -> Tensor:
-    """Outside the heap, which would keep about one such copy for each layer."""
+    """A contiguous copy in a memory map of its own. The heap would keep about one freed copy for each layer."""
     return lazy_zeros(columns.nbytes, huge_pages=False).view(columns.dtype).view(columns.shape).copy_(columns)
 
 

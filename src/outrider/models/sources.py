@@ -26,7 +26,7 @@ __all__ = ["HeadSource", "ModelSource", "MtpSource", "Source", "open_drafter", "
 
 logger = logging.getLogger("outrider")
 
-_MOST_PADDING = 512  # rows by which two models with one tokenizer plausibly differ
+_MOST_PADDING = 512  # padding can make the vocabularies of two models with one tokenizer differ by this much
 
 _REMEDY = "use a draft model with the target's tokenizer"
 
@@ -93,9 +93,9 @@ def open_mtp(target: ModelLoader, *, required: bool) -> MtpSource | None:
 def open_model(
     checkpoint: Checkpoint, impl: str = "auto", *, trust_remote_code: bool = False, max_model_len: int | None = None
 ) -> ModelLoader:
-    """Refuses, by name, a model that would be computed wrongly."""
+    """Choose the native decoder or the Transformers back end. A model that would be computed wrongly is refused."""
     config, native_error = checkpoint.config, None
-    if impl == "native" or (impl == "auto" and config.get("model_type") in FAMILIES and not _needs_modules(config)):
+    if impl == "native" or (impl == "auto" and config.get("model_type") in FAMILIES and not _has_mtp_layers(config)):
         try:
             return NativeLoader(checkpoint, DecoderSpec.from_config(config))
         except ValueError as error:
@@ -111,7 +111,7 @@ def open_model(
         raise native_error or error from None  # the native reader names a bad key more exactly
 
 
-def _needs_modules(config: dict[str, Any]) -> bool:
+def _has_mtp_layers(config: dict[str, Any]) -> bool:
     return any(config.get(key) for key in MTP_COUNT_KEYS)
 
 
@@ -182,8 +182,8 @@ def compare_tokenizers(draft: Path, target: Path) -> bool:
     """Raise if the tokenizers in these folders conflict. Return whether they could be compared at all."""
     if _same_file(draft, target, "tokenizer.json"):
         return True
-    ours = _read(draft)
-    theirs = _read(target) if ours else None
+    ours = _read_vocabulary(draft)
+    theirs = _read_vocabulary(target) if ours else None
     if ours is None or theirs is None:
         return _same_file(draft, target, "tokenizer.model")
     target_ids = theirs.ordinary | theirs.added
@@ -209,7 +209,7 @@ def _same_file(first: Path, second: Path, name: str) -> bool:
         return False
 
 
-def _read(folder: Path) -> _TokenMap | None:
+def _read_vocabulary(folder: Path) -> _TokenMap | None:
     whole, vocabulary, added = folder / "tokenizer.json", folder / "vocab.json", folder / "added_tokens.json"
     try:
         if whole.exists():

@@ -1,4 +1,4 @@
-"""The operations that models are made of, and the choice of what runs them."""
+"""The operations that models are made of: choosing a CPU kernel set, and the self-check that it must pass."""
 
 import logging
 from typing import Protocol
@@ -20,7 +20,7 @@ _log = logging.getLogger("outrider")
 
 
 def kernel_sets() -> dict[str, Kernels]:
-    """The sets that this processor can run, fastest first."""
+    """The C++ kernel sets, one for each instruction set, that this processor can run, fastest first."""
     return core.kernel_sets()
 
 
@@ -51,13 +51,13 @@ def _warn_if_single_threaded() -> None:
         _log.warning("the kernels were built without OpenMP and use one core; install OpenMP (libomp) and reinstall")
 
 
-class Twinned(Ops, Protocol):
+class KernelOps(Ops, Protocol):
     def twin(self) -> Ops:
-        """The reference, set to round and to lay out pages as these kernels do."""
+        """The reference implementation, set to round as these kernels do."""
 
 
-def find_fault(ops: Twinned, weight_type: str) -> str | None:
-    """The first op whose result is not its twin's, or depends on the number of rows when it should not."""
+def find_fault(ops: KernelOps, weight_type: str) -> str | None:
+    """The self-check: the name of the first op that differs from the reference or is not batch-invariant, or None."""
     expected, results = _exercise(ops.twin(), weight_type), _exercise(ops, weight_type)
     for name, result in results.items():
         tolerance = 0.01 if result.is_floating_point() else 0

@@ -1,6 +1,7 @@
-"""The ops on the C++ kernels. A row's result is the same bits whatever other rows share the call.
+"""The CPU back end: the ops on the C++ kernels, and tapes that replay a pass's kernel calls without Python.
 
-Arguments follow the fields in csrc/kernels.h. The kernels trust them, so shapes are asserted here.
+A row's result is the same bits whatever other rows share the call. Arguments follow the fields in csrc/kernels.h. The
+kernels trust them, so shapes are asserted here.
 """
 
 import weakref
@@ -48,6 +49,7 @@ MAX_ROWS = 64  # the largest pass that is recorded on a tape; with more rows, Py
 
 
 def packed_bytes(num_outputs: int, num_inputs: int, weight_type: str) -> int:
+    """The size of a packed matrix, not counting the outputs that a kernel set adds to fill its last panel."""
     return num_outputs * -(-num_inputs // GROUP) * _GROUP_BYTES[weight_type]
 
 
@@ -122,7 +124,7 @@ class CpuOps:
         self, qkv: Tensor, angles: Tensor, norms: tuple[Norm, Norm] | None, batch: Batch, kv: KvHeads
     ) -> Tensor:
         num_rows, width = qkv.shape
-        cache = _cache_words(kv)
+        cache = _cache_arguments(kv)
         num_heads = width // kv.head_dim - 2 * cache[2]
         gains = (norms[0].gain, norms[1].gain, norms[0].eps) if norms else (None, None, 0.0)
         self._kernels["rope_and_store"](
@@ -131,7 +133,7 @@ class CpuOps:
         return qkv.narrow(1, 0, num_heads * kv.head_dim)
 
     def store(self, keys: Tensor, values: Tensor, batch: Batch, kv: KvHeads) -> None:
-        cache = _cache_words(kv)
+        cache = _cache_arguments(kv)
         (key_stride, key_step), (value_stride, value_step), shape = keys.stride(), values.stride(), keys.shape
         assert shape == values.shape == (batch.slots.numel(), cache[2] * kv.head_dim) and key_step == value_step == 1
         assert keys.dtype is values.dtype is float32
@@ -154,7 +156,7 @@ class CpuOps:
             queries, queries.stride(0), width // kv.head_dim, batch.floors.numel(),
             batch.row_starts, batch.node_starts, batch.node_positions, batch.parents, batch.floors,
             batch.page_starts, batch.pages, float(scale), window, bidirectional, float(cap), sinks,
-            *_cache_words(kv), out, get_num_threads(),
+            *_cache_arguments(kv), out, get_num_threads(),
         )  # fmt: skip
         return out
 
@@ -191,7 +193,7 @@ class CpuOps:
     def move_slots(self, moves: Sequence[tuple[int, int]], kv: KvHeads) -> None:
         if moves:
             pairs = torch.tensor(moves, dtype=torch.int32)
-            self._kernels["move_slots"](pairs, len(moves), *_cache_words(kv), get_num_threads())
+            self._kernels["move_slots"](pairs, len(moves), *_cache_arguments(kv), get_num_threads())
 
     def move_paths(self, moves: Tensor, kv: KvHeads) -> None:
         self.twin().move_paths(moves, kv)
@@ -229,7 +231,7 @@ def _empty(num_rows: int, width: int) -> Tensor:
     return torch.empty(num_rows, width, dtype=float32)
 
 
-def _cache_words(kv: KvHeads) -> tuple[Tensor, int, int, int, int, int, int]:
+def _cache_arguments(kv: KvHeads) -> tuple[Tensor, int, int, int, int, int, int]:
     head_stride, page_stride, value_offset, _ = kv.data.stride()
     return kv.data, _TYPE_CODES[kv.data.dtype], len(kv.data), kv.head_dim, head_stride, page_stride, value_offset
 

@@ -1,4 +1,4 @@
-"""The choice of device, its memory, and what to say when the one asked for cannot be used."""
+"""Devices and their memory: choosing the CPU or a GPU, explaining out-of-memory errors, and allocating buffers."""
 
 import logging
 import mmap
@@ -104,7 +104,7 @@ def _check_triton() -> None:
 
 
 def using(device: torch.device, doing: str = "in a step") -> AbstractContextManager[None]:
-    """Kernels launch on the calling thread's current GPU, so all work on a device goes inside this."""
+    """Make `device` the thread's current GPU, where kernels launch, and explain any out-of-memory error."""
     return _using_gpu(device, doing) if device.type == "cuda" else _NOTHING
 
 
@@ -120,7 +120,7 @@ def _using_gpu(device: torch.device, doing: str) -> Iterator[None]:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Only torch's allocator has a class for it, and not the driver, cuBLAS or Triton."""
+    """Whether a GPU ran out of memory. The driver, cuBLAS and Triton have no error class for it, only a message."""
     return isinstance(error, torch.OutOfMemoryError) or any(mark in str(error) for mark in _NO_MEMORY)
 
 
@@ -130,7 +130,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def lazy_zeros(num_bytes: int, *, huge_pages: bool, device: torch.device | None = None) -> Tensor:
-    """A GPU's memory is all taken at once."""
+    """A zeroed byte tensor. On the CPU its pages take memory only once touched; on a GPU it is allocated at once."""
     if device is not None and device.type != "cpu":
         return torch.zeros(num_bytes, dtype=torch.uint8, device=device)
     alignment = _HUGE_PAGE if huge_pages else 1
@@ -148,7 +148,7 @@ def lazy_zeros(num_bytes: int, *, huge_pages: bool, device: torch.device | None 
 
 
 class Arena:
-    """Lays matrices end to end on huge pages, so that one's prefetches run on into the next."""
+    """A bump allocator for weights on huge pages. Matrices lie end to end, so prefetching runs on into the next."""
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)

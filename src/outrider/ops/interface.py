@@ -1,4 +1,4 @@
-"""What a back end provides. Activations are contiguous float32 throughout."""
+"""`Ops`, the interface that every back end implements, and its data types. Activations are contiguous float32."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -12,13 +12,13 @@ from outrider.batch import Batch
 FLOAT_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 WEIGHT_TYPES = (*FLOAT_TYPES, "int8", "int4")  # in the order of the kernels' codes
 MAX_HEAD_WIDTH = 512
-GROUP = 64  # inputs that share an integer's scale
+GROUP = 64  # the quantisation group size: this many inputs share one scale
 
 Tapes = dict[Hashable, Any]
 
 
 def table_copy(table: Tensor, weight_type: str, device: torch.device) -> Tensor:
-    """Of an embedding table: a mapped file that is overwritten later would change the model or crash the process."""
+    """Copy an embedding table out of its mapped file, since overwriting that file would change or crash the model."""
     narrows = weight_type in ("bfloat16", "float16")
     return table.to(device, FLOAT_TYPES[weight_type] if narrows else table.dtype, copy=True)
 
@@ -33,7 +33,7 @@ class PackedLinear:
     num_inputs: int
     num_outputs: int
     gated: bool
-    input_scales: Tensor | None = field(default=None, kw_only=True)  # for integers: they undo `grids.balance_of`
+    input_scales: Tensor | None = field(default=None, kw_only=True)  # if quantised: they undo `quantize.balance_of`
 
 
 class Norm(NamedTuple):
@@ -85,7 +85,7 @@ class TopTokens(NamedTuple):
 
 class Ops(Protocol):
     name: str
-    device: torch.device  # of every tensor that the ops take and give; `pack` takes them from anywhere
+    device: torch.device  # where all arguments and results are; only `pack` takes tensors from any device
 
     def pack(
         self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), gated: bool = False
@@ -98,7 +98,7 @@ class Ops(Protocol):
         """Apply `norm`, then the layer, then add `add_to`, whose memory the result may reuse."""
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        """Over the last of any number of axes."""
+        """RMS norm over the last axis."""
 
     def rope_angles(self, positions: Tensor, frequencies: Tensor, factor: float) -> Tensor:
         """[rows, head_dim]: the cosines, then the sines, times `factor`."""
@@ -109,7 +109,7 @@ class Ops(Protocol):
         """Normalise and rotate queries and keys, cache keys and values, and return the queries. May overwrite `qkv`."""
 
     def store(self, keys: Tensor, values: Tensor, batch: Batch, kv: KvHeads) -> None:
-        """Cache [rows, heads * head_dim] keys and values as they are. Their rows may lie apart."""
+        """Cache [rows, heads * head_dim] keys and values as they are. Their rows need not be contiguous."""
 
     def attend(
         self,
@@ -152,13 +152,13 @@ class Ops(Protocol):
         """
 
     def sample_rows(self, logits: Tensor, filters: RowFilters, keys: Tensor, positions: Tensor) -> Tensor:
-        """[rows] int32: what `sample` gives for each row. `keys` are int64, made by `noise.signed`."""
+        """[rows] int32: what `sample` gives for each row. `keys` are int64, made by `reference.signed`."""
 
     def gumbel(self, keys: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
         """[rows, k] float32: the noise that `sample_rows` adds to these tokens' logits / temperature."""
 
     def top_tokens(self, logits: Tensor, count: int) -> TopTokens:
-        """Ties go to the lower id. `count` is at most the vocabulary's size."""
+        """Each row's `count` likeliest tokens. Ties go to the lower id, and `count` is at most the vocabulary's size."""
 
 
 def as_pages(ops: Ops, memory: Tensor, num_pages: int, page_size: int) -> Tensor:

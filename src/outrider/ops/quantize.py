@@ -1,4 +1,4 @@
-"""How weights and activations are rounded to integers, in torch. csrc/quantize.h explains the grids."""
+"""Quantisation to int8 and int4 in torch, and which layers need more bits. csrc/quantize.h explains the rounding."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -11,8 +11,8 @@ from outrider.ops.interface import GROUP
 
 _NARROW_LENGTH = 178
 _INT4_REACHES = (7.0, 7.4, 7.8, 8.15, 8.5, 8.9, 9.4, 10.0)
-_SAMPLED = 256  # rows that stand for all of them
-_MASSIVE = 10  # times the median; in SmolLM2 such layers have 11 to 58, and the others at most 8
+_SAMPLED = 256  # the rows from which `balance_of` estimates the columns' sizes
+_MASSIVE = 10  # an outlier neuron, in medians; SmolLM2's layers with one reach 11 to 58, and the others at most 8
 _MOST_BALANCE = 8
 
 
@@ -33,7 +33,7 @@ def int8_grid(x: Tensor, is_activation: bool, narrow_sums: bool = False) -> tupl
 
 
 def int4_grid(weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The same for integers from -8 to 7, on whichever of a few grids has the least squared error."""
+    """Like `int8_grid`, for integers from -8 to 7. Of a few step sizes, it takes that with the least squared error."""
     groups = _rotated(weights)
     above, below = groups.amax(2, keepdim=True), -groups.amin(2, keepdim=True).clamp_max(-1e-15)
     unit = torch.where(above > below, -above, below).reciprocal()
@@ -63,12 +63,12 @@ def balance_of(matrix: Tensor) -> Tensor:
 
 
 def head_type(weight_type: str) -> str:
-    """For an LM head, whose error no later layer averages out."""
+    """The weight type of an LM head: at least int8, since no later layer averages its error out."""
     return "int8" if weight_type == "int4" else weight_type
 
 
 def down_type(weight_type: str, gate_and_up: Iterable[Tensor]) -> str:
-    """For the down projection after these two.
+    """The weight type of an MLP's down projection: int8 in place of int4 if the MLP has an outlier neuron.
 
     In a few layers, one neuron gives the first token a value a thousand times the usual, and int4's noise times that
     value would spoil the token that every other attends to. Such a neuron has long rows in both matrices.

@@ -1,4 +1,7 @@
-"""Each op in plain torch: its definition, and the twin that every kernel is tested against. Not row-invariant."""
+"""The reference back end: each op, and the sampling noise, in plain torch.
+
+Every kernel is tested against it. Unlike the kernels, it is not batch-invariant.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from itertools import pairwise
@@ -32,7 +35,7 @@ def signed(key: int) -> int:
 
 
 def exponential(keys: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
-    """A float64 Exp(1) draw for each of [rows, k] tokens."""
+    """A float64 Exp(1) draw for each of [rows, k] tokens, hashed from key, position and token as in csrc/noise.h."""
     state = keys + (positions.long() + 1) * signed(0x9E3779B97F4A7C15)
     state = _fold(state, 30) * signed(0xBF58476D1CE4E5B9)
     state = _fold(_fold(state, 27) * signed(0x94D049BB133111EB), 31)[:, None]
@@ -52,7 +55,7 @@ def _mix(x: Tensor) -> Tensor:
 
 
 class ReferenceOps:
-    """The two switches make it round as a given kernel set does."""
+    """The ops in plain torch. `narrow_sums` and `bfloat16_inputs` make them round as a given kernel set does."""
 
     name = "reference"
     device = torch.device("cpu")
@@ -73,7 +76,9 @@ class ReferenceOps:
         else:
             balance = balance_of(parts[-1]).to(self.device)
             data, scales = data * balance, balance.reciprocal()
-            data = _joined(*(int4_grid(data) if weight_type == "int4" else int8_grid(data, False, self._narrow_sums)))
+            data = _dequantized(
+                *(int4_grid(data) if weight_type == "int4" else int8_grid(data, False, self._narrow_sums))
+            )
         bias = torch.cat([part.to(self.device) for part in biases]).float() if biases else None
         return PackedLinear(data, bias, weight_type, num_inputs, num_outputs // (1 + gated), gated, input_scales=scales)
 
@@ -84,7 +89,7 @@ class ReferenceOps:
             x = _rms_norm(x, norm)
         if weights.input_scales is not None:
             narrow = self._narrow_sums and weights.weight_type == "int8"
-            x = _joined(*int8_grid(x * weights.input_scales, True, narrow)) / GROUP
+            x = _dequantized(*int8_grid(x * weights.input_scales, True, narrow)) / GROUP
         elif weights.weight_type == "bfloat16" and self._bfloat16_inputs:
             x = x.bfloat16().float()
         y = torch.nn.functional.linear(x, weights.data, weights.bias)
@@ -184,8 +189,8 @@ class ReferenceOps:
         top, vocab_size = logits.amax(1, keepdim=True), logits.shape[1]
         weights = ((logits.double() - top) / temperature).exp()
         ordered, order = logits.sort(dim=1, descending=True)
-        cut = ordered.gather(1, torch.where(top_k > 0, top_k, vocab_size).clamp(max=vocab_size).long() - 1)
-        weights = weights.masked_fill((weights < min_p) | (logits < cut), 0)
+        kth = ordered.gather(1, torch.where(top_k > 0, top_k, vocab_size).clamp(max=vocab_size).long() - 1)
+        weights = weights.masked_fill((weights < min_p) | (logits < kth), 0)
         ordered = weights.gather(1, order)
         kept = (ordered.cumsum(1) - ordered < top_p * ordered.sum(1, keepdim=True)) | (top_p >= 1) | (ordered == 1)
         weights = weights.masked_fill(weights < ordered.masked_fill(~kept, 1).amin(1, keepdim=True), 0)
@@ -210,7 +215,7 @@ class ReferenceOps:
         return keys[..., : kv.head_dim], values[..., : kv.head_dim]
 
 
-def _joined(integers: Tensor, steps: Tensor) -> Tensor:
+def _dequantized(integers: Tensor, steps: Tensor) -> Tensor:
     return (integers * steps).flatten(1)
 
 

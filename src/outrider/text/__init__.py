@@ -1,1 +1,1 @@
-"""Text on its way in and out: prompt files, chat templates and detokenising."""
+"""Text on its way in and out: prompt files, conversations, tokenizers, images, grammars and reply parsers."""

@@ -7,6 +7,7 @@ Importing Transformers takes seconds, so the pipeline that it builds is kept.
 import gc
 import hashlib
 import json
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -78,7 +79,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> tuple[Any, Tokenize
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Importing Transformers makes many objects and no garbage; the collector would search them again and again."""
+    """Pause the garbage collector, which would scan the many objects of Transformers' import again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -102,7 +103,7 @@ def _needs_no_vocabulary_file(folder: Path) -> bool:
 
 
 def _hub_id(folder: Path) -> str:
-    """Transformers picks the class of some tokenizers by the model's name, which a snapshot's path still holds."""
+    """The Hub id in a snapshot's path, or else nothing. Transformers picks the class of some tokenizers by that name."""
     repository = folder.parent.parent.name
     return repository.removeprefix("models--").replace("--", "/") if repository.startswith("models--") else ""
 
@@ -167,7 +168,9 @@ def _load_with_transformers(folder: Path, trust_remote_code: bool) -> Any:
         for path in _find(folder, _VOCABULARY_FILES + _OTHER_FILES):
             if path.suffix == ".json":
                 _read_json(path)
-        if "trust_remote_code" in str(error) and not trust_remote_code:
+        # Transformers refuses a model's own code with a plain ValueError, which only its origin tells from others.
+        raised_in = traceback.extract_tb(error.__traceback__)[-1].name
+        if raised_in == "resolve_trust_remote_code" and not trust_remote_code:
             raise ValueError(
                 f"the tokenizer in {folder} runs the model's own code; read that code, then set trust_remote_code"
             ) from error
@@ -183,6 +186,7 @@ def _load_with_transformers(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def _pipeline_json(loaded: Any) -> str | None:
+    """The tokenizer as a tokenizer.json, or None if that alone would not behave as Transformers' object does."""
     from transformers import TokenizersBackend
 
     kind = type(loaded)

@@ -1,4 +1,4 @@
-"""Draft heads: small networks that foretell tokens from the target's hidden states."""
+"""Draft heads: small networks that predict tokens from the target's hidden states."""
 
 from outrider.models.heads.modules import BlockHead, StepHead
 

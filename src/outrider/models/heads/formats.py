@@ -25,7 +25,7 @@ from outrider.models.heads.head_config import (
 from outrider.models.spec import FAMILIES, DecoderSpec, ModelSpec
 
 _REMEDY = "use an EAGLE, EAGLE-3 or DFlash head, or a smaller model with the same tokenizer"
-# Each with a piece of its class or type name, and the config keys that only it has.
+# Drafter kinds that are refused: the name, a piece of its class or type name, and config keys that only it has.
 _UNSUPPORTED = (
     ("DSpine", "dspine", ("transfer_dim",)),
     ("DFlash2", "dflash2", ("conv_group_size",)),
@@ -77,13 +77,16 @@ def refuse_unsupported(config: Config) -> None:
 
 
 def refuse_family(config: Config) -> None:
-    """A head's layers are those of the native decoder."""
+    """Refuse a head whose layers the native decoder cannot run."""
     if (family := head_config.flatten(config).get("model_type")) not in (None, *FAMILIES):
         raise ValueError(f"a head of model_type {family!r} is not supported; use one of type {', '.join(FAMILIES)}")
 
 
 def detect_kind(checkpoint: Checkpoint) -> str:
-    """One of "dflash", "eagle3", "eagle" and "draft_model". Needs the tensors: EAGLE's config looks like a model's."""
+    """One of "dflash", "eagle3", "eagle" and "draft_model".
+
+    The weights must have been fetched, because EAGLE's config looks like a whole model's.
+    """
     config, tensors = checkpoint.config, checkpoint.tensors
     if "mask_hidden" in tensors:
         raise _unsupported("P-EAGLE drafters")

@@ -1,4 +1,4 @@
-"""What a head computes, in one form for all checkpoint layouts, and the settings that they share."""
+"""A draft head's config in one form for all checkpoint layouts, and readers for the keys that the layouts share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,8 +14,9 @@ Shapes = dict[str, tuple[int, ...]]
 Config = dict[str, Any]
 OTHER_TARGET = "use a head that was trained for this model"
 
-# Where ids may be, in order of precedence, and what turns them into taps: 1 if they count layer outputs.
-_PLACES = (
+# Where config.json may hold the tapped layer ids, in order of precedence: the section, the key, and a shift. A tap
+# names a layer's input, so ids that name outputs are shifted by 1.
+_TAP_KEYS = (
     ("", "eagle_aux_hidden_state_layer_ids", 0),
     ("", "aux_hidden_state_layer_ids", 0),
     ("dflash_config", "target_layer_ids", 1),
@@ -28,7 +29,7 @@ _PLACES = (
 
 @dataclass(frozen=True, kw_only=True)
 class HeadConfig:
-    """Strings name the checkpoint's modules."""
+    """The structure of a head. `prefixes`, `shapes` and the norms' names refer to modules in its checkpoint."""
 
     layout: str
     decoder: DecoderSpec
@@ -86,6 +87,7 @@ def first(*values: Any) -> Any:
 
 
 def switch(key: str, *sources: Config, default: bool = False) -> bool:
+    """A boolean setting, from the first of the configs that has it."""
     return checks.flag(key, first(*(source.get(key) for source in sources), default))
 
 
@@ -100,7 +102,7 @@ def trained_for(config: Config) -> str | None:
 
 
 def read_decoder(config: Config, target: ModelSpec) -> DecoderSpec:
-    """The head's own layers, with full attention, once the head is known to fit the target's sizes."""
+    """The spec of the head's own layers, all with full attention. A head that does not fit the target is refused."""
     defaults = {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": target.vocab_size}
     plain = {"architectures": None, "layer_types": None, "sliding_window": None, "use_sliding_window": False}
     decoder = DecoderSpec.from_config(defaults | config | plain)
@@ -143,7 +145,7 @@ def logit_scale(config: Config) -> float:
 
 
 def recorded_taps(config: Config, num_layers: int) -> tuple[int, ...] | None:
-    for parent, key, shift in _PLACES:
+    for parent, key, shift in _TAP_KEYS:
         value = (section(config, parent) if parent else config).get(key)
         if value is None or value == []:
             continue

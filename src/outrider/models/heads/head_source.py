@@ -1,4 +1,4 @@
-"""A head that has been checked against its target, and can be loaded."""
+"""Checking a head's checkpoint against its target and loading it, with its embedding, LM head and vocabulary map."""
 
 import logging
 from dataclasses import dataclass, field, replace
@@ -36,13 +36,15 @@ _REMEDY = "use the d2t and t2d that were saved with this head"
 
 @dataclass(frozen=True, eq=False)
 class HeadSource:
-    """`dataclasses.replace` with other `taps` (as many), `rope` or `token_ids` gives a variant that loads too.
+    """A draft head's checkpoint, checked against its target and ready to load.
+
+    `dataclasses.replace` with other `taps` (as many), `rope` or `token_ids` gives a variant that loads too.
 
     Attributes:
         name: The folder or Hub id.
         kind: "eagle", "eagle3" or "dflash".
-        layout: Whose way of saving it this is, for display.
-        taps: Ascending stream ids. The target's layer count means its last stream, before the final norm.
+        layout: The project whose checkpoint layout it has, for display.
+        taps: The layers whose inputs it reads, ascending. The target's layer count means the last layer's output.
         rope: The head's own, never the target's.
         trained_for: The target's name, if the checkpoint records it.
         token_ids: The target's id for each draft id (int64); None if they are the same.
@@ -104,7 +106,7 @@ class HeadSource:
         return CacheShape(((decoder.num_kv_heads, decoder.head_dim),) * decoder.num_layers, kv_dtype)
 
     def weight_bytes(self, weight_type: str) -> int:
-        """About what the loaded head takes. Stored copies of the target's tables count, though `load` drops them."""
+        """An estimate of the loaded head's memory. It counts copies of the target's tables, which `load` drops."""
         total = 0
         for name, info in self.checkpoint.tensors.items():
             if name == EMBEDDING:
@@ -160,7 +162,7 @@ class HeadSource:
 
 
 def target_table(checkpoint: Checkpoint, spec: ModelSpec, which: str) -> Tensor:
-    """[vocabulary, hidden], for `EMBEDDING` or `LM_HEAD`. A tied model has one table for both."""
+    """The target's [vocabulary, hidden] `EMBEDDING` or `LM_HEAD`. A tied model has one table for both."""
     if not checkpoint.tensors:
         checkpoint.fetch_weights()
     names = [name for name, info in checkpoint.tensors.items() if info.shape == (spec.vocab_size, spec.hidden_size)]

@@ -22,9 +22,9 @@ _CHAIN = 3  # vLLM's draft length, unless it is told another
 
 @dataclass(frozen=True)
 class HeadFiles:
-    """A head, with its tensors under the names in `head`, and the target that it is for."""
+    """A head, with its tensors under the names in `config`, and the target that it is for."""
 
-    head: Eagle3Config
+    config: Eagle3Config
     tensors: Mapping[str, Tensor]
     token_ids: Tensor | None
     target_name: str
@@ -32,10 +32,10 @@ class HeadFiles:
     target_width: int
 
     def write(self, folder: Path, layout: str) -> None:
-        config, tensors = self._config(layout), self._renamed(layout)
-        if self.head.logit_scale != 1:  # few loaders read the key
-            tensors[LM_HEAD] = tensors[LM_HEAD] * self.head.logit_scale
-        vocab_size = self.head.decoder.vocab_size
+        config, tensors = self._config_json(layout), self._renamed(layout)
+        if self.config.logit_scale != 1:  # few loaders read the key
+            tensors[LM_HEAD] = tensors[LM_HEAD] * self.config.logit_scale
+        vocab_size = self.config.decoder.vocab_size
         if self.token_ids is not None or layout != "speculators":
             ids = torch.arange(vocab_size) if self.token_ids is None else self.token_ids
             tensors["d2t"] = ids - torch.arange(len(ids))
@@ -45,7 +45,7 @@ class HeadFiles:
             temporary.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
     def _renamed(self, layout: str) -> dict[str, Tensor]:
-        head, starts = self.head, {}
+        head, starts = self.config, {}
         for index, prefix in enumerate(head.prefixes):
             new = "midlayer" if layout != "speculators" and index == 0 else f"layers.{index}"
             if index:
@@ -58,8 +58,8 @@ class HeadFiles:
 
         return {rename(name): tensor for name, tensor in self.tensors.items()}
 
-    def _config(self, layout: str) -> Config:
-        head, decoder = self.head, _decoder_config(self.head.decoder)
+    def _config_json(self, layout: str) -> Config:
+        head, decoder = self.config, _decoder_config(self.config.decoder)
         config: Config = {
             "draft_vocab_size": len(self.tensors[LM_HEAD]),
             "dtype": str(self.tensors[LM_HEAD].dtype).removeprefix("torch."),
@@ -79,7 +79,7 @@ class HeadFiles:
         if head.fuses_taps:
             config["eagle_aux_hidden_state_layer_ids"] = list(head.taps)
         if layout == "speculators":
-            config |= switches | self._envelope() | {"transformer_layer_config": decoder}
+            config |= switches | self._speculators_keys() | {"transformer_layer_config": decoder}
         else:
             config |= decoder | {key: True for key, on in switches.items() if on}
             config |= {"architectures": ["LlamaForCausalLM"], "base_model_name_or_path": self.target_name}
@@ -92,7 +92,7 @@ class HeadFiles:
                 nested |= {"use_aux_hidden_state": True, "eagle_aux_hidden_state_layer_ids": outputs}
         return config | ({"eagle_config": nested} if nested else {})
 
-    def _envelope(self) -> Config:
+    def _speculators_keys(self) -> Config:
         method = {"proposal_type": "greedy", "speculative_tokens": _CHAIN}
         return {
             "architectures": ["Eagle3DraftModel"],
@@ -135,7 +135,7 @@ def _decoder_config(decoder: DecoderSpec) -> Config:
 
 
 def _rope_config(rope: RopeSpec) -> Config:
-    """In the spelling of Transformers 4, which version 5 reads too."""
+    """The RoPE keys as Transformers 4 spells them, which version 5 reads too."""
     if rope.kind == "default":
         return {"rope_theta": rope.theta}
     scaling: Config = {"rope_type": rope.kind, "factor": rope.factor}

@@ -17,7 +17,7 @@ from outrider.ops import Norm, Ops, PackedLinear
 
 @dataclass(frozen=True)
 class TargetBinding:
-    """How a head meets its target."""
+    """What ties a head to its target: the layers that it reads, and the embedding and LM head that it may share."""
 
     ops: Ops
     taps: tuple[int, ...]
@@ -33,7 +33,7 @@ class Head:
     """A stack of layers between an embedding and an LM head.
 
     Attributes:
-        taps: The target's streams that it reads, ascending.
+        taps: The ids of the target's layers whose inputs it reads, ascending.
         token_ids: The target's id for each draft id; None if they are the same.
         streamed_bytes: The weights that one drafting pass reads, the LM head included.
     """
@@ -73,7 +73,10 @@ class Head:
 
 
 class StepHead(ABC):
-    """The row at slot i pairs token i with the target's state at i - 1, so slot 0 stays empty (`Segment.floor`)."""
+    """A head that drafts one level of the tree in each pass, as EAGLE and MTP do.
+
+    The row at slot i pairs token i with the target's state at i - 1, so slot 0 stays empty (`Segment.floor`).
+    """
 
     taps: tuple[int, ...]
     token_ids: Tensor | None
@@ -92,7 +95,7 @@ class StepHead(ABC):
         """The features for the children of these rows. It may be `y` itself."""
 
     def at_depths(self, y: Tensor, depths: Sequence[int] | Tensor) -> Tensor:
-        """What `logits` takes, for rows that lie this far below the root."""
+        """The input of `logits`, from the outputs of rows at these depths of the tree."""
         return y
 
     @abstractmethod
@@ -159,11 +162,13 @@ class Eagle3Head(Head, StepHead):
 
 
 class BlockHead(Head):
-    """A block is the newest token (the anchor) followed by masks. It attends to itself and to the target's states.
+    """The DFlash head, which drafts a whole block in one pass.
+
+    A block is the newest token (the anchor) followed by masks. It attends to itself and to the target's states.
 
     Attributes:
         block_size: The rows of a block, the anchor included.
-        num_drafts: The positions after the anchor that one block foretells.
+        num_drafts: The positions after the anchor that one block predicts.
     """
 
     def __init__(self, config: DFlashConfig, reader: WeightReader, binding: TargetBinding) -> None:

@@ -39,10 +39,10 @@ class AttentionCall(NamedTuple):
 
 @dataclass(frozen=True)
 class SymbolicMask:
-    """Stands for a mask while surveying. A model that computes with its mask fails on this."""
+    """Takes the place of the attention mask in a survey. A model that computes with its mask fails on it."""
 
     allows: Callable[..., Tensor]
-    span: int | None  # of a window or a chunk, if it is stated
+    span: int | None  # the size of its window or chunk, if it states one
 
     def __getitem__(self, index: tuple[object, ...]) -> "SymbolicMask":
         if any(part not in (slice(None), slice(0, None)) for part in index):
@@ -53,7 +53,7 @@ class SymbolicMask:
         return self.allows(rows.new_zeros(()), rows.new_zeros(()), rows, columns)
 
     def window(self, claimed: int | None) -> int:
-        """0 for causal attention over everything. `claimed` is what the layer tells its attention function."""
+        """The sliding window, or 0 for full attention. `claimed` is what the layer tells its attention function."""
         if self.sees(torch.arange(4), torch.arange(4) + 1).any():
             raise UnsupportedError("attends to later tokens")
         counts = []
@@ -92,7 +92,7 @@ def selected(configs: list[Any], implementation: str) -> Iterator[None]:
 
 
 def survey(context: Context, configs: list[Any], run: Callable[[], object]) -> tuple[AttentionCall, ...]:
-    """The calls that `run` makes, on one sequence with no earlier tokens."""
+    """List the attention calls that `run` makes, which must pass one sequence with no earlier tokens."""
     seen = context.seen_calls = []
     with selected(configs, SURVEY):
         run()

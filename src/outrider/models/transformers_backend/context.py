@@ -1,4 +1,4 @@
-"""What a Transformers model's modules can reach during a pass, and which of their arguments hold rows."""
+"""The forward context that a Transformers model's modules share, and access to their nested arguments."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,10 +12,10 @@ from outrider.batch import Batch
 from outrider.kv_cache import KvCache
 from outrider.ops import Ops
 
-ATTRIBUTE = "_outrider_context"  # of each module
+ATTRIBUTE = "_outrider_context"  # the attribute under which each module holds its `Context`
 
 Path = tuple[Any, ...]  # a pytree key path
-RowAxes = dict[Path, int]  # counted from the end
+RowAxes = dict[Path, int]  # for each tensor that holds rows, their axis, counted from the end
 
 
 @dataclass
@@ -40,7 +40,7 @@ class MatmulMemo:
 
 
 class ImageBlock(NamedTuple):
-    """Rows of an image that see each other both ways, in the layers with these windows."""
+    """An image's rows that attend to each other bidirectionally, in the layers with these sliding windows."""
 
     rows: slice
     batch: Batch
@@ -49,14 +49,16 @@ class ImageBlock(NamedTuple):
 
 @dataclass
 class Context:
+    """The state of the current pass, for our code inside the modules, whose signatures cannot carry it."""
+
     ops: Ops
     batch: Batch | None = None
     cache: KvCache | None = None
-    calls: Iterator[Any] | None = None  # of attention, that the pass has yet to make
+    calls: Iterator[Any] | None = None  # the batch, KV heads and window of each attention call still to come
     blocks: Sequence[ImageBlock] = ()
     memo: MatmulMemo | None = None
     recorder: Any = None
-    seen_calls: list[Any] = field(default_factory=list)  # while surveying
+    seen_calls: list[Any] = field(default_factory=list)  # the attention calls that `attention.survey` has seen
 
 
 class Flattened:
@@ -80,7 +82,10 @@ def first_tensor(value: object) -> Tensor:
 
 
 def row_axes(short: object, long: object, sizes: tuple[int, int]) -> RowAxes:
-    """From the same call with two numbers of rows. A tensor that changes in any other way, as a mask does, has none."""
+    """Find the tensors' row axes by comparing one call at two numbers of rows, `sizes`.
+
+    A tensor that changes in any other way, as a mask does, is left out.
+    """
     axes, others = {}, tensors_in(long)
     for path, tensor in tensors_in(short).items():
         if path in others and tensor.ndim == others[path].ndim:

@@ -1,4 +1,4 @@
-"""A model's structure with made-up weights: it takes almost no memory, and can be probed before any download.
+"""A model's structure with dummy weights: it takes almost no memory, and can be probed before any download.
 
 Its linear layers are sparse random maps in float32. So a probe's verdict depends on neither the real weights nor their
 number type, and a tight tolerance can be used.
@@ -17,11 +17,11 @@ from outrider.ops.cpu import packed_bytes
 from outrider.ops.quantize import head_type
 
 _LARGEST_FILLED = 1 << 16  # elements; a larger matrix is a view of a short random vector
-_NUM_MAPS = 8  # for each shape
+_NUM_MAPS = 8  # the distinct random maps for each shape of matrix
 
 
 class DummyOps:
-    """Real ops, but for the matmul. It also counts what the real weights would take."""
+    """The real ops, but with a cheap random map as the matmul. It also counts what the real weights would take."""
 
     name = "dummy"
 
@@ -77,11 +77,13 @@ def fill(model: Any) -> None:
                 if parameter is not None and parameter.is_meta:
                     module._parameters[name] = nn.Parameter(_matrix(module, parameter), requires_grad=False)
                 elif type(parameter) is nn.Parameter and parameter.is_floating_point():
-                    parameter.add_(0.1 * torch.randn(parameter.shape))  # a gate that starts shut would hide its layer
+                    parameter.add_(
+                        0.1 * torch.randn(parameter.shape)
+                    )  # a gate that starts at zero would hide its layer
 
 
 class _Stack(Tensor):
-    """Matrices that the model multiplies by itself. At full size, a dense product would take minutes for each pass."""
+    """Stacked matrices that the model passes to `bmm` itself, made sparse: a dense product would take minutes."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

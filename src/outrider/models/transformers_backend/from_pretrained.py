@@ -25,7 +25,7 @@ _SPARE = re.compile(r"mtp|nextn|vis(ion|ual)|audio|projector|inv_freq|\.attn\.(m
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Without Transformers' progress bars and advice, which are about its own way of running a model."""
+    """Silence Transformers' progress bars and warnings, which are about its own way of running a model."""
     verbosity, bars = their_logging.get_verbosity(), their_logging.is_progress_bar_enabled()
     their_logging.set_verbosity(logging.CRITICAL)
     their_logging._tqdm_active = False  # its public switch would also silence the Hub's downloads
@@ -81,7 +81,11 @@ def load_module(
     trust_remote_code: bool,
     renamed: dict[str, str] | None = None,
 ) -> Any:
-    """`renamed` maps patterns in the tensors' names. It is given, if empty, for a part, which leaves tensors unused."""
+    """Load the weights with Transformers, and refuse missing or misshapen ones.
+
+    `renamed` maps patterns in the tensors' names. A shard always passes it, even if empty, which also turns off the
+    warning about unused tensors.
+    """
     try:
         model, report = auto_class.from_pretrained(
             str(checkpoint.folder),

@@ -21,7 +21,7 @@ _STATE_COPIES = 3  # the committed state, the one after the drafts, and one in t
 
 @dataclass(frozen=True)
 class ModelLayout:
-    """Modules go by name, so that what a sketch shows holds for the real model."""
+    """How to run a model. Modules are given by name, so a layout found on dummy weights fits the real model."""
 
     decoder: str  # takes the tokens or their embeddings, and gives the states that the LM head reads
     vocab_size: int
@@ -75,6 +75,7 @@ def some_tokens(count: int) -> Tensor:
 
 
 def find_layout(model: Any, num_layers: int, hidden_size: int) -> ModelLayout:
+    """Find the decoder, its layers and its final norm by tracing one pass."""
     with _traced(model) as trace:
         logits = model(input_ids=some_tokens(_SIZES[0]), use_cache=False).logits
     if logits.shape[:-1] != (1, _SIZES[0]):
@@ -97,7 +98,7 @@ def _outermost(root: nn.Module, wanted: Callable[[nn.Module], bool]) -> list[nn.
 def _find_stream(
     decoder: nn.Module, trace: _Trace, num_layers: int, hidden_size: int
 ) -> tuple[nn.Module | None, nn.Module | None]:
-    """The layers and the final norm, if heads can read the one and apply the other."""
+    """The list of layers and the final norm, or two Nones unless one residual stream passes through them."""
     lists = _outermost(decoder, lambda module: isinstance(module, nn.ModuleList) and len(module) == num_layers)
     layers: Any = max(lists, key=lambda modules: len(list(modules.modules())), default=None)
     calls = [trace.of(layer) for layer in layers or ()]
@@ -147,7 +148,7 @@ def cache_keyword(model: Any) -> str:
 
 
 def survey_paged(model: Any, context: Context, base: ModelLayout, max_positions: int) -> ModelLayout:
-    """For running all sequences in one flat pass, on our attention."""
+    """The layout for running all sequences in one flat batch on our paged attention, or an `UnsupportedError`."""
     decoder, keyword = model.get_submodule(base.decoder), cache_keyword(model)
     configs = attention.configs_of(decoder)
 
@@ -200,7 +201,7 @@ def _mixer(module: nn.Module, cache: _WatchedCache, short: _Trace, long: _Trace)
 
 
 def survey_own_cache(model: Any, base: ModelLayout, takes_positions: bool) -> ModelLayout:
-    """For running one sequence at a time, on the model's own attention."""
+    """The layout for running one sequence at a time, on the model's own attention and cache."""
     decoder, keyword, passes = model.get_submodule(base.decoder), cache_keyword(model), []
     for size in _SIZES:
         positions = {"position_ids": torch.arange(size)[None]} if takes_positions else {}

@@ -33,9 +33,11 @@ _ELSEWHERE = ".expert_of_another_rank."
 
 
 class TransformersLoader:
-    """Attributes:
-    sketch: The model with made-up weights.
-    why_not_paged: What keeps it on its own attention, if anything does.
+    """The `ModelLoader` of the Transformers back end.
+
+    Attributes:
+        dummy_model: The model with dummy weights, on which it was probed.
+        why_not_paged: What keeps the model on its own attention, if anything does.
     """
 
     def __init__(self, checkpoint: Checkpoint, *, trust_remote_code: bool, max_model_len: int | None) -> None:
@@ -98,11 +100,10 @@ class TransformersLoader:
             )
 
     def for_shard(self, shard: ShardSpec) -> "TransformersLoader":
-
         return TransformersShardLoader(self, shard)
 
     def dummy_context(self) -> Context:
-        """For layout beside the model, whose weights are counted apart."""
+        """A context for probing extra modules, such as MTP layers, without adding them to `weight_bytes`."""
         return Context(cast(Ops, dummy_weights.DummyOps(self._ops)))
 
     def cache_shape(self, dtype: str) -> CacheShape:
@@ -120,7 +121,7 @@ class TransformersLoader:
         return total
 
     def check_tensors(self) -> None:
-        """Their names change as Transformers loads them, so only loading can tell."""
+        """Does nothing. Transformers renames tensors as it loads them, so only `load` can check them."""
 
     def load(self, ops: Ops, weight_type: str, progress: Progress = lambda done, total: None) -> TransformersModel:
         with from_pretrained.quiet():
@@ -158,7 +159,7 @@ def _reason(error: Exception, failure: str) -> str:
 
 
 def rope_settings(config: Any) -> list[dict[str, Any]]:
-    """One for the model, or one for each kind of layer."""
+    """The RoPE settings: one dict for the model, or one for each kind of layer."""
     settings = getattr(config, "rope_parameters", None) or {}
     return [own for own in [settings, *settings.values()] if isinstance(own, dict) and "rope_type" in own]
 
@@ -176,7 +177,7 @@ def max_positions(config: Any, decoder: nn.Module) -> int:
 
 
 def rope_switch(config: Any) -> int | None:
-    """The length past which LongRoPE turns every position, the earlier ones too, by other frequencies."""
+    """The length past which LongRoPE uses other frequencies for all positions, or None without LongRoPE."""
     lengths = [
         rope.get("original_max_position_embeddings") or getattr(config, "original_max_position_embeddings", None)
         for rope in rope_settings(config)
@@ -186,7 +187,7 @@ def rope_switch(config: Any) -> int | None:
 
 
 def pin_long_rope(model: nn.Module, switch: int) -> None:
-    """Use the long frequencies at any length, so that neither a text's growth nor its company changes cached keys."""
+    """Use LongRoPE's long frequencies at any length, so that cached keys depend on neither length nor batch."""
     for module in model.modules():
         if hasattr(module, "rope_type") and hasattr(module, "original_inv_freq"):
             module.forward = _with_far_position(module.forward, switch)
@@ -201,6 +202,8 @@ def _with_far_position(forward: Any, far: int) -> Any:
 
 
 class TransformersShardLoader(TransformersLoader):
+    """Loads one rank's shard. It first tries the sharding on dummy weights, and refuses one that fails."""
+
     def __init__(self, whole: TransformersLoader, shard: ShardSpec) -> None:
         self.__dict__.update(whole.__dict__)
         self._shard, self._span = shard, shard.layers(self.spec.num_layers)
@@ -208,7 +211,7 @@ class TransformersShardLoader(TransformersLoader):
         shard.check_layers(self.spec.num_layers)
         try:
             with from_pretrained.quiet():
-                self._try()
+                self._probe_shard()
         except ShardingError:
             raise
         except Exception as error:  # the model's own code can raise anything
@@ -221,7 +224,7 @@ class TransformersShardLoader(TransformersLoader):
                 max(sizes, key=sizes.__getitem__),
             ) from None
 
-    def _try(self) -> None:
+    def _probe_shard(self) -> None:
         shard, layout = self._shard, self.layout
         if layout.cache_name:
             raise UnsupportedError(f"{self.why_not_paged}, and so runs on its own attention")
@@ -249,7 +252,7 @@ class TransformersShardLoader(TransformersLoader):
         del self._sharder
 
     def _read(self, config: Any, weight_type: str) -> Any:
-        """Transformers maps the files, and reads only what it must convert. So it is not shown what others hold."""
+        """Load the model without other ranks' layers and experts, which Transformers might read to convert them."""
         whole, renamed = type(self.dummy_model), self._experts_of_others()
 
         def build(model: Any, *args: Any, **kwargs: Any) -> None:
@@ -268,7 +271,7 @@ class TransformersShardLoader(TransformersLoader):
         return model
 
     def _experts_of_others(self) -> dict[str, str]:
-        """Experts that are stored apart would all be read, to be stacked."""
+        """Renaming rules that hide other ranks' experts. Transformers would read them all, to stack them."""
         counts = {module.num_experts for module in sharding.expert_modules(self.dummy_model)}
         found = (re.search(r"^(?!.*mtp).*layers\.(\d+)\..*\.experts\.0\.", name) for name in self.checkpoint.tensors)
         if self._shard.size == 1 or len(counts) != 1 or not any(m and int(m[1]) in self._span for m in found):
@@ -312,7 +315,7 @@ class TransformersShardLoader(TransformersLoader):
 
 
 def check_heads(config: Any, plan: dict[str, str], shard: ShardSpec) -> None:
-    """Where the plan gathers attention's inputs, every rank runs all heads."""
+    """Check that the heads divide among the ranks, unless the plan has every rank run all of them."""
     if any(style == "colwise" and re.search(r"q(_b)?_proj$", name) for name, style in plan.items()):
         count = config.num_attention_heads
         shard.check_heads(count, getattr(config, "num_key_value_heads", None) or count)

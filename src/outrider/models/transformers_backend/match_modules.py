@@ -17,12 +17,13 @@ from outrider.ops.quantize import down_type
 
 
 def sample(width: int, seed: int = 0) -> Tensor:
-    """[1, 4, width] rows of very different sizes, off centre and uneven, so that clamps and groupings show."""
+    """A [1, 4, width] test input whose rows differ widely in scale and are off centre, to expose clamps and groups."""
     noise = torch.randn(1, 4, width, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
     return (noise + 0.5) * torch.linspace(0.5, 2, width) * torch.tensor([1e-3, 1, 30, 1e3])[:, None]
 
 
 def gives(compute: Callable[[], object], expected: Tensor, tolerance: float = 1e-5) -> bool:
+    """Whether `compute` succeeds and returns `expected`, within a relative tolerance for each row."""
     try:
         result = compute()
     except Exception:  # any module may be tried, with inputs that it was not made for
@@ -75,7 +76,7 @@ def as_swiglu(module: nn.Module) -> tuple[nn.Linear, nn.Linear, nn.Linear] | Non
 
 
 def _is_swiglu(module: nn.Module, names: tuple[str, ...], inner: int, width: int) -> bool:
-    """Tried with cheap stand-ins for the three layers, so that no weights are read."""
+    """Try the module with cheap functions in place of its three layers, so that no weights are read."""
 
     def cheap(num_outputs: int, seed: int) -> Callable[[Tensor], Tensor]:
         picks = torch.randperm(num_outputs, generator=torch.Generator().manual_seed(seed))
@@ -94,13 +95,15 @@ def _detached(module: nn.Module) -> Any:
 
 
 def matrix_names(module: nn.Module) -> tuple[str, str] | None:
-    """The two stacks of a module that follows Transformers' interface for experts."""
+    """The names of the stacked up and down matrices, if the module follows Transformers' interface for experts."""
     if not all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", "down_proj")):
         return None
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
 class Experts:
+    """The replacement `forward` of a mixture of experts, which runs only the chosen ones, on our matmul."""
+
     def __init__(self, module: Any, names: tuple[str, str], context: Context, weight_type: str) -> None:
         self._context = context
         self._activate = module._apply_gate if module.has_gate else module.act_fn
@@ -146,7 +149,7 @@ class Experts:
         return (y * shares[..., None]).sum(1)
 
     def agrees_with(self, module: Any) -> bool:
-        """Whether the module's own code gives the same, which a later Transformers need not."""
+        """Whether the module's own code gives the same result. A later Transformers may compute something else."""
         stack = module.down_proj
         x = sample(stack.shape[2 if module.is_transposed else 1])[0, 1:2].to(stack.dtype)
         chosen, shares = torch.tensor([[self.num_experts - 1, 0]]), torch.tensor([[0.75, 0.25]], dtype=stack.dtype)

@@ -27,17 +27,18 @@ _log = logging.getLogger("outrider")
 _TRIED_ROWS = 3
 
 
-class _Reached(BaseException):
-    """Leaves the model from inside its decoder's call, with whatever was wanted of that call."""
+class _EarlyExit(BaseException):
+    """Stops the model's `forward` at its call of the decoder, and carries a value out."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
 
 class TransformersModel:
-    """The model's own `forward` runs in two halves, up to the decoder's end and from there on.
+    """Runs the model's own `forward` in two halves: up to the decoder's end, and from there to the logits.
 
-    So whatever it does before the decoder or around the LM head, such as scaling or capping logits, stays its own.
+    So whatever the model does around the decoder, such as scaling embeddings or capping logits, is still done by its
+    code.
     """
 
     def __init__(self, module: Any, context: Context, layout: ModelLayout, streamed_bytes: int = 1) -> None:
@@ -100,7 +101,10 @@ class TransformersModel:
         return hidden[0]
 
     def _checked_recording(self, run: Pass, batch: Batch, inputs: Sequence[Tensor]) -> RecordedPass | None:
-        """Tried on a few of this batch's rows, whose slots the pass itself then writes again."""
+        """Record the pass, or return None if the recording does not give what the modules give.
+
+        The two are compared on a few of this batch's rows, whose slots the real pass then writes again.
+        """
         first = batch.segments[0]
         tokens = first.tree.tokens[:_TRIED_ROWS]
         if first.num_earlier:
@@ -161,12 +165,12 @@ class TransformersModel:
         """Run the model as far as its decoder, and return what `run` makes of the decoder's arguments."""
 
         def stop(*args: Any, **kwargs: Any) -> None:
-            raise _Reached(run(*args, **kwargs))
+            raise _EarlyExit(run(*args, **kwargs))
 
         try:
             with self._in_place_of_decoder(stop):
                 self.module(**inputs)
-        except _Reached as reached:
+        except _EarlyExit as reached:
             return reached.value
         raise AssertionError("the model did not call its decoder")
 

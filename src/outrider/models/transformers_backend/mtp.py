@@ -1,4 +1,4 @@
-"""MTP layers as a stepwise head.
+"""A model's multi-token prediction (MTP) layers: finding and loading them, and running them as a `StepHead`.
 
 Layer k's row at slot i pairs token i with layer k - 1's output at slot i - 1, the first layer taking the target's
 state. So a page depends on no later token and can be shared, and layer k's first valid slot lies k after the first's.
@@ -39,7 +39,7 @@ _LEAST_VERSION = "5.20"
 
 
 class MtpHead(StepHead):
-    """`forward` gives [rows, layers, hidden]."""
+    """A model's MTP layers as a draft head. `forward` gives [rows, layers, hidden]."""
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class MtpHead(StepHead):
 
 
 def _parent_slots(batch: Batch) -> Tensor:
-    """For each row. A spare row of a padded batch gets its own slot, as does the text's first token."""
+    """The slot of each row's parent. A padding row gets its own slot, as does the text's first token."""
     rows = torch.arange(len(batch.slots), dtype=torch.int32, device=batch.slots.device)
     real = rows < batch.row_starts[-1:]
     sequences = torch.searchsorted(batch.row_starts[1:], rows, right=True) * real
@@ -208,7 +208,7 @@ class TransformersMtpSource:
         return sharder
 
     def _opt_in(self, model: Any) -> None:
-        """Tell Transformers what it knows only of the models that it supports, and only at their real depths."""
+        """Set what Transformers needs to build MTP layers, which it knows only for some models at their full depth."""
         config = model.config.get_text_config(decoder=True)
         config.num_mtp_layers = self._count
         for kinds, usual in (("layer_types", "full_attention"), ("mlp_layer_types", None)):
@@ -231,9 +231,10 @@ class TransformersMtpSource:
 
 
 def _offer_converters(target: TransformersModel) -> None:
-    """Transformers would pass on only those that the target's tensors needed, and only for names in its decoder.
+    """Make all of the decoder's weight converters available for loading the MTP layers.
 
-    But an MTP layer lies outside a vision model's decoder, and may store apart the experts that the target stacks.
+    Transformers would pass on only those that the target's tensors needed, and only for names in its decoder. But an
+    MTP layer lies outside a vision model's decoder, and may store apart the experts that the target stacks.
     """
     model = target.module
     every = get_model_conversion_mapping(model.get_submodule(target.layout.decoder), add_legacy=False)
@@ -242,7 +243,7 @@ def _offer_converters(target: TransformersModel) -> None:
 
 
 def _pack(module: Any, context: Context, weight_type: str, sharder: LayerSharder) -> int:
-    """All but what is shared with the target. Returns what a pass reads."""
+    """Pack all modules but those shared with the target, and return the bytes of weights that a pass reads."""
     packer = Packer(context, weight_type, module.config)
     with torch.no_grad():
         for name, part in module.named_children():

@@ -15,7 +15,7 @@ from outrider.ops import Norm, Ops, PackedLinear
 from outrider.ops.interface import FLOAT_TYPES, table_copy
 from outrider.ops.quantize import down_type, head_type
 
-_FACTS = frozenset(
+_METADATA = frozenset(
     "device dim dtype element_size grad is_cuda is_floating_point is_meta layout ndim numel requires_grad shape size".split()  # noqa: SIM905, E501
 )
 
@@ -55,14 +55,14 @@ class WeightPlaceholder(Tensor):
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name in ("detach", "requires_grad_"):
             return args[0]
-        if name not in _FACTS:
+        if name not in _METADATA:
             args, kwargs = tree_map_only(cls, cls.values_in_full, (args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
 
 class Matmuls:
-    """The `forward` of a linear layer, or of a SwiGLU block as two."""
+    """The replacement `forward` of a linear layer (one matmul) or of a SwiGLU block (two)."""
 
     def __init__(self, context: Context, *layers: PackedLinear) -> None:
         self.layers, self._context = layers, context
@@ -81,21 +81,21 @@ class Matmuls:
 
 
 class Packer:
-    """Attributes:
-    streamed_bytes: For each packed module, what a pass of one row reads of it.
+    """Replaces a model's linear layers, experts, embeddings and norms with our ops.
+
+    Attributes:
+        streamed_bytes: For each packed module, the bytes of its weights that a pass of one row reads.
     """
 
     def __init__(self, context: Context, weight_type: str, config: Any) -> None:
         self._context, self._weight_type = context, weight_type
         self._experts_per_row = getattr(config, "num_experts_per_tok", None) or 2
-        self._tables: dict[
-            int, tuple[Tensor, WeightPlaceholder]
-        ] = {}  # by the original's id, since tables are often shared
+        self._tables: dict[int, tuple[Tensor, WeightPlaceholder]] = {}  # by the original's id, as many are shared
         self._checked: dict[type, bool] = {}
         self.streamed_bytes: dict[nn.Module, int] = {}
 
     def pack(self, root: nn.Module, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
-        """One module at a time, each dropping its original weights. It is tried on the CPU, and only then moved."""
+        """Pack one module at a time, dropping its original weights. Each is matched on the CPU before it is moved."""
         modules, device = list(root.modules()), self._context.ops.device
         routed = {count for module in modules if isinstance(count := getattr(module, "num_experts", None), int)}
         head = root.get_output_embeddings() if hasattr(type(root), "get_output_embeddings") else None  # type: ignore[operator]
@@ -142,7 +142,7 @@ class Packer:
         original, device = module.weight, self._context.ops.device
         if id(original) not in self._tables:
             table = original.detach()
-            if table.is_contiguous():  # a sketch's is a view of a few numbers
+            if table.is_contiguous():  # a dummy table is a view of a few numbers
                 table = table_copy(table, self._weight_type, device)
             placeholder = WeightPlaceholder.of(table.shape, device, table.float, lambda ids: table[ids].float())
             self._tables[id(original)] = original, placeholder

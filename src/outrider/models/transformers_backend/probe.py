@@ -22,6 +22,7 @@ _MISMATCH = {
     True: "gives other logits in a flat batch",
     False: "gives other logits from its cache than in one pass over the whole text",
 }
+# Python names the class of an object that the model's code could not use, which tells what the model tried.
 _FAILURES = {"'SymbolicMask'": "computes attention in code of its own", "_WatchedCache": "has a cache class of its own"}
 
 
@@ -82,7 +83,7 @@ def _agrees(model: Any, context: Context, layout: ModelLayout, seed: int) -> boo
 
 
 def _exercise(model: TransformersModel, draws: random.Random) -> Iterator[tuple[tuple[int, ...], Tensor]]:
-    """Each row's text and logits: prompts in chunks, drafts in mixed batches, and steps after a partial acceptance."""
+    """Yield each row's text and logits, over prompts in chunks, mixed batches of drafts and partial acceptances."""
     cache = KvCache(model.context.ops, cache_shape(model.layout, torch.float32), 4)
     texts: list[list[int]] = [[], []]
     chain = list(range(-1, MOST_SCANNED_ROWS))

@@ -1,4 +1,12 @@
-"""Records what a pass computes, for any number of rows, and replays it without the modules' Python."""
+"""Records what a pass computes, for any number of rows, and replays it without the modules' Python.
+
+Streaming the weights empties the processor's caches, so each module's Python runs cold. For a few rows that takes about
+0.6 ms a layer, as long as a small model's matmuls.
+
+A pass is recorded at three sizes, and whatever differs between them must be an integer that is linear in the number of
+rows. Our kernels are logged but not run, so recording reads no weights and writes no page. A replay works in fixed
+buffers, running our kernels from tapes and torch's ops one by one.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -17,7 +25,7 @@ from outrider.models.transformers_backend.context import Context
 from outrider.ops.cpu import MAX_ROWS, CpuOps
 from outrider.ops.native import core
 
-ROWS, SEQUENCES = (5, 7, 11), (2, 3, 2)  # of the three recordings
+ROWS, SEQUENCES = (5, 7, 11), (2, 3, 2)  # the sizes of the three recordings
 
 _aten = torch.ops.aten
 _ALLOCATIONS = (_aten.empty, _aten.empty_like, _aten.new_empty, _aten.empty_strided)
@@ -28,17 +36,13 @@ Action = Callable[..., object]
 _COPIES = (_aten.clone, _aten.contiguous, _aten._to_copy, _aten.to, _aten.type_as)
 
 
-# Writes down what a pass computes, without the Python around it, for any number of rows.
-#
-# A pass is recorded at three sizes. Whatever differs between them must be an integer that is linear in the number of
-# rows. Our kernels are noted but not run, so a recording reads no weights and writes no page.
-
-
 class IrregularError(Exception):
-    """What the pass does depends on more than its number of rows."""
+    """The pass cannot be recorded, because what it does depends on more than its number of rows."""
 
 
 class View(NamedTuple):
+    """A tensor in a recording, as a strided view of a storage."""
+
     storage: Hashable  # a number for one that the pass makes, and else a key of `constants`
     dtype: torch.dtype
     size: tuple[Any, ...]
@@ -47,14 +51,16 @@ class View(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Linear:
+class AffineInRows:
+    """An integer that is `base + slope * rows`."""
+
     base: int
     slope: int
 
 
 @dataclass(frozen=True, slots=True)
-class Given:
-    """A kernel's argument that comes with each pass: a tensor of the batch, or after those its number of sequences."""
+class BatchArgument:
+    """A kernel argument that each pass supplies: an index into the batch's tensors, then its number of sequences."""
 
     index: int
 
@@ -75,7 +81,7 @@ class Program(NamedTuple):
 
 
 class NoReading(TorchFunctionMode):
-    """These calls read a tensor's memory without an op, so a recording would miss them."""
+    """Refuses calls that read a tensor's memory without an op, since a recording would miss them."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
@@ -87,8 +93,8 @@ class OpRecorder(TorchDispatchMode):
     def __init__(self, given: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.constants: dict[Hashable, Tensor] = {}
-        self._given = {id(tensor): Given(index) for index, tensor in enumerate(given)}
-        self._made: dict[int, int] = {}  # from an address
+        self._given = {id(tensor): BatchArgument(index) for index, tensor in enumerate(given)}
+        self._made: dict[int, int] = {}  # from a storage's address to its number
         self._kept: list[Tensor] = []  # so that no address is used twice
         self._steps: list[RecordedOp] = []
         self._inputs = tuple(map(self._new, inputs))
@@ -102,7 +108,7 @@ class OpRecorder(TorchDispatchMode):
         self._steps.append(RecordedOp("kernel", kernel, tuple(words)))
 
     def opaque(self, function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
-        """A call that runs as it is in every pass, and gives float32 rows like `x`."""
+        """Record a call as one step, without looking inside it. It must give float32 rows shaped like `x`."""
         with _disable_current_modes():
             result = torch.zeros(x.shape, dtype=torch.float32)
         self._steps.append(RecordedOp("op", function, self._views((x, *others)), (), (self._new(result),)))
@@ -131,7 +137,7 @@ class OpRecorder(TorchDispatchMode):
         elif not are_tensors:
             self._steps.append(RecordedOp("guard", *call, result))
         elif any(_address(output) in self._made or ("at", _address(output)) in self.constants for output in outputs):
-            pass  # it gave its input back, as dropout does at rest
+            pass  # it gave its input back, as dropout does in eval mode
         else:
             self._steps.append(RecordedOp("op", *call, tuple(map(self._new, outputs))))
         return result
@@ -169,8 +175,8 @@ def _has_shape_from_values(func: Any, args: Any) -> bool:
     return torch.Tag.dynamic_output_shape in func.tags or func.overloadpacket in (_aten.resize_, _aten.set_)
 
 
-def generalise(first: Any, second: Any, third: Any, sequences: Given) -> Any:
-    """One program for any number of rows, from the three."""
+def generalise(first: Any, second: Any, third: Any, sequences: BatchArgument) -> Any:
+    """Merge the three recordings into one program for any number of rows."""
     if first == second == third:
         return first
     if (
@@ -188,17 +194,12 @@ def generalise(first: Any, second: Any, third: Any, sequences: Given) -> Any:
         slope = (second - first) // (ROWS[1] - ROWS[0])
         base = first - slope * ROWS[0]
         if (second, third) == (base + slope * ROWS[1], base + slope * ROWS[2]):
-            return Linear(base, slope)
+            return AffineInRows(base, slope)
     raise IrregularError(f"{first!r:.80} for one number of rows, and {second!r:.80} for another")
 
 
-# Runs a recorded pass on buffers that never move: our kernels from tapes, and torch's ops one after the other.
-# Streaming the weights empties the processor's caches, so each module's Python runs cold. For a few rows that takes
-# about 0.6 ms a layer, as long as a small model's matmuls.
-
-
 class _GuardError(Exception):
-    pass
+    """A value that the model's Python branched on differs from the recorded one."""
 
 
 class RecordedPass:
@@ -206,7 +207,7 @@ class RecordedPass:
         """The inputs are shaped `like` these, whose last axis runs over the rows."""
         self._constants: dict[Hashable, Tensor] = {}
         first, second, third = (self._record(context, run, like, *size) for size in zip(ROWS, SEQUENCES, strict=True))
-        self._program: Program = generalise(first, second, third, Given(len(Batch._fields) - 1))
+        self._program: Program = generalise(first, second, third, BatchArgument(len(Batch._fields) - 1))
         self._memory = _allocate(self._program)
         self._plans: dict[int, _Plan | None] = {}
 
@@ -225,7 +226,7 @@ class RecordedPass:
         return recorder.program(outputs)
 
     def run(self, batch: Batch, inputs: Sequence[Tensor]) -> list[Tensor] | None:
-        """None if the model's Python would take another turn than it did."""
+        """Replay the pass. None if it does not apply, as when the model's Python would take another branch."""
         rows = inputs[0].shape[-1]
         if rows not in self._plans:
             self._plans[rows] = None
@@ -254,7 +255,7 @@ def _storages(value: Any) -> Iterator[int]:
 
 
 def _allocate(program: Program) -> dict[Hashable, Tensor]:
-    """Each storage's bytes. They are lent again after its last use, so every layer works in the same few buffers."""
+    """A buffer for each storage. It is reused after its last use, so every layer works in the same few buffers."""
     uses = [list(_storages(part)) for part in (program.inputs, *program.steps, program.outputs)]
     last = {storage: time for time, storages in enumerate(uses) for storage in storages}
     memory: dict[Hashable, Tensor] = {}
@@ -264,7 +265,9 @@ def _allocate(program: Program) -> dict[Hashable, Tensor]:
             if storage not in memory:
                 size = program.sizes[storage]
                 size = (
-                    max(size.base + size.slope, size.base + size.slope * MAX_ROWS) if isinstance(size, Linear) else size
+                    max(size.base + size.slope, size.base + size.slope * MAX_ROWS)
+                    if isinstance(size, AffineInRows)
+                    else size
                 )
                 size += -size % 64
                 memory[storage] = spare[size].pop() if spare[size] else torch.empty(size, dtype=torch.uint8)
@@ -275,7 +278,7 @@ def _allocate(program: Program) -> dict[Hashable, Tensor]:
 
 
 class _Plan:
-    """A program for one number of rows."""
+    """A program made concrete for one number of rows, as a list of calls."""
 
     def __init__(self, program: Program, memory: dict[Hashable, Tensor], rows: int) -> None:
         self._memory, self._rows = memory, rows
@@ -291,11 +294,13 @@ class _Plan:
             if tape is None:
                 tape = core.Tape()
                 self.actions.append((tape.play, True))
-            words = tuple(0 if isinstance(word, Given) else self._fill(word) for word in step.args)
-            tape.append(step.function, words, [word.index if isinstance(word, Given) else -1 for word in step.args])
+            words = tuple(0 if isinstance(word, BatchArgument) else self._fill(word) for word in step.args)
+            tape.append(
+                step.function, words, [word.index if isinstance(word, BatchArgument) else -1 for word in step.args]
+            )
 
     def _fill(self, value: Any) -> Any:
-        if isinstance(value, Linear):
+        if isinstance(value, AffineInRows):
             return value.base + value.slope * self._rows
         if isinstance(value, View):
             base = self._memory[value.storage]
@@ -303,7 +308,7 @@ class _Plan:
                 typed = base if base.dtype == value.dtype else base.view(value.dtype)
                 self._views[key] = typed.as_strided(*self._fill(tuple(value[2:])))
             return self._views[key]
-        if isinstance(value, Given):
+        if isinstance(value, BatchArgument):
             raise IrregularError("the model depends on the number of sequences")
         return tuple(map(self._fill, value)) if isinstance(value, tuple) else value
 
@@ -332,7 +337,7 @@ def _call_and_copy(call: Action, buffers: Sequence[Tensor]) -> None:
 
 @cache
 def _out_variant(function: Any) -> Any:
-    """Only for ops that are known to write an output with any strides as they would a new one."""
+    """The op's `out=` overload, if it is known to fill an output with any strides as it would a new one."""
     if not hasattr(function, "tags") or not (torch.Tag.pointwise in function.tags or function is _aten.cat.default):
         return None
     wanted = [*((argument.name, str(argument.type)) for argument in function._schema.arguments), ("out", "Tensor")]

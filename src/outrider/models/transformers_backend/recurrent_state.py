@@ -16,28 +16,33 @@ from outrider.batch import Segment
 from outrider.models.transformers_backend.context import Context, Flattened, MatmulMemo, RowAxes
 
 Rows = list[Tensor]  # each with its rows on the first axis
-Step = Callable[[Any, Rows], tuple[Rows, Any]]  # from a state, or None at the start, which it leaves as it is
+Step = Callable[[Any, Rows], tuple[Rows, Any]]  # (state or None, inputs) to (outputs, a new state)
 
-_MOST_MEMO_ROWS = 64  # a longer chain is a prompt's, which is not taken back
+_MOST_MEMO_ROWS = 64  # a longer chain is part of a prompt, which is never rolled back
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
-# Up to so many rows, a scan token by token beats one that is padded to a whole chunk, and leaves a state for each row.
+# For up to this many rows, a token-by-token scan is faster than a chunked one, and leaves a state for each row.
 MOST_SCANNED_ROWS = 12
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-# Given the arguments, their number of rows, and a state that it may change or None: the result and the state.
+# A module's call: from its arguments, their number of rows, and a state that it may change (None at the start), to its
+# result and its state.
 Forward = Callable[[Arguments, int, Any], tuple[Any, Any]]
 
 
 class RecurrentHistory:
+    """One request's state in one recurrent module, which can be rolled back when drafts are rejected.
+
+    Such a state cannot be split by token. So it is kept as of the committed length, with a log of the module's inputs
+    since then, and the accepted ones are replayed.
+    """
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._length, self._state = 0, None
         self._log: Rows = []  # the inputs in each slot from `_length` on
         self._step: Step | None = None
-        self._ahead: tuple[Any, MatmulMemo | None] | None = (
-            None  # after the whole log, if it is a chain that ran at once
-        )
+        self._ahead: tuple[Any, MatmulMemo | None] | None = None  # the state after the whole log, if known
 
     def settle(self, length: int) -> None:
         count = length - self._length
@@ -80,7 +85,7 @@ class RecurrentHistory:
             self._context.memo = None
 
     def _run_paths(self, step: Step, parents: list[int], earlier: int) -> Rows:
-        """A draft model's tree, one path at a time."""
+        """Run a draft model's tree, one path from the root at a time."""
         found: dict[int, Rows] = {}
         for node in reversed(range(earlier, len(parents))):
             if node not in found:
@@ -98,12 +103,14 @@ class Mixer:
     """A recurrent or convolution module inside a layer."""
 
     cache_argument: Any  # the position or keyword at which it takes the cache
-    layers: tuple[int, ...]  # of the cache, that it writes
+    layers: tuple[int, ...]  # the layers of the cache that it writes
     inputs: RowAxes
     outputs: RowAxes
 
 
 class Recurrence:
+    """Replaces a recurrent module's `forward`: splits the flat batch by request, and runs each on its own state."""
+
     def __init__(
         self, context: Context, forward: Forward, inputs: RowAxes, outputs: RowAxes | None, row_by_row: bool
     ) -> None:
@@ -161,7 +168,7 @@ def _restore_axes(tensors: Rows, axes: RowAxes) -> dict[Any, Tensor]:
 
 
 def mixer_forward(forward: Callable[..., Any], mixer: Mixer, blank: Any) -> Forward:
-    """Its state is its own layers of a cache, whose other layers are `blank`'s."""
+    """Adapt a mixer to `Forward`. Its state is its own layers of a cache, whose other layers come from `blank`."""
 
     def run(arguments: Arguments, num_rows: int, state: Any) -> tuple[Any, Any]:
         for layer in (state or {}).values():
@@ -181,7 +188,7 @@ def mixer_forward(forward: Callable[..., Any], mixer: Mixer, blank: Any) -> Forw
 
 
 def fork(state: Any) -> Any:
-    """A copy that shares nothing that a pass changes in place."""
+    """Copy a state, so that a pass can change the copy in place without affecting the original."""
     if isinstance(state, Tensor):
         return state.clone()
     if isinstance(state, dict):
@@ -215,6 +222,7 @@ def _keeps_history(kind: Any) -> bool:
 
 
 def _rewind(state: Any, excess: int) -> Any:
+    """The state without its last `excess` rows, or None if only a replay can give that."""
     if isinstance(state, dict) and all(getattr(layer, "record_past", False) for layer in state.values()):
         return _rewind_history(state, excess)
     if not excess:
@@ -227,7 +235,7 @@ def _rewind(state: Any, excess: int) -> Any:
 
 
 def _rewind_history(state: dict[int, Any], excess: int) -> Any:
-    """None for a mixer that did not leave a state for each row."""
+    """Rewind by the states that the mixer saved for each row. None if it did not save them."""
     for layer in state.values():
         if excess and any(
             0 < len(kept) < layer.recurrent_states_to_keep for kept in layer.recurrent_states_history.values()

@@ -28,7 +28,7 @@ _TRIED_ROWS = 5
 
 
 def layer_plan(config: Any) -> dict[str, str]:
-    """The plan for any one layer, so that it fits an MTP block too: from patterns of names to styles."""
+    """The model's `tp_plan` for a single layer, from patterns of names to styles. It fits an MTP block too."""
     plan = {}
     for name, style in (getattr(config, "base_model_tp_plan", None) or {}).items():
         if "*." in name:
@@ -41,7 +41,7 @@ def layer_plan(config: Any) -> dict[str, str]:
 
 
 class LayerSharder:
-    """First `divide` each layer, then pack the model, then `join`."""
+    """Applies a `tp_plan`: `divide` slices each layer's weights, and after packing `join` adds the collectives."""
 
     def __init__(self, shard: ShardSpec, plan: dict[str, str]) -> None:
         self._shard, self._plan = shard, plan
@@ -69,7 +69,7 @@ class LayerSharder:
             join(ops)
 
     def check_unread(self) -> None:
-        """AttentionCall after a pass."""
+        """After a pass, refuse a model that read a row-parallel layer's weights, which skips the all-reduce."""
         if any(getattr(module.weight, "dense", None) is not None for module in self._summed):
             raise UnsupportedError("reads the weights of a divided layer in place of calling it")
 
@@ -129,7 +129,7 @@ def keep_outputs(module: nn.Module, span: range) -> None:
 
 
 def shard_last_matmul(module: nn.Module, mark: Callable[..., Any], detail: object, ops: ShardedOps) -> None:
-    """Turn a packed module's last matrix into a `Part`."""
+    """Turn a packed module's last matrix into a `ShardedLinear`, by the `ShardedOps` method `mark`."""
     if not isinstance(matmuls := module.forward, Matmuls):
         raise UnsupportedError("has a layer to divide that is not a plain matrix")
     matmuls.layers = (*matmuls.layers[:-1], mark(ops, matmuls.layers[-1], detail))
@@ -169,6 +169,8 @@ def _unknown(name: str, style: str) -> UnsupportedError:
 
 
 class TransformersStage(TransformersModel):
+    """One rank's shard of a model, which runs the layers of one pipeline stage."""
+
     def __init__(self, module: Any, context: Context, layout: ModelLayout, streamed_bytes: int, span: range) -> None:
         super().__init__(module, context, layout, streamed_bytes)
         self._span = span
@@ -191,7 +193,7 @@ class TransformersStage(TransformersModel):
 
 
 def make_passthrough(layer: nn.Module, num_results: int) -> None:
-    """It keeps its class and plain attributes, which the model's loop may read."""
+    """Empty a layer of another stage. It keeps its class and plain attributes, which the model's loop may read."""
     layer._modules.clear()
     layer._parameters.clear()
     layer._buffers.clear()
@@ -199,7 +201,10 @@ def make_passthrough(layer: nn.Module, num_results: int) -> None:
 
 
 def check_stage(model: Any, layout: ModelLayout, span: range) -> int:
-    """Try on a whole sketch whether these layers need only the stream. Returns how many results a layer gives."""
+    """Check on the whole dummy model that these layers need nothing from the others but the residual stream.
+
+    Returns the length of the tuple that a layer returns, or 0 if it returns a tensor.
+    """
     decoder, layers = model.get_submodule(layout.decoder), model.get_submodule(layout.layers)
 
     def run() -> tuple[Tensor, Tensor, int]:

@@ -1,4 +1,4 @@
-"""Images, by way of the model's own code: it runs as far as its text decoder, and what it hands over is kept."""
+"""Image inputs. The model's own code encodes a prompt's images once, and each pass is given its share of the result."""
 
 import copy
 from collections import OrderedDict
@@ -20,7 +20,7 @@ _KEPT_PROMPTS = 64
 
 
 class ImageFeatureCache:
-    """Every turn of a conversation repeats its images, and encoding them can take longer than the answer."""
+    """An LRU cache of encoded images: each turn of a chat repeats them, and encoding can outlast the answer."""
 
     def __init__(self, model: nn.Module) -> None:
         self._owners = [module for module in model.modules() if hasattr(type(module), "get_image_features")]
@@ -28,7 +28,7 @@ class ImageFeatureCache:
 
     @contextmanager
     def keyed(self, digest: bytes) -> Iterator[None]:
-        """The innermost `get_image_features` is the one that a pass calls."""
+        """Cache the model's image features under `digest`, by wrapping its innermost `get_image_features`."""
         for owner in self._owners[-1:]:
             owner.__dict__["get_image_features"] = self._cached(owner.get_image_features, digest)
         try:
@@ -63,7 +63,11 @@ def read(
     windows: Collection[int],
     device: torch.device,
 ) -> ImageEmbeddings:
-    """`reach` gives the decoder's arguments. Whatever the images change there must be something that a pass carries."""
+    """Encode a prompt's images, by comparing the decoder's arguments with and without them.
+
+    `reach` runs the model up to its decoder and returns those arguments. A model is refused if its images change
+    something that `ImageEmbeddings` cannot carry.
+    """
     rows = torch.arange(len(tokens), device=device)
     inputs = tree_map_only(Tensor, lambda tensor: tensor.to(device), dict(inputs))
     try:
@@ -109,7 +113,7 @@ def _extras(with_images: dict[str, Any], text_only: dict[str, Any], shown: Tenso
 
 
 def _blocks(masks: object, windows: Collection[int], rows: Tensor) -> tuple[tuple[range, ...], frozenset[int]]:
-    """`masks` is one for all layers, or one for each kind."""
+    """The spans of bidirectional attention, and the windows of their layers, from one mask or one for each kind."""
     found: dict[int, tuple[range, ...]] = {}
     for kind, mask in masks.items() if isinstance(masks, dict) else [(None, masks)]:
         if not isinstance(mask, SymbolicMask):
@@ -128,7 +132,7 @@ def _blocks(masks: object, windows: Collection[int], rows: Tensor) -> tuple[tupl
 
 
 def show(batch: Batch, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The decoder's arguments, with this pass's part of the images."""
+    """The decoder's arguments, with the image rows that fall in this batch filled in."""
     if not (shown := list(batch.image_rows())):
         return arguments
     batch.embed_images(arguments["inputs_embeds"][0])
@@ -165,5 +169,5 @@ def position_ids(batch: Batch) -> Tensor:
         if segment.images is not None and (grid := segment.images.rope_positions) is not None:
             ids = positions.repeat(len(grid), 1, 1) if ids is None else ids
             inside = positions[rows].clamp(max=grid.shape[1] - 1)
-            ids[:, 0, rows] = grid[:, inside] + (positions[rows] - inside)  # the answer counts on from there
+            ids[:, 0, rows] = grid[:, inside] + (positions[rows] - inside)  # the answer continues from the last
     return positions[None] if ids is None else ids

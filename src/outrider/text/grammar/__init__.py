@@ -1,1 +1,1 @@
-"""Structured output, on llguidance. Nothing is imported here, so that the helper process starts without torch."""
+"""Structured output, on llguidance. Nothing is imported here, so that the trial process starts without torch."""

@@ -1,4 +1,4 @@
-"""Compiles constraints for one tokenizer, from any thread, and keeps the most recent."""
+"""Describes a tokenizer's vocabulary to llguidance, and compiles constraints for it."""
 
 import json
 from collections.abc import Collection
@@ -8,9 +8,9 @@ from functools import lru_cache
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from outrider.config import StructuredOutputsParams
-from outrider.text.grammar.matcher import LlguidanceMatcher
+from outrider.text.grammar.matcher import LlguidanceMatcher, MatcherState
 from outrider.text.grammar.sources import LONGEST_FAILURE, GrammarError, build
-from outrider.text.grammar.trial import TooComplex, Trials
+from outrider.text.grammar.trial import TooComplexError, TrialPool
 from outrider.text.tokenizer import Tokenizer
 
 _MOST_CACHED = 64
@@ -26,23 +26,24 @@ _REMEDIES = {
 
 
 def vocabulary_of(tokenizer: Tokenizer, vocab_size: int) -> LLTokenizer:
-    """Its end token is one past every real id, so that one compiled grammar serves requests with any stop tokens."""
+    """The vocabulary for llguidance. Its EOS is a made-up id, so that a grammar works with any stop tokens."""
     end = max(vocab_size, tokenizer.vocab_size)
     if (pipeline := tokenizer.pipeline_json()) is not None:
         with suppress(ValueError):  # llguidance reads only byte-level and byte-fallback pipelines
             vocabulary = LLTokenizer(_padded(pipeline, range(tokenizer.vocab_size, end + 1)), eos_token=end)
             if vocabulary.decode_str([end]) == _filler(end):
                 return vocabulary
-    return LLTokenizer(TokenizerWrapper(_Spelled(tokenizer, end)))
+    return LLTokenizer(TokenizerWrapper(_DecodedVocabulary(tokenizer, end)))
 
 
 def markers_of(tokenizer: Tokenizer, vocabulary: LLTokenizer) -> dict[str, int]:
-    """The tokens that text in a grammar never matches."""
+    """The ids of special tokens such as <think>, by their text. A grammar can match these only by id."""
     ids = filter(vocabulary.is_special_token, tokenizer.special_ids | tokenizer.marker_ids())
     return {text: token for token in ids if (text := tokenizer.decode([token], skip_special_tokens=False))}
 
 
 def _padded(pipeline: str, ids: range) -> str:
+    """A tokenizer.json with a filler token for each of these ids."""
     document = json.loads(pipeline)
     flags = {"special": True} | dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     document["added_tokens"] += [{"id": token, "content": _filler(token)} | flags for token in ids]
@@ -53,8 +54,8 @@ def _filler(token: int) -> str:
     return f"<|outrider {token}|>"
 
 
-class _Spelled:
-    """Any tokenizer, from what its tokens decode to."""
+class _DecodedVocabulary:
+    """A vocabulary built by decoding every token, for tokenizers whose pipeline llguidance cannot read."""
 
     bos_token_id = None
 
@@ -63,7 +64,7 @@ class _Spelled:
         self.eos_token_id = end
         special = {token for token in tokenizer.special_ids if token < end} | tokenizer.marker_ids()
         self._special, self.special_token_ids = special, [*sorted(special), end]
-        # Decoders treat a text's first token apart, so each is spelled after another.
+        # Decoders may strip the space from a text's first token, so each token is decoded after another.
         anchor = tokenizer.encode("a", add_special_tokens=False)[-1:]
         skipped = len(tokenizer.decode(anchor, skip_special_tokens=False))
         self.tokens: list[bytes] = []
@@ -76,7 +77,7 @@ class _Spelled:
         self._ids = {spelling: token for token, spelling in enumerate(self.tokens) if token not in special}
         self._longest = max(map(len, self._ids))
         self.tokens.append(_filler(end).encode())
-        # llguidance must be able to spell any text, even part of a word. No model ever emits these.
+        # llguidance must be able to tokenize any bytes, so missing ones get ids that the model never emits.
         for byte in (bytes([value]) for value in range(255)):
             if byte not in self._ids:
                 self._ids[byte] = len(self.tokens)
@@ -98,19 +99,21 @@ class _Spelled:
 
 
 class Grammar:
-    """Compiled, and shared between requests, so its matcher is only ever copied."""
+    """A compiled constraint. Requests share it, and each gets a copy of its starting state."""
 
     def __init__(self, start: LLMatcher, vocabulary: LLTokenizer, vocab_size: int) -> None:
         self._start, self._vocabulary, self._vocab_size = start, vocabulary, vocab_size
 
     def matcher(self, stop_tokens: Collection[int]) -> LlguidanceMatcher:
-        return LlguidanceMatcher(self._start, self._vocabulary, self._vocab_size, stop_tokens)
+        return LlguidanceMatcher(MatcherState(self._start, self._vocabulary, self._vocab_size, stop_tokens))
 
 
 class GrammarCompiler:
+    """Compiles constraints for one tokenizer, and caches the most recent. Any thread may call it."""
+
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._vocabulary, self._vocab_size = vocabulary_of(tokenizer, vocab_size), vocab_size
-        self._trials = Trials(self._vocabulary, markers_of(tokenizer, self._vocabulary))
+        self._trials = TrialPool(self._vocabulary, markers_of(tokenizer, self._vocabulary))
         self.compile = lru_cache(_MOST_CACHED)(self._compile)
 
     def _compile(self, params: StructuredOutputsParams) -> Grammar:
@@ -118,7 +121,7 @@ class GrammarCompiler:
             start = build(self._trials.source_of(params), self._vocabulary)
         except ValueError as error:
             reason = str(error)[:LONGEST_FAILURE]
-            remedy = "simplify it" if isinstance(error, TooComplex) else _REMEDIES[params.kind]
+            remedy = "simplify it" if isinstance(error, TooComplexError) else _REMEDIES[params.kind]
             field = f"structured_outputs.{params.kind}"
             raise GrammarError(f"{field} does not compile ({reason}); {remedy}", field, reason) from None
         return Grammar(start, self._vocabulary, self._vocab_size)

@@ -1,4 +1,4 @@
-"""From each kind of constraint to the text of a grammar, and from that text to llguidance's matcher."""
+"""Writes each kind of constraint as the text of an llguidance grammar, and builds a matcher from that text."""
 
 import json
 import re
@@ -24,8 +24,8 @@ _TAG_FORM = 'it needs "structures", a list of {"begin", "schema", "end"}, and "t
 
 LONGEST_FAILURE = 300  # characters
 
-_MOST_FORCED_BYTES = 2**14  # llguidance tokenises all the forced text again for every token
-_STACK_BYTES = 2**29  # address space, touched only as deep as a grammar goes
+_MOST_FORCED_BYTES = 2**14  # Bounded, since llguidance tokenizes all forced text again for every token.
+_STACK_BYTES = 2**29  # Only address space: memory is used as deep as a grammar recurses.
 
 _stack_size_lock = threading.Lock()  # the size is one setting for the whole process
 
@@ -39,13 +39,14 @@ class GrammarError(InputError):
 
 
 def pieces_of(text: str, markers: Mapping[str, int]) -> list[str | int]:
-    """Runs of text, and the ids of the marker tokens between them, which llguidance matches only by id."""
+    """Split `text` into plain strings and the ids of special tokens, which llguidance matches only by id."""
     found = sorted((marker for marker in markers if marker in text), key=len, reverse=True)
     parts = re.split(f"({'|'.join(map(re.escape, found))})", text) if found else [text]
     return [markers.get(part, part) for part in parts if part]
 
 
 def spell(pieces: list[str | int]) -> str:
+    """The result of `pieces_of` as a sequence in Lark."""
     return " ".join(f"<[{piece}]>" if isinstance(piece, int) else literal(piece) for piece in pieces if piece != "")
 
 
@@ -80,7 +81,7 @@ def _as_lark(grammar: str) -> str:
 def _schema(text: str, params: StructuredOutputsParams) -> str:
     schema = json.loads(text)
     if params.disable_additional_properties:
-        _close(schema)
+        _forbid_additional_properties(schema)
     own = schema.get("x-guidance", {})
     if not isinstance(own, dict):
         raise ValueError("x-guidance must be an object")
@@ -95,22 +96,23 @@ def _schema(text: str, params: StructuredOutputsParams) -> str:
     return json.dumps(schema | {"x-guidance": spacing})
 
 
-def _close(schema: object) -> None:
-    """The parts of an allOf stay open, as each would forbid the others' properties."""
+def _forbid_additional_properties(schema: object) -> None:
+    """Forbid unlisted properties throughout, except in an allOf, where each part would forbid the others'."""
     if isinstance(schema, list):
         for part in schema:
-            _close(part)
+            _forbid_additional_properties(part)
     elif isinstance(schema, dict):
         for key in _SCHEMAS:
-            _close(schema.get(key))
+            _forbid_additional_properties(schema.get(key))
         for key in _MAPS_OF_SCHEMAS:
             if isinstance(schema.get(key), dict):
-                _close(list(schema[key].values()))
+                _forbid_additional_properties(list(schema[key].values()))
         if "properties" in schema or "patternProperties" in schema:
             schema.setdefault("additionalProperties", False)
 
 
 def _tags(document: dict[str, Any], params: StructuredOutputsParams, markers: Mapping[str, int]) -> str:
+    """The Lark grammar of a structural tag: free text, in which each trigger must start one of the structures."""
     structures, triggers = document.get("structures"), document.get("triggers")
     if not (isinstance(structures, list) and isinstance(triggers, list) and structures):
         raise ValueError(_TAG_FORM)
@@ -138,13 +140,14 @@ def _tags(document: dict[str, Any], params: StructuredOutputsParams, markers: Ma
 
 
 def failure(matcher: LLMatcher) -> str:
+    """llguidance's error, on one line. It has no error codes: `stop_reason` says "InternalError" for all."""
     if matcher.get_error().startswith("NoExtension"):
         return "no token can come next"
     return " ".join(matcher.get_error().replace("<non-verbose/>", "").split())[:LONGEST_FAILURE]
 
 
 def build(source: str, vocabulary: LLTokenizer) -> LLMatcher:
-    """A ValueError says what is wrong, without naming the field."""
+    """A matcher at the start of this grammar. A ValueError gives the reason for a `GrammarError`."""
     return _on_a_deep_stack(partial(_start_of, source, vocabulary))
 
 
@@ -160,7 +163,7 @@ def _start_of(source: str, vocabulary: LLTokenizer) -> LLMatcher:
 
 
 def _on_a_deep_stack(work: Callable[[], LLMatcher]) -> LLMatcher:
-    """llguidance recurses along a chain of rules or references, and a long one would crash an ordinary thread."""
+    """Run `work` on a thread with a large stack, since llguidance recurses along chains of rules or references."""
     with ThreadPoolExecutor(1, "outrider-grammar") as pool:
         with _stack_size_lock:
             usual = threading.stack_size(_STACK_BYTES)

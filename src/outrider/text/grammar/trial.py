@@ -1,7 +1,7 @@
-"""Tries each new constraint in a helper process. Run as a program, this is the helper.
+"""Compiles each new constraint in a subprocess first. Run as a program, this module is that subprocess.
 
-llguidance's own limits miss grammars that take minutes and gigabytes, some of its calls hold the interpreter's lock,
-and it can overflow the stack. A thread could be neither stopped nor survived.
+Some grammars take minutes and gigabytes despite llguidance's own limits, hold the GIL, or overflow the stack. A
+subprocess can be killed and can crash without harm to the engine, which is not true of a thread.
 """
 
 import faulthandler
@@ -27,41 +27,41 @@ _WALK_TOKENS = 16
 _MOST_IDLE = 2
 
 
-class TooComplex(ValueError):
-    """The helper ran out of time, or crashed."""
+class TooComplexError(ValueError):
+    """The subprocess ran out of time, or crashed."""
 
 
-class Trials:
-    """May be called from several threads, each of which gets a helper to itself."""
+class TrialPool:
+    """Starts and reuses the subprocesses. Threads that call it at once each get their own."""
 
     def __init__(self, vocabulary: LLTokenizer, markers: Mapping[str, int]) -> None:
         self._setup = pickle.dumps((_table_of(vocabulary), markers))
-        self._idle: list[_Helper] = []
+        self._idle: list[_TrialProcess] = []
 
     def source_of(self, params: StructuredOutputsParams) -> str:
         """The text of a grammar that is safe to build. A ValueError says what is wrong, without naming the field."""
         helper = self._take()
         reply = helper.ask(pickle.dumps((params, TRIAL_SECONDS)))
         if reply is None:
-            raise TooComplex(f"it needs more than {TRIAL_SECONDS:g} seconds, or too deep a stack")
+            raise TooComplexError(f"it needs more than {TRIAL_SECONDS:g} seconds, or too deep a stack")
         if len(self._idle) < _MOST_IDLE:
             self._idle.append(helper)
         if isinstance(reply, ValueError):
-            raise ValueError(str(reply))  # raised itself, it would keep this frame and the helper in a cycle
+            raise ValueError(str(reply))  # Raising `reply` itself would make a cycle that keeps the process alive.
         return reply
 
-    def _take(self) -> "_Helper":
+    def _take(self) -> "_TrialProcess":
         with suppress(IndexError):
             while True:
                 if (helper := self._idle.pop()).process.poll() is None:
                     return helper
-        helper = _Helper()
+        helper = _TrialProcess()
         if helper.ask(self._setup) is None:
             raise RuntimeError(f"the grammar helper did not start; check that {sys.executable} can import outrider")
         return helper
 
 
-class _Helper:
+class _TrialProcess:
     def __init__(self) -> None:
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
@@ -100,8 +100,8 @@ def _table_of(vocabulary: LLTokenizer) -> tuple[list[bytes], list[int], int]:
     return [vocabulary.decode_bytes([token]) for token in ids], special, vocabulary.eos_token
 
 
-class _Bytewise:
-    """The model's tokens and then one for each byte, which spell any text without the model's tokenizer."""
+class _ByteVocabulary:
+    """The model's tokens and one more for each byte, so that the subprocess needs no tokenizer to encode text."""
 
     bos_token_id = None
 
@@ -114,7 +114,7 @@ class _Bytewise:
 
 
 def _walk(matcher: LLMatcher, pick: Callable[[int], int]) -> None:
-    """Follow one path on an ordinary stack, as the engine will. A dead end is no fault of the grammar's."""
+    """Generate a few tokens on a stack of ordinary size, as the engine will. Reaching a dead end is no error."""
     for _ in range(_WALK_TOKENS):
         matcher.consume_tokens(matcher.compute_ff_tokens()[:64])
         bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8), bitorder="little")
@@ -124,14 +124,15 @@ def _walk(matcher: LLMatcher, pick: Callable[[int], int]) -> None:
         matcher.consume_token(int(allowed[pick(len(allowed))]))
 
 
-def _serve(orders: IO[bytes], replies: IO[bytes]) -> None:
-    table, markers = pickle.load(orders)
-    vocabulary = LLTokenizer(TokenizerWrapper(_Bytewise(*table)))
+def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+    """The subprocess's loop: answer each constraint with its grammar's text, or with a ValueError."""
+    table, markers = pickle.load(requests)
+    vocabulary = LLTokenizer(TokenizerWrapper(_ByteVocabulary(*table)))
     reply: str | ValueError = "ready"
     while True:
         _send(replies, pickle.dumps(reply))
-        params, seconds = pickle.load(orders)
-        faulthandler.dump_traceback_later(seconds, exit=True)  # its timer needs no interpreter lock
+        params, seconds = pickle.load(requests)
+        faulthandler.dump_traceback_later(seconds, exit=True)  # This timer fires even while the GIL is held.
         try:
             reply = grammar_source(params, markers)
             start = build(reply, vocabulary)

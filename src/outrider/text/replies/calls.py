@@ -1,4 +1,8 @@
-"""Read tool calls, written as JSON or as XML, from text that is still arriving."""
+"""Reads text that is still arriving: first the `Reader`, and then tool calls written as JSON and as XML.
+
+A `Read` is a generator that yields while it waits for more text, and returns its result. A parser built from reads is
+plain sequential code, whose output does not depend on how its input was split.
+"""
 
 import json
 import re
@@ -32,14 +36,8 @@ _TYPE_NAMES = {
 }
 
 
-# Read text that is still arriving.
-#
-# A read is a generator that yields while it lacks text. A parser built from reads is plain sequential code, which
-# cannot tell how its input was split.
-
-
 class Reader:
-    """A cursor that only moves forward, and remembers what it passed in case that has to become content."""
+    """A cursor that only moves forward. It keeps the text that it passes, which is content if it proves no call."""
 
     def __init__(self) -> None:
         self.ended = False
@@ -117,6 +115,7 @@ class Reader:
             yield
 
     def _settled(self, marker: str | None) -> int:
+        """Where the text ends that cannot be the start of `marker`."""
         end = len(self._text)
         if not marker or self.ended:
             return end
@@ -127,7 +126,7 @@ class Reader:
 
 
 def read_json_calls(reader: Reader, out: EventWriter, names: Container[str] | None = None) -> Read[bool]:
-    """Read a list of calls, or calls in a row. If False, what the reader holds is no call.
+    """Read a list of calls, or calls in a row. False means that the reader's unreleased text is not a call.
 
     `names` is for text without a marker, where only a tool's name tells a call from an answer in JSON.
     """
@@ -247,7 +246,7 @@ def _read_string(reader: Reader, sink: Sink) -> Read[None]:
 
 
 def read_xml_call(reader: Reader, out: EventWriter, schemas: dict[str, Schema]) -> Read[bool]:
-    """If False, what the reader holds is no call."""
+    """Read one <function=...> element. False means that the reader's unreleased text is not a call."""
     name = yield from _read_tag(reader, "<function=")
     if not name:
         return False
@@ -295,7 +294,7 @@ def _read_parameter(reader: Reader, out: EventWriter, types: set[str]) -> Read[b
 
 
 def _read_text(reader: Reader, sink: Sink) -> Read[bool]:
-    """One newline on each side of a value belongs to the tags."""
+    """Read a parameter's value, without the one newline on each side that belongs to the tags."""
     held = ""
 
     def without_last_newline(piece: str) -> None:
@@ -309,6 +308,7 @@ def _read_text(reader: Reader, sink: Sink) -> Read[bool]:
 
 
 def _typed(text: str, types: set[str]) -> str:
+    """An XML parameter's text as JSON, of a type that its schema allows, or else as a string."""
     try:
         value = json.loads(_PYTHON_WORDS.get(text.strip(), text))
         kind = _TYPE_NAMES[type(value)]

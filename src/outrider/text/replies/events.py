@@ -52,7 +52,7 @@ class ReplyParser(Protocol):
 
 
 class EventWriter:
-    """Collects events, without the whitespace that only sets reasoning and calls apart from the answer."""
+    """Collects a parser's events, and drops the whitespace that only separates reasoning, content and calls."""
 
     def __init__(self, *, expects_calls: bool) -> None:
         self.num_calls = 0
@@ -101,6 +101,7 @@ class EventWriter:
 
 
 def _hold_trailing_space(text: str, held: list[str]) -> str:
+    """The text that can be sent now. Trailing whitespace waits in `held` until more text follows it."""
     body = text.rstrip()
     if not body:
         held.append(text)
@@ -112,14 +113,14 @@ def _hold_trailing_space(text: str, held: list[str]) -> str:
 
 @dataclass(frozen=True)
 class Thinking:
-    """Reasoning that starts with `start`, unless the prompt wrote that and `is_open` is set, and ends with `end`."""
+    """The markers around a model's reasoning. `is_open` means that the prompt has already written `start`."""
 
     start: str = "<think>"
     end: str = "</think>"
     is_open: bool = False
 
     def after(self, prompt_tail: str) -> "Thinking | None":
-        """The reasoning that may follow a prompt; None if the prompt has closed it."""
+        """These markers as they stand after a prompt. None if the prompt has already closed the reasoning."""
         if prompt_tail.rstrip().endswith(self.end):
             return None
         before, found, rest = prompt_tail.rpartition(self.start)

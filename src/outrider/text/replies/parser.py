@@ -27,7 +27,7 @@ class CallStyle(Enum):
 
 
 class MarkerParser:
-    """Reads optional reasoning, and then content with calls in it."""
+    """Parses the formats that are known by name: optional reasoning, and then content with calls in it."""
 
     def __init__(self, thinking: Thinking | None, style: CallStyle | None, schemas: dict[str, Schema]) -> None:
         self._style = style
@@ -70,7 +70,7 @@ class MarkerParser:
             out.content(reader.release())
 
     def _read_tagged(self) -> Read[None]:
-        """Models that are trained on one of the two bodies sometimes write the other, so both are read."""
+        """Read the inside of <tool_call>, as XML or JSON. Models trained on one form sometimes write the other."""
         reader, out = self._reader, self._out
         num_calls = out.num_calls
         yield from reader.space()
@@ -106,7 +106,7 @@ class MarkerParser:
 
 
 class TemplateParser:
-    """Streams reasoning and content. A call comes whole, since Transformers parses it only when it closes."""
+    """Parses by a `response_template`, through Transformers. Text streams, but a call is reported only once closed."""
 
     def __init__(self, template: dict[str, Any], prompt_tail: str, tools: list[Tool] | None) -> None:
         fields = {
@@ -127,7 +127,7 @@ class TemplateParser:
             self._out.start_reasoning()
 
     def feed(self, text: str) -> list[Event]:
-        # Transformers drops all events of a feed that meets a malformed call, so a feed must hold nothing else.
+        # Feed one character at a time, since Transformers drops all events of a feed that meets a malformed call.
         for character in text:
             self._unreported.append(character)
             try:
@@ -151,6 +151,7 @@ class TemplateParser:
         return ResponseParser(self._template, prefix=prefix, tools=self._tools)
 
     def _fall_back(self) -> None:
+        """After a malformed call, report its text as content and start a new parser."""
         self._out.content("".join(self._unreported))
         self._unreported.clear()
         self._parser = self._start("")
@@ -169,8 +170,9 @@ class TemplateParser:
                 self._pass_closing_marker(self._template["fields"][field])
 
     def _pass_closing_marker(self, field: dict[str, Any]) -> None:
+        """Drop a closed field's text from `_unreported`, so that a later fallback does not repeat it."""
         if "open" not in field and "open_pattern" not in field:
-            return  # such a field is closed by the next one's opening marker, which a fallback needs
+            return  # The next field's opening marker closed this one, and a fallback must still report it.
         # A pattern is known to have ended only one character later.
         is_late = "close_pattern" in field and not self._finished
         self._unreported = self._unreported[-1:] if is_late else []

@@ -1,4 +1,4 @@
-"""Recognise from a model's files how it writes its replies."""
+"""Detects from a model's files how it writes reasoning and tool calls, and makes parsers and grammars to match."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -91,7 +91,7 @@ class ReplyFormat:
 
     @property
     def parses_tools(self) -> bool:
-        """Whether calls that the model makes of its own accord are recognised. Forced ones always are."""
+        """Whether calls are recognised in free text, as tool_choice "auto" needs. Forced calls always are."""
         if self.response_template:
             return CALLS_FIELD in self.response_template["fields"]
         return self.style is not None
@@ -114,15 +114,14 @@ class ReplyFormat:
         schemas = parameter_schemas(tools)
         rules = call_rules(
             {name: schemas[name]} if name else schemas,
-            "parameters" if self.style is CallStyle.LLAMA else "arguments",
+            self._arguments_key,
             several=parallel and name is None,
         )
         return grammar(rules, self._thinking_after(prompt_tail), self.token_ids)
 
     def call_or_json(self, tools: list[Tool], json_schema: Schema, *, parallel: bool, prompt_tail: str) -> str:
         """A Lark grammar for calls or else JSON of this schema. Its text is parsed as `tool_grammar`'s is."""
-        key = "parameters" if self.style is CallStyle.LLAMA else "arguments"
-        calls, *rules = call_rules(parameter_schemas(tools), key, several=parallel, beside_json=True)
+        calls, *rules = call_rules(parameter_schemas(tools), self._arguments_key, several=parallel, beside_json=True)
         rules = [f"{calls} | document", json_rule("document", json_schema), *rules]
         return grammar(rules, self._thinking_after(prompt_tail), self.token_ids)
 
@@ -130,6 +129,10 @@ class ReplyFormat:
         """A Lark grammar for free reasoning and then JSON. None if no reasoning can follow this prompt."""
         thinking = self._thinking_after(prompt_tail)
         return grammar([json_rule("answer", json_schema)], thinking, self.token_ids) if thinking else None
+
+    @property
+    def _arguments_key(self) -> str:
+        return "parameters" if self.style is CallStyle.LLAMA else "arguments"
 
     def _thinking_after(self, prompt_tail: str) -> Thinking | None:
         return self.thinking.after(prompt_tail) if self.thinking else None

@@ -88,9 +88,10 @@ def _invalid(field: str, fault: str) -> InputError:
 def call_rules(
     schemas: dict[str, Schema], arguments_key: str, *, several: bool, beside_json: bool = False
 ) -> list[str]:
-    """Rules for an `answer` of calls. They hold no markers, so that any tokenizer can spell them.
+    """Lark rules whose `answer` is a JSON call, or a list of `several`. They use no special tokens.
 
-    The lexer is greedy, so calls that stand `beside_json` must be cut into the lexemes that JSON has.
+    Set `beside_json` if plain JSON is an alternative to a call. llguidance's lexer is greedy, so a call must then be
+    split into the same lexemes as JSON is.
     """
     rules = [
         'answer: "[" call ("," " "? call)* "]"' if several else "answer: call",
@@ -133,7 +134,7 @@ def grammar(answer_rules: list[str], thinking: Thinking | None, token_ids: Mappi
 
 
 def _closed(schema: Schema) -> Schema:
-    """A function takes only the arguments that it lists, unless its schema says otherwise."""
+    """The schema with unlisted arguments forbidden, unless it says otherwise or is composed of other schemas."""
     lists_all = "properties" in schema and set(schema.get("required", ())) <= schema["properties"].keys()
     closing = {"additionalProperties": False} if lists_all and not _COMPOSING_KEYS & schema.keys() else {}
     return {"type": "object"} | closing | schema
