@@ -93,7 +93,7 @@ class Segment(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The input of one forward pass: all sequences' rows as flat int32 tensors, and the segments that they came from."""
+    """The input of one forward pass: all sequences' rows as flat int32 tensors, and the segments they came from."""
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from support.environment import use_back_end
 from support.internals import model_of
 from support.scripted import alone, greedy, ids, plain, random_tokens
 from support.tiny import FAMILIES, make_model
@@ -61,8 +62,6 @@ def compare(folder, prompt, **options):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_float32_matches_transformers(tmp_path, monkeypatch, variant, back_end):
     use_back_end(monkeypatch, back_end)
-    if back_end == "reference":
-        monkeypatch.delenv("OUTRIDER_ISA", raising=False)  # naming both is refused
     family, overrides = VARIANTS[variant]
     prompt = random_tokens(490 if "rope" in variant else 40)
     ours, theirs, tokens = compare(make_model(tmp_path, family, **overrides), prompt, dtype="float32")

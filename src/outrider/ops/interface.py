@@ -158,7 +158,7 @@ class Ops(Protocol):
         """[rows, k] float32: the noise that `sample_rows` adds to these tokens' logits / temperature."""
 
     def top_tokens(self, logits: Tensor, count: int) -> TopTokens:
-        """Each row's `count` likeliest tokens. Ties go to the lower id, and `count` is at most the vocabulary's size."""
+        """Each row's `count` likeliest tokens. Ties go to the lower id; `count` may not exceed the vocabulary."""
 
 
 def as_pages(ops: Ops, memory: Tensor, num_pages: int, page_size: int) -> Tensor:

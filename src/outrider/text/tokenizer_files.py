@@ -103,7 +103,7 @@ def _needs_no_vocabulary_file(folder: Path) -> bool:
 
 
 def _hub_id(folder: Path) -> str:
-    """The Hub id in a snapshot's path, or else nothing. Transformers picks the class of some tokenizers by that name."""
+    """The Hub id in a snapshot's path, or nothing. Transformers picks the class of some tokenizers by that name."""
     repository = folder.parent.parent.name
     return repository.removeprefix("models--").replace("--", "/") if repository.startswith("models--") else ""
 
