@@ -302,7 +302,7 @@ def row_filters(params):
 
 
 def test_every_back_end_samples_the_same_tokens(monkeypatch):
-    monkeypatch.setattr(sampling, "_MOST_LANES", 128)
+    monkeypatch.setattr(sampling, "_MAX_LANES", 128)
     monkeypatch.delenv("OUTRIDER_OPS", raising=False)
     options = [
         {"temperature": 0},
@@ -336,7 +336,7 @@ def test_every_back_end_samples_the_same_tokens(monkeypatch):
 @pytest.mark.parametrize("top_k", [2, 12, 40])
 def test_top_k_cuts_exactly(top_k, monkeypatch):
     """The likeliest tokens share a lane, and the luckiest draws fall just inside and just outside the cut."""
-    monkeypatch.setattr(sampling, "_MOST_LANES", 16)
+    monkeypatch.setattr(sampling, "_MAX_LANES", 16)
     ops, keys, positions = triton_ops(), torch.tensor([5]), torch.tensor([7], dtype=torch.int32)
     luckiest, second = ops.twin().gumbel(keys, positions, torch.arange(200)[None])[0].topk(2).indices.tolist()
     order = [token for token in sorted(range(200), key=lambda token: token % 16) if token not in (luckiest, second)]

@@ -55,7 +55,7 @@ def input_processor_of(llm):
 
 
 def image_processor_of(llm):
-    return input_processor_of(llm)._processor
+    return input_processor_of(llm)._image_processor
 
 
 def grammar_compiler_of(llm):

@@ -130,7 +130,7 @@ def _obey_salts(folder):
             raise RuntimeError("scripted failure")
         if "slow" in salts:
             time.sleep(0.05)
-        step(engine)
+        return step(engine)
 
     accept._sample, loop.Engine.step = scripted_sample, scripted_step
 

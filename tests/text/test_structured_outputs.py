@@ -163,7 +163,7 @@ def test_illegal_drafts_change_nothing_and_are_never_run(folder, batch, wrong_at
             paths = [output.token_ids[:known]]
             for token, parent in zip(step.tokens[1:], step.parents[1:], strict=True):
                 paths.append([*paths[parent], token])
-                assert matcher._start.validate_tokens(paths[-1]) == len(paths[-1])
+                assert matcher._start.native.validate_tokens(paths[-1]) == len(paths[-1])
             known += 1 + len(step.accepted)
 
 
