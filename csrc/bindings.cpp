@@ -27,47 +27,62 @@ Word to_word(nb::handle value) {
     return word;
 }
 
-struct Call {
-    Call(const Kernel& kernel, const nb::tuple& arguments) : run(kernel.run) {
-        if (arguments.size() != kernel.num_words) throw nb::type_error("wrong number of arguments for this kernel");
-        for (std::size_t i = 0; i < kernel.num_words; ++i) words[i] = to_word(arguments[i]);
-    }
-
-    void (*run)(const void* words);
-    Word words[32];
-};
+void append_words(const Kernel& kernel, const nb::tuple& arguments, std::vector<Word>& words) {
+    if (arguments.size() != kernel.num_words) throw nb::type_error("wrong number of arguments for this kernel");
+    for (const nb::handle argument : arguments) words.push_back(to_word(argument));
+}
 
 void call(const Kernel& kernel, nb::args arguments) {
-    const Call call(kernel, arguments);
+    std::vector<Word> words;
+    words.reserve(kernel.num_words);
+    append_words(kernel, arguments, words);
     nb::gil_scoped_release unlocked;
-    call.run(call.words);
+    kernel.run(words.data());
 }
 
 // Calls to make again, with new values for some of their words.
 class Tape {
   public:
-    // `inputs` gives, for each argument, the input of `play` that replaces it, or -1.
-    void append(const Kernel& kernel, nb::tuple arguments, const std::vector<int>& inputs) {
-        calls_.emplace_back(kernel, arguments);
-        for (std::size_t word = 0; word < kernel.num_words; ++word) {
-            if (inputs.at(word) >= 0) patches_.push_back({calls_.size() - 1, word, std::size_t(inputs[word])});
+    // `inputs` gives, for each argument, the input of `play` that replaces it, or -1. `slopes`, unless it is empty,
+    // gives what each argument gains for each row that `resize` names.
+    void append(const Kernel& kernel, nb::tuple arguments, const std::vector<int>& inputs,
+                const std::vector<Int>& slopes) {
+        const std::size_t first = words_.size();
+        append_words(kernel, arguments, words_);
+        calls_.push_back({kernel.run, first});
+        for (std::size_t i = 0; i < kernel.num_words; ++i) {
+            if (inputs.at(i) >= 0) patches_.push_back({first + i, inputs[i]});
+            if (!slopes.empty() && slopes.at(i)) slopes_.push_back({first + i, slopes[i]});
         }
     }
 
+    void resize(Int num_rows) {
+        if (num_rows == num_rows_) return;
+        for (const auto [word, slope] : slopes_) words_[word].integer += slope * (num_rows - num_rows_);
+        num_rows_ = num_rows;
+    }
+
     void play(nb::args inputs) {
-        std::vector<Word> words;
-        for (const nb::handle input : inputs) words.push_back(to_word(input));
-        for (const Patch& patch : patches_) calls_[patch.call].words[patch.word] = words.at(patch.input);
+        std::vector<Word> given;
+        for (const nb::handle input : inputs) given.push_back(to_word(input));
+        for (const auto [word, input] : patches_) words_[word] = given.at(input);
         nb::gil_scoped_release unlocked;
-        for (const Call& call : calls_) call.run(call.words);
+        for (const Call& call : calls_) call.run(&words_[call.first_word]);
     }
 
   private:
-    struct Patch {
-        std::size_t call, word, input;
+    struct Call {
+        void (*run)(const void* words);
+        std::size_t first_word;
+    };
+    struct Change {
+        std::size_t word;
+        Int value;
     };
     std::vector<Call> calls_;
-    std::vector<Patch> patches_;
+    std::vector<Word> words_;
+    std::vector<Change> patches_, slopes_;
+    Int num_rows_ = 0;
 };
 
 nb::dict kernel_sets() {
@@ -90,6 +105,7 @@ NB_MODULE(_native, module) {
     nb::class_<outrider::Tape>(module, "Tape")
         .def(nb::init<>())
         .def("append", &outrider::Tape::append)
+        .def("resize", &outrider::Tape::resize)
         .def("play", &outrider::Tape::play);
     module.def("kernel_sets", &outrider::kernel_sets);
 #ifdef _OPENMP

@@ -2,7 +2,9 @@
 #include OUTRIDER_ISA_HEADER
 
 #include "attention.h"
-#include "linear.h"
+#include "experts.h"
+#include "recurrent.h"
+#include "rowwise.h"
 #include "sampling.h"
 
 namespace outrider {
@@ -36,6 +38,11 @@ constexpr Kernel kKernels[] = {
     entry<LinearArgs, linear>("linear"),
     entry<RopeAndStoreArgs, rope_and_store>("rope_and_store"),
     entry<AttendArgs, attend>("attend"),
+    entry<ExpertsArgs, experts>("experts"),
+    entry<MapArgs, map>("map"),
+    entry<AlongArgs, along>("along"),
+    entry<ConvolveArgs, convolve>("convolve"),
+    entry<ScanArgs, scan>("scan"),
     entry<NormArgs, norm>("norm"),
     entry<StoreArgs, store_rows>("store"),
     entry<RopeAnglesArgs, rope_angles>("rope_angles"),

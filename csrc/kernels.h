@@ -13,9 +13,11 @@ using Int = std::int64_t;
 
 constexpr Int kPageSize = 16;  // slots in a page of the KV cache
 constexpr Int kGroup = 64;     // inputs that share an integer's scale; every format pads its inputs to a multiple of it
-constexpr Int kMaxHeadDim = 512;
+constexpr Int kMaxHeadDim = 576;   // the latent and the rotary key of DeepSeek's attention
+constexpr Int kMaxAxes = 5;        // of an `Operand`
+constexpr Int kStateColumns = 32;  // a scan's state is [heads, value_width / this, key_width, this]
 
-enum Type : Int { kFloat32, kBFloat16, kFloat16, kInt8, kInt4 };
+enum Type : Int { kFloat32, kBFloat16, kFloat16, kInt8, kInt4, kInt64, kBool };
 
 constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
 constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
@@ -46,6 +48,102 @@ struct LinearArgs {
     Int gated;          // SwiGLU: the first half of each panel gates the second
     float* out;
     Int num_outputs, accumulate, num_threads;
+};
+
+// Each row goes through the `top_k` matrices that it has chosen from a stack.
+struct ExpertsArgs {
+    const float* x;  // [num_rows, num_inputs] if `one_input`, and else [num_rows, top_k, num_inputs]
+    Int num_rows, top_k, one_input, num_inputs;
+    const Int* chosen;  // [num_rows, top_k]; an expert outside the stack gives zeros
+    Int chosen_stride, first_expert, num_experts;
+    const float* balance;  // optional: [num_inputs] if `one_input`, and else [num_experts, num_inputs]
+    const char* packed;
+    Int type;
+    const float* bias;  // optional, [num_experts, packed columns]
+    Int gated;
+    const float* shares;  // optional, [num_rows, top_k]: a row's results are weighted and summed, in that order
+    float* out;
+    Int num_outputs;
+    Int* num_touched;  // optional: the number of distinct experts is added to it
+    Int num_threads;
+};
+
+// A strided tensor of float32, int64 or bool, or without `data` one number.
+struct Operand {
+    void* data;
+    Int type;
+    double value;
+    Int strides[kMaxAxes];
+};
+
+// clang-format off
+enum MapFunction : Int {
+    kCopy, kPlus, kMinus, kTimes, kOver, kMinimum, kMaximum, kLess, kAtMost, kEqual, kWhere, kAbs, kExp, kSigmoid, kSilu,
+    kTanh, kErf, kGelu, kGeluTanh, kSqrt, kRsqrt, kSoftplus, kExpm1, kLog, kLog1p, kCos, kSin, kPow,
+};
+// clang-format on
+
+// An elementwise function, computed in float32.
+struct MapArgs {
+    Int function, num_inputs, sizes[kMaxAxes];
+    Operand operands[4];  // the output, then the inputs
+    Int num_threads;
+};
+
+enum AlongFunction : Int { kDot, kGreatest, kTopK, kGather, kScatter };
+
+// A function along the last axis. `sizes` are the input's.
+struct AlongArgs {
+    Int function, out_length, sizes[kMaxAxes];
+    Operand operands[3];  // the output, the input, and the other factor or the indices
+    Int num_threads;
+};
+
+// One token's effect on a state. Buffer 0 is the sequence's own state, and the others last only for the call.
+struct RecurrentStep {
+    std::int32_t row;         // -1 repeats an earlier pass's step from the log, and gives no output
+    std::int32_t log_row;     // -1 if the step is not logged
+    std::int32_t source;      // the buffer with the parent's state
+    std::int32_t target;      // the buffer for the new state, or -1
+    std::int32_t saved_slot;  // the slot that then gets a copy of buffer 0, or -1
+};
+
+struct RecurrentSequence {
+    std::int32_t slot, first_step, end_step, num_buffers;  // not counting buffer 0
+};
+
+// What a pass does to one recurrent layer. A slot holds all layers' states, and a row of the log all layers' entries.
+struct RecurrentPlan {
+    const RecurrentSequence* sequences;
+    Int num_sequences;
+    const RecurrentStep* steps;
+    float* states;
+    Int state_stride, state_offset;
+    float* log;
+    Int log_stride, log_offset;
+};
+
+struct ConvolveArgs {
+    const float* x;
+    Int row_stride, num_channels, width;
+    const float* weights;  // [width, num_channels]
+    const float* bias;     // optional
+    RecurrentPlan plan;
+    float* out;
+    Int num_threads;
+};
+
+struct ScanArgs {
+    const float *queries, *keys;  // [num_rows, num_key_heads, key_width]
+    const float* values;          // [num_rows, num_heads, value_width]
+    Int query_stride, key_stride, value_stride;
+    const float* decays;  // [num_rows, num_heads, decay_width], which is 1 or key_width
+    const float* rates;   // [num_rows, num_heads]
+    Int num_heads, num_key_heads, key_width, value_width, decay_width;
+    Int delta_rule;  // whether what the state already gives for the key is subtracted from the value
+    RecurrentPlan plan;
+    float* out;
+    Int num_threads;
 };
 
 struct NormArgs {

@@ -96,12 +96,18 @@ using IntegerKernel = OnVectors<IntegerProduct<Type>>;
 using BFloatKernel = OnVectors<FloatProduct<kBFloat16>>;
 #endif
 
+// Calls `body` with the matmul for a weight type.
+template <class Body>
+OUTRIDER_INLINE void with_product(Int type, Body body) {
+    if (type == kInt8) return body(IntegerKernel<kInt8>{});
+    if (type == kInt4) return body(IntegerKernel<kInt4>{});
+    if (type == kBFloat16) return body(BFloatKernel{});
+    if (type == kFloat16) return body(OnVectors<FloatProduct<kFloat16>>{});
+    body(OnVectors<FloatProduct<kFloat32>>{});
+}
+
 void linear(const LinearArgs& args) {
-    if (args.type == kInt8) return linear_with<IntegerKernel<kInt8>>(args);
-    if (args.type == kInt4) return linear_with<IntegerKernel<kInt4>>(args);
-    if (args.type == kBFloat16) return linear_with<BFloatKernel>(args);
-    if (args.type == kFloat16) return linear_with<OnVectors<FloatProduct<kFloat16>>>(args);
-    linear_with<OnVectors<FloatProduct<kFloat32>>>(args);
+    with_product(args.type, [&](auto product) { linear_with<decltype(product)>(args); });
 }
 
 void norm(const NormArgs& args) {

@@ -64,6 +64,10 @@ class Tree:
         )
 
 
+def pages_for(num_tokens: int) -> int:
+    return -(-num_tokens // PAGE_SIZE)
+
+
 def slot_of(pages: Sequence[int], offset: int) -> int:
     return pages[offset // PAGE_SIZE] * PAGE_SIZE + offset % PAGE_SIZE
 
@@ -90,6 +94,10 @@ class Segment(NamedTuple):
     floor: int = 0  # the slots before this one hold nothing, and a row attends there only to itself
     images: ImageEmbeddings | None = None
     owner: int = 0  # the request's id, which keys its recurrent state
+    num_known: int = 0  # the first nodes, a chain, that are certain to be kept, and never run again
+    window_pages: Sequence[int] = ()  # of the sliding-window layers, where those have a pool of their own
+    restores: int = -1  # the saved recurrent state that holds the committed tokens, after a prefix hit
+    saves: Sequence[tuple[int, int]] = ()  # the lengths at which to save the recurrent state, each with a number
 
 
 class Batch(NamedTuple):
@@ -149,7 +157,7 @@ def columns_of(segments: Sequence[Segment]) -> list[list[int]]:
     """The contents of each of a `Batch`'s tensors, as lists in the order of its fields."""
     columns: list[list[int]] = [[], [], [], [], [], [], [0], [0], [0], []]
     tokens, positions, slots, node_positions, parents, floors, row_starts, node_starts, page_starts, table = columns
-    for tree, num_committed, pages, num_earlier, floor, _, _ in segments:
+    for tree, num_committed, pages, num_earlier, floor, *_ in segments:
         node_positions += [num_committed + depth for depth in tree.depths()]
         tokens += tree.tokens[num_earlier:]
         positions += node_positions[node_starts[-1] + num_earlier :]

@@ -20,10 +20,27 @@ class AuxHiddenStates(NamedTuple):
     states: Tensor  # [at least the rows, layers, hidden]
 
 
+class ExpertUse(NamedTuple):
+    """How a mixture of experts' cost depends on its routing: a pass reads each distinct expert that its rows choose."""
+
+    num_experts: int  # in a layer
+    top_k: int
+    byte_share: float  # of `streamed_bytes`
+    num_layers: int
+    num_touched: Tensor  # [1] int64, to which each layer adds its distinct experts
+
+    def take_count(self) -> float:
+        """The distinct experts in an average layer, summed over the passes since the last call."""
+        counter = self.num_touched.numpy()
+        count, counter[0] = counter[0], 0
+        return float(count) / self.num_layers
+
+
 class Model(Protocol):
     vocab_size: int
     hidden_size: int
     streamed_bytes: int  # the weights that a pass of one row reads
+    experts: ExpertUse | None
 
     @property
     def head(self) -> PackedLinear: ...

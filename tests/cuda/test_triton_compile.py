@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support.environment import ROOT
 
-import outrider.ops
+import outrider
 
 pytest.importorskip("triton")
 
@@ -37,7 +37,7 @@ def compiled(everything, request):
 def kernels_in_the_source():
     """The jitted functions that no other function calls."""
     jitted, called = set(), set()
-    for path in (Path(outrider.ops.__file__).parent / "cuda").glob("*.py"):
+    for path in (Path(outrider.__file__).parent / "cuda" / "kernels").glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.FunctionDef) and any("jit" in ast.unparse(mark) for mark in node.decorator_list):
                 jitted.add((path.stem, node.name))

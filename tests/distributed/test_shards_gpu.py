@@ -19,7 +19,7 @@ from outrider.distributed.launcher import first_gpu
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_prior")]
 
 
-@pytest.mark.parametrize(("layout", "group"), [("tensor", "team"), ("pipeline", "pipe")])
+@pytest.mark.parametrize(("layout", "group"), [("tensor", "tp_group"), ("pipeline", "pp_group")])
 def test_ranks_keep_to_their_gpus_and_no_token_comes_of_an_aborted_collective(tmp_path, monkeypatch, layout, group):
     monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     folder = make_model(tmp_path / "model", num_hidden_layers=5)

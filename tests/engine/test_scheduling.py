@@ -30,7 +30,7 @@ from support.tiny import make_model
 
 from outrider import LLM, Step
 from outrider.batch import PAGE_SIZE, Tree
-from outrider.engine.scheduler import PagePool
+from outrider.kv_cache import PagePool
 from outrider.llm.engine_loop import EngineLoop
 from outrider.llm.llm_engine import SyncClient
 

@@ -48,6 +48,12 @@ SIZES |= dict.fromkeys(
 SIZES |= {"encoder_layers": LAYERS, "num_encoder_layers": LAYERS}
 SIZES |= {"is_decoder": True, "use_mamba_kernels": False}
 
+# In place of each width above, one that is no multiple of a vector's 4, 8 or 16 lanes, or of a group of 64.
+_ODD_WIDTHS = {12: 14, 16: 18, 24: 22, 32: 30, 48: 42, 96: 90, 320: 317}
+ODD_SIZES = {name: _ODD_WIDTHS[size] for name, size in SIZES.items() if size in _ODD_WIDTHS}
+ODD_SIZES |= {name: 72 for name, size in SIZES.items() if size == 64}  # four heads of 18
+ODD_SIZES |= dict.fromkeys(("mamba_d_state", "state_size", "ssm_state_size"), 7) | {"qk_rope_head_dim": 6}
+
 # These apply only where the feature is on by default.
 LIMITS = {
     "attn_logit_softcapping": 3.0,

@@ -10,7 +10,7 @@ import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
-from support.architecture_settings import EXCEPTIONS, LIMITS, SIZES, STAND_INS, TOWER_SIZES
+from support.architecture_settings import EXCEPTIONS, LIMITS, ODD_SIZES, SIZES, STAND_INS, TOWER_SIZES
 from support.tiny import _write_json, _write_tokenizer
 
 MODEL_TYPES = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -23,14 +23,21 @@ _SHARP = ("q_proj", "k_proj", "o_proj", "down_proj")
 
 
 def make_architecture(
-    folder: Path, model_type: str, *, seed: int = 0, dtype: torch.dtype = torch.float32, **config_overrides: Any
+    folder: Path,
+    model_type: str,
+    *,
+    seed: int = 0,
+    dtype: torch.dtype = torch.float32,
+    odd: bool = False,
+    **config_overrides: Any,
 ) -> Path:
     """Write a checkpoint into `folder` and return it.
 
     The overrides are arguments of the config class; for a part of a composite config pass `text_config={...}`.
+    With `odd`, widths are no multiple of a vector's. Some types cannot be built so, and raise.
     """
     model_type = STAND_INS.get(model_type, model_type)
-    config = _tiny_config(CONFIG_MAPPING[model_type], config_overrides)
+    config = _tiny_config(CONFIG_MAPPING[model_type], config_overrides, odd=odd)
     if "decoder" in config.sub_configs:
         # MusicGen's causal class is handed the whole config, but reads the decoder's attributes from it.
         config.update({name: getattr(config.decoder, name) for name in _defaults(type(config.decoder))})
@@ -70,9 +77,11 @@ def _defaults(config_class: type) -> dict[str, Any]:
     return {field.name: field.default for field in dataclasses.fields(config_class)}
 
 
-def _tiny_config(config_class: type, overrides: dict[str, Any], tower: bool = False) -> PreTrainedConfig:
+def _tiny_config(
+    config_class: type, overrides: dict[str, Any], tower: bool = False, odd: bool = False
+) -> PreTrainedConfig:
     chosen = copy.deepcopy(_merge(EXCEPTIONS.get(config_class.model_type, {}), overrides))
-    settings = _shrink(_defaults(config_class), tower) | chosen
+    settings = _shrink(_defaults(config_class), tower, odd) | chosen
     original = _full_size(config_class)
     for name, part_class in config_class.sub_configs.items():
         part = getattr(original, name, None)
@@ -82,7 +91,7 @@ def _tiny_config(config_class: type, overrides: dict[str, Any], tower: bool = Fa
             part_class = type(part)
         elif name == "text_config":
             part_class = CONFIG_MAPPING[config_class.model_type.replace("assistant", "text")]
-        settings[name] = _tiny_config(part_class, chosen.get(name, {}), tower or name.startswith(_TOWERS))
+        settings[name] = _tiny_config(part_class, chosen.get(name, {}), tower or name.startswith(_TOWERS), odd)
     config = config_class(**copy.deepcopy(settings))
     lost = _lost_layer_kinds(original, config)
     return config_class(**(lost | settings)) if lost else config
@@ -103,8 +112,8 @@ def _full_size(config_class: type) -> PreTrainedConfig | None:
         return None
 
 
-def _shrink(defaults: dict[str, Any], tower: bool) -> dict[str, Any]:
-    sizes = SIZES | TOWER_SIZES if tower else SIZES
+def _shrink(defaults: dict[str, Any], tower: bool, odd: bool) -> dict[str, Any]:
+    sizes = SIZES | TOWER_SIZES if tower else SIZES | ODD_SIZES if odd else SIZES
     settings = {name: sizes[name] for name in defaults if name in sizes}
     settings |= {name: limit for name, limit in LIMITS.items() if defaults.get(name)}
     settings |= {name: 3 for name in ("sep_token_id", "cls_token_id", "eod_token_id") if defaults.get(name)}
@@ -130,7 +139,7 @@ def _lost_layer_kinds(original: PreTrainedConfig | None, config: PreTrainedConfi
 
 def _build(config: PreTrainedConfig) -> PreTrainedModel:
     config = copy.deepcopy(config)
-    return AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager", dtype=torch.float32).eval()
 
 
 def _write_model_type(folder: Path, model_type: str) -> None:

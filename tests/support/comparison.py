@@ -63,9 +63,19 @@ def speculate(llm, prompts):
     return results
 
 
+def same_bits(llm, prompts, results):
+    """Whether `speculate`'s results are, to the bit, those of plain decoding alone, and those after a prefix hit."""
+    settings = {"speculate": False, "logprobs": 5}
+    alone = [answer(llm, [prompt], **settings, cache_salt="alone")[0] for prompt in prompts]
+    again = answer(llm, prompts, logprobs=5)
+    assert again[-1].num_cached_tokens or not llm.info["prefix_cache"]
+    found = [[result.outputs[0].logprobs for result in some] for some in (results, alone, again)]
+    return found[0] == found[1] == found[2]
+
+
 def errors(folder, results):
     """For every position, the largest gap to Transformers' log-probabilities in one float32 pass over the text."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = load_reference(folder)
     gaps = []
     for result in results:
         [output] = result.outputs
@@ -90,4 +100,5 @@ def reference_states(reference, tokens, layers):
 
 
 def load_reference(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}  # grouped_mm refuses odd widths
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **eager)

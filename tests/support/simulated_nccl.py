@@ -30,7 +30,7 @@ class Nccl:
 
     def allreduce(self, tensors):
         [x] = tensors
-        x.copy_(self._gloo.sum(_checked(x).cpu()))
+        x.copy_(self._gloo.all_reduce(_checked(x).cpu()))
         return _DONE
 
     def allgather(self, outputs, tensors):

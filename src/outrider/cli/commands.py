@@ -19,6 +19,7 @@ from outrider.cli.check import check
 from outrider.cli.export import export
 from outrider.cli.extract import extract
 from outrider.cli.generate import generate
+from outrider.cli.info import info
 from outrider.cli.serve import serve
 from outrider.cli.train import train
 from outrider.config import checks
@@ -95,7 +96,7 @@ def run(arguments: Sequence[str] | None) -> None:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
-    for command in (generate, chat, serve, bench, check, extract, train, export):
+    for command in (generate, chat, serve, info, bench, check, extract, train, export):
         app.command(cls=_Command)(command)
     app(args=arguments, prog_name="outrider")
 

@@ -24,6 +24,7 @@ from outrider.server.options import ServerOptions, address_of, is_loopback, list
 if TYPE_CHECKING:
     from outrider.jobs.rows import RemoteEngines
     from outrider.llm.llm_engine import LLMEngine
+    from outrider.text.replies import ReplyFormat
 
 Ray = Annotated[
     str | None,
@@ -54,11 +55,14 @@ def open_llm_engine(options: EngineOptions) -> "LLMEngine":
     return LLMEngine(options)
 
 
-def load_weights(llm: "LLMEngine") -> None:
+def load_weights(llm: "LLMEngine", reply_format: "ReplyFormat | None" = None) -> None:
+    """Load the engine, and say in one line how it runs."""
     from outrider.llm import progress_bar
+    from outrider.llm.info import one_line
 
     with progress_bar("Loading") as progress:
         llm.load(progress)
+    terminal.note(one_line(llm.info(reply_format)), terminal.DIM)
 
 
 def ray_request(address: str | None, num_cpus: int | None, flags: Flags) -> ClusterRequest | None:

@@ -60,7 +60,7 @@ class GraphDrafting(NamedTuple):
     def grow_on_device(
         self, ops: Ops, target: Model, head: EagleDrafter, seeder: Drafter | None, on_host: Drafter, shape: Shape | None
     ) -> Drafter:
-        if self.sees_trees or head.cache.shape.stateful:
+        if self.sees_trees or head.cache.shape.has_state:
             return on_host
         if shape is not None:
             layout, max_fanout = TreeLayout.of_shape(shape), min(_MAX_FANOUT, _num_columns(head, target.vocab_size))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outrider.batch import PAGE_SIZE, Batch, Segment, Tree
+from outrider.batch import PAGE_SIZE, Batch, Segment, Tree, pages_for
 from outrider.cuda.buffers import Stopwatch
 from outrider.cuda.graphs import Graphs
 from outrider.cuda.verifier import FEW_SEQUENCES, MOVED_DEPTH, Verifier, VerifierInput, VerifierOutput
@@ -16,7 +16,7 @@ from outrider.drafters.draft_passes import smooth_seconds
 from outrider.engine.model_runner import ModelOutput, ModelRunner, ScheduledRequest, StepState, shape_of
 from outrider.engine.planner import Planner
 from outrider.engine.request import Request
-from outrider.engine.scheduler import Scheduler, pages_for
+from outrider.engine.scheduler import Scheduler
 from outrider.interfaces import AuxHiddenStates, Drafter, Model, StepCosts
 from outrider.kv_cache import KvCache
 from outrider.ops import Ops
@@ -124,7 +124,7 @@ class GraphRunner(ModelRunner):
                 self.verifier.load([self._dummy_input(rows) for rows in (size - FEW_SEQUENCES, *[1] * FEW_SEQUENCES)])
                 for _ in range(2):
                     self.verifier.run()
-        if not self.cache.shape.stateful:
+        if not self.cache.shape.has_state:
             planner.seed(seconds, padded=self.verifier.captures)
         if (grower := self._grower) is not None:
             for num_requests in reversed(grower.buckets):
@@ -146,7 +146,7 @@ class GraphRunner(ModelRunner):
             batch = self.verifier.load(entries)
             if self.verifier.captures:
                 logits, _ = self.verifier.run()
-            elif self.cache.shape.stateful:  # its state has no null page, so only acceptance is warmed up
+            elif self.cache.shape.has_state:  # its state has no null page, so only acceptance is warmed up
                 logits = torch.zeros(size, self.model.vocab_size, dtype=torch.float32, device=self.ops.device)
             else:
                 logits = self.model.logits(self.model.forward(batch, self.cache, self._aux))

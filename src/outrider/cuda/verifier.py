@@ -80,7 +80,7 @@ class Verifier:
 
     @property
     def captures(self) -> bool:
-        return self._graphs.can_capture(PASS) and not self._cache.shape.stateful
+        return self._graphs.can_capture(PASS) and not self._cache.shape.has_state
 
     def load(self, entries: Sequence[VerifierInput]) -> Batch:
         """Upload a pass's inputs. The result is for an eager pass, which must call `insert_grown_nodes` on it first."""

@@ -131,8 +131,8 @@ class ShardLeader:
         if moving:
             self._call(self._all_workers, "commit", cache(), moving)
 
-    def _settle(self, cache: Callable[[], Any], owner: int, length: int) -> None:
-        self._call(self._all_workers, "settle", cache(), owner, length)
+    def _settle(self, cache: Callable[[], Any], owner: int, length: int, accepted: Sequence[int]) -> None:
+        self._call(self._all_workers, "settle", cache(), owner, length, accepted)
 
     def _release(self, cache: Callable[[], Any], owner: int) -> None:
         with suppress(LostRankError):  # Aborting a request must work even after a worker has died.
@@ -147,7 +147,7 @@ class ShardLeader:
             size = shard_rank.Pickled((cache.num_pages, cache.shape.dtype))
             self._send(self._all_workers, "add_cache", handle, self._handles[id(user)], size)
             cache.commit = partial(self._commit, weakref.ref(cache))
-            if cache.shape.stateful:
+            if cache.shape.has_state:
                 cache.settle = partial(self._settle, weakref.ref(cache))
                 cache.release = partial(self._release, weakref.ref(cache))
 

@@ -7,7 +7,7 @@ import pickle
 from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -62,8 +62,8 @@ class ShardRank:
     """One rank's state. Each stage sends the next the residual stream, the auxiliary states so far, and its time.
 
     Attributes:
-        team: The ranks of this stage.
-        pipe: The ranks with this one's slices in each stage, from the last to the first.
+        tp_group: The ranks of this stage.
+        pp_group: The ranks with this one's slices in each stage, from the last to the first.
     """
 
     def __init__(
@@ -119,8 +119,8 @@ class ShardRank:
     def commit(self, cache: KvCache, paths: Sequence[tuple[Sequence[int], int, Sequence[int]]]) -> None:
         KvCache.commit(cache, paths)
 
-    def settle(self, cache: KvCache, owner: int, length: int) -> None:
-        KvCache.settle(cache, owner, length)
+    def settle(self, cache: KvCache, owner: int, length: int, accepted: Sequence[int]) -> None:
+        KvCache.settle(cache, owner, length, accepted)
 
     def release(self, cache: KvCache, owner: int) -> None:
         KvCache.release(cache, owner)
@@ -179,6 +179,7 @@ def encode_command(values: Sequence[object], handle_of: Callable[[Any], int]) ->
             words.frombytes(torch.cat(value.tensors).cpu().numpy().tobytes())
             for segment in value.segments:
                 words.extend((segment.owner, _NO_IMAGES if segment.images is None else handle_of(segment.images)))
+                words.extend((segment.num_known, segment.restores, len(segment.saves), *chain(*segment.saves)))
         elif isinstance(value, Pickled):
             data = pickle.dumps(value.value)
             words.extend((_PICKLED, -(-len(data) // 4)))
@@ -241,5 +242,7 @@ def _batch(words: Iterator[int], device: torch.device, object_of: Callable[[int]
         tree = Tree([0] * earlier + tokens, parents, [])  # nothing reads the tokens of earlier nodes
         images = None if shown == _NO_IMAGES else object_of(shown)
         committed = lists.node_positions[nodes[0]]
-        segments.append(Segment(tree, committed, lists.pages[slice(*pages)], earlier, floor, images, owner))
+        segment = Segment(tree, committed, lists.pages[slice(*pages)], earlier, floor, images, owner, next(words))
+        restores, saves = next(words), [(next(words), next(words)) for _ in range(next(words))]
+        segments.append(segment._replace(restores=restores, saves=saves))
     return Batch._make([*torch.frombuffer(flat, dtype=torch.int32).to(device).split_with_sizes(sizes), segments])

@@ -47,7 +47,9 @@ class ShardSetup:
         feeds = loader.takes_images or any(not isinstance(source, ModelSource) for source in drafters.sources)
         stages = [shard_of(options, rank, feeds) for rank in range(0, size, options.tensor_parallel_size)]
         parts = [loader.for_shard(shard) for shard in stages]
-        shapes = [replace(cache_shape, layers=part.cache_shape("float32").layers) for part in parts]
+        shapes = [replace(part.cache_shape("float32"), dtype=cache_shape.dtype) for part in parts]
+        # The engine goes by the leader's shape, so that must show any state of another stage.
+        shapes[0] = replace(shapes[0], opaque_bytes=cache_shape.opaque_bytes, state_elsewhere=cache_shape.has_state)
         self._shard, self._part, self.cache_shape = stages[0], parts[0], shapes[0]
         self._sharder = DrafterSharder(options, self._shard, self._part)
         own = self._sharder.divided(drafters)  # The drafters are on the leader's stage.

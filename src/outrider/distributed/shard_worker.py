@@ -17,7 +17,7 @@ from outrider.distributed.worker_group import WorkerGroup
 from outrider.kv_cache import CacheShape, KvCache
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.sources import ModelSource, Source, open_drafter, open_model, open_mtp
-from outrider.ops.devices import LOADING, choose_device, using
+from outrider.ops.devices import LOADING, choose_device, uses_cpu_ops, using
 
 
 class ShardOptions(NamedTuple):
@@ -47,6 +47,7 @@ class _Worker:
             options.model_impl,
             trust_remote_code=options.trust_remote_code,
             max_model_len=options.max_model_len,
+            on_cpu=uses_cpu_ops(device),
         )
         shard = shard_of(options, worker_group.rank, orders.feeds_drafter)
         part, ops = self._whole.for_shard(shard), select_device_ops(orders.weight_type, device, options.batch_invariant)

@@ -112,7 +112,7 @@ class DraftModelDrafter(LearnedDrafter):
         while end - kv.written > SHORT_BACKLOG:
             chunk = Tree.chain(request.tokens[kv.written : min(kv.written + _CHUNK_ROWS, end)])
             self._page_hashes.invalidate(request, kv)
-            self._forward([segment_of(request, chunk, kv.written)])
+            self._forward([segment_of(request, chunk, kv.written)._replace(num_known=len(chunk))])
             kv.written += len(chunk)
             self._page_hashes.record_hashes(request, kv)
 
@@ -160,6 +160,6 @@ class DraftModelDrafter(LearnedDrafter):
         kv = self._kv_states.get(request.id)
         if kv is None or kv.admission != request.num_admissions or not kv.written:
             hashes = request.page_hashes[: (len(request.tokens) - 1) // PAGE_SIZE]
-            valid = 0 if self.cache.shape.stateful else self._page_hashes.count_valid(request.pages, hashes)
+            valid = 0 if self.cache.shape.has_state else self._page_hashes.count_valid(request.pages, hashes)
             kv = self._kv_states[request.id] = DraftKvState(request.num_admissions, 0, valid * PAGE_SIZE, valid)
         return kv

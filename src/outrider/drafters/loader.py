@@ -74,6 +74,7 @@ class DrafterLoader:
             speculation = replace(speculation, drafters=tuple(dict.fromkeys((*speculation.drafters, "mtp"))))
         self.speculation, self._needs_mtp = speculation, wants_mtp
         self._weight_type, self._kv_dtype = weight_type, kv_dtype
+        self._unusable: set[str] = set()  # MTP layers that turned out not to load
         self._target_size = target.spec.num_parameters
 
     def select(self, names: Sequence[str], chain: int | None = None) -> Self:
@@ -82,6 +83,10 @@ class DrafterLoader:
         other.speculation = replace(self.speculation, drafters=tuple(names), shape=fixed_shape(chain, None))
         other.source_of = {name: self.source_of[name] for name in names if name not in _MATCHING}
         return other
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self.speculation.drafters if name not in self._unusable]
 
     @property
     def sources(self) -> list[Source]:
@@ -125,6 +130,7 @@ class DrafterLoader:
             except ValueError as error:
                 if name != "mtp" or self._needs_mtp or len(names) == 1:
                     raise
+                self._unusable.add(name)
                 _log.warning("drafting without the model's MTP layers: %s", error)
         drafter: Drafter = Ensemble(matching, learned, guide=guide, target_bytes=target.streamed_bytes, shape=shape)
         if gpu is not None and len(learned) == 1 and isinstance(learned[0], EagleDrafter):
@@ -150,7 +156,7 @@ class DrafterLoader:
         size, pruned_head = min(model.vocab_size, target.vocab_size), None
         if not source.is_target and isinstance(model, Decoder) and size > 1.5 * NUM_FREQUENT:
             pruned_head = _prune_head(ops, source, model, size, prior())
-        if gpu and not own_cache.shape.stateful:
+        if gpu and not own_cache.shape.has_state:
             model = gpu.capture_model(model, own_cache)
         return DraftModelDrafter(name, model, pruned_head, own_cache, reader, source.spec.max_positions)
 

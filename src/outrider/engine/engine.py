@@ -123,7 +123,7 @@ class Engine:
         contexts = [request.num_committed for request in requests]
         if not free_rows or (budget := self.planner.budget(shape, contexts, free_rows)) is None:
             return
-        if self.cache.shape.stateful:
+        if not self.cache.shape.branches:
             budget = replace(budget, chains=True)
         for request in requests:
             self.scheduler.reserve(request, 1 + self.drafter.scratch_slots)
@@ -156,7 +156,7 @@ class Engine:
                 request.hidden_states.record(request.num_committed, output.aux, [first + row for row in rows_kept])
             self.scheduler.commit(request, len(rows_kept))
             if not request.finish_reason:
-                self.cache.settle(request.id, request.num_committed)
+                self.cache.settle(request.id, request.num_committed, item.accepted)
             first += len(item.rows)
 
     def _observe(self, state: StepState, output: ModelOutput, seconds: float) -> None:
@@ -172,7 +172,7 @@ class Engine:
         is_drafting_cost = drafted and (state.is_decode_only or not states)
         draft_seconds = state.draft_seconds + (perf_counter() - started if is_drafting_cost else 0.0)
         new_tokens = [item.request.tokens[len(item.request.tokens) - item.num_new_tokens :] for item in drafted]
-        time = StepTime(state.shape, seconds, draft_seconds, state.justified_seconds)
+        time = StepTime(state.shape, seconds, draft_seconds, state.justified_seconds, output.num_experts)
         self.planner.observe(state.plan, new_tokens, time)
 
     def _deltas(self, requests: list[Request]) -> list[OutputDelta]:

@@ -38,7 +38,10 @@ class ScheduledRequest:
     @property
     def segment(self) -> Segment:
         request = self.request
-        return Segment(self.rows, request.num_committed, request.pages, images=request.images, owner=request.id)
+        return Segment(
+            self.rows, request.num_committed, request.pages, 0, 0, request.images, request.id,
+            self.num_known, request.window_pages, request.restores, request.saves,
+        )  # fmt: skip
 
     @property
     def committed_rows(self) -> list[int]:
@@ -70,6 +73,7 @@ class ModelOutput(NamedTuple):
     sampled: Sequence[list[int] | None] | None = None
     top: TopTokens | None = None  # The scored rows' likeliest tokens, copied from a device for the drafter.
     queued_seconds: float = 0.0  # Time spent waiting behind other passes, which is no cost of these rows.
+    num_experts: float | None = None  # The distinct experts that the pass ran in an average layer.
 
 
 class ModelRunner:
@@ -95,11 +99,15 @@ class ModelRunner:
     def run(self, state: StepState) -> ModelOutput:
         batch = Batch.build([item.segment for item in state.work], self.cache.device)
         aux = self._aux_for(state.work)
-        return ModelOutput(self._logits(state.work, self.model.forward(batch, self.cache, aux)), aux)
+        logits = self._logits(state.work, self.model.forward(batch, self.cache, aux))
+        return ModelOutput(logits, aux, num_experts=self.model.experts.take_count() if self.model.experts else None)
 
     def commit(self, state: StepState) -> None:
         """Move the keys and values of the accepted nodes to their positions."""
         self.cache.commit([(i.request.pages, i.request.num_committed, i.committed_rows) for i in state.work])
+        if self.cache.has_window_pages:
+            paths = [(i.request.window_pages, i.request.num_committed, i.committed_rows) for i in state.work]
+            self.cache.commit_windows(paths)
 
     def discard(self) -> None:
         """Forget the steps that were launched and will never be run."""

@@ -14,14 +14,15 @@ import numpy as np
 
 from outrider.batch import Tree
 from outrider.config import Shape
-from outrider.interfaces import DraftBudget, StepCosts
+from outrider.interfaces import DraftBudget, ExpertUse, StepCosts
 
 _KNOTS = np.log([1, 2, 4, 6, 9, 12, 18, 24, 32, 48, 64, 128, 2**24])  # log rows at which the cost curve may bend
 _WIDTHS = np.diff(_KNOTS)
-_SLOPES, _TERMS = slice(1, -3), slice(-3, None)  # of the filter's state, which starts with the log of `scale`
+_SLOPES, _TERMS = slice(1, -4), slice(-4, None)  # of the filter's state, which starts with the log of `scale`
 _PRIOR_KNEE = 12  # rows at which a pass turns from memory-bound to compute-bound
 _PRIOR_TERMS = (6e-5, 8e-6, 5e-3)  # a, b and c on a CPU
 _GPU_PRIOR_TERMS = (8e-6, 2e-7, 3e-3)  # a, b and c on a GPU, for a model of some billions of weights
+_PRIOR_DIVERSITY, _DIVERSITY_DECAY = 0.85, 0.1  # see `ExpertForecast`
 _NOISE = 0.05  # standard deviation of a step's log time
 _SCALE_DRIFT, _CURVE_DRIFT = 0.02**2, 3e-5  # process noise: a variance, and a share of the prior covariance
 _OUTLIER_SIGMAS = 2.5
@@ -73,6 +74,7 @@ class StepTime(NamedTuple):
     seconds: float  # without drafting
     draft_seconds: float
     justified_seconds: float  # the part of `draft_seconds` that the drafter has already weighed against its gain
+    num_experts: float | None = None  # the distinct ones that the pass ran in an average layer
 
 
 class Planner(Protocol):
@@ -115,25 +117,51 @@ class FixedPlanner:
         pass
 
 
+class ExpertForecast:
+    """Predicts how many distinct experts some rows touch in a layer.
+
+    If rows chose at random, that would be E * (1 - (1 - k / E) ** rows). But neighbouring tokens choose alike, so they
+    count as only rows ** diversity, and that exponent is learned from the counts that the kernel reports.
+    """
+
+    def __init__(self, use: ExpertUse) -> None:
+        self._num_experts, self._top_k, self._diversity = use.num_experts, use.top_k, _PRIOR_DIVERSITY
+        self._missed = 1 - use.top_k / use.num_experts
+
+    def extra_reads(self, rows: Any, num_touched: float | None = None) -> Any:
+        """The experts that these rows read beyond the first row's, as a multiple of those."""
+        expected = self._num_experts * (1 - self._missed ** (rows**self._diversity))
+        return (expected if num_touched is None else min(num_touched, self._num_experts)) / self._top_k - 1
+
+    def observe(self, rows: int, num_touched: float) -> None:
+        if rows > 1 and self._top_k <= num_touched < 0.98 * self._num_experts:
+            as_if_random = math.log(1 - num_touched / self._num_experts) / math.log(self._missed)
+            self._diversity += _DIVERSITY_DECAY * (math.log(as_if_random, rows) - self._diversity)
+
+
 class CostModel:
     """Predicts a step's time. An extended Kalman filter fits this formula to the times of past steps:
 
-        seconds = scale * (curve(rows) + a * context + b * row_context + c * sequences)
+        seconds = scale * (curve(rows) + a * context + b * row_context + c * sequences + d * extra expert reads)
 
     `curve` is piecewise linear on log-log axes. `scale` may drift quickly and the rest only slowly, so a process that
     slows the whole machine is not mistaken for a change in the cost of a row. Where passes are padded to the sizes of
     CUDA graphs, `rows` is the padded number, which makes the curve a staircase.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, experts: ExpertUse | None = None) -> None:
+        self._forecast = ExpertForecast(experts) if experts else None
+        self._prior_expert_term = experts.byte_share if experts else 1.0
         middles = np.minimum((_KNOTS[:-1] + _KNOTS[1:]) / 2, math.log(256))
         compute_bound = 1 / (1 + np.exp(-2.5 * (middles - math.log(_PRIOR_KNEE))))
-        self._state = np.concatenate([[0.0], 0.02 + 0.95 * compute_bound, np.log(_PRIOR_TERMS)])
+        self._state = np.concatenate(
+            [[0.0], 0.02 + 0.95 * compute_bound, np.log([*_PRIOR_TERMS, self._prior_expert_term])]
+        )
         # The slopes are correlated in three ways: the knee may lie elsewhere, neighbouring slopes are alike, and the
         # machine may be compute-bound from the first row. The last does not change over time, so it adds no drift.
         knee, memory_bound = 2.5 * compute_bound * (1 - compute_bound), 1 - compute_bound
         nearby = np.exp(-np.abs(middles[:, None] - middles))
-        self._covariance = np.diag([1.0, *np.zeros(len(middles)), 0.5, 0.5, 0.5])
+        self._covariance = np.diag([1.0, *np.zeros(len(middles)), 0.5, 0.5, 0.5, 0.1])
         self._covariance[_SLOPES, _SLOPES] = 0.3 * np.outer(knee, knee) + 0.02 * nearby
         self._drift = self._covariance * _CURVE_DRIFT
         self._drift[0, 0] = _SCALE_DRIFT
@@ -149,7 +177,7 @@ class CostModel:
         spans = np.diff(ends)
         slopes = np.diff(np.interp(ends, log_sizes, log_times)) / np.maximum(spans, 1e-9)
         self._state[_SLOPES] = np.where(spans > 0, slopes.clip(0, 1.5), 1.0)
-        self._state[0], self._state[_TERMS] = log_times[0], np.log(_GPU_PRIOR_TERMS)
+        self._state[0], self._state[_TERMS] = log_times[0], np.log([*_GPU_PRIOR_TERMS, 0.1 * self._prior_expert_term])
         self._covariance[_SLOPES, _SLOPES] *= 0.01
         self._padded_sizes = np.array(sizes) if padded else None
 
@@ -165,15 +193,20 @@ class CostModel:
         heights = np.zeros(len(_KNOTS))
         np.cumsum(np.maximum(slopes, 0.01) * _WIDTHS, out=heights[1:])
         curve = np.exp(np.interp(np.log(self._padded(shape.num_rows + extra)), _KNOTS, heights))
-        scale, (a, b, c) = math.exp(self._state[0]), np.exp(self._state[_TERMS]).tolist()
+        scale, (a, b, c, d) = math.exp(self._state[0]), np.exp(self._state[_TERMS]).tolist()
         fixed = a * shape.context + b * shape.row_context + c * shape.num_sequences
+        if self._forecast is not None:
+            curve += d * self._forecast.extra_reads(shape.num_rows + extra)
         return scale * (curve + (fixed + b * context_per_row * extra))
 
-    def observe(self, shape: BatchShape, seconds: float) -> None:
-        state = self._state
+    def observe(self, shape: BatchShape, seconds: float, num_experts: float | None = None) -> None:
+        state, reads = self._state, 0.0
+        if self._forecast is not None:
+            reads = max(self._forecast.extra_reads(shape.num_rows, num_experts), 0)
+            self._forecast.observe(shape.num_rows, num_experts or 0)
         spans = np.minimum(np.maximum(math.log(self._padded(shape.num_rows)) - _KNOTS[:-1], 0), _WIDTHS)
         curve = math.exp(spans @ state[_SLOPES])
-        terms = np.exp(state[_TERMS]) * (shape.context, shape.row_context, shape.num_sequences)
+        terms = np.exp(state[_TERMS]) * (shape.context, shape.row_context, shape.num_sequences, reads)
         total = curve + terms.sum()
         residual = math.log(seconds / total) - state[0]
         self._num_observations += 1
@@ -291,8 +324,8 @@ class AdaptivePlanner:
 
     reserved_rows = 0
 
-    def __init__(self) -> None:
-        self._cost_model, self._calibration = CostModel(), Calibration()
+    def __init__(self, experts: ExpertUse | None = None) -> None:
+        self._cost_model, self._calibration = CostModel(experts), Calibration()
         self._throttle, self._exploration = ObservationThrottle(), ExplorationSchedule()
         self._savings = _MAX_SAVINGS  # in steps
         self._mean_draft_share = 1.0  # drafting time over step time
@@ -364,7 +397,7 @@ class AdaptivePlanner:
             return
         self._exploration.observe(shape.num_rows - shape.num_sequences)
         if self._throttle.admit(shape.num_rows, time.seconds):
-            self._cost_model.observe(shape, time.seconds)
+            self._cost_model.observe(shape, time.seconds, time.num_experts)
             self._cached = None
         relative_time *= 1 + min(time.draft_seconds / time.seconds, 1)
         self._mean_tokens += _SMOOTHING * (tokens - self._mean_tokens)

@@ -85,6 +85,9 @@ class Request:
 
     id: int = field(default_factory=lambda: next(_ids))
     pages: list[int] = field(default_factory=list)
+    window_pages: list[int] = field(default_factory=list)  # These three are for its next `Segment`.
+    restores: int = -1
+    saves: tuple[tuple[int, int], ...] = ()
     page_hashes: list[bytes] = field(default_factory=list)
     num_admissions: int = 0
     num_committed: int = 0  # Tokens whose keys and values are in the cache.

@@ -4,88 +4,21 @@ Requests are served in order of arrival, with chunked prefill, prefix hits and p
 """
 
 from array import array
-from collections import Counter, OrderedDict, deque
-from collections.abc import Sequence
+from collections import deque
 from hashlib import sha256
 
-from outrider.batch import PAGE_SIZE
+from outrider.batch import PAGE_SIZE, pages_for
 from outrider.engine.request import Request
+from outrider.engine.saved_states import SavedStates
+from outrider.engine.window_pages import WindowPages
 from outrider.interfaces import Drafter
+from outrider.kv_cache import PagePool
 
 
-class PagePool:
-    """A page is held by requests, or idle (released, but still findable by its hash), or free.
-
-    Untouched pages cost no memory. So once `num_warm` pages have been touched, idle pages are evicted before any
-    more are: the prefix cache then keeps what running requests have made room for, and does not grow by itself.
-    """
-
-    def __init__(self, num_pages: int, num_warm: int) -> None:
-        self.num_pages = num_pages
-        self.num_warm = min(num_warm, num_pages)
-        self.num_touched = 0
-        self._free: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._holders: Counter[int] = Counter()
-        self._page_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
-
-    @property
-    def num_available(self) -> int:
-        return self.num_pages - len(self._holders)
-
-    def take(self) -> int:
-        assert self.num_available > 0
-        if self._free:
-            page = self._free.pop()
-        elif self._idle and self.num_touched >= self.num_warm:
-            page, _ = self._idle.popitem(last=False)
-            del self._page_of[self._hash_of.pop(page)]
-        else:
-            page = self.num_touched
-            self.num_touched += 1
-        self._holders[page] = 1
-        return page
-
-    def find(self, hashes: Sequence[bytes]) -> list[int]:
-        """The pages of the longest run of these hashes, from the first, that is cached."""
-        pages = []
-        for page_hash in hashes:
-            if page_hash not in self._page_of:
-                break
-            pages.append(self._page_of[page_hash])
-        return pages
-
-    def count_idle(self, pages: Sequence[int]) -> int:
-        return sum(page in self._idle for page in pages)
-
-    def share(self, pages: Sequence[int]) -> None:
-        for page in pages:
-            self._idle.pop(page, None)
-            self._holders[page] += 1
-
-    def publish(self, page: int, page_hash: bytes) -> None:
-        """Offer a full page to prefix hits. It replaces an older copy, which may lack a drafter's layers."""
-        if (older := self._page_of.get(page_hash)) is not None:
-            del self._hash_of[older]
-            if older in self._idle:
-                del self._idle[older]
-                self._free.append(older)
-        self._page_of[page_hash], self._hash_of[page] = page, page_hash
-
-    def release(self, pages: Sequence[int]) -> None:
-        for page in reversed(pages):  # so that a prefix outlives what follows it
-            self._holders[page] -= 1
-            if self._holders[page] == 0:
-                del self._holders[page]
-                if page in self._hash_of:
-                    self._idle[page] = None
-                else:
-                    self._free.append(page)
-
-
-def pages_for(num_tokens: int) -> int:
-    return -(-num_tokens // PAGE_SIZE)
+def _reserve(pool: PagePool, pages: list[int], start: int, num_rows: int) -> int:
+    """Extend a block table for up to `num_rows` slots from `start` on, and return how many of them it then has."""
+    pages += [pool.take() for _ in range(min(pages_for(start + num_rows) - len(pages), pool.num_available))]
+    return min(num_rows, len(pages) * PAGE_SIZE - start)
 
 
 def _chunk_size(request: Request, most: int) -> int:
@@ -98,8 +31,16 @@ def _chunk_size(request: Request, most: int) -> int:
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, max_num_seqs: int, max_rows: int, prefix_caching: bool) -> None:
-        self.pool = pool
+    def __init__(
+        self,
+        pool: PagePool,
+        max_num_seqs: int,
+        max_rows: int,
+        prefix_caching: bool,
+        windows: WindowPages | None = None,
+        saved_states: SavedStates | None = None,
+    ) -> None:
+        self.pool, self.windows, self.saved_states = pool, windows, saved_states
         self.max_rows = max_rows
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
@@ -130,6 +71,9 @@ class Scheduler:
             work.append((request, count))
             rows -= count
         self.in_flight.update(request for request, _ in work)
+        if self.saved_states is not None:
+            for request, count in work:
+                self.saved_states.schedule(request, count)
         return work
 
     def must_preempt(self) -> bool:
@@ -138,50 +82,58 @@ class Scheduler:
 
     def reserve(self, request: Request, num_rows: int) -> int:
         """Find slots for as many of these rows as can be had without preempting anyone, and return that number."""
-        wanted = pages_for(request.num_committed + num_rows) - len(request.pages)
-        request.pages += [self.pool.take() for _ in range(min(wanted, self.pool.num_available))]
-        return min(num_rows, len(request.pages) * PAGE_SIZE - request.num_committed)
+        found = _reserve(self.pool, request.pages, request.num_committed, num_rows)
+        if self.windows is not None:  # A prompt's window pages are taken one chunk at a time.
+            found = _reserve(self.windows.pool, request.window_pages, request.num_committed, min(found, self.max_rows))
+        return found
 
     def commit(self, request: Request, num_rows: int) -> None:
         """Count these rows as computed, share the pages that they fill, and give back those of rejected drafts."""
         self.in_flight.discard(request)
         first = request.num_committed // PAGE_SIZE
         request.num_committed += num_rows
-        full = request.num_committed // PAGE_SIZE
+        full, filled = request.num_committed // PAGE_SIZE, []
         if self.prefix_caching and full > first:
-            hashes = self._hashes(request)
-            for index in range(first, full):
-                self.pool.publish(request.pages[index], hashes[index])
+            filled = list(enumerate(self._hashes(request)[first:full], first))
+        for index, page_hash in filled:
+            self.pool.publish(request.pages[index], page_hash)
         self._keep_pages(request, pages_for(len(request.tokens)))
+        if self.windows is not None:
+            self.windows.commit(request, filled)
+        if self.saved_states is not None:
+            self.saved_states.commit(request)
 
     def remove(self, request: Request) -> None:
         if request in self.running:
             self.running.remove(request)
         elif request in self.waiting:
             self.waiting.remove(request)
-        self._keep_pages(request, 0)
+        self._release(request)
 
     def reset(self) -> None:
         """Forget all that is cached. Running requests start again from their tokens."""
         for request in reversed(self.running):
-            request.pages, request.num_committed = [], 0
+            request.pages, request.window_pages, request.num_committed = [], [], 0
+            request.restores, request.saves = -1, ()
             if request not in self.waiting:
                 self.waiting.appendleft(request)
-        self.running, self.in_flight = [], set()
-        self.pool = PagePool(self.pool.num_pages, self.pool.num_warm)
+        self.running, self.in_flight, self.pool = [], set(), self.pool.emptied()
+        self.windows = self.windows and self.windows.emptied()
+        self.saved_states = self.saved_states and self.saved_states.emptied()
 
     def _make_room(self) -> bool:
-        """Give each running request a slot for its next token, preempting the newest if need be.
+        """Give each running request slots for its next token or chunk, preempting the newest if need be.
 
-        The oldest always runs, because the pool holds any one request whole.
+        The oldest always runs, because the pools hold any one request whole.
         """
         before, index = self.num_preemptions, 0
         while index < len(self.running):
-            if self.reserve(self.running[index], 1):
+            needed = min(self.running[index].num_pending, self.max_rows)
+            if self.reserve(self.running[index], needed) == needed:
                 index += 1
                 continue
             victim = self.running[-1]
-            self._keep_pages(victim, 0)
+            self._release(victim)
             victim.num_committed = 0
             self.waiting.appendleft(victim)
             self.running.pop()  # last, so that an interrupt finds it in one queue at least
@@ -192,19 +144,30 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self.max_running:
             return None
         request = self.waiting[0]
-        shared: list[int] = []
-        if self.prefix_caching:
-            hashes = self._hashes(request)[: request.num_skippable // PAGE_SIZE]
-            shared = self.pool.find(hashes)
-            if len(shared) < len(hashes) and self._is_being_computed(len(shared), hashes[len(shared)]):
-                return None
-            if drafter is not None and request.params.speculate:
-                del shared[drafter.usable_prefix(shared, hashes) :]
+        hashes = self._hashes(request)[: request.num_skippable // PAGE_SIZE] if self.prefix_caching else []
+        shared = self.pool.find(hashes)
+        if len(shared) < len(hashes) and self._is_being_computed(len(shared), hashes[len(shared)]):
+            return None
+        num_cached = len(shared)
+        if num_cached and self.saved_states is not None and self.saved_states.is_coming(hashes[:num_cached]):
+            return None
+        if shared and drafter is not None and request.params.speculate:
+            del shared[drafter.usable_prefix(shared, hashes) :]
+        del hashes[len(shared) :]
+        while hashes and not all(part.covers(hashes) for part in (self.saved_states, self.windows) if part):
+            del hashes[-1], shared[-1]
         if pages_for(len(request.tokens)) - len(shared) > self.pool.num_available - self.pool.count_idle(shared):
             return None
         self.running.append(request)
         self.waiting.popleft()
+        first_chunk = min(len(request.tokens) - len(shared) * PAGE_SIZE, self.max_rows)
+        if self.windows is not None and not self.windows.admit(request, hashes, first_chunk):
+            self.waiting.appendleft(request)
+            self.running.pop()
+            return None
         self.pool.share(shared)
+        if self.saved_states is not None:
+            self.saved_states.admit(request, hashes, num_cached)
         request.num_admissions += 1
         request.pages, request.num_committed = shared, len(shared) * PAGE_SIZE
         self.reserve(request, request.num_pending)
@@ -218,6 +181,12 @@ class Scheduler:
             other.num_committed < (index + 1) * PAGE_SIZE and other.page_hashes[index : index + 1] == [page_hash]
             for other in self.running
         )
+
+    def _release(self, request: Request) -> None:
+        self._keep_pages(request, 0)
+        for part in (self.windows, self.saved_states):
+            if part is not None:
+                part.release(request)
 
     def _keep_pages(self, request: Request, count: int) -> None:
         self.pool.release(request.pages[count:])

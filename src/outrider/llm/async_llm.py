@@ -142,6 +142,11 @@ class AsyncLLM:
             raise
 
     @property
+    def info(self) -> dict[str, Any]:
+        """How the model runs: whether it is bit-identical, and its weights, kernels, drafters and parsers."""
+        return self._llm_engine.info()
+
+    @property
     def max_model_len(self) -> int:
         """The most tokens that a prompt and its answer may have together."""
         return self._llm_engine.max_model_len

@@ -18,14 +18,17 @@ from outrider.drafters.prior import Encoder
 from outrider.engine.engine import Engine
 from outrider.engine.model_runner import ModelRunner
 from outrider.engine.planner import AdaptivePlanner, FixedPlanner
-from outrider.engine.scheduler import PagePool, Scheduler
+from outrider.engine.saved_states import SavedStates
+from outrider.engine.scheduler import Scheduler
+from outrider.engine.window_pages import WindowPages
 from outrider.interfaces import Model
-from outrider.kv_cache import CacheShape, KvCache
+from outrider.kv_cache import CacheShape, KvCache, PagePool
 from outrider.llm.memory import NULL_PAGES, GpuBudget, MemoryNeeds, plan_memory, warn_of_limits
-from outrider.models.loader import ModelLoader, Progress
-from outrider.models.sources import HeadSource, ModelSource
+from outrider.models.checkpoint import Checkpoint
+from outrider.models.loader import ModelLoader, NativeLoader, Progress
+from outrider.models.sources import HeadSource, ModelSource, open_model
 from outrider.ops import Ops
-from outrider.ops.devices import LOADING, choose_device, using
+from outrider.ops.devices import LOADING, choose_device, named_back_end, uses_cpu_ops, using
 
 _log = logging.getLogger("outrider")
 
@@ -39,6 +42,59 @@ def choose_engine_device(options: EngineOptions) -> torch.device:
             )
         _log.warning("this run is on the CPU, where gpu_memory_utilization does nothing; see kv_cache_memory_bytes")
     return device
+
+
+class ModelSetup:
+    """A model and its drafters, opened and checked against the options. No weights have been read.
+
+    Attributes:
+        dtype: The weights' type before any quantisation.
+        why_inexact: Why drafts and batches may change a row's bits, or None if they cannot.
+    """
+
+    def __init__(self, options: EngineOptions, device: torch.device) -> None:
+        self.options, self.device = options, device
+        self.checkpoint = Checkpoint.open(options.model, revision=options.revision)
+        self.loader = open_model(
+            self.checkpoint,
+            options.model_impl,
+            trust_remote_code=options.trust_remote_code,
+            max_model_len=options.max_model_len,
+            on_cpu=uses_cpu_ops(device),
+        )
+        self.spec = self.loader.spec
+        stated = self.spec.dtype if options.dtype == "auto" else options.dtype
+        self.dtype = stated if stated in ("bfloat16", "float16") else "float32"
+        self.weight_type = options.quantization or self.dtype
+        self.cache_shape = self.loader.cache_shape(self.weight_type if options.dtype == "auto" else self.dtype)
+        if not self.cache_shape.branches and any(any(path) for path in options.speculation.shape or ()):
+            raise ValueError(
+                "speculative_token_tree branches, but this model's state cannot, so it verifies chains only; "
+                "use num_speculative_tokens, or leave the shape to the planner"
+            )
+        self.drafters = DrafterLoader(options, self.loader, self.weight_type, self.cache_shape.dtype)
+        self.why_inexact = self._check_exactness()
+        if options.enable_prefix_caching and not self.cache_shape.shares:
+            _log.warning("this model's state cannot be shared between requests, so the prefix cache is off")
+
+    def _check_exactness(self) -> str | None:
+        """Return why the run is not bit-identical. That is also a warning, unless the user's own options say so."""
+        asked, own_reason = self.options.batch_invariant, self.loader.why_inexact
+        if named_back_end()[0] == "reference":
+            if asked:
+                raise ValueError("batch_invariant needs our kernels, but OUTRIDER_OPS is 'reference'; unset it")
+            return "OUTRIDER_OPS is 'reference'"
+        if not uses_cpu_ops(self.device):
+            if not asked:
+                return "a GPU needs batch_invariant"
+            own_reason = (
+                None
+                if isinstance(self.loader, NativeLoader)
+                else "runs ops of torch's, which batch_invariant does not cover"
+            )
+        if own_reason is not None:
+            _log.warning("this model %s, so drafts and batches may tip a near tie between two tokens", own_reason)
+        return own_reason and f"the model {own_reason}"
 
 
 class EngineBuilder:
@@ -60,15 +116,15 @@ class EngineBuilder:
     ) -> None:
         """`num_sharing` engines like this one divide the machine's memory."""
         self._options, self._loader, self._weight_type = options, loader, weight_type
-        self.device, self.cache_shape = device, cache_shape
+        self.device, self.cache_shape, self._whole_shape = device, cache_shape, cache_shape
         self.shards: ShardSetup | None = None
-        needs = _memory_needs(device, loader, weight_type, cache_shape, drafters)
+        needs = memory_needs(options, device, loader, weight_type, cache_shape, drafters)
         if options.num_ranks > 1:
             shards = self.shards = ShardSetup(options, device, loader, weight_type, cache_shape, drafters)
             self.device, self.cache_shape = shards.device, shards.cache_shape
             needs = replace(needs, weight_bytes=shards.weight_bytes, page_bytes=shards.page_bytes)
             num_sharing = shards.count_local_processes(num_sharing)
-        self.memory = plan_memory(options, needs, self.device, num_sharing)
+        self.needs, self.memory = needs, plan_memory(options, needs, self.device, num_sharing)
         self._gpu: GpuBudget | None = None
         if device.type == "cuda":
             self._gpu = GpuBudget(options, self.device, loader.spec, needs, drafters.weight_bytes)
@@ -103,9 +159,8 @@ class EngineBuilder:
     def build_engine(self, model: Model, ops: Ops, drafters: DrafterLoader, encoder: Encoder) -> Engine:
         """An engine with its own caches and drafter. Several can share one loaded model."""
         options, memory, shape = self._options, self.memory, self.cache_shape
-        pool, max_rows = PagePool(memory.num_pages, memory.num_warm_pages), options.max_num_batched_tokens
-        scheduler = Scheduler(pool, memory.max_num_seqs, max_rows, options.enable_prefix_caching and not shape.stateful)
-        planner = AdaptivePlanner() if drafters.speculation.shape is None else FixedPlanner(drafters.speculation.shape)
+        scheduler, max_rows, tree = self._build_scheduler(), options.max_num_batched_tokens, drafters.speculation.shape
+        planner = AdaptivePlanner(model.experts) if tree is None else FixedPlanner(tree)
         if self.device.type == "cuda":
             gc.collect()  # Frees the caches of earlier engines.
         with using(self.device, "while the engine started"):
@@ -113,7 +168,7 @@ class EngineBuilder:
             if self.shards is None and (self.device.type == "cuda" or ops.name.startswith("triton")):
                 graphs, length = Graphs.on(ops, enforce_eager=options.enforce_eager), memory.max_model_len
                 num_pages, most = memory.num_pages + NULL_PAGES, min(memory.max_num_seqs, max_rows)
-                gpu = GraphDrafting(graphs, most, length, sees_trees=shape.stateful)
+                gpu = GraphDrafting(graphs, most, length, sees_trees=shape.has_state)
                 drafter, cache = drafters.build(ops, model, encoder, num_pages, gpu), KvCache(ops, shape, num_pages)
                 runner = GraphRunner(
                     model, ops, cache, scheduler, drafter, graphs, max_sequences=most, max_length=length
@@ -126,23 +181,52 @@ class EngineBuilder:
             else:
                 drafter = self.shards.on_all_ranks(drafters).build(ops, model, encoder, memory.num_pages)
                 self.shards.leader.check()  # A worker may have died over MTP layers that `build` went on without.
-            parts = model, ops, KvCache(ops, shape, memory.num_pages), max_rows, drafter.taps if drafter else ()
+            cache = KvCache(ops, shape, memory.num_pages, memory.num_window_pages)
+            parts = model, ops, cache, max_rows, drafter.taps if drafter else ()
             if self.shards is not None and options.pipeline_parallel_size > 1:
                 return Engine(PipelineRunner(*parts, self.shards.leader), scheduler, drafter, planner)
             return Engine(ModelRunner(*parts), scheduler, drafter, planner)
 
+    @property
+    def caches_prefixes(self) -> bool:
+        shape = self._whole_shape
+        return (
+            self._options.enable_prefix_caching
+            and shape.shares
+            and (self.memory.num_saved_states > 0 or not shape.recurrent)
+        )
 
-def _memory_needs(
-    device: torch.device, loader: ModelLoader, weight_type: str, shape: CacheShape, drafters: DrafterLoader
+    def _build_scheduler(self) -> Scheduler:
+        memory, windows, saved_states = self.memory, None, None
+        if memory.num_window_pages:
+            windows = WindowPages(PagePool(memory.num_window_pages, memory.num_warm_pages), self.needs.window)
+        if self.caches_prefixes and self._whole_shape.recurrent:
+            saved_states = SavedStates(PagePool(memory.num_saved_states, memory.num_saved_states))
+        pool, max_rows = PagePool(memory.num_pages, memory.num_warm_pages), self._options.max_num_batched_tokens
+        return Scheduler(pool, memory.max_num_seqs, max_rows, self.caches_prefixes, windows, saved_states)
+
+
+def memory_needs(
+    options: EngineOptions,
+    device: torch.device,
+    loader: ModelLoader,
+    weight_type: str,
+    shape: CacheShape,
+    drafters: DrafterLoader,
 ) -> MemoryNeeds:
     spec, kept_state_bytes = loader.spec, 0
     if device.type == "cuda":  # A head keeps the target's states at each page's last token. MTP reads one layer.
         heads = [source for source in drafters.sources if not isinstance(source, ModelSource)]
         kept_state_bytes = 4 * spec.hidden_size * sum(len(h.taps) if isinstance(h, HeadSource) else 1 for h in heads)
+    # A GPU's graphs and the commands to other ranks carry one block table, so there all layers share it.
+    frees_pages = options.num_ranks == 1 and uses_cpu_ops(device)
     return MemoryNeeds(
         max_positions=spec.max_positions,
         weight_bytes=loader.weight_bytes(weight_type) + drafters.weight_bytes,
         page_bytes=shape.page_bytes + drafters.page_bytes + kept_state_bytes,
         row_bytes=4 * (spec.vocab_size + spec.intermediate_size + 6 * spec.hidden_size),
         request_bytes=shape.request_bytes + drafters.request_bytes,
+        window=max(shape.windows, default=0) if frees_pages else 0,
+        window_page_bytes=shape.window_page_bytes,
+        saved_state_bytes=shape.state_bytes,
     )

@@ -1,7 +1,6 @@
 """`LLMEngine` joins an input processor to an engine loop. Every entry point goes through it."""
 
 import gc
-import logging
 import random
 from collections import deque
 from collections.abc import Generator, Iterable
@@ -19,24 +18,21 @@ from outrider.distributed.launcher import join_torchrun
 from outrider.drafters.loader import DrafterLoader
 from outrider.engine.engine import Engine
 from outrider.errors import InputError
-from outrider.kv_cache import CacheShape
-from outrider.llm.build import EngineBuilder, choose_engine_device
+from outrider.llm.build import EngineBuilder, ModelSetup, choose_engine_device
 from outrider.llm.engine_loop import CLOSED, EngineLoop
+from outrider.llm.info import describe
 from outrider.llm.input_processor import InputProcessor, Messages, Prompt
 from outrider.llm.memory import checked_max_model_len
 from outrider.llm.output_processor import Generation
-from outrider.models.checkpoint import Checkpoint
-from outrider.models.loader import ModelLoader, NativeLoader, Progress
-from outrider.models.sources import open_model
-from outrider.ops.devices import CPU, named_back_end
+from outrider.models.loader import NativeLoader, Progress
+from outrider.ops.devices import CPU
 from outrider.outputs import Deliver, OutputDelta, Piece
 from outrider.text.image_processor import ImageProcessor
+from outrider.text.replies import ReplyFormat
 from outrider.text.tokenizer import Tokenizer
 
-_log = logging.getLogger("outrider")
 
-
-class LLMEngine:
+class LLMEngine(ModelSetup):
     """It starts in two stages, so that bad options and prompts fail before the wait for the weights.
 
     The constructor reads the model's settings, after which prompts can be checked. `load` reads the weights.
@@ -45,9 +41,6 @@ class LLMEngine:
         builder: Builds the engine in this process. None if the engines are elsewhere.
         replicas: With data parallelism, the client of the engines in other processes.
     """
-
-    cache_shape: CacheShape
-    drafters: DrafterLoader
 
     def __init__(self, options: EngineOptions, num_sharing: int = 1, *, check_only: bool = False) -> None:
         """`num_sharing` engines like this one divide the machine's memory.
@@ -66,7 +59,7 @@ class LLMEngine:
             if options.data_parallel_size > 1:  # They start while this process reads the model's settings.
                 self.replicas = DPClient(options, self.device, LLMEngine)
         with self.replicas.starting() if self.replicas else nullcontext():
-            self._open_model()
+            super().__init__(options, self.device)
             if self.replicas is not None:
                 length = self.replicas.connect()
             elif check_only:
@@ -130,6 +123,15 @@ class LLMEngine:
         if not isinstance(loop := self.loop, EngineLoop):
             raise ValueError("this works on one engine, and data_parallel_size starts several; leave it out")
         return loop.engine
+
+    def info(self, reply_format: ReplyFormat | None = None) -> dict[str, Any]:
+        """`reply_format` replaces the one that the model's files imply."""
+        caches = (
+            self.builder.caches_prefixes
+            if self.builder
+            else self.options.enable_prefix_caching and self.cache_shape.shares
+        )
+        return describe(self, self.max_model_len, caches, reply_format)
 
     def failure(self) -> str | None:
         """Why its worker processes have stopped, if they have. Any thread may ask."""
@@ -208,25 +210,6 @@ class LLMEngine:
             while client.active:
                 yield [piece for delta in client.poll().deltas for piece in delta.pieces]
 
-    def _open_model(self) -> None:
-        options = self.options
-        self.checkpoint = Checkpoint.open(options.model, revision=options.revision)
-        self.loader = open_model(
-            self.checkpoint,
-            options.model_impl,
-            trust_remote_code=options.trust_remote_code,
-            max_model_len=options.max_model_len,
-        )
-        self.spec = self.loader.spec
-        stated = self.spec.dtype if options.dtype == "auto" else options.dtype
-        self.dtype = stated if stated in ("bfloat16", "float16") else "float32"  # Before any quantisation.
-        self.weight_type = options.quantization or self.dtype
-        self.cache_shape = self.loader.cache_shape(self.weight_type if options.dtype == "auto" else self.dtype)
-        if self.cache_shape.stateful:
-            _check_options_for_chains(options)
-        self.drafters = DrafterLoader(options, self.loader, self.weight_type, self.cache_shape.dtype)
-        _check_batch_invariance(options, self.loader)
-
     def _set_max_model_len(self, length: int) -> None:
         if length == self.max_model_len:
             return
@@ -273,23 +256,3 @@ class SyncClient:
     def close(self) -> None:
         for generation in list(self.active.values()):
             self.abort(generation)
-
-
-def _check_batch_invariance(options: EngineOptions, loader: ModelLoader) -> None:
-    if options.batch_invariant and named_back_end()[0] == "reference":
-        raise ValueError("batch_invariant needs our kernels, but OUTRIDER_OPS is 'reference'; unset it")
-    if options.batch_invariant and not isinstance(loader, NativeLoader):
-        _log.warning(
-            "batch_invariant covers our kernels, but not what this model's Transformers modules compute themselves, "
-            "so a near tie between two tokens may still depend on the batch"
-        )
-
-
-def _check_options_for_chains(options: EngineOptions) -> None:
-    if any(any(path) for path in options.speculation.shape or ()):
-        raise ValueError(
-            "speculative_token_tree branches, but this model's state cannot, so it verifies chains only; "
-            "use num_speculative_tokens, or leave the shape to the planner"
-        )
-    if options.enable_prefix_caching:
-        _log.warning("this model's state cannot be shared between requests, so the prefix cache is off")

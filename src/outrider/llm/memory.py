@@ -9,10 +9,9 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from outrider.batch import PAGE_SIZE, Batch, Tree
+from outrider.batch import PAGE_SIZE, Batch, Tree, pages_for
 from outrider.config import MAX_TREE_NODES, EngineOptions
 from outrider.cuda.verifier import BUCKETS
-from outrider.engine.scheduler import pages_for
 from outrider.interfaces import Model
 from outrider.kv_cache import CacheShape, KvCache
 from outrider.models.spec import ModelSpec
@@ -26,6 +25,8 @@ NULL_PAGES = 1  # A GPU's caches end with a page that padding rows write to.
 _WORKING_BYTES = 256 << 20  # the lookup drafter, the tokenizer, and tensors on their way to being packed
 _CACHE_SHARE = 0.5  # of what the weights leave free
 _STATE_SHARE = 0.4  # likewise, for recurrent state
+_SAVED_SHARE = 0.25  # of what the KV cache leaves, for recurrent states that prefix hits start from
+_WINDOW_SHARE = 0.25  # of the pages that one pool for all layers would have
 _WARM_BYTES = 512 << 20
 _LEAST_CONTEXT = 256
 _GPU_SHARE = 0.9
@@ -41,6 +42,8 @@ class MemoryBudget:
     num_pages: int
     num_warm_pages: int  # see PagePool
     max_num_seqs: int
+    num_window_pages: int = 0  # if not 0, the layers with a sliding window have a pool of their own
+    num_saved_states: int = 0
 
 
 class _Room(NamedTuple):
@@ -58,6 +61,9 @@ class MemoryNeeds:
     row_bytes: int  # working memory for each row of a pass
     request_bytes: int = 0  # recurrent state
     buffer_bytes: int = 0  # a GPU engine's fixed buffers and graphs
+    window: int = 0  # the widest sliding window, if the pages behind it can be freed
+    window_page_bytes: int = 0  # the part of `page_bytes` that is freed then
+    saved_state_bytes: int = 0  # of a recurrent state that is kept for prefix hits
 
 
 def checked_max_model_len(options: EngineOptions, max_positions: int) -> int:
@@ -80,11 +86,11 @@ def plan_memory(
     On the CPU, `num_sharing` such processes divide the available memory. On a GPU, `num_engines` divide what the
     weights leave, and `free_bytes` is what was free before them: without it, the whole GPU is taken to be free.
     """
-    max_positions, weight_bytes, page_bytes, row_bytes, request_bytes, buffer_bytes = astuple(needs)
+    max_positions, weight_bytes, page_bytes, _, request_bytes = astuple(needs)[:5]
     length, on_gpu = checked_max_model_len(options, max_positions), device.type == "cuda"
     room = _gpu_room(options, device, free_bytes) if on_gpu else _Room(available_memory() // num_sharing)
     available, num_engines = room.num_bytes, num_engines if on_gpu else 1
-    fixed = weight_bytes + buffer_bytes + _WORKING_BYTES + options.max_num_batched_tokens * row_bytes
+    fixed = _fixed_bytes(options, needs)
     num_seqs = min(options.max_num_seqs, max(int((available - fixed) * _STATE_SHARE) // max(request_bytes, 1), 1))
     fixed += num_seqs * request_bytes
     least = pages_for(min(length, _LEAST_CONTEXT)) * page_bytes * num_engines
@@ -100,8 +106,9 @@ def plan_memory(
         raise ValueError(
             f"kv_cache_memory_bytes is {_size(asked)}, but the model leaves {_size(left)} of {room.name}; lower it"
         )
+    pages = _PageDemand.of(needs, length, options.max_num_batched_tokens)
     if asked is None:
-        one_request = pages_for(length) * page_bytes
+        one_request = pages.num_bytes
         useful = options.max_num_seqs * pages_for(length + MAX_TREE_NODES) * page_bytes
         allowed = min(
             left if on_gpu else max(int(left * _CACHE_SHARE), min(one_request, left)), max(useful, _WARM_BYTES)
@@ -109,9 +116,62 @@ def plan_memory(
         warm = allowed if on_gpu else max(_WARM_BYTES, weight_bytes // 4)
     else:
         allowed = warm = asked
-    num_pages = allowed // page_bytes
-    length = _fitting_length(options, length, num_pages, page_bytes)
-    return MemoryBudget(length, num_pages, warm // page_bytes, num_seqs if request_bytes else options.max_num_seqs)
+    num_saved = 0
+    if needs.saved_state_bytes and options.enable_prefix_caching:
+        spare = left - allowed if asked is not None else max(left - allowed, min(left - pages.num_bytes, left // 2))
+        num_saved = min(int(spare * _SAVED_SHARE), max(_WARM_BYTES, weight_bytes // 4)) // needs.saved_state_bytes
+        allowed = min(allowed, left - num_saved * needs.saved_state_bytes)
+    num_pages, num_window_pages = pages.divide(allowed, options.max_model_len is not None)
+    length = _fitting_length(options, length, num_pages, pages.num_bytes)
+    num_seqs = num_seqs if request_bytes else options.max_num_seqs
+    return MemoryBudget(length, num_pages, warm // page_bytes, num_seqs, num_window_pages, num_saved)
+
+
+def _fixed_bytes(options: EngineOptions, needs: MemoryNeeds) -> int:
+    return needs.weight_bytes + needs.buffer_bytes + _WORKING_BYTES + options.max_num_batched_tokens * needs.row_bytes
+
+
+def memory_report(options: EngineOptions, needs: MemoryNeeds, device: torch.device, length: int) -> dict[str, int]:
+    """The bytes that an engine needs with one short request, and with one of `length` tokens."""
+    fixed, rows = _fixed_bytes(options, needs) + needs.request_bytes, options.max_num_batched_tokens
+    return {
+        "weight_bytes": needs.weight_bytes,
+        "least_bytes": fixed + pages_for(min(length, _LEAST_CONTEXT)) * needs.page_bytes,
+        "full_context_bytes": fixed + _PageDemand.of(needs, length, rows).num_bytes,
+        "available_bytes": _gpu_room(options, device, None).num_bytes if device.type == "cuda" else available_memory(),
+    }
+
+
+class _PageDemand(NamedTuple):
+    """The pages that one request of full length holds in each pool, and their sizes."""
+
+    count: int
+    size: int
+    window_count: int = 0
+    window_size: int = 0
+
+    @classmethod
+    def of(cls, needs: MemoryNeeds, length: int, max_rows: int) -> "_PageDemand":
+        count, window_count = pages_for(length), pages_for(needs.window + max_rows) + 1
+        if not needs.window or count <= window_count:
+            return cls(count, needs.page_bytes)
+        return cls(count, max(needs.page_bytes - needs.window_page_bytes, 1), window_count, needs.window_page_bytes)
+
+    @property
+    def num_bytes(self) -> int:
+        return self.count * self.size + self.window_count * self.window_size
+
+    def divide(self, num_bytes: int, keeps_length: bool) -> tuple[int, int]:
+        """The pages of each pool. What one request leaves goes to both in equal numbers.
+
+        Unless it `keeps_length`, the longest request gives way until the window pool has room for several others.
+        """
+        both = self.size + self.window_size
+        if not self.window_count or num_bytes <= self.window_count * both:
+            return num_bytes // both, 0
+        more = max(num_bytes - self.num_bytes, 0) // both
+        num_window_pages = max(self.window_count + more, 0 if keeps_length else int(num_bytes // both * _WINDOW_SHARE))
+        return min(self.count + more, (num_bytes - num_window_pages * self.window_size) // self.size), num_window_pages
 
 
 def warn_of_limits(options: EngineOptions, needs: MemoryNeeds, budget: MemoryBudget) -> None:
@@ -119,6 +179,8 @@ def warn_of_limits(options: EngineOptions, needs: MemoryNeeds, budget: MemoryBud
         _log.warning(
             "there is memory for the recurrent state of %d requests, so no more run at once", budget.max_num_seqs
         )
+    if needs.saved_state_bytes and options.enable_prefix_caching and not budget.num_saved_states:
+        _log.warning("there is no memory to save a recurrent state in, so the prefix cache is off")
     if budget.max_model_len < (wanted := options.max_model_len or needs.max_positions):
         _log.warning(
             "the KV cache has room for %d tokens, so max_model_len is that and not %d", budget.max_model_len, wanted
@@ -134,13 +196,13 @@ def _gpu_room(options: EngineOptions, device: torch.device, free_bytes: int | No
     return _Room(int(total * share), name, f" ({share:g} of {_size(total)})", "raise gpu_memory_utilization")
 
 
-def _fitting_length(options: EngineOptions, length: int, num_pages: int, page_bytes: int) -> int:
+def _fitting_length(options: EngineOptions, length: int, num_pages: int, request_bytes: int) -> int:
     capacity = num_pages * PAGE_SIZE
     if length <= capacity:
         return length
     if options.max_model_len is not None or num_pages == 0:
         raise ValueError(
-            f"a request of {length} tokens needs {_size(pages_for(length) * page_bytes)} of KV cache, but there is "
+            f"a request of {length} tokens needs {_size(request_bytes)} of KV cache, but there is "
             f"room for {capacity} tokens; lower max_model_len, or raise kv_cache_memory_bytes or the free memory"
         )
     return capacity

@@ -127,7 +127,8 @@ class Checkpoint:
         """The tensors' names, from the shard index or from local files; None if only a download could tell."""
         if (index := self.folder / "model.safetensors.index.json").is_file():
             return list(read_json(index).get("weight_map") or ())
-        if not all((self.folder / file).is_file() for file in find_weight_files(self.folder, self._files)):
+        files = find_weight_files(self.folder, self._files)
+        if not files or _absent(self.folder, files):
             return None
         self.fetch_weights()
         return list(self.tensors)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from outrider.batch import Batch
-from outrider.interfaces import AuxHiddenStates
+from outrider.interfaces import AuxHiddenStates, ExpertUse
 from outrider.kv_cache import CacheShape, KvCache, kv_type
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.sharding import WHOLE, ShardedCheckpoint, ShardedOps, ShardingError, ShardSpec, take
 from outrider.models.spec import DecoderSpec
 from outrider.ops import KvHeads, Norm, Ops, PackedLinear
 from outrider.ops.cpu import packed_bytes
-from outrider.ops.interface import table_copy
+from outrider.ops.interface import embedding_table
 from outrider.ops.quantize import down_type, head_type
 
 _ROW_PARALLEL = ("o_proj", "down_proj")
@@ -97,7 +97,7 @@ class WeightReader:
 
     def embedding(self, name: str, rows: range | None = None) -> Tensor:
         table = self._checkpoint.load(f"{name}.weight")
-        return table_copy(table if rows is None else take(table, rows), self._weight_type, self._ops.device)
+        return embedding_table(table if rows is None else take(table, rows), self._weight_type, self._ops.device)
 
     def _down_type(self, mlp: str) -> str:
         return down_type(self._weight_type, (self._load_slice(f"{mlp}.{name}_proj.weight") for name in ("gate", "up")))
@@ -127,6 +127,8 @@ class WeightReader:
 
 
 class Decoder:
+    experts: ExpertUse | None = None
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -184,13 +186,17 @@ class Decoder:
         return self._ops.linear(hidden, self.head, self.norm)
 
     def _run_layers(self, start: int, stop: int, x: Tensor, angles: Tensor, batch: Batch, cache: KvCache) -> Tensor:
+        window_batch = cache.window_batch(batch)
+
         def run() -> Tensor:
             y = x
             for index in range(start, stop):
-                y = self._layers[index].forward(self._ops, y, angles, batch, cache.layers[index])
+                own = window_batch if cache.in_window_pages[index] else batch
+                y = self._layers[index].forward(self._ops, y, angles, own, cache.layers[index])
             return y
 
-        return self._ops.replay(cache.tapes, (start, stop, len(batch.floors)), run, (x, angles, *batch.tensors))
+        inputs = x, angles, *batch.tensors, *(window_batch.tensors if cache.has_window_pages else ())
+        return self._ops.replay(cache.tapes, (start, stop, len(batch.floors)), run, inputs)
 
 
 def check_tensors(checkpoint: Checkpoint, spec: DecoderSpec) -> None:
@@ -208,7 +214,8 @@ def check_shard(spec: DecoderSpec, shard: ShardSpec) -> None:
 
 def cache_shape(spec: DecoderSpec, dtype: str, shard: ShardSpec = WHOLE) -> CacheShape:
     layer = len(shard.heads(spec.num_kv_heads)), spec.head_dim
-    return CacheShape((layer,) * len(shard.layers(spec.num_layers)), kv_type(dtype))
+    windows = tuple(spec.windows[index] for index in shard.layers(spec.num_layers))
+    return CacheShape((layer,) * len(windows), kv_type(dtype), windows)
 
 
 def weight_bytes(spec: DecoderSpec, weight_type: str, shard: ShardSpec = WHOLE) -> int:

@@ -26,6 +26,9 @@ class ModelLoader(Protocol):
     def spec(self) -> ModelSpec: ...
     @property
     def takes_images(self) -> bool: ...
+    @property
+    def why_inexact(self) -> str | None:
+        """Why a row's bits may depend on its batch even on the CPU's kernels. The text follows "it" in a sentence."""
 
     def cache_shape(self, dtype: str) -> CacheShape: ...
 
@@ -50,6 +53,7 @@ class NativeLoader:
     spec: DecoderSpec
     takes_images: bool = False
     shard: ShardSpec = WHOLE
+    why_inexact: None = None
 
     def cache_shape(self, dtype: str) -> CacheShape:
         return decoder.cache_shape(self.spec, dtype, self.shard)

@@ -91,7 +91,12 @@ def open_mtp(target: ModelLoader, *, required: bool) -> MtpSource | None:
 
 
 def open_model(
-    checkpoint: Checkpoint, impl: str = "auto", *, trust_remote_code: bool = False, max_model_len: int | None = None
+    checkpoint: Checkpoint,
+    impl: str = "auto",
+    *,
+    trust_remote_code: bool = False,
+    max_model_len: int | None = None,
+    on_cpu: bool = False,
 ) -> ModelLoader:
     """Choose the native decoder or the Transformers back end. A model that would be computed wrongly is refused."""
     config, native_error = checkpoint.config, None
@@ -106,7 +111,9 @@ def open_model(
     from outrider.models.transformers_backend.loader import TransformersLoader
 
     try:
-        return TransformersLoader(checkpoint, trust_remote_code=trust_remote_code, max_model_len=max_model_len)
+        return TransformersLoader(
+            checkpoint, trust_remote_code=trust_remote_code, max_model_len=max_model_len, on_cpu=on_cpu
+        )
     except ValueError as error:
         raise native_error or error from None  # the native reader names a bad key more exactly
 

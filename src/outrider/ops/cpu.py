@@ -7,6 +7,7 @@ kernels trust them, so shapes are asserted here.
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -19,16 +20,20 @@ from outrider.ops.interface import (
     FLOAT_TYPES,
     GROUP,
     WEIGHT_TYPES,
+    Choices,
     Filters,
     KvHeads,
     Norm,
+    PackedExperts,
     PackedLinear,
+    RecurrentPlan,
     RowFilters,
+    ScanInputs,
     Tapes,
     TopTokens,
 )
 from outrider.ops.native import core
-from outrider.ops.quantize import balance_of
+from outrider.ops.quantize import balance_of, shared_balance
 from outrider.ops.reference import ReferenceOps
 
 Kernels = Mapping[str, Callable[..., None]]
@@ -42,9 +47,15 @@ _GROUP_BYTES = {
     "int8": GROUP + 2,
     "int4": GROUP // 2 + 2,
 }
+_OPERAND_CODES = {torch.float32: 0, torch.int64: 5, torch.bool: 6}
+_MAP_NAMES = """copy plus minus times over minimum maximum less at_most equal where abs exp sigmoid silu tanh erf gelu
+    gelu_tanh sqrt rsqrt softplus expm1 log log1p cos sin pow"""
+_ALONG_CODES = {"dot": 0, "greatest": 1, "top_k": 2, "gather": 3, "scatter": 4}
 _NO_NORM = (None, 0.0)
 _MOST_TAPES = 512
 
+MAP_CODES = {name: code for code, name in enumerate(_MAP_NAMES.split())}
+MAX_AXES = 5  # of a tensor that `map` or `along` takes, not counting those of size 1
 MAX_ROWS = 64  # the largest pass that is recorded on a tape; with more rows, Python's overhead is negligible
 
 
@@ -72,26 +83,55 @@ class CpuOps:
     def pack(
         self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), gated: bool = False
     ) -> PackedLinear:
-        num_inputs, sizes = parts[0].shape[1], [len(part) for part in parts]
-        assert all(part.shape[1] == num_inputs for part in parts) and (not gated or sizes == [sizes[0]] * 2)
-        num_outputs = sizes[0] if gated else sum(sizes)
-        run = self._panel // 2 if gated else self._panel
-        num_columns = -(-num_outputs // run) * self._panel
-        data = self._arena.take(packed_bytes(num_columns, num_inputs, weight_type))
-        bias = torch.zeros(num_columns, dtype=float32) if biases else None
+        num_outputs = len(parts[0]) if gated else sum(map(len, parts))
+        weights = self._allocate(1, num_outputs, parts[0].shape[1], weight_type, bool(biases), gated)
         balance = None if weight_type in FLOAT_TYPES else balance_of(parts[-1])
+        self._pack_into(weights, parts, biases, balance)
+        return replace(weights, input_scales=None if balance is None else balance.reciprocal())
+
+    def pack_experts(
+        self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), *, one_input: bool
+    ) -> PackedExperts:
+        count, num_outputs, num_inputs = parts[0].shape
+        stack, balances = (
+            self._allocate(count, num_outputs, num_inputs, weight_type, bool(biases), len(parts) == 2),
+            None,
+        )
+        if weight_type not in FLOAT_TYPES:
+            balances = torch.stack([shared_balance(parts[-1])] if one_input else list(map(balance_of, parts[-1])))
+        for index in range(count):
+            bias = None if stack.bias is None else stack.bias.view(count, -1)[index]
+            own = replace(stack, data=stack.data.view(count, -1)[index], bias=bias)
+            balance = None if balances is None else balances[0 if one_input else index]
+            self._pack_into(own, [part[index] for part in parts], [part[index] for part in biases], balance)
+        stack = replace(stack, input_scales=None if balances is None else balances.reciprocal())
+        return PackedExperts([stack], count, one_input)
+
+    def _allocate(
+        self, count: int, num_outputs: int, num_inputs: int, weight_type: str, has_bias: bool, gated: bool
+    ) -> PackedLinear:
+        """Zeroed memory for `count` layers, end to end."""
+        num_columns = count * -(-num_outputs // (self._panel // (1 + gated))) * self._panel
+        data = self._arena.take(packed_bytes(num_columns, num_inputs, weight_type))
+        bias = torch.zeros(num_columns, dtype=float32) if has_bias else None
+        return PackedLinear(data, bias, weight_type, num_inputs, num_outputs, gated)
+
+    def _pack_into(
+        self, weights: PackedLinear, parts: Sequence[Tensor], biases: Sequence[Tensor], balance: Tensor | None
+    ) -> None:
+        sizes, run = [len(part) for part in parts], self._panel // (1 + weights.gated)
+        assert all(part.shape[1] == weights.num_inputs for part in parts)
+        assert not weights.gated or sizes == [sizes[0]] * 2
         for index, part in enumerate(parts):
-            first = index * run if gated else sum(sizes[:index])
+            first = index * run if weights.gated else sum(sizes[:index])
             source = (part.float() if part.dtype == torch.float64 else part).contiguous()
             self._kernels["pack"](
                 source, _TYPE_CODES[source.dtype], *source.shape, first, run, self._panel, balance,
-                data, _WEIGHT_CODES[weight_type], get_num_threads(),
+                weights.data, _WEIGHT_CODES[weights.weight_type], get_num_threads(),
             )  # fmt: skip
-            if bias is not None:
+            if weights.bias is not None:
                 rows = torch.arange(len(part))
-                bias[first + rows // run * self._panel + rows % run] = biases[index].float()
-        input_scales = None if balance is None else balance.reciprocal()
-        return PackedLinear(data, bias, weight_type, num_inputs, num_outputs, gated, input_scales=input_scales)
+                weights.bias[first + rows // run * self._panel + rows % run] = biases[index].float()
 
     def linear(
         self, x: Tensor, weights: PackedLinear, norm: Norm | None = None, add_to: Tensor | None = None
@@ -105,6 +145,65 @@ class CpuOps:
             weights.data, _WEIGHT_CODES[weights.weight_type], weights.bias, weights.gated,
             out, weights.num_outputs, add_to is not None, get_num_threads(),
         )  # fmt: skip
+        return out
+
+    def experts(self, x: Tensor, weights: PackedExperts, choices: Choices, shares: Tensor | None = None) -> Tensor:
+        [stack], chosen, (num_rows, top_k) = weights.layers, choices.experts, choices.experts.shape
+        assert x.shape == (num_rows * (1 if weights.one_input else top_k), stack.num_inputs)
+        assert x.dtype is float32 and x.is_contiguous() and chosen.dtype is torch.int64
+        assert top_k == 1 or chosen.stride(1) == 1
+        assert shares is None or (shares.shape == chosen.shape and shares.dtype is float32 and shares.is_contiguous())
+        out = self._empty(num_rows * (top_k if shares is None else 1), stack.num_outputs)
+        self._kernels["experts"](
+            x, num_rows, top_k, weights.one_input, stack.num_inputs,
+            chosen, chosen.stride(0), choices.first, weights.num_experts,
+            stack.input_scales, stack.data, _WEIGHT_CODES[stack.weight_type], stack.bias, stack.gated,
+            shares, out, stack.num_outputs, choices.num_touched, get_num_threads(),
+        )  # fmt: skip
+        return out
+
+    def convolve(self, x: Tensor, weights: Tensor, bias: Tensor | None, plan: RecurrentPlan) -> Tensor:
+        width, num_channels = weights.shape
+        assert x.shape[1] == num_channels and x.stride(1) == 1 and x.dtype is float32 and weights.is_contiguous()
+        out = self._empty(len(x), num_channels)
+        self._kernels["convolve"](
+            x, x.stride(0), num_channels, width, weights, bias, *_plan_arguments(plan), out, get_num_threads()
+        )
+        return out
+
+    def scan(self, inputs: ScanInputs, plan: RecurrentPlan) -> Tensor:
+        queries, keys, values, decays, rates, delta_rule = inputs
+        (num_rows, num_heads, value_width), (_, num_key_heads, key_width) = values.shape, keys.shape
+        assert queries.shape == keys.shape and not num_heads % num_key_heads and decays.shape[2] in (1, key_width)
+        assert decays.shape[:2] == rates.shape == (num_rows, num_heads)
+        assert all(x.dtype is float32 for x in inputs[:5])
+        assert all(x.is_contiguous() for x in (queries[0], keys[0], values[0], decays, rates))
+        out = self._empty(num_rows, num_heads * value_width)
+        self._kernels["scan"](
+            queries, keys, values, queries.stride(0), keys.stride(0), values.stride(0), decays, rates,
+            num_heads, num_key_heads, key_width, value_width, decays.shape[2], delta_rule,
+            *_plan_arguments(plan), out, get_num_threads(),
+        )  # fmt: skip
+        return out.view(values.shape)
+
+    def map(self, function: str, out: Tensor, *inputs: Tensor | float) -> Tensor:
+        """Fill `out` with one of `MAP_CODES`, computed in float32 from one to three inputs that broadcast to it."""
+        shape = out.shape
+        axes = [axis for axis in range(-len(shape), 0) if shape[axis] != 1]
+        operands = _operand_arguments(shape, axes, out, *inputs, *[0.0] * (3 - len(inputs)))
+        self._kernels["map"](MAP_CODES[function], len(inputs), *operands, get_num_threads())
+        return out
+
+    def along(self, function: str, out: Tensor, x: Tensor, other: Tensor | float = 1.0) -> Tensor:
+        """Fill `out` with a function along the last axis, which is the only one where its size differs from `x`'s.
+
+        "dot" sums `x * other`, and "greatest" takes the maximum. "top_k" gives the indices of the greatest values.
+        "gather" and "scatter" are torch's, with the indices in `other`.
+        """
+        shape = x.shape
+        axes = [*(axis for axis in range(-len(shape), -1) if shape[axis] != 1), -1]
+        operands = _operand_arguments(shape, axes, out, x, other)
+        self._kernels["along"](_ALONG_CODES[function], out.shape[-1], *operands, get_num_threads())
         return out
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -236,6 +335,26 @@ def _cache_arguments(kv: KvHeads) -> tuple[Tensor, int, int, int, int, int, int]
     return kv.data, _TYPE_CODES[kv.data.dtype], len(kv.data), kv.head_dim, head_stride, page_stride, value_offset
 
 
+def _plan_arguments(plan: RecurrentPlan) -> tuple[Tensor | int, ...]:
+    sequences, steps, states, log, state_offset, log_offset = plan
+    return sequences, len(sequences), steps, states, states.stride(0), state_offset, log, log.stride(0), log_offset
+
+
+def _operand_arguments(shape: torch.Size, axes: list[int], *operands: Tensor | float) -> list[object]:
+    """The sizes of these axes, and then each operand. The axes are counted from the end."""
+    missing = MAX_AXES - len(axes)
+    assert missing >= 0
+    words: list[object] = [*[1] * missing, *(shape[axis] for axis in axes)]
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            sizes, strides = operand.shape, operand.stride()
+            words += operand, _OPERAND_CODES[operand.dtype], 0.0, *[0] * missing
+            words += [strides[axis] if -axis <= len(sizes) and sizes[axis] != 1 else 0 for axis in axes]
+        else:
+            words += None, 0, float(operand), *[0] * MAX_AXES
+    return words
+
+
 class TapeWorkspace:
     """Reusable buffers for the results of recorded calls. A buffer is lent again once its last result is dropped."""
 
@@ -274,4 +393,4 @@ class TapeRecording:
                 # Holding a loan would keep it from being reused, so hold the workspace's buffer itself.
                 self._held[address] = self._workspace.buffers.get(address, tensor)
         kernel(*arguments)
-        self.tape.append(kernel, arguments, [self._inputs.get(id(argument), -1) for argument in arguments])
+        self.tape.append(kernel, arguments, [self._inputs.get(id(argument), -1) for argument in arguments], [])

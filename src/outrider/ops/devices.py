@@ -42,6 +42,11 @@ def named_back_end() -> tuple[str, str]:
     return "cpu" if kernel_set else back_end, kernel_set
 
 
+def uses_cpu_ops(device: torch.device) -> bool:
+    """False on a GPU, and where Triton's interpreter stands in for one."""
+    return device.type == "cpu" and named_back_end()[0] != "triton"
+
+
 def choose_device(name: str) -> torch.device:
     """The device for the option `device`. A GPU's has an index, so that it means the same on every thread."""
     back_end, kernel_set = named_back_end()

@@ -12,15 +12,24 @@ from outrider.batch import Batch
 FLOAT_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 WEIGHT_TYPES = (*FLOAT_TYPES, "int8", "int4")  # in the order of the kernels' codes
 MAX_HEAD_WIDTH = 512
+MAX_LATENT_WIDTH = 576  # the CPU takes heads this wide, for latent attention
+STATE_COLUMNS = 32  # a scan's state is [heads, value_width / this, key_width, this]
 GROUP = 64  # the quantisation group size: this many inputs share one scale
+
+_MAPPED_TABLE_BYTES = 256 << 20
 
 Tapes = dict[Hashable, Any]
 
 
-def table_copy(table: Tensor, weight_type: str, device: torch.device) -> Tensor:
-    """Copy an embedding table out of its mapped file, since overwriting that file would change or crash the model."""
-    narrows = weight_type in ("bfloat16", "float16")
-    return table.to(device, FLOAT_TYPES[weight_type] if narrows else table.dtype, copy=True)
+def stays_mapped(num_bytes: int) -> bool:
+    """Whether an embedding table is so large that the CPU reads its rows from the checkpoint's file."""
+    return num_bytes >= _MAPPED_TABLE_BYTES
+
+
+def embedding_table(table: Tensor, weight_type: str, device: torch.device) -> Tensor:
+    """The table to keep. A small one is copied out of its mapped file, so that the file may then be overwritten."""
+    dtype = FLOAT_TYPES[weight_type] if weight_type in ("bfloat16", "float16") else table.dtype
+    return table.to(device, dtype, copy=not stays_mapped(table.nbytes))
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +43,79 @@ class PackedLinear:
     num_outputs: int
     gated: bool
     input_scales: Tensor | None = field(default=None, kw_only=True)  # if quantised: they undo `quantize.balance_of`
+
+
+@dataclass(frozen=True, slots=True)
+class PackedExperts:
+    """A stack of linear layers of one shape, of which each row chooses a few."""
+
+    layers: Sequence[PackedLinear]  # the CPU has just one, whose tensors hold all the experts end to end
+    num_experts: int
+    one_input: bool  # whether a row gives all its experts the same input, or each its own
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(layer.data.nbytes for layer in self.layers)
+
+
+class Choices(NamedTuple):
+    """Which experts each row goes through."""
+
+    experts: Tensor  # [rows, top_k] int64
+    first: int = 0  # the number of the stack's first expert; one that the stack lacks gives zeros
+    num_touched: Tensor | None = None  # [1] int64 on the CPU, to which the number of distinct experts is added
+
+
+class RecurrentStep(NamedTuple):
+    """One token's effect on a state. csrc/kernels.h explains the fields."""
+
+    row: int
+    log_row: int
+    source: int
+    target: int
+    saved_slot: int
+
+
+class RecurrentPlan(NamedTuple):
+    """What a pass does to one recurrent layer. `RecurrentCache` makes it."""
+
+    sequences: Tensor  # [sequences, 4] int32 on the CPU: slot, first step, end step, temporary buffers
+    steps: Tensor  # [steps, 5] int32 on the CPU, each a `RecurrentStep`
+    states: Tensor  # [slots, all layers' states]
+    log: Tensor  # [rows, all layers' entries]
+    state_offset: int
+    log_offset: int
+
+
+class ScanInputs(NamedTuple):
+    """Each row makes a head's state `decay * state + key ⊗ update`, and gives `query @ state`.
+
+    The update is `rate * value`. Under the delta rule, `key @ (decay * state)` is first subtracted from the value.
+    """
+
+    queries: Tensor  # [rows, key heads, key_width]; the rows of these three need not be contiguous
+    keys: Tensor
+    values: Tensor  # [rows, heads, value_width]
+    decays: Tensor  # [rows, heads, 1 or key_width]
+    rates: Tensor  # [rows, heads]
+    delta_rule: bool
+
+
+class RecurrentSize(NamedTuple):
+    """The floats that one recurrent layer keeps for a sequence, and logs for a draft."""
+
+    state: int
+    log: int
+
+
+def convolution_size(num_channels: int, width: int) -> RecurrentSize:
+    return RecurrentSize(num_channels * (width - 1), num_channels)
+
+
+def scan_size(inputs: ScanInputs) -> RecurrentSize:
+    (_, num_heads, value_width), key_width = inputs.values.shape, inputs.keys.shape[2]
+    logged = sum(tensor.shape[1:].numel() for tensor in (inputs.keys, inputs.values, inputs.decays))
+    return RecurrentSize(num_heads * key_width * (value_width + -value_width % STATE_COLUMNS), logged)
 
 
 class Norm(NamedTuple):
@@ -96,6 +178,23 @@ class Ops(Protocol):
         self, x: Tensor, weights: PackedLinear, norm: Norm | None = None, add_to: Tensor | None = None
     ) -> Tensor:
         """Apply `norm`, then the layer, then add `add_to`, whose memory the result may reuse."""
+
+    def pack_experts(
+        self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), *, one_input: bool
+    ) -> PackedExperts:
+        """Pack one [experts, outputs, inputs] stack, or two that are SwiGLU's gate and up matrices."""
+
+    def experts(self, x: Tensor, weights: PackedExperts, choices: Choices, shares: Tensor | None = None) -> Tensor:
+        """[rows * top_k, outputs], or with [rows, top_k] `shares` each row's weighted sum.
+
+        `x` has a row for each row of the choices, or for each choice, as the weights' `one_input` says.
+        """
+
+    def convolve(self, x: Tensor, weights: Tensor, bias: Tensor | None, plan: RecurrentPlan) -> Tensor:
+        """A causal convolution of each channel of [rows, channels] along its path, by [width, channels] weights."""
+
+    def scan(self, inputs: ScanInputs, plan: RecurrentPlan) -> Tensor:
+        """[rows, heads, value_width]: the gated delta rule or Mamba-2, along each row's path."""
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         """RMS norm over the last axis."""

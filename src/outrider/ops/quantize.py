@@ -62,6 +62,11 @@ def balance_of(matrix: Tensor) -> Tensor:
     return (sizes.median() / sizes).nan_to_num(1.0, posinf=1.0).clamp(1, _MOST_BALANCE).bfloat16().float()
 
 
+def shared_balance(stack: Tensor) -> Tensor:
+    """One `balance_of` for all of [experts, outputs, inputs], so that a row is quantised once for all its experts."""
+    return balance_of(stack[:, :: max(len(stack) * stack.shape[1] // _SAMPLED, 1)].flatten(0, 1))
+
+
 def head_type(weight_type: str) -> str:
     """The weight type of an LM head: at least int8, since no later layer averages its error out."""
     return "int8" if weight_type == "int4" else weight_type
@@ -72,12 +77,13 @@ def down_type(weight_type: str, gate_and_up: Iterable[Tensor]) -> str:
 
     In a few layers, one neuron gives the first token a value a thousand times the usual, and int4's noise times that
     value would spoil the token that every other attends to. Such a neuron has long rows in both matrices.
+    Stacks of experts get one type, so one such expert decides for its layer.
     """
     if weight_type != "int4":
         return weight_type
-    gate, up = (matrix.detach().norm(dim=1).float() for matrix in gate_and_up)
+    gate, up = (matrix.detach().norm(dim=-1).float() for matrix in gate_and_up)
     strengths = gate * up
-    return "int8" if strengths.max() > _MASSIVE * strengths.median() else "int4"
+    return "int8" if (strengths.amax(-1) > _MASSIVE * strengths.median(-1).values).any() else "int4"
 
 
 def _rotated(x: Tensor) -> Tensor:

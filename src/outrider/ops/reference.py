@@ -4,6 +4,7 @@ Every kernel is tested against it. Unlike the kernels, it is not batch-invariant
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -11,18 +12,23 @@ from torch import Tensor
 from torch.nn.functional import pad, silu
 
 from outrider.batch import PAGE_SIZE, Batch
+from outrider.ops import recurrent
 from outrider.ops.interface import (
     FLOAT_TYPES,
     GROUP,
+    Choices,
     Filters,
     KvHeads,
     Norm,
+    PackedExperts,
     PackedLinear,
+    RecurrentPlan,
     RowFilters,
+    ScanInputs,
     Tapes,
     TopTokens,
 )
-from outrider.ops.quantize import balance_of, int4_grid, int8_grid
+from outrider.ops.quantize import balance_of, int4_grid, int8_grid, shared_balance
 
 _LOW = 2**32 - 1
 
@@ -66,7 +72,12 @@ class ReferenceOps:
         self._bfloat16_inputs = bfloat16_inputs
 
     def pack(
-        self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), gated: bool = False
+        self,
+        parts: Sequence[Tensor],
+        weight_type: str,
+        biases: Sequence[Tensor] = (),
+        gated: bool = False,
+        balance: Tensor | None = None,
     ) -> PackedLinear:
         data = torch.cat([part.to(self.device) for part in parts]).float()
         num_outputs, num_inputs = data.shape
@@ -74,7 +85,7 @@ class ReferenceOps:
         if weight_type in FLOAT_TYPES:
             data = data.to(FLOAT_TYPES[weight_type]).float()
         else:
-            balance = balance_of(parts[-1]).to(self.device)
+            balance = (balance_of(parts[-1]) if balance is None else balance).to(self.device)
             data, scales = data * balance, balance.reciprocal()
             data = _dequantized(
                 *(int4_grid(data) if weight_type == "int4" else int8_grid(data, False, self._narrow_sums))
@@ -97,6 +108,21 @@ class ReferenceOps:
             gate, up = y.chunk(2, dim=-1)
             y = silu(gate) * up
         return y if add_to is None else y + add_to
+
+    def pack_experts(
+        self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), *, one_input: bool
+    ) -> PackedExperts:
+        pack = partial(self.pack, balance=shared_balance(parts[-1]) if one_input else None)
+        return pack_each_expert(pack, parts, weight_type, biases, one_input)
+
+    def experts(self, x: Tensor, weights: PackedExperts, choices: Choices, shares: Tensor | None = None) -> Tensor:
+        return run_each_expert(self.linear, x, weights, choices, shares)
+
+    def convolve(self, x: Tensor, weights: Tensor, bias: Tensor | None, plan: RecurrentPlan) -> Tensor:
+        return recurrent.convolve(x, weights, bias, plan)
+
+    def scan(self, inputs: ScanInputs, plan: RecurrentPlan) -> Tensor:
+        return recurrent.scan(inputs, plan)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return _rms_norm(x, norm)
@@ -213,6 +239,36 @@ class ReferenceOps:
         keys = kv.data[:, :, 0].unflatten(2, (-1, PAGE_SIZE)).permute(1, 3, 0, 2)
         values = kv.data[:, :, 1].unflatten(2, (PAGE_SIZE, -1)).permute(1, 2, 0, 3)
         return keys[..., : kv.head_dim], values[..., : kv.head_dim]
+
+
+def pack_each_expert(
+    pack: Callable[..., PackedLinear],
+    parts: Sequence[Tensor],
+    weight_type: str,
+    biases: Sequence[Tensor],
+    one_input: bool,
+) -> PackedExperts:
+    layers = [
+        pack([part[index] for part in parts], weight_type, [bias[index] for bias in biases], len(parts) == 2)
+        for index in range(len(parts[0]))
+    ]
+    return PackedExperts(layers, len(layers), one_input)
+
+
+def run_each_expert(
+    linear: Callable[..., Tensor], x: Tensor, weights: PackedExperts, choices: Choices, shares: Tensor | None
+) -> Tensor:
+    """`Ops.experts` by one matmul for each expert that was chosen."""
+    (num_rows, top_k), num_outputs = choices.experts.shape, weights.layers[0].num_outputs
+    ids, order = (choices.experts.flatten() - choices.first).sort(stable=True)
+    used, counts = ids.unique_consecutive(return_counts=True)
+    y = x.new_zeros(num_rows * top_k, num_outputs)
+    for expert, own in zip(used.tolist(), order.split_with_sizes(counts.tolist()), strict=True):
+        if 0 <= expert < weights.num_experts:
+            y[own] = linear(x[own // top_k if weights.one_input else own], weights.layers[expert])
+            if choices.num_touched is not None:
+                choices.num_touched.add_(1)
+    return y if shares is None else (y.view(num_rows, top_k, num_outputs) * shares[..., None]).sum(1)
 
 
 def _dequantized(integers: Tensor, steps: Tensor) -> Tensor:

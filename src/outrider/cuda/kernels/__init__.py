@@ -1,7 +1,7 @@
 """The ops on Triton kernels. Importing this package imports Triton.
 
-Only `pack`, `sample` and `move_slots` pass data between the host and the device; the others can be captured in a CUDA
-graph. On the CPU the kernels run in Triton's interpreter.
+Experts run one matmul at a time, and recurrent layers on their torch twins. Those, `pack`, `sample` and `move_slots`
+need the host; the others can be captured in a CUDA graph. On the CPU the kernels run in Triton's interpreter.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -16,9 +16,23 @@ from outrider.cuda.kernels import attention, matmul, quantized, sampling
 from outrider.cuda.kernels import kv as pages
 from outrider.cuda.kernels.jit import INTERPRETED
 from outrider.cuda.kernels.matmul import normalize
-from outrider.ops.interface import FLOAT_TYPES, Filters, KvHeads, Norm, PackedLinear, RowFilters, Tapes, TopTokens
+from outrider.ops import recurrent
+from outrider.ops.interface import (
+    FLOAT_TYPES,
+    Choices,
+    Filters,
+    KvHeads,
+    Norm,
+    PackedExperts,
+    PackedLinear,
+    RecurrentPlan,
+    RowFilters,
+    ScanInputs,
+    Tapes,
+    TopTokens,
+)
 from outrider.ops.quantize import balance_of
-from outrider.ops.reference import ReferenceOps, signed
+from outrider.ops.reference import ReferenceOps, pack_each_expert, run_each_expert, signed
 
 __all__ = ["TritonOps"]
 
@@ -82,6 +96,20 @@ class TritonOps:
             return quantized.linear(x, weights, norm, add_to)
         multiply = matmul.library if self._uses_library(weights.weight_type) else matmul.fixed_tiles
         return multiply(normalize(x, norm, weights.data.dtype), weights, add_to)
+
+    def pack_experts(
+        self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), *, one_input: bool
+    ) -> PackedExperts:
+        return pack_each_expert(self.pack, parts, weight_type, biases, one_input)
+
+    def experts(self, x: Tensor, weights: PackedExperts, choices: Choices, shares: Tensor | None = None) -> Tensor:
+        return run_each_expert(self.linear, x, weights, choices, shares)
+
+    def convolve(self, x: Tensor, weights: Tensor, bias: Tensor | None, plan: RecurrentPlan) -> Tensor:
+        return recurrent.convolve(x, weights, bias, plan)
+
+    def scan(self, inputs: ScanInputs, plan: RecurrentPlan) -> Tensor:
+        return recurrent.scan(inputs, plan)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         assert norm.gain.shape == x.shape[-1:] and x.dtype is torch.float32

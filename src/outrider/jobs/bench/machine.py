@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import cycle, islice
+from itertools import count, cycle, islice
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -16,8 +16,7 @@ from typing import Any
 import torch
 
 from outrider import __version__
-from outrider.batch import Batch, Segment, Tree
-from outrider.engine.scheduler import pages_for
+from outrider.batch import Batch, Segment, Tree, pages_for
 from outrider.jobs.bench.dataset import ARTICLE
 from outrider.llm.llm_engine import LLMEngine
 from outrider.llm.memory import available_memory
@@ -154,18 +153,31 @@ def measure_row_costs(
     tokens = list(islice(cycle(llm.tokenizer.encode(ARTICLE)), NUM_CONTEXT_TOKENS + max(row_counts)))
     context, drafts = tokens[:NUM_CONTEXT_TOKENS], tokens[NUM_CONTEXT_TOKENS:]
     trees = [Tree(drafts[:rows], [(node - 1) // 2 for node in range(rows)], [1.0] * rows) for rows in row_counts]
-    pages = [pool.take() for _ in range(pages_for(len(tokens)))]
+    cache, num_passes = llm.engine.cache, (_NUM_ROUNDS + 1) * (len(trees) + 1)
+    # A recurrent state takes in each pass's first token for good, so there the context grows by one each time.
+    starts = count(len(context), int(cache.shape.has_state))
+    num_pages, windows = pages_for(len(tokens) + num_passes * cache.shape.has_state), llm.engine.scheduler.windows
+    pages = [pool.take() for _ in range(num_pages)]
+    window_pages = [windows.pool.take() for _ in range(num_pages)] if windows else []
+    blank = Segment(trees[0], 0, pages, owner=-1, num_known=1, window_pages=window_pages)
+
+    def time_pass(tree: Tree) -> float:
+        return _time_pass(llm, blank._replace(tree=tree, num_committed=next(starts)))
+
     rounds: list[dict[int, float]] = []
     try:
         progress(0, _NUM_ROUNDS)
-        _prefill(llm, context, pages)
+        _prefill(llm, context, blank)
         for round_index in range(_NUM_ROUNDS + 1):
             machine.sample()
-            _time_pass(llm, trees[0], pages)  # sampling empties the caches, which would slow the first size alone
-            rounds.append({len(tree): _time_pass(llm, tree, pages) for tree in trees[:: -1 if round_index % 2 else 1]})
+            time_pass(trees[0])  # sampling empties the caches, which would slow the first size alone
+            rounds.append({len(tree): time_pass(tree) for tree in trees[:: -1 if round_index % 2 else 1]})
             progress(round_index, _NUM_ROUNDS)
     finally:
         pool.release(pages)
+        cache.release(blank.owner)
+        if windows is not None:
+            windows.pool.release(window_pages)
     return machine.report("row_costs") | {"num_context_tokens": len(context), "passes": summarise_rounds(rounds[1:])}
 
 
@@ -182,18 +194,19 @@ def summarise_rounds(rounds: list[dict[int, float]]) -> list[dict[str, float]]:
 
 
 @torch.inference_mode()
-def _prefill(llm: LLMEngine, tokens: list[int], pages: list[int]) -> None:
+def _prefill(llm: LLMEngine, tokens: list[int], blank: Segment) -> None:
     engine, chunk = llm.engine, llm.options.max_num_batched_tokens
     with using(llm.device):
         for start in range(0, len(tokens), chunk):
-            batch = Batch.build([(Tree.chain(tokens[start : start + chunk]), start, pages)], llm.device)
+            rows = Tree.chain(tokens[start : start + chunk])
+            batch = Batch.build([blank._replace(tree=rows, num_committed=start, num_known=len(rows))], llm.device)
             engine.model.forward(batch, engine.cache)
 
 
 @torch.inference_mode()
-def _time_pass(llm: LLMEngine, tree: Tree, pages: list[int]) -> float:
+def _time_pass(llm: LLMEngine, segment: Segment) -> float:
     """Time one pass as a step would run it, which on a GPU means padded and in a CUDA graph."""
-    engine, segment = llm.engine, Segment(tree, NUM_CONTEXT_TOKENS, pages)
+    engine, tree = llm.engine, segment.tree
     verifier = getattr(engine.runner, "verifier", None)
     with using(llm.device):
         if verifier is not None and verifier.captures and len(tree) <= verifier.buckets[-1]:

@@ -95,9 +95,9 @@ class FeatureCache:
         with torch.inference_mode():
             for start in range(0, len(tokens), _ROWS):
                 rows = tokens[start : start + _ROWS]
-                batch = Batch.build([Segment(Tree.chain(rows), start, pages)], cache.device)
+                batch = Batch.build([Segment(Tree.chain(rows), start, pages, num_known=len(rows))], cache.device)
                 hidden = engine.model.forward(batch, cache, AuxHiddenStates(self.taps, states[start:]))
-                cache.settle(0, start + len(rows))
+                cache.settle(0, start + len(rows), [])
                 if len(wanted := hidden[labelled[start : start + _ROWS]]):
                     tops.append(engine.ops.top_tokens(engine.model.logits(wanted), self.top_k))
         return Features.narrowed(states, torch.cat([t.tokens for t in tops]), torch.cat([t.logprobs for t in tops]))

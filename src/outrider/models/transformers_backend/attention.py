@@ -1,13 +1,13 @@
 """Our paged tree attention, as one of Transformers' attention implementations.
 
 A model's calls are told apart by their order in a pass. So layers that run twice, attend twice or borrow another
-layer's keys need nothing special.
+layer's keys need nothing special, and a call that is handed the very keys of an earlier one reads that one's cache.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-from outrider.models.transformers_backend.context import ATTRIBUTE, Context
+from outrider.models.transformers_backend import latent_attention
+from outrider.models.transformers_backend.context import ATTRIBUTE, Context, PassInputs
 from outrider.ops.interface import MAX_HEAD_WIDTH
 
 PAGED = "outrider"  # it has no mask function, so Transformers builds no masks for it
@@ -35,6 +36,9 @@ class AttentionCall(NamedTuple):
     num_kv_heads: int
     width: int  # keys and values are padded to the wider of the two
     window: int
+    layer: int  # of the cache
+    stores: bool  # False if an earlier call has stored the same keys and values
+    latent_width: int  # if not 0, the keys and values are MLA's expansion of a latent this wide
 
 
 @dataclass(frozen=True)
@@ -91,13 +95,50 @@ def selected(configs: list[Any], implementation: str) -> Iterator[None]:
             select([config], previous)
 
 
-def survey(context: Context, configs: list[Any], run: Callable[[], object]) -> tuple[AttentionCall, ...]:
+def survey(context: Context, root: nn.Module, run: Callable[[], object]) -> tuple[AttentionCall, ...]:
     """List the attention calls that `run` makes, which must pass one sequence with no earlier tokens."""
-    seen = context.seen_calls = []
-    with selected(configs, SURVEY):
+    seen, expansions = [], list[tuple[Tensor, Tensor, int]]()
+    context.seen_calls = seen
+    with selected(configs_of(root), SURVEY), ExitStack() as undo:
+        for module in root.modules():
+            if width := latent_attention.latent_width(module):
+                module.__dict__["expand_kv"] = partial(_note_expansion, module.expand_kv, width, expansions)
+                undo.callback(module.__dict__.pop, "expand_kv")
         run()
+    context.seen_calls = []
     window_of = cache(lambda mask, claimed: mask.window(claimed) if mask else 0)
-    return tuple(AttentionCall(num_kv_heads, width, window_of(*masking)) for num_kv_heads, width, *masking in seen)
+    layers: dict[tuple[int, int, int], int] = {}
+    latent_widths, calls = {(id(key), id(value)): width for key, value, width in expansions}, []
+    for key, value, *masking in seen:
+        identity = id(key), id(value), window_of(*masking)
+        stores, width = identity not in layers, max(key.shape[3], value.shape[3])
+        layer, latent_width = layers.setdefault(identity, len(layers)), latent_widths.pop(identity[:2], 0)
+        calls.append(AttentionCall(key.shape[1], width, identity[2], layer, stores, latent_width))
+    # An expansion that does not go straight to attention is needed as it is, and all such modules are packed alike.
+    return tuple(call._replace(latent_width=0) if latent_widths else call for call in calls)
+
+
+def _note_expansion(expand: Callable[..., Any], width: int, expansions: list[Any], *args: Tensor) -> Any:
+    key, value = expand(*args)
+    expansions.append((key, value, width))
+    return key, value
+
+
+def cached_layers(calls: Sequence[AttentionCall], keeps_latents: bool) -> tuple[tuple[int, int], ...]:
+    """The KV heads and their width, for each layer of the cache."""
+    return tuple(
+        (1, call.latent_width) if keeps_latents and call.latent_width else (call.num_kv_heads, call.width)
+        for call in calls
+        if call.stores
+    )
+
+
+def bound(calls: Sequence[AttentionCall], given: PassInputs, first_layer: int = 0) -> Iterator[Any]:
+    """The value of `Context.calls` for a pass."""
+    for call in calls:
+        layer = first_layer + call.layer
+        in_window_pages = given.cache.in_window_pages[layer]
+        yield given.window_batch if in_window_pages else given.batch, given.cache.layers[layer], call
 
 
 def _survey(
@@ -110,9 +151,9 @@ def _survey(
         raise UnsupportedError("builds its own attention mask")
     if len(query) != 1 or key.shape[2] != query.shape[2] or key.shape[1] != value.shape[1]:
         raise UnsupportedError("attends to other things than one key and value for each token")
-    if (width := max(key.shape[3], value.shape[3])) > MAX_HEAD_WIDTH:
+    if max(key.shape[3], value.shape[3]) > MAX_HEAD_WIDTH:
         raise UnsupportedError(f"has attention heads wider than {MAX_HEAD_WIDTH}")
-    getattr(module, ATTRIBUTE).seen_calls.append((key.shape[1], width, attention_mask, kwargs.get("sliding_window")))
+    getattr(module, ATTRIBUTE).seen_calls.append((key, value, attention_mask, kwargs.get("sliding_window")))
     scale = kwargs.get("scaling")
     out = functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
     return out.transpose(1, 2).contiguous(), None
@@ -131,20 +172,22 @@ def _paged(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     context = getattr(module, ATTRIBUTE)
-    ops, (batch, kv, window) = context.ops, next(context.calls)
+    ops, (batch, kv, call) = context.ops, next(context.calls)
     (_, num_heads, num_rows, key_width), value_width, width = query.shape, value.shape[3], kv.head_dim
-    ops.store(_rows(key, num_rows, width), _rows(value, num_rows, width), batch, kv)
+    if call.stores:
+        ops.store(_rows(key, num_rows, width), _rows(value, num_rows, width), batch, kv)
     if (sinks := s_aux if sinks is None else sinks) is not None:
         sinks = sinks.reshape(num_heads).float().contiguous()
-    scale = key_width**-0.5 if scaling is None else scaling
-    queries = _rows(query, num_rows, width)
-    out = ops.attend(queries, batch, kv, scale, window, False, softcap or 0.0, sinks)
+    scale, latent = key_width**-0.5 if scaling is None else scaling, module.__dict__.get(latent_attention.ATTRIBUTE)
+    queries = _rows(query if latent is None else latent.queries(query), num_rows, width)
+    out = ops.attend(queries, batch, kv, scale, call.window, False, softcap or 0.0, sinks)
     for block in context.blocks:
-        if window in block.windows:
-            out[block.rows] = ops.attend(
-                queries[block.rows], block.batch, kv, scale, window, True, softcap or 0.0, sinks
-            )
+        if call.window in block.windows:
+            own = block.window_batch if call.window else block.batch
+            out[block.rows] = ops.attend(queries[block.rows], own, kv, scale, call.window, True, softcap or 0.0, sinks)
     out = out.view(1, num_rows, num_heads, width)
+    if latent is not None:
+        return latent.outputs(out), None
     return out if value_width == width else out[..., :value_width].contiguous(), None
 
 

@@ -1,6 +1,6 @@
 """The forward context that a Transformers model's modules share, and access to their nested arguments."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten_with_path, tree_iter
 
-from outrider.batch import Batch
+from outrider.batch import Batch, Segment, Tree
 from outrider.kv_cache import KvCache
-from outrider.ops import Ops
+from outrider.ops import Ops, PackedLinear
+from outrider.ops.interface import RecurrentPlan, RecurrentSize
+from outrider.recurrent_cache import RecurrentCache
 
 ATTRIBUTE = "_outrider_context"  # the attribute under which each module holds its `Context`
 
@@ -44,21 +46,76 @@ class ImageBlock(NamedTuple):
 
     rows: slice
     batch: Batch
+    window_batch: Batch
     windows: frozenset[int]
+
+
+class PassInputs(NamedTuple):
+    """What our ops read in one pass, beside the model's own tensors."""
+
+    cache: KvCache
+    batch: Batch
+    window_batch: Batch
+    plan: RecurrentPlan | None
+
+    @classmethod
+    def of(cls, batch: Batch, cache: KvCache) -> "PassInputs":
+        """The pass must follow, since the recurrent cache counts it as done."""
+        return cls(cache, batch, cache.window_batch(batch), cache.recurrent and cache.recurrent.plan(batch.segments))
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        windows = self.window_batch.tensors if self.cache.has_window_pages else ()
+        return *self.batch.tensors, *windows, *(self.plan[:4] if self.plan else ())
+
+    def words(self) -> list[int]:
+        """The arguments of a tape that change from pass to pass."""
+        return [*(tensor.data_ptr() for tensor in self.tensors), len(self.batch.segments)]
+
+    def trial(self, num_rows: int) -> "PassInputs":
+        """A pass of this one's first rows. It writes only slots that this one writes again, and no request's state."""
+        first = self.batch.segments[0]
+        tree = Tree.chain(first.tree.tokens[:num_rows])
+        return self._apart([first._replace(tree=tree, images=None, num_known=0, restores=-1, saves=())])
+
+    def made_up(self, lengths: Sequence[int]) -> "PassInputs":
+        """A pass of sequences of these lengths, for kernels that are logged and not run."""
+        chains = (Tree.chain([0] * length) for length in lengths)
+        return self._apart(
+            [Segment(chain, 0, [0], owner=owner, window_pages=[0]) for owner, chain in enumerate(chains)]
+        )
+
+    def _apart(self, segments: list[Segment]) -> "PassInputs":
+        batch, cache = Batch.build(segments), self.cache
+        plan = cache.recurrent and RecurrentCache(cache.shape.recurrent, cache.device).plan(segments)
+        return PassInputs(cache, batch, cache.window_batch(batch), plan)
 
 
 @dataclass
 class Context:
-    """The state of the current pass, for our code inside the modules, whose signatures cannot carry it."""
+    """What our code inside the modules needs, and their signatures cannot carry."""
 
     ops: Ops
-    batch: Batch | None = None
-    cache: KvCache | None = None
-    calls: Iterator[Any] | None = None  # the batch, KV heads and window of each attention call still to come
+    lowers: bool = False  # whether the modules' own ops run on our kernels too
+    inexact_ops: set[str] = field(default_factory=set)  # torch's ops that ran all the same, and may round by the batch
+    weights: dict[int, Tensor] = field(default_factory=dict)  # those that are not packed, by their storage's address
+    packed_weights: dict[Hashable, PackedLinear] = field(default_factory=dict)  # views of those that a matmul has met
+
+    # The current pass:
+    given: PassInputs | None = None
+    calls: Iterator[Any] | None = None  # the batch, KV heads and `AttentionCall` of each attention call still to come
+    recurrent_plans: Iterator[RecurrentPlan] | None = None
     blocks: Sequence[ImageBlock] = ()
     memo: MatmulMemo | None = None
-    recorder: Any = None
-    seen_calls: list[Any] = field(default_factory=list)  # the attention calls that `attention.survey` has seen
+
+    # What a survey has seen:
+    seen_calls: list[Any] = field(default_factory=list)
+    seen_recurrent: list[RecurrentSize] = field(default_factory=list)
+
+    def add_weight(self, weight: Tensor) -> Tensor:
+        if self.ops.name != "dummy":  # whose matmul would not give the weight's product
+            self.weights[weight.untyped_storage().data_ptr()] = weight
+        return weight
 
 
 class Flattened:

@@ -14,6 +14,7 @@ from torch.nn.functional import silu
 
 from outrider.ops import Norm, Ops, PackedLinear
 from outrider.ops.cpu import packed_bytes
+from outrider.ops.interface import Choices, PackedExperts
 from outrider.ops.quantize import head_type
 
 _LARGEST_FILLED = 1 << 16  # elements; a larger matrix is a view of a short random vector
@@ -53,6 +54,20 @@ class DummyOps:
             gate, up = y.chunk(2, dim=1)
             return silu(gate) * up
         return y
+
+    def pack_experts(
+        self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), *, one_input: bool
+    ) -> PackedExperts:
+        layer = self.pack([part[0] for part in parts], weight_type, gated=len(parts) == 2)
+        self._shapes += self._shapes[-1:] * (len(parts[0]) - 1)
+        return PackedExperts([layer], len(parts[0]), one_input)
+
+    def experts(self, x: Tensor, weights: PackedExperts, choices: Choices, shares: Tensor | None = None) -> Tensor:
+        """All experts have one map, which each applies to the input rotated by its own number."""
+        chosen, width = choices.experts, x.shape[1]
+        x = x.repeat_interleave(chosen.shape[1], 0) if weights.one_input else x
+        y = self.linear(x.gather(1, (torch.arange(width) + chosen.reshape(-1, 1)) % width), weights.layers[0])
+        return y if shares is None else (y.view(*chosen.shape, -1) * shares[..., None]).sum(1)
 
     def packed_bytes(self, weight_type: str, vocab_size: int) -> int:
         types = {vocab_size: head_type(weight_type)}

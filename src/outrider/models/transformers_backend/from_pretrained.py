@@ -15,6 +15,7 @@ from transformers.utils import logging as their_logging
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.spec import refuse_quantized
 from outrider.models.transformers_backend import attention
+from outrider.models.transformers_backend.lazy_weights import lazy_state_dict
 from outrider.models.transformers_backend.probe import describe
 
 _log = logging.getLogger("outrider")
@@ -76,24 +77,22 @@ def _auto_class(config: Any, family: str, remote: Any) -> Any:
 def load_module(
     checkpoint: Checkpoint,
     config: Any,
-    auto_class: Any,
+    model_class: Any,
     weight_type: str,
-    trust_remote_code: bool,
     renamed: dict[str, str] | None = None,
 ) -> Any:
-    """Load the weights with Transformers, and refuse missing or misshapen ones.
+    """Have Transformers build the model on lazy weights, and refuse missing or misshapen ones.
 
     `renamed` maps patterns in the tensors' names. A shard always passes it, even if empty, which also turns off the
     warning about unused tensors.
     """
     try:
-        model, report = auto_class.from_pretrained(
-            str(checkpoint.folder),
+        model, report = model_class.from_pretrained(
+            None,
             config=config,
+            state_dict=lazy_state_dict(checkpoint),
             dtype=torch.float32 if weight_type == "float32" else "auto",
             attn_implementation="eager",
-            trust_remote_code=trust_remote_code,
-            weights_only=True,
             ignore_mismatched_sizes=True,  # reported below, by name
             output_loading_info=True,
             key_mapping=renamed or None,
@@ -120,6 +119,7 @@ def load_module(
         _log.warning(
             "model %r holds %d tensors that it does not use, such as %s", checkpoint.name, len(unused), unused[0]
         )
+    model.config.name_or_path = str(checkpoint.folder)  # where the MTP layers are loaded from
     return prepare(model)
 
 

@@ -10,12 +10,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache
 
-from outrider.models.transformers_backend import attention
+from outrider.models.transformers_backend import attention, recurrent_layers
 from outrider.models.transformers_backend.attention import AttentionCall, UnsupportedError
 from outrider.models.transformers_backend.context import Context, RowAxes, first_tensor, row_axes
 from outrider.models.transformers_backend.recurrent_state import CACHE_NAMES, Arguments, Mixer, state_bytes
+from outrider.ops.interface import RecurrentSize
 
 _SIZES = (5, 7)  # rows of the two passes whose shapes are compared
+NO_RECURRENT_OPS = "has a kind of recurrent layer that we have no kernel for"
+
 _STATE_COPIES = 3  # the committed state, the one after the drafts, and one in the making
 
 
@@ -27,8 +30,11 @@ class ModelLayout:
     vocab_size: int
     layers: str | None  # None unless one stream passes from each to the next
     final_norm: str | None
+    output_type: Any  # the class of the decoder's result
     calls: tuple[AttentionCall, ...] = ()
-    mixers: dict[str, Mixer] = field(default_factory=dict)
+    recurrent_modules: tuple[str, ...] = ()  # those that run on our ops
+    recurrent: tuple[RecurrentSize, ...] = ()
+    mixers: dict[str, Mixer] = field(default_factory=dict)  # recurrent modules that run their own code
     row_by_row: bool = False  # state is continued one token at a time
     # Set if the decoder runs one sequence at a time on its own attention and cache:
     cache_name: str | None = None
@@ -38,7 +44,8 @@ class ModelLayout:
     slot_bytes: int = 0
 
     @property
-    def stateful(self) -> bool:
+    def has_opaque_state(self) -> bool:
+        """Whether the model's own code keeps state, and so runs one sequence at a time."""
         return bool(self.mixers or self.cache_name)
 
 
@@ -88,7 +95,9 @@ def find_layout(model: Any, num_layers: int, hidden_size: int) -> ModelLayout:
     if decoder is model or len(trace.of(decoder)) != 1:
         raise UnsupportedError("has no decoder apart from its LM head")
     layers, final_norm = _find_stream(decoder, trace, num_layers, hidden_size)
-    return ModelLayout(names[decoder], logits.shape[-1], names.get(layers), names.get(final_norm))
+    return ModelLayout(
+        names[decoder], logits.shape[-1], names.get(layers), names.get(final_norm), type(trace.of(decoder)[0][1])
+    )
 
 
 def _outermost(root: nn.Module, wanted: Callable[[nn.Module], bool]) -> list[nn.Module]:
@@ -150,14 +159,13 @@ def cache_keyword(model: Any) -> str:
 def survey_paged(model: Any, context: Context, base: ModelLayout, max_positions: int) -> ModelLayout:
     """The layout for running all sequences in one flat batch on our paged attention, or an `UnsupportedError`."""
     decoder, keyword = model.get_submodule(base.decoder), cache_keyword(model)
-    configs = attention.configs_of(decoder)
 
     def run(
         positions: list[int], trace: _Trace, claimed: int = 0
     ) -> tuple[Tensor, tuple[AttentionCall, ...], _WatchedCache]:
         cache, logits = _WatchedCache(model.config, trace, claimed), []
         inputs = {"input_ids": some_tokens(len(positions)), "position_ids": torch.tensor([positions]), keyword: cache}
-        calls = attention.survey(context, configs, lambda: logits.append(model(**inputs, use_cache=True).logits[0]))
+        calls = attention.survey(context, decoder, lambda: logits.append(model(**inputs, use_cache=True).logits[0]))
         return logits[0], calls, cache
 
     with _traced(decoder) as short:
@@ -181,6 +189,24 @@ def survey_paged(model: Any, context: Context, base: ModelLayout, max_positions:
         state_bytes([vars(layer).get(f"{kind}_states") for kind in ("conv", "recurrent")]) for layer in cache.layers
     )
     return replace(base, calls=calls, mixers=mixers, request_bytes=_STATE_COPIES * held)
+
+
+def survey_recurrent_ops(model: Any, context: Context, paged: ModelLayout) -> ModelLayout:
+    """The layout in which the `mixers` of a paged one run on our recurrent ops, or an `UnsupportedError`."""
+    inner = (pair for name in paged.mixers for pair in model.get_submodule(name).named_modules(prefix=name))
+    modules = {name: module for name, module in inner if recurrent_layers.has_ops(module)}
+    if paged.mixers and not modules:
+        raise UnsupportedError(NO_RECURRENT_OPS)
+    sizes = context.seen_recurrent = []
+    with ExitStack() as undo:
+        for module in modules.values():
+            recurrent_layers.install(module, context)
+            undo.callback(module.__dict__.pop, "forward")
+        if modules:
+            attention.survey(
+                context, model.get_submodule(paged.decoder), lambda: model(input_ids=some_tokens(2), use_cache=False)
+            )
+    return replace(paged, recurrent_modules=tuple(modules), recurrent=tuple(sizes), mixers={}, request_bytes=0)
 
 
 def _same(one: Tensor, other: Tensor) -> bool:

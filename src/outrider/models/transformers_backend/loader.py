@@ -4,6 +4,7 @@ import copy
 import logging
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -16,13 +17,21 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.loader import Progress
 from outrider.models.sharding import DummyGroup, ShardedOps, ShardingError, ShardSpec
 from outrider.models.spec import TransformersSpec
-from outrider.models.transformers_backend import attention, dummy_weights, from_pretrained, probe, sharding
+from outrider.models.transformers_backend import (
+    attention,
+    dummy_weights,
+    from_pretrained,
+    probe,
+    sharding,
+    verdict_cache,
+)
 from outrider.models.transformers_backend.attention import UnsupportedError
 from outrider.models.transformers_backend.context import Context
-from outrider.models.transformers_backend.layout import find_layout, some_tokens, survey_paged
+from outrider.models.transformers_backend.layout import find_layout, some_tokens
 from outrider.models.transformers_backend.model import TransformersModel
 from outrider.models.transformers_backend.packing import Packer, WeightPlaceholder
 from outrider.ops import Ops, select_ops
+from outrider.ops.interface import stays_mapped
 
 _log = logging.getLogger("outrider")
 
@@ -37,11 +46,14 @@ class TransformersLoader:
 
     Attributes:
         dummy_model: The model with dummy weights, on which it was probed.
-        why_not_paged: What keeps the model on its own attention, if anything does.
+        verdict: What the probe found.
+        on_cpu: Whether it will run on the CPU. Only there can heads be wide enough for MLA to cache just its latents.
     """
 
-    def __init__(self, checkpoint: Checkpoint, *, trust_remote_code: bool, max_model_len: int | None) -> None:
-        self.checkpoint, self._trusted = checkpoint, trust_remote_code
+    def __init__(
+        self, checkpoint: Checkpoint, *, trust_remote_code: bool, max_model_len: int | None, on_cpu: bool = False
+    ) -> None:
+        self.checkpoint, self._trusted, self.on_cpu = checkpoint, trust_remote_code, on_cpu
         with from_pretrained.quiet():
             self._config, self._auto_class = from_pretrained.read_config(checkpoint, trust_remote_code)
             self._text = self._config.get_text_config(decoder=True)
@@ -74,8 +86,14 @@ class TransformersLoader:
             raise UnsupportedError("has no single hidden size")
         with torch.inference_mode():
             layout = find_layout(model, getattr(text, "num_hidden_layers", 0), text.hidden_size)
-            verdict = probe.choose_layout(model, context, layout, length)
-        self.dummy_model, self.layout, self.why_not_paged = model, verdict.layout, verdict.why_not_paged
+            surveys, memory = probe.Surveys(model, context, layout, length), self._verdict_file(length)
+            if (verdict := memory and verdict_cache.read(memory)) is not None:
+                self.layout = surveys.layout(verdict.way, verdict.row_by_row)
+            else:
+                self.layout, verdict = probe.choose_layout(model, context, surveys)
+                if memory is not None:
+                    verdict_cache.write(memory, verdict)
+        self.dummy_model, self.verdict, self.why_inexact = model, verdict, verdict.why_inexact
         inner = getattr(text, "intermediate_size", None)
         self.spec = TransformersSpec(
             vocab_size=layout.vocab_size,
@@ -88,6 +106,15 @@ class TransformersLoader:
             num_parameters=num_parameters,
             rope_base=next((rope.get("rope_theta") for rope in rope_settings(text)), None),
             has_taps=layout.layers is not None,
+        )
+
+    def _verdict_file(self, length: int) -> Path | None:
+        """None for code that came with the model, which may have changed."""
+        is_own_code = self._trusted and bool(self.checkpoint.config.get("auto_map"))
+        return (
+            None
+            if is_own_code
+            else verdict_cache.path_for(self.checkpoint.config, length, self._pinned_at, self._ops.name)
         )
 
     def _blank(self) -> Any:
@@ -107,7 +134,7 @@ class TransformersLoader:
         return Context(cast(Ops, dummy_weights.DummyOps(self._ops)))
 
     def cache_shape(self, dtype: str) -> CacheShape:
-        return probe.cache_shape(self.layout, kv_type(dtype))
+        return probe.cache_shape(self.layout, kv_type(dtype), self.on_cpu)
 
     def weight_bytes(self, weight_type: str) -> int:
         # Under quantisation, an embedding table keeps the checkpoint's type.
@@ -117,7 +144,8 @@ class TransformersLoader:
             if not isinstance(weight, WeightPlaceholder) or weight.dense is not None:
                 total += 4 * weight.numel()
             elif weight.look_up is not None:
-                total += table_bytes * weight.numel()
+                size = table_bytes * weight.numel()
+                total += 0 if self.on_cpu and stays_mapped(size) else size
         return total
 
     def check_tensors(self) -> None:
@@ -126,26 +154,36 @@ class TransformersLoader:
     def load(self, ops: Ops, weight_type: str, progress: Progress = lambda done, total: None) -> TransformersModel:
         with from_pretrained.quiet():
             config, context = copy.deepcopy(self._config), Context(ops)
+            if not isinstance(config, type(self.dummy_model.config)):
+                config = config.get_text_config(decoder=True)
             model = self._read(config, weight_type)
-            packer = self._adapt(model, context, weight_type, progress)
+            keeps_latents = self.on_cpu and any(call.latent_width for call in self.layout.calls)
+            packer = self._adapt(model, context, weight_type, progress, keeps_latents)
             decoder = model.get_submodule(self.layout.decoder)
             in_each_pass = {*decoder.modules(), model.get_output_embeddings()}
             for tower in model.modules():
                 if isinstance(tower, PreTrainedModel) and tower._supports_sdpa and decoder not in tower.modules():
                     attention.select([] if tower in in_each_pass else [tower.config], "sdpa")
             streamed = sum(size for module, size in packer.streamed_bytes.items() if module in in_each_pass)
-            return self._wrap(model, context, max(streamed, 1))
+            return self._wrap(model, context, packer, max(streamed, 1))
 
     def _read(self, config: Any, weight_type: str) -> Any:
-        return from_pretrained.load_module(self.checkpoint, config, self._auto_class, weight_type, self._trusted)
+        return from_pretrained.load_module(self.checkpoint, config, type(self.dummy_model), weight_type)
 
-    def _wrap(self, model: Any, context: Context, streamed_bytes: int) -> TransformersModel:
-        return TransformersModel(model, context, self.layout, streamed_bytes)
+    def _wrap(self, model: Any, context: Context, packer: Packer, streamed_bytes: int) -> TransformersModel:
+        wrapped = TransformersModel(model, context, self.layout, streamed_bytes)
+        wrapped.experts = packer.expert_use(streamed_bytes)
+        return wrapped
 
     def _adapt(
-        self, model: Any, context: Context, weight_type: str, progress: Progress = lambda done, total: None
+        self,
+        model: Any,
+        context: Context,
+        weight_type: str,
+        progress: Progress = lambda done, total: None,
+        keeps_latents: bool = False,
     ) -> Packer:
-        packer = Packer(context, weight_type, self._text)
+        packer = Packer(context, weight_type, self._text, keeps_latents)
         with torch.no_grad():
             packer.pack(model, progress)
         if self._pinned_at:
@@ -227,7 +265,7 @@ class TransformersShardLoader(TransformersLoader):
     def _probe_shard(self) -> None:
         shard, layout = self._shard, self.layout
         if layout.cache_name:
-            raise UnsupportedError(f"{self.why_not_paged}, and so runs on its own attention")
+            raise UnsupportedError(f"{self.verdict.why_not_paged}, and so runs on its own attention")
         if layout.layers is None:
             raise UnsupportedError("does not pass one stream of states from layer to layer")
         self._plan = sharding.layer_plan(self._text) if shard.size > 1 else {}
@@ -243,7 +281,9 @@ class TransformersShardLoader(TransformersLoader):
         self._adapt(model, context, "float32")
         dummy_weights.thin_out(model)
         with torch.inference_mode():
-            self.layout = survey_paged(model, context, replace(layout, mixers={}), self.spec.max_positions)
+            base = replace(layout, mixers={}, recurrent_modules=(), recurrent=())
+            surveys = probe.Surveys(model, context, base, self.spec.max_positions)
+            self.layout = surveys.layout(self.verdict.way, layout.row_by_row)
             width = model(input_ids=some_tokens(2), use_cache=False).logits.shape[-1]
         self._sharder.check_unread()
         if shard.is_last and width != self.spec.vocab_size:
@@ -262,9 +302,7 @@ class TransformersShardLoader(TransformersLoader):
                 sharding.keep_own_experts(module, self._shard)
 
         own = type(whole.__name__, (whole,), {"__init__": build, "__module__": whole.__module__})
-        if not isinstance(config, type(self.dummy_model.config)):
-            config = config.get_text_config(decoder=True)
-        model = from_pretrained.load_module(self.checkpoint, config, own, weight_type, self._trusted, renamed)
+        model = from_pretrained.load_module(self.checkpoint, config, own, weight_type, renamed)
         # MTP layers are loaded with the target's conversions, and expect all their experts.
         kept = [each for each in getattr(model, "_weight_conversions", ()) if _ELSEWHERE not in each.target_patterns]
         model.__class__, model._weight_conversions = whole, kept
@@ -285,7 +323,12 @@ class TransformersShardLoader(TransformersLoader):
                 sharding.make_passthrough(layer, self._num_results)
 
     def _adapt(
-        self, model: Any, context: Context, weight_type: str, progress: Progress = lambda done, total: None
+        self,
+        model: Any,
+        context: Context,
+        weight_type: str,
+        progress: Progress = lambda done, total: None,
+        keeps_latents: bool = False,
     ) -> Packer:
         shard, ops = self._shard, cast(ShardedOps, context.ops)
         self._drop_other_layers(model)
@@ -300,7 +343,7 @@ class TransformersShardLoader(TransformersLoader):
         if type(head) is nn.Linear and (shard.size > 1 or not shard.is_last):
             columns = shard.spans(len(head.weight))
             sharding.keep_outputs(head, columns[shard.rank] if shard.is_last else range(0))
-        packer = super()._adapt(model, context, weight_type, progress)
+        packer = super()._adapt(model, context, weight_type, progress, keeps_latents)
         sharder.join(ops)
         if rows is not None:
             weight: Any = table.weight
@@ -309,7 +352,7 @@ class TransformersShardLoader(TransformersLoader):
             sharding.shard_last_matmul(head, ShardedOps.head, columns, ops)
         return packer
 
-    def _wrap(self, model: Any, context: Context, streamed_bytes: int) -> TransformersModel:
+    def _wrap(self, model: Any, context: Context, packer: Packer, streamed_bytes: int) -> TransformersModel:
         del self._sharder  # it would keep the weights alive
         return sharding.TransformersStage(model, context, self.layout, streamed_bytes, self._span)
 

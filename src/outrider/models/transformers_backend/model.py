@@ -1,6 +1,5 @@
 """A packed Transformers model, as the engine's `Model`."""
 
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -10,21 +9,17 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache
 
-from outrider.batch import Batch, ImageEmbeddings, Tree
-from outrider.interfaces import AuxHiddenStates
+from outrider.batch import Batch, ImageEmbeddings
+from outrider.interfaces import AuxHiddenStates, ExpertUse
 from outrider.kv_cache import KvCache
-from outrider.models.transformers_backend import attention, vision
-from outrider.models.transformers_backend.context import Context, first_tensor
-from outrider.models.transformers_backend.layout import ModelLayout, some_tokens
+from outrider.models.transformers_backend import attention, recurrent_layers, vision
+from outrider.models.transformers_backend.context import Context, PassInputs, first_tensor
+from outrider.models.transformers_backend.layout import ModelLayout
 from outrider.models.transformers_backend.packing import Matmuls
-from outrider.models.transformers_backend.recording import Pass, RecordedPass
 from outrider.models.transformers_backend.recurrent_state import CACHE_NAMES, Arguments, Recurrence, mixer_forward
+from outrider.models.transformers_backend.replay import Replayer, lowered
 from outrider.ops import PackedLinear
-from outrider.ops.cpu import MAX_ROWS, CpuOps
-
-_log = logging.getLogger("outrider")
-
-_TRIED_ROWS = 3
+from outrider.ops.cpu import MAX_ROWS
 
 
 class _EarlyExit(BaseException):
@@ -41,6 +36,8 @@ class TransformersModel:
     code.
     """
 
+    experts: ExpertUse | None = None
+
     def __init__(self, module: Any, context: Context, layout: ModelLayout, streamed_bytes: int = 1) -> None:
         self.module, self.context, self.layout = module, context, layout
         self.vocab_size, self.streamed_bytes = layout.vocab_size, streamed_bytes
@@ -52,9 +49,8 @@ class TransformersModel:
         self._taps: tuple[int, ...] = ()
         self.configs = attention.configs_of(self._decoder)
         self._features = vision.ImageFeatureCache(module)
-        with torch.inference_mode():
-            tokens = some_tokens(2).to(context.ops.device)
-            self._output_type = type(self.reach_decoder(self._decode, input_ids=tokens, use_cache=False))
+        self._heads: dict[int, Replayer] = {}  # by the number of threads, which a recording fixes
+        context.lowers = hasattr(context.ops, "map") and not layout.has_opaque_state
         self._run_decoder: Callable[..., Any] = self._run_paged
         if layout.cache_name:
             self._run_decoder = Recurrence(
@@ -62,6 +58,8 @@ class TransformersModel:
             )
         else:
             attention.select(self.configs, attention.PAGED)
+            for name in layout.recurrent_modules:
+                recurrent_layers.install(module.get_submodule(name), context)
             blank = DynamicCache(config=module.config) if layout.mixers else None
             for name, mixer in layout.mixers.items():
                 inner = module.get_submodule(name)
@@ -71,7 +69,7 @@ class TransformersModel:
     def detach(self) -> None:
         """Give the modules back their own attention and state."""
         attention.select(self.configs, "eager")
-        for name in self.layout.mixers:
+        for name in (*self.layout.recurrent_modules, *self.layout.mixers):
             del self.module.get_submodule(name).forward
 
     @property
@@ -86,68 +84,55 @@ class TransformersModel:
         return nn.functional.embedding(tokens, self._table)
 
     def forward(self, batch: Batch, cache: KvCache, aux: AuxHiddenStates | None = None) -> Tensor:
-        run, inputs = partial(self._run_modules, cache, aux.layers if aux else ()), _inputs(batch)
-        outputs = None
-        if isinstance(self.context.ops, CpuOps) and not self.layout.stateful:
-            key = self, aux and aux.layers, inputs[1].shape[:-1], torch.get_num_threads()
-            if key not in cache.tapes:
-                cache.tapes[key] = self._checked_recording(run, batch, inputs)
-            if (recording := cache.tapes[key]) and len(batch.tokens) <= MAX_ROWS and not _shows_images(batch):
-                outputs = recording.run(batch, inputs)
-        hidden, *aux_states = outputs or run(batch, inputs)
+        taps, positions, given = aux.layers if aux else (), vision.position_ids(batch), PassInputs.of(batch, cache)
+        if (key := (self, taps, positions.shape[:-1], torch.get_num_threads())) not in cache.tapes:
+            cache.tapes[key] = Replayer(self.context, partial(self._run_decoder_modules, taps))
+        inputs = batch.tokens.long(), positions.movedim(-1, 0)
+        hidden, *aux_states = cache.tapes[key](given, inputs, regular=not _shows_images(batch, cache))
         if aux is not None:
             for index, states in enumerate(aux_states):
                 aux.states[: len(batch.tokens), index] = states[0]
         return hidden[0]
 
-    def _checked_recording(self, run: Pass, batch: Batch, inputs: Sequence[Tensor]) -> RecordedPass | None:
-        """Record the pass, or return None if the recording does not give what the modules give.
-
-        The two are compared on a few of this batch's rows, whose slots the real pass then writes again.
-        """
-        first = batch.segments[0]
-        tokens = first.tree.tokens[:_TRIED_ROWS]
-        if first.num_earlier:
-            return None
-        trial = Batch.build([first._replace(tree=Tree.chain(tokens), images=None)])
-        inputs = [tensor[..., : len(tokens)] for tensor in inputs]
-        try:
-            recording = RecordedPass(self.context, run, inputs)
-            pairs = zip(recording.run(trial, inputs) or [], run(trial, inputs), strict=True)
-            return recording if all(torch.dist(one, other) <= 1e-4 * other.norm() for one, other in pairs) else None
-        except Exception as error:  # the modules themselves still run
-            _log.debug("passes cannot be recorded: %r", error)
-            return None
-
-    def _run_modules(
-        self, cache: KvCache, taps: tuple[int, ...], batch: Batch, inputs: Sequence[Tensor]
+    def _run_decoder_modules(
+        self, taps: tuple[int, ...], given: PassInputs | None, inputs: Sequence[Tensor]
     ) -> list[Tensor]:
+        assert given is not None
+        context, self._taps, (cache, batch, _, plan) = self.context, taps, given
+
         def run(*args: Any, **kwargs: Any) -> Any:
             return self._run_decoder(*args, **vision.show(batch, kwargs))
 
-        context, self._taps = self.context, taps
-        context.batch, context.cache, context.blocks = batch, cache, vision.blocks_in(batch)
-        context.calls = ((batch, kv, call.window) for kv, call in zip(cache.layers, self.layout.calls, strict=True))
-        positions = {"position_ids": inputs[1]} if self.layout.takes_positions else {}
+        context.given, context.blocks = given, vision.blocks_in(batch, cache)
+        context.calls = attention.bound(self.layout.calls, given)
+        context.recurrent_plans = cache.recurrent.layers(plan) if cache.recurrent and plan else iter(())
+        positions = {"position_ids": inputs[1].movedim(0, -1)} if self.layout.takes_positions else {}
         try:
-            outputs = self.reach_decoder(run, input_ids=inputs[0], use_cache=False, **positions)
-            assert next(context.calls, None) is None
+            outputs = self.reach_decoder(run, input_ids=inputs[0][None], use_cache=False, **positions)
+            assert next(context.calls, None) is None and next(context.recurrent_plans, None) is None
         finally:
-            context.batch = context.cache = context.calls = None
+            context.given = context.calls = context.recurrent_plans = None
             self._taps = context.blocks = ()
         return list(outputs)
 
     def final_norm(self, states: Tensor) -> Tensor:
         name = self.layout.final_norm
-        return (self.module.get_submodule(name)(states[None])[0] if name else states).contiguous()
+        with lowered(self.context):
+            return (self.module.get_submodule(name)(states[None])[0] if name else states).contiguous()
 
     def logits(self, hidden: Tensor) -> Tensor:
         if not len(hidden):
             return hidden.new_empty(0, self.vocab_size)
+        if (threads := torch.get_num_threads()) not in self._heads:
+            self._heads[threads] = Replayer(self.context, self._run_head_modules, MAX_ROWS)
+        return self._heads[threads](None, [hidden])[0]
+
+    def _run_head_modules(self, given: PassInputs | None, inputs: Sequence[Tensor]) -> list[Tensor]:
+        [hidden] = inputs
         zeros = torch.zeros(1, len(hidden), dtype=torch.int64, device=hidden.device)
-        with self._in_place_of_decoder(lambda *args, **kwargs: self._output_type(last_hidden_state=hidden[None])):
+        with self._in_place_of_decoder(lambda *args, **kwargs: self.layout.output_type(last_hidden_state=hidden[None])):
             positions = {"position_ids": zeros} if self.layout.takes_positions else {}
-            return self.module(input_ids=zeros, use_cache=False, **positions).logits[0].float().contiguous()
+            return [self.module(input_ids=zeros, use_cache=False, **positions).logits[0].float().contiguous()]
 
     def read_images(self, tokens: list[int], inputs: Mapping[str, Any], digest: bytes) -> ImageEmbeddings:
         def reach(**given: Any) -> dict[str, Any]:
@@ -213,9 +198,5 @@ def watch_stream(layers: Any, index: int, seen: list[Tensor]) -> Any:
     return layers[index].register_forward_pre_hook(lambda _, *arguments: keep(arguments), with_kwargs=True)
 
 
-def _inputs(batch: Batch) -> list[Tensor]:
-    return [batch.tokens.long()[None], vision.position_ids(batch)]
-
-
-def _shows_images(batch: Batch) -> bool:
-    return any(batch.image_rows()) or bool(vision.blocks_in(batch))
+def _shows_images(batch: Batch, cache: KvCache) -> bool:
+    return any(batch.image_rows()) or bool(vision.blocks_in(batch, cache))

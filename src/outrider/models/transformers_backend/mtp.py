@@ -6,7 +6,8 @@ Every row runs through all the layers, since a node at depth d drafts with layer
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -24,11 +25,12 @@ from outrider.models.loader import MTP_COUNT_KEYS, ModelLoader
 from outrider.models.sharding import WHOLE, DummyGroup, ShardedOps, ShardingError, ShardSpec
 from outrider.models.transformers_backend import attention, dummy_weights, from_pretrained
 from outrider.models.transformers_backend.attention import AttentionCall, UnsupportedError
-from outrider.models.transformers_backend.context import Context
+from outrider.models.transformers_backend.context import Context, PassInputs
 from outrider.models.transformers_backend.loader import TransformersLoader
 from outrider.models.transformers_backend.model import TransformersModel
 from outrider.models.transformers_backend.packing import Packer
 from outrider.models.transformers_backend.probe import describe
+from outrider.models.transformers_backend.replay import Replayer
 from outrider.models.transformers_backend.sharding import LayerSharder, layer_plan
 from outrider.models.transformers_backend.vision import position_ids
 from outrider.ops import Ops
@@ -57,20 +59,29 @@ class MtpHead(StepHead):
         return self._target.final_norm(aux_states[:, 0])
 
     def forward(self, batch: Batch, features: Tensor, cache: KvCache) -> Tensor:
-        embeddings = batch.embed_images(self._module.embed_tokens(batch.tokens.long()))[None]
-        context, layers, positions = self._target.context, iter(cache.layers), position_ids(batch)
-        outputs: list[Tensor] = []
-        for index, calls in enumerate(self._calls):
+        embeddings = batch.embed_images(self._module.embed_tokens(batch.tokens.long()))
+        positions, outputs = position_ids(batch).movedim(-1, 0), list[Tensor]()
+        for index in range(len(self._calls)):
             if index:
                 features = self._passed_on(outputs[-1], index - 1, batch, cache)
-            own = batch._replace(floors=batch.floors + index) if index else batch
-            context.calls = iter([(own, next(layers), call.window) for call in calls])
-            try:
-                y = self._module.forward_layer(index, features[None], positions, None, inputs_embeds=embeddings)
-            finally:
-                context.calls = None
-            outputs.append(y[0])
+            if (key := (index, positions.shape[1:], torch.get_num_threads())) not in cache.tapes:
+                cache.tapes[key] = Replayer(self._target.context, partial(self._run_layer, index))
+            given = PassInputs.of(batch._replace(floors=batch.floors + index) if index else batch, cache)
+            outputs += cache.tapes[key](given, [features, embeddings, positions])
         return torch.stack(outputs, 1)
+
+    def _run_layer(self, index: int, given: PassInputs | None, inputs: Sequence[Tensor]) -> list[Tensor]:
+        assert given is not None
+        context, (features, embeddings, positions) = self._target.context, inputs
+        first_layer = sum(call.stores for calls in self._calls[:index] for call in calls)
+        context.calls = attention.bound(self._calls[index], given, first_layer)
+        try:
+            y = self._module.forward_layer(
+                index, features[None], positions.movedim(0, -1), None, inputs_embeds=embeddings[None]
+            )
+        finally:
+            context.calls = None
+        return [y[0]]
 
     def feedback(self, y: Tensor) -> Tensor:
         return y[:, -1]
@@ -111,27 +122,32 @@ def find_mtp(target: ModelLoader) -> "TransformersMtpSource | None":
         count = len({found[1] for name in names or () if (found := re.match(r"mtp\.layers\.(\d+)\.", name))})
     if not count:
         return None
-    if names is None:
-        checkpoint.fetch_weights()
-        names = list(checkpoint.tensors)
-    appended = [rf"layers\.{depth + index}\." for index in range(count)]
-    follow_the_last = any(re.search(appended[0], name) for name in names)
-    if not follow_the_last and not any(re.search(r"(^|\.)mtp", name) for name in names):
-        raise ValueError(
-            f"config.json implies {count} MTP layer{'s' * (count > 1)}, but the weights hold none "
-            f"(model.layers.{depth}.* or mtp.*); use a checkpoint that they were not stripped from"
-        )
+    if names is not None:  # Otherwise they are checked when they load.
+        _name_patterns(names, count, depth)
     if not hasattr(getattr(modeling_layers, "MtpModel", None), "forward_layer"):
         raise ValueError(
             f"MTP needs Transformers {_LEAST_VERSION} or later, and {transformers.__version__} is installed; upgrade it"
         )
     try:
-        return TransformersMtpSource(target, count, appended if follow_the_last else None)
+        return TransformersMtpSource(target, count)
     except Exception as error:  # the model's own code can raise anything
         reason = f"each {error}" if isinstance(error, UnsupportedError) else describe(error)
         raise ValueError(
             f"this architecture's MTP layers cannot run on paged attention ({reason}); do without"
         ) from None
+
+
+def _name_patterns(names: Collection[str], count: int, depth: int) -> list[str] | None:
+    """Patterns for the layers' tensors, if those are numbered on from the model's own. It raises if there are none."""
+    appended = [rf"layers\.{depth + index}\." for index in range(count)]
+    if any(re.search(appended[0], name) for name in names):
+        return appended
+    if not any(re.search(r"(^|\.)mtp", name) for name in names):
+        raise ValueError(
+            f"config.json implies {count} MTP layer{'s' * (count > 1)}, but the weights hold none "
+            f"(model.layers.{depth}.* or mtp.*); use a checkpoint that they were not stripped from"
+        )
+    return None
 
 
 def _declared_count(target: TransformersLoader) -> int | None:
@@ -146,16 +162,14 @@ def _declared_count(target: TransformersLoader) -> int | None:
 class TransformersMtpSource:
     name = "mtp"
 
-    def __init__(
-        self, target: TransformersLoader, count: int, patterns: list[str] | None, shard: ShardSpec = WHOLE
-    ) -> None:
+    def __init__(self, target: TransformersLoader, count: int, shard: ShardSpec = WHOLE) -> None:
         if not target.spec.has_taps:
             raise UnsupportedError("reads several streams")
-        self.checkpoint, self._count, self._patterns = target.checkpoint, count, patterns
+        self.checkpoint, self._count = target.checkpoint, count
         self._target, self._shard = target, shard
         self._depth, self._width = target.spec.num_layers, target.spec.hidden_size
         with from_pretrained.quiet():
-            self._opt_in(target.dummy_model)
+            self._opt_in(target.dummy_model, None)
             with torch.device("meta"):
                 module = modeling_layers.MtpModel(target.dummy_model, count)
             self.num_parameters = sum(parameter.numel() for parameter in module.layers.parameters())
@@ -166,16 +180,17 @@ class TransformersMtpSource:
             self._shapes = [tuple(parameter.shape) for parameter in module.layers.parameters()]
             _pack(module, context, "float32", sharder)
             self._calls = [self._survey(module, context, index) for index in range(count)]
+        self._keeps_latents = target.on_cpu and all(call.latent_width for calls in self._calls for call in calls)
 
     def for_shard(self, shard: ShardSpec) -> "TransformersMtpSource":
         try:
-            return TransformersMtpSource(self._target, self._count, self._patterns, shard)
+            return TransformersMtpSource(self._target, self._count, shard)
         except Exception as error:
             reason = f"it {error}" if isinstance(error, UnsupportedError) else describe(error)
             raise ShardingError(f"tensor_parallel_size {shard.size} does not divide it ({reason})") from None
 
     def cache_shape(self, kv_dtype: torch.dtype) -> CacheShape:
-        layers = tuple((call.num_kv_heads, call.width) for calls in self._calls for call in calls)
+        layers = attention.cached_layers([call for calls in self._calls for call in calls], self._keeps_latents)
         return CacheShape(layers, kv_dtype, slot_bytes=4 * self._width * (self._count - 1))
 
     def weight_bytes(self, weight_type: str) -> int:
@@ -185,7 +200,7 @@ class TransformersMtpSource:
     def load(self, ops: Ops, target: Model, weight_type: str) -> MtpHead:
         assert isinstance(target, TransformersModel)
         with from_pretrained.quiet():
-            self._opt_in(target.module)
+            self._opt_in(target.module, _name_patterns(self.checkpoint.tensors, self._count, self._depth))
             try:
                 _offer_converters(target)
                 module = from_pretrained.prepare(modeling_layers.MtpModel.from_pretrained(target.module))
@@ -194,7 +209,7 @@ class TransformersMtpSource:
                     f"the MTP layers of model {self.checkpoint.name!r} cannot be loaded ({_cause(error)}); "
                     "check that its weights are whole safetensors files, or use drafter 'lookup'"
                 ) from None
-            streamed_bytes = _pack(module, target.context, weight_type, self._divide(module))
+            streamed_bytes = _pack(module, target.context, weight_type, self._divide(module), self._keeps_latents)
             streamed_bytes += target.head.data.nbytes
         attention.select([module.config, *attention.configs_of(module.layers)], attention.PAGED)
         return MtpHead(module, target, self._calls, self._depth, streamed_bytes)
@@ -207,7 +222,7 @@ class TransformersMtpSource:
             sharder.divide(layer.mtp_block)
         return sharder
 
-    def _opt_in(self, model: Any) -> None:
+    def _opt_in(self, model: Any, patterns: list[str] | None) -> None:
         """Set what Transformers needs to build MTP layers, which it knows only for some models at their full depth."""
         config = model.config.get_text_config(decoder=True)
         config.num_mtp_layers = self._count
@@ -215,14 +230,14 @@ class TransformersMtpSource:
             if (own := getattr(config, kinds, None)) and getattr(config, f"mtp_{kinds}", None) is None:
                 setattr(config, f"mtp_{kinds}", [usual or own[-1]] * self._count)
         known = model._keys_to_ignore_on_load_unexpected
-        model._keys_to_ignore_on_load_unexpected = self._patterns or known or [r"(^|\.)mtp"]
+        model._keys_to_ignore_on_load_unexpected = patterns or known or [r"(^|\.)mtp"]
 
     def _survey(self, module: Any, context: Context, index: int) -> tuple[AttentionCall, ...]:
         states, positions = torch.ones(1, 3, self._width), torch.arange(3)[None]
         with torch.inference_mode():
             calls = attention.survey(
                 context,
-                [module.config, *attention.configs_of(module.layers)],
+                module,
                 lambda: module.forward_layer(index, states, positions, None, inputs_embeds=states),
             )
         if not calls:
@@ -242,9 +257,9 @@ def _offer_converters(target: TransformersModel) -> None:
     model._weight_conversions = [*model._weight_conversions, *converters]
 
 
-def _pack(module: Any, context: Context, weight_type: str, sharder: LayerSharder) -> int:
+def _pack(module: Any, context: Context, weight_type: str, sharder: LayerSharder, keeps_latents: bool = False) -> int:
     """Pack all modules but those shared with the target, and return the bytes of weights that a pass reads."""
-    packer = Packer(context, weight_type, module.config)
+    packer = Packer(context, weight_type, module.config, keeps_latents)
     with torch.no_grad():
         for name, part in module.named_children():
             if name not in ("embed_tokens", "shared_head", "rotary_emb"):

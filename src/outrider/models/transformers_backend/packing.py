@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from outrider.models.transformers_backend import match_modules
+from outrider.interfaces import ExpertUse
+from outrider.models.transformers_backend import experts, latent_attention, match_modules
 from outrider.models.transformers_backend.context import ATTRIBUTE, Context
+from outrider.models.transformers_backend.lazy_weights import loaded
 from outrider.ops import Norm, Ops, PackedLinear
-from outrider.ops.interface import FLOAT_TYPES, table_copy
+from outrider.ops.interface import FLOAT_TYPES, embedding_table
 from outrider.ops.quantize import down_type, head_type
 
 _METADATA = frozenset(
@@ -20,6 +22,7 @@ _METADATA = frozenset(
 )
 
 _SCAN_ROWS = 32  # state-space layers pad every pass to whole chunks, and only rounding depends on their size
+_TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 _TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 
 
@@ -87,9 +90,13 @@ class Packer:
         streamed_bytes: For each packed module, the bytes of its weights that a pass of one row reads.
     """
 
-    def __init__(self, context: Context, weight_type: str, config: Any) -> None:
-        self._context, self._weight_type = context, weight_type
-        self._experts_per_row = getattr(config, "num_experts_per_tok", None) or 2
+    def __init__(self, context: Context, weight_type: str, config: Any, keeps_latents: bool = False) -> None:
+        self._context, self._weight_type, self._keeps_latents = context, weight_type, keeps_latents
+        self._experts_per_row = next(
+            (k for key in _TOP_K_KEYS if isinstance(k := getattr(config, key, 0), int) and k), 2
+        )
+        self._experts: dict[nn.Module, int] = {}  # each packed mixture's number of experts
+        self._num_touched = torch.zeros(1, dtype=torch.int64)
         self._tables: dict[int, tuple[Tensor, WeightPlaceholder]] = {}  # by the original's id, as many are shared
         self._checked: dict[type, bool] = {}
         self.streamed_bytes: dict[nn.Module, int] = {}
@@ -108,10 +115,21 @@ class Packer:
                 norm = norm._replace(gain=norm.gain.to(device))
                 _replace_forward(module, _norm_forward(self._context.ops, norm, module.forward))
             move_own_tensors(module, device)
+            for weight in module._parameters.values():
+                if weight is not None and not isinstance(weight, WeightPlaceholder):
+                    self._context.add_weight(weight)
             if hasattr(module, "A_log") and getattr(module, "chunk_size", 0) > _SCAN_ROWS:
                 module.__dict__["chunk_size"] = _SCAN_ROWS
             progress(done, len(modules))
         self._tables.clear()
+
+    def expert_use(self, streamed_bytes: int) -> ExpertUse | None:
+        """None if no mixture was packed, or if every row takes all its experts."""
+        top_k, count = self._experts_per_row, max(self._experts.values(), default=0)
+        if top_k >= count:
+            return None
+        share = sum(self.streamed_bytes[module] for module in self._experts) / streamed_bytes
+        return ExpertUse(count, top_k, min(share, 1.0), len(self._experts), self._num_touched)
 
     def _pack_matrices(self, module: nn.Module, routed: set[int], is_head: bool) -> None:
         ops = self._context.ops
@@ -121,18 +139,29 @@ class Packer:
             # A router's near ties decide which experts run, so it is never quantised.
             stored = _TYPE_NAMES.get(matrix.dtype, "float32")
             weight_type = stored if len(matrix) in routed else self._weight_type
-            weights = ops.pack([matrix.detach()], head_type(weight_type) if is_head else weight_type, _biases(module))
+            weights = ops.pack([loaded(matrix)], head_type(weight_type) if is_head else weight_type, _biases(module))
             self._install(module, weights)
-            _leave_placeholder(module, ops, weights, transposed=not isinstance(module, nn.Linear))
+            _leave_placeholder(module, self._context, weights, transposed=not isinstance(module, nn.Linear))
         elif (layers := match_modules.as_swiglu(module)) is not None:
             gate, up, down = layers
-            first = ops.pack([gate.weight.detach(), up.weight.detach()], self._weight_type, _biases(gate, up), True)
-            weight_type = down_type(self._weight_type, (gate.weight, up.weight))
-            self._install(module, first, ops.pack([down.weight.detach()], weight_type, _biases(down)))
+            halves = [loaded(gate.weight), loaded(up.weight)]
+            first = ops.pack(halves, self._weight_type, _biases(gate, up), True)
+            self._install(
+                module, first, ops.pack([loaded(down.weight)], down_type(self._weight_type, halves), _biases(down))
+            )
             for layer in layers:
-                layer._parameters["weight"] = WeightPlaceholder.of(layer.weight.shape, ops.device, _unavailable)  # type: ignore[assignment]
-        elif (names := match_modules.matrix_names(module)) is not None:
+                self._drop(layer, "weight")
+        elif (names := experts.matrix_names(module)) is not None:
             self._pack_experts(module, names)
+        elif self._keeps_latents and latent_attention.latent_width(module):
+            latent = latent_attention.LatentAttention(module, self._context, self._weight_type)
+            module.__dict__.update({latent_attention.ATTRIBUTE: latent, "expand_kv": latent.expand_kv})
+            self.streamed_bytes[module] = latent.num_bytes
+            self._drop(module.get_submodule("kv_b_proj"), "weight")
+
+    def _drop(self, module: nn.Module, name: str) -> None:
+        gone = WeightPlaceholder.of(getattr(module, name).shape, self._context.ops.device, _unavailable)
+        module._parameters[name] = gone  # type: ignore[assignment]
 
     def _install(self, module: nn.Module, *layers: PackedLinear) -> None:
         _replace_forward(module, Matmuls(self._context, *layers))
@@ -141,23 +170,25 @@ class Packer:
     def _pack_table(self, module: nn.Embedding) -> None:
         original, device = module.weight, self._context.ops.device
         if id(original) not in self._tables:
-            table = original.detach()
+            table = loaded(original)
             if table.is_contiguous():  # a dummy table is a view of a few numbers
-                table = table_copy(table, self._weight_type, device)
+                table = embedding_table(table, self._weight_type, device)
             placeholder = WeightPlaceholder.of(table.shape, device, table.float, lambda ids: table[ids].float())
             self._tables[id(original)] = original, placeholder
         module._parameters["weight"] = self._tables[id(original)][1]  # type: ignore[assignment]
 
     def _pack_experts(self, module: nn.Module, names: tuple[str, str]) -> None:
-        packed = match_modules.Experts(module, names, self._context, self._weight_type)
+        for name in names:  # Several steps read them, and stacking them is slow.
+            module._parameters[name] = nn.Parameter(loaded(getattr(module, name)), requires_grad=False)
+        packed = experts.Experts(module, self._context, self._weight_type, self._num_touched)
         if type(module) not in self._checked:
             self._checked[type(module)] = self._context.ops.name == "dummy" or packed.agrees_with(module)
         if self._checked[type(module)]:
             _replace_forward(module, packed)
             self.streamed_bytes[module] = packed.num_bytes * self._experts_per_row // packed.num_experts
+            self._experts[module] = packed.num_experts
             for name in names:
-                gone = WeightPlaceholder.of(getattr(module, name).shape, self._context.ops.device, _unavailable)
-                module._parameters[name] = gone  # type: ignore[assignment]
+                self._drop(module, name)
 
 
 def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
@@ -180,14 +211,16 @@ def _plain(x: Tensor) -> Tensor:
 
 
 def _biases(*layers: nn.Module) -> list[Tensor]:
-    return [layer.bias.detach() for layer in layers if isinstance(layer.bias, Tensor)]
+    return [loaded(layer.bias) for layer in layers if isinstance(layer.bias, Tensor)]
 
 
-def _leave_placeholder(module: Any, ops: Ops, weights: PackedLinear, *, transposed: bool) -> None:
+def _leave_placeholder(module: Any, context: Context, weights: PackedLinear, *, transposed: bool) -> None:
+    ops = context.ops
+
     def rebuild() -> Tensor:
         identity = torch.eye(weights.num_inputs, dtype=torch.float32, device=ops.device)
         columns = ops.linear(identity, replace(weights, bias=None))
-        return columns if transposed else columns.T.contiguous()
+        return context.add_weight(columns if transposed else columns.T.contiguous())
 
     module._parameters["weight"] = WeightPlaceholder.of(module.weight.shape, ops.device, rebuild)
 
@@ -209,8 +242,10 @@ def _to_float32(module: nn.Module) -> None:
     for name, parameter in module._parameters.items():
         if parameter is not None and not isinstance(parameter, WeightPlaceholder):
             dtype = torch.float32 if parameter.is_floating_point() else parameter.dtype
-            owned = parameter.detach().to(dtype, copy=parameter.is_contiguous())
+            owned = loaded(parameter).to(dtype, copy=parameter.is_contiguous())
             module._parameters[name] = nn.Parameter(owned, requires_grad=False)
     for name, buffer in module._buffers.items():
         if buffer is not None:
-            module._buffers[name] = buffer.to(torch.float32 if buffer.is_floating_point() else buffer.dtype, copy=True)
+            module._buffers[name] = loaded(buffer).to(
+                torch.float32 if buffer.is_floating_point() else buffer.dtype, copy=True
+            )

@@ -1,4 +1,4 @@
-"""Runs a recurrent module one sequence at a time, and keeps each request's state through rejected drafts."""
+"""Runs a module that has no op of ours one sequence at a time, and rolls its state back after rejected drafts."""
 
 import copy
 import inspect
@@ -119,8 +119,8 @@ class Recurrence:
         self._row_by_row = row_by_row
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        batch, pages = self._context.batch, self._context.cache
-        assert batch is not None and pages is not None
+        assert self._context.given is not None
+        batch, pages = self._context.given.batch, self._context.given.cache
         arguments = Flattened((args, kwargs))
         axes = {path: axis for path, axis in self._inputs.items() if isinstance(arguments.leaves.get(path), Tensor)}
         sizes = [rows.stop - rows.start for _, rows in batch.spans()]

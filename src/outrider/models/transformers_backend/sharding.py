@@ -13,9 +13,9 @@ from outrider.batch import Batch
 from outrider.interfaces import AuxHiddenStates
 from outrider.kv_cache import KvCache
 from outrider.models.sharding import ShardedOps, ShardSpec, take
-from outrider.models.transformers_backend import match_modules
 from outrider.models.transformers_backend.attention import UnsupportedError
 from outrider.models.transformers_backend.context import Context, Flattened, first_tensor, tensors_in
+from outrider.models.transformers_backend.experts import Experts, matrix_names
 from outrider.models.transformers_backend.layout import ModelLayout, some_tokens
 from outrider.models.transformers_backend.model import TransformersModel, watch_stream
 from outrider.models.transformers_backend.packing import Matmuls
@@ -105,7 +105,7 @@ class LayerSharder:
 
 def expert_modules(root: nn.Module) -> Iterator[Any]:
     for module in root.modules():
-        if match_modules.matrix_names(module) and not getattr(module, "has_post_expert_norm", False):
+        if matrix_names(module) and not getattr(module, "has_post_expert_norm", False):
             yield module
 
 
@@ -143,14 +143,12 @@ def _join_inputs(parent: nn.Module, module: nn.Module, span: range | None, ops: 
 
 
 def _join_experts(module: nn.Module, span: range, ops: ShardedOps) -> None:
-    run = module.forward
+    if not isinstance(run := module.forward, Experts):
+        raise UnsupportedError("has experts that do not compute what their interface says")
+    run.first = span.start
 
     def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        own = rows, _ = ((top_k_index >= span.start) & (top_k_index < span.stop)).nonzero(as_tuple=True)
-        y = hidden_states.new_zeros(*top_k_index.shape, hidden_states.shape[1])
-        if len(rows):
-            y[own] = run(hidden_states[rows], top_k_index[own][:, None] - span.start, top_k_weights[own][:, None])
-        return ops.all_reduce(y.sum(1))
+        return ops.all_reduce(run(hidden_states, top_k_index, top_k_weights))
 
     module.__dict__["forward"] = forward
 

@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from outrider.batch import Batch, ImageEmbeddings, Segment, Tree
+from outrider.kv_cache import KvCache
 from outrider.models.transformers_backend.attention import SymbolicMask
 from outrider.models.transformers_backend.context import ImageBlock, tensors_in
 
@@ -147,7 +148,7 @@ def show(batch: Batch, arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments | extras
 
 
-def blocks_in(batch: Batch) -> list[ImageBlock]:
+def blocks_in(batch: Batch, cache: KvCache) -> list[ImageBlock]:
     blocks = []
     for segment, rows in batch.spans():
         start, images = segment.num_committed, segment.images
@@ -156,9 +157,11 @@ def blocks_in(batch: Batch) -> list[ImageBlock]:
             if images and first < min(block.stop, start + len(segment.tree)):
                 assert block.stop <= start + len(segment.tree)
                 chain = Tree.chain([0] * (block.stop - first))
-                own = Batch.build([Segment(chain, first, segment.pages)], batch.tokens.device)
+                own = Batch.build(
+                    [Segment(chain, first, segment.pages, window_pages=segment.window_pages)], batch.tokens.device
+                )
                 span = slice(rows.start + first - start, rows.start + block.stop - start)
-                blocks.append(ImageBlock(span, own, images.block_windows))
+                blocks.append(ImageBlock(span, own, cache.window_batch(own), images.block_windows))
     return blocks
 
 

@@ -96,6 +96,20 @@ class ReplyFormat:
             return CALLS_FIELD in self.response_template["fields"]
         return self.style is not None
 
+    @property
+    def tool_parser_name(self) -> str | None:
+        if self.response_template:
+            return "response_template" if self.parses_tools else None
+        if self.style is CallStyle.TAGGED and "<function=" in self.template:
+            return "qwen3_xml"
+        return next((name for name, style in TOOL_CALL_PARSERS.items() if style and style is self.style), None)
+
+    @property
+    def reasoning_parser_name(self) -> str | None:
+        if self.response_template and not self.response_template["fields"].keys().isdisjoint(REASONING_FIELDS):
+            return "response_template"
+        return next((name for name, marks in REASONING_PARSERS.items() if marks and marks == self.thinking), None)
+
     def parser(self, prompt_tail: str, tools: list[Tool] | None, *, constrained: bool = False) -> ReplyParser:
         """A parser for one reply. Without `tools`, calls stay content. `constrained` is for `tool_grammar`'s text."""
         if self.response_template and not constrained:

@@ -1,0 +1,73 @@
+"""What a user gets from a model and some options: `llm.info`, `outrider info` and the line at start-up."""
+
+from typing import Any
+
+import torch
+
+from outrider.config import EngineOptions
+from outrider.llm.build import ModelSetup, choose_engine_device, memory_needs
+from outrider.llm.memory import checked_max_model_len, memory_report, plan_memory
+from outrider.models.loader import NativeLoader
+from outrider.ops import select_ops
+from outrider.ops.devices import named_back_end, uses_cpu_ops
+from outrider.text.replies import ReplyFormat
+
+
+def describe(
+    setup: ModelSetup, max_model_len: int, caches_prefixes: bool, reply_format: ReplyFormat | None = None
+) -> dict[str, Any]:
+    """The value of `llm.info`. docs/python.md explains its keys."""
+    reply_format = reply_format or ReplyFormat.detect(setup.checkpoint.folder)
+    has_triton = not uses_cpu_ops(setup.device) and named_back_end()[0] != "reference"
+    return {
+        "model_impl": "native" if isinstance(setup.loader, NativeLoader) else "transformers",
+        "exact": setup.why_inexact is None,
+        "weights": setup.weight_type,
+        "kernels": "triton" if has_triton else select_ops(setup.weight_type).name,
+        "threads": torch.get_num_threads(),
+        "drafters": setup.drafters.names,
+        "trees": setup.cache_shape.branches,
+        "prefix_cache": caches_prefixes,
+        "max_model_len": max_model_len,
+        "tool_parser": reply_format.tool_parser_name,
+        "reasoning_parser": reply_format.reasoning_parser_name,
+    }
+
+
+def report(options: EngineOptions) -> dict[str, Any]:
+    """What `outrider info` shows. It needs only the model's config, and a model that does not fit here is described too."""
+    setup = ModelSetup(options, choose_engine_device(options))
+    needs = memory_needs(options, setup.device, setup.loader, setup.weight_type, setup.cache_shape, setup.drafters)
+    length, caches, why_no_fit = (
+        checked_max_model_len(options, needs.max_positions),
+        options.enable_prefix_caching,
+        None,
+    )
+    try:
+        budget = plan_memory(options, needs, setup.device)
+        length, caches = budget.max_model_len, caches and (budget.num_saved_states > 0 or not needs.saved_state_bytes)
+    except ValueError as error:
+        why_no_fit = str(error)
+    return {
+        **describe(setup, length, caches and setup.cache_shape.shares),
+        "why_inexact": setup.why_inexact,
+        "memory": memory_report(options, needs, setup.device, length),
+        "why_no_fit": why_no_fit,
+        "format_version": 1,
+    }
+
+
+def one_line(info: dict[str, Any]) -> str:
+    way = "Native decoder" if info["model_impl"] == "native" else "Transformers' modules"
+    drafts = (
+        f"{' + '.join(info['drafters'])} in {'trees' if info['trees'] else 'chains'}" if info["drafters"] else "none"
+    )
+    parts = [
+        f"{way}, {'bit-identical' if info['exact'] else 'equal up to rounding'}",
+        f"{info['weights']} on {info['kernels']}"
+        + f" with {info['threads']} threads" * (info["kernels"] != "triton" and info["threads"] > 1),
+        f"drafter {drafts}",
+        *["no prefix cache"] * (not info["prefix_cache"]),
+        *(f"{kind} parser {name}" for kind in ("tool", "reasoning") if (name := info[f"{kind}_parser"])),
+    ]
+    return "; ".join(parts) + "."
