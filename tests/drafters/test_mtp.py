@@ -49,14 +49,13 @@ def test_fixtures_give_their_upstream_logits_and_tokens(shared, name):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_draft_logit_is_transformers_in_batches_chunks_and_prefix_hits(tmp_path, kind):
     folder, model, mtp = with_mtp(tmp_path, kind)
-    shape = {"num_speculative_tokens": 3} if "qwen" in kind else {"speculative_token_tree": BUSH}
-    llm = LLM(folder, drafter="mtp", max_num_batched_tokens=25, **shape)
+    llm = LLM(folder, drafter="mtp", max_num_batched_tokens=25, speculative_token_tree=BUSH)
     opening = random_tokens(32)
     with draft_logits() as rows:
         results = llm.generate([ids([*opening, 9, 8]), ids(random_tokens(5, 1))], greedy(9, **FEW))
         results += llm.generate(ids([*opening, 7]), greedy(6, **FEW))
     assert total(results, "num_accepted_tokens") > 0 and max(len(path) for _, path in rows) == 2
-    assert results[-1].num_cached_tokens == (0 if "qwen" in kind else 32)
+    assert results[-1].num_cached_tokens == (16 if "qwen" in kind else 32)
     for (text, path), row in rows.items():
         torch.testing.assert_close(row, mtp_logits(model, mtp, [*text, *path], len(text)), atol=2e-4, rtol=0)
 

@@ -5,6 +5,7 @@ import json
 import logging
 import weakref
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -26,8 +27,6 @@ from outrider.interfaces import AuxHiddenStates
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.decoder import Decoder
 from outrider.models.sources import open_model
-from outrider.models.transformers_backend import model as backend_model
-from outrider.models.transformers_backend import probe
 from outrider.models.transformers_backend.packing import Matmuls, WeightPlaceholder
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_prior")]
@@ -44,10 +43,20 @@ WAYS = {
         "deepseek_v3",
         "opt",
         "diffllama",
+        "qwen3_next",
+        "lfm2",
+        "nemotron_h",
+        "mamba2",
     ),
-    "chains": ("qwen3_next", "lfm2", "nemotron_h", "jamba", "mamba2"),
+    "chains": ("jamba", "zaya"),
     "own cache": ("bloom", "deepseek_v32", "llama4_text", "rwkv"),
 }
+
+
+@pytest.fixture(autouse=True)
+def no_remembered_verdict(tmp_path_factory, monkeypatch):
+    """Some tests change Transformers' code, which a verdict is not keyed by."""
+    monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture(scope="module")
@@ -147,6 +156,8 @@ def test_ctrl_c_in_mid_pass_leaves_another_request_whole(tiny, model_type):
         hook.remove()
         raise KeyboardInterrupt
 
+    for replayer in engine.cache.tapes.values():
+        replayer._player = None  # a recording would pass the hook by
     hook = engine.model._layers[-1].register_forward_pre_hook(interrupt)
     with pytest.raises(KeyboardInterrupt):
         llm.generate(ids(random_tokens(80)), greedy(5))
@@ -160,11 +171,11 @@ def test_drafts_stop_at_the_end_of_learned_positions(tmp_path):
     assert comparison.errors(folder, results).max() < comparison.TOLERANCE
 
 
-def test_a_stateful_model_takes_no_tree_and_says_that_it_shares_no_prefix(tiny, caplog):
+def test_a_model_that_keeps_its_own_state_takes_no_tree_and_says_that_it_shares_no_prefix(tiny, caplog):
     with pytest.raises(ValueError, match="verifies chains only; use num_speculative_tokens"):
-        LLM(tiny("lfm2"), speculative_token_tree=BUSH)
+        LLM(tiny("jamba"), speculative_token_tree=BUSH)
     with caplog.at_level(logging.WARNING, "outrider"):
-        llm = LLM(tiny("lfm2"))
+        llm = LLM(tiny("jamba"))
     results = [llm.generate(ids([5, 6, 7] * 14), greedy(40, trace=True, **FEW))[0] for _ in range(2)]
     assert "prefix cache is off" in caplog.text and results[1].num_cached_tokens == 0
     steps = [step for result in results for step in result.outputs[0].steps]
@@ -178,43 +189,22 @@ def matmuls_of(llm, monkeypatch):
     return calls
 
 
-def test_only_the_chosen_experts_run(tiny, monkeypatch):
-    llm = plain(tiny("mixtral"))
+def test_the_planner_hears_how_many_experts_a_step_touched(tiny, monkeypatch):
+    llm, counts = LLM(tiny("mixtral"), drafter="ngram"), []
     answer(llm, ids([8]), greedy(1))  # the first pass is also recorded and tried
-    calls, config = matmuls_of(llm, monkeypatch), checkpoint_of(llm).config
-    answer(llm, ids([7]), greedy(1))
-    assert config["num_local_experts"] > config["num_experts_per_tok"] == 2
-    assert sum(weights.gated for weights in calls) == 2 * config["num_hidden_layers"]
-
-
-def test_a_short_draft_is_taken_back_without_running_its_layers_again(tiny):
-    engine, runs = engine_of(plain(tiny("qwen3_next"))), []
-    with torch.inference_mode():
-        for start in (0, 4):
-            engine.model.forward(Batch.build([(Tree.chain([5, 6, 7, 8]), start, [0])]), engine.cache)
-        for name in engine.model.layout.mixers:
-            engine.model.module.get_submodule(name).out_proj.register_forward_hook(lambda *_: runs.append(1))
-        engine.cache.settle(0, 6)
-        assert not runs
-        engine.model.forward(Batch.build([(Tree.chain([9]), 6, [0])]), engine.cache)
-    assert runs
-
-
-@pytest.mark.parametrize("model_type", ["qwen3_next", "nemotron_h"])
-def test_drafts_too_long_to_keep_a_state_for_each_row_are_replayed(tiny, monkeypatch, model_type):
-    monkeypatch.setattr("outrider.models.transformers_backend.recurrent_state.MOST_SCANNED_ROWS", 1)
-    assert probe.MOST_SCANNED_ROWS > 1  # it was imported before the patch, and needs the real number
-    results = comparison.speculate(comparison.open_llm(tiny(model_type)), comparison.some_prompts())
-    assert comparison.errors(tiny(model_type), results).max() < comparison.TOLERANCE
+    monkeypatch.setattr(engine_of(llm).planner, "observe", lambda plan, tokens, time: counts.append(time.num_experts))
+    answer(llm, ids(random_tokens(60)), greedy(2, speculate=False))
+    config = checkpoint_of(llm).config
+    assert config["num_local_experts"] >= counts[0] > 2 * counts[1] and counts[1] == config["num_experts_per_tok"]
 
 
 def test_replaying_accepted_rows_reads_no_weights(tiny, monkeypatch):
-    llm = plain(tiny("qwen3_next"))
+    llm = plain(tiny("jamba"))
     engine, calls = engine_of(llm), matmuls_of(llm, monkeypatch)
     with torch.inference_mode():
         engine.model.forward(Batch.build([(Tree.chain([5, 6, 7, 8]), 0, [0])]), engine.cache)
         before = len(calls)
-        engine.cache.settle(0, 2)
+        engine.cache.settle(0, 2, [])
     assert engine.cache.states[0] and len(calls) == before > 0
 
 
@@ -255,7 +245,7 @@ def test_a_model_drafting_for_itself_is_always_right(tiny, model_type):
     assert total(results, "num_accepted_tokens") == total(results, "num_draft_tokens") == 30
 
 
-@pytest.mark.parametrize("model_type", ["deepseek_v3", "lfm2", "bloom"])
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "lfm2", "qwen3_next", "jamba", "bloom"])
 def test_a_draft_model_of_another_family_gives_its_own_logits_on_every_branch(tiny, model_type, monkeypatch):
     monkeypatch.setattr("outrider.drafters.loader._DRAFT_MODEL_TYPE", "float32")
     llm, opening = LLM(tiny("llama"), drafter=tiny(model_type), speculative_token_tree=BUSH), random_tokens(32)
@@ -287,7 +277,7 @@ def test_a_dependence_that_shows_only_far_along_is_found(tiny, monkeypatch):
         return 2 * x if cache is not None and cache.get_seq_length() > 200 else x
 
     sabotaged(monkeypatch, scaled_late)
-    assert "length of its cache" in loader_of(plain(tiny("llama"), model_impl="transformers")).why_not_paged
+    assert "length of its cache" in loader_of(plain(tiny("llama"), model_impl="transformers")).verdict.why_not_paged
 
 
 def test_a_block_that_only_resembles_a_known_one_keeps_its_own_code(tiny, monkeypatch):
@@ -302,21 +292,35 @@ def test_a_block_that_only_resembles_a_known_one_keeps_its_own_code(tiny, monkey
         assert comparison.errors(folder, results).max() < comparison.TOLERANCE
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "gemma2", "deepseek_v3"])
-def test_a_small_pass_runs_from_its_recording_and_gives_the_modules_logits(tiny, model_type):
-    llm, layers_run = plain(tiny(model_type)), []
-    engine = engine_of(llm)
-    answer(llm, ids(random_tokens(20)), greedy(2))
-    engine.model._layers[0].register_forward_hook(lambda *_: layers_run.append(1))
-    for size in (1, 2, 9, 32):
-        tree = Tree(random_tokens(size, size), [(node - 1) // 2 for node in range(size)], [])
-        batch = Batch.build([(tree, 16, [0, 1, 2]), (tree, 0, [3, 4])][: 1 + (size > 1)])
-        with torch.inference_mode():
-            recorded = engine.model.forward(batch, engine.cache)
-            assert not layers_run
-            [expected] = engine.model._run_modules(engine.cache, (), batch, backend_model._inputs(batch))
-        torch.testing.assert_close(recorded, expected[0], atol=1e-5, rtol=1e-5)
-        assert layers_run.pop()
+def test_loading_holds_one_modules_tensors_at_a_time(tmp_path, monkeypatch):
+    folder, real, alive, most = make_architecture(tmp_path, "mixtral", num_hidden_layers=6), Checkpoint.load, [], []
+
+    def load(checkpoint, name):
+        alive.append(weakref.ref(tensor := real(checkpoint, name)))
+        most.append(sum(one.nbytes for held in alive if (one := held()) is not None))
+        return tensor
+
+    monkeypatch.setattr(Checkpoint, "load", load)
+    llm = plain(folder, quantization="int8")
+    assert 0 < max(most) < sum(info.num_bytes for info in checkpoint_of(llm).tensors.values()) / 5
+
+
+@pytest.mark.parametrize("impl", ["native", "transformers"])
+def test_a_large_embedding_table_stays_in_its_file(tmp_path, monkeypatch, impl):
+    def maps_the_file():
+        return any(region.path == str(tmp_path / "model.safetensors") for region in psutil.Process().memory_maps())
+
+    folder, options = (
+        make_architecture(tmp_path, "llama", vocab_size=2000),
+        {"quantization": "int8", "model_impl": impl},
+    )
+    gc.collect()
+    copied = plain(folder, **options)
+    assert not maps_the_file()
+    monkeypatch.setattr("outrider.ops.interface._MAPPED_TABLE_BYTES", 1000)
+    mapped = plain(folder, **options)
+    assert maps_the_file()
+    assert token_ids(mapped.generate("the", greedy(8))) == token_ids(copied.generate("the", greedy(8)))
 
 
 @pytest.mark.parametrize(

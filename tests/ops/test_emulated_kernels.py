@@ -1,10 +1,11 @@
-"""The checks of support/kernel_checks.py, on the kernel sets that this machine cannot run."""
+"""The checks of support/kernel_checks.py and layer_checks.py, on the kernel sets that this machine cannot run."""
 
 from contextlib import closing
 
 import pytest
 from support.emulator import RemoteKernels, build_neon, build_x86_model
 from support.kernel_checks import TestAttention, TestCache, TestLinear, TestSampling, TestTopTokens, repeatable  # noqa: F401
+from support.layer_checks import TestExperts, TestRecurrent, TestRowwise  # noqa: F401
 
 from outrider.ops import kernel_sets
 from outrider.ops.cpu import CpuOps

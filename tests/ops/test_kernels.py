@@ -13,6 +13,7 @@ from support.kernel_checks import (  # noqa: F401
     TestTopTokens,
     repeatable,
 )
+from support.layer_checks import TestExperts, TestRecurrent, TestRowwise  # noqa: F401
 
 from outrider.ops import kernel_sets
 from outrider.ops.cpu import CpuOps

@@ -139,7 +139,9 @@ def _lost_layer_kinds(original: PreTrainedConfig | None, config: PreTrainedConfi
 
 def _build(config: PreTrainedConfig) -> PreTrainedModel:
     config = copy.deepcopy(config)
-    return AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager", dtype=torch.float32).eval()
+    return AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager", dtype=torch.float32
+    ).eval()
 
 
 def _write_model_type(folder: Path, model_type: str) -> None:

@@ -43,7 +43,9 @@ def some_prompts():
 
 
 def answer(llm, prompts, **changes):
-    params = SamplingParams(**{"temperature": 0, "max_tokens": NUM_TOKENS, "ignore_eos": True} | changes)
+    # After a padding token, RoBERTa's own cache disagrees with its one pass over the text.
+    usual = {"temperature": 0, "max_tokens": NUM_TOKENS, "ignore_eos": True, "logit_bias": {0: -100}}
+    params = SamplingParams(**usual | changes)
     return llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
 
 

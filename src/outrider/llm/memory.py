@@ -142,7 +142,8 @@ def memory_report(options: EngineOptions, needs: MemoryNeeds, device: torch.devi
     }
 
 
-class _PageDemand(NamedTuple):
+@dataclass(frozen=True)
+class _PageDemand:
     """The pages that one request of full length holds in each pool, and their sizes."""
 
     count: int

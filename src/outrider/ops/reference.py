@@ -72,12 +72,12 @@ class ReferenceOps:
         self._bfloat16_inputs = bfloat16_inputs
 
     def pack(
-        self,
-        parts: Sequence[Tensor],
-        weight_type: str,
-        biases: Sequence[Tensor] = (),
-        gated: bool = False,
-        balance: Tensor | None = None,
+        self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), gated: bool = False
+    ) -> PackedLinear:
+        return self._pack(None, parts, weight_type, biases, gated)
+
+    def _pack(
+        self, balance: Tensor | None, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor], gated: bool
     ) -> PackedLinear:
         data = torch.cat([part.to(self.device) for part in parts]).float()
         num_outputs, num_inputs = data.shape
@@ -112,7 +112,7 @@ class ReferenceOps:
     def pack_experts(
         self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), *, one_input: bool
     ) -> PackedExperts:
-        pack = partial(self.pack, balance=shared_balance(parts[-1]) if one_input else None)
+        pack = partial(self._pack, shared_balance(parts[-1]) if one_input else None)
         return pack_each_expert(pack, parts, weight_type, biases, one_input)
 
     def experts(self, x: Tensor, weights: PackedExperts, choices: Choices, shares: Tensor | None = None) -> Tensor:

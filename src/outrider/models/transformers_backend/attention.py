@@ -97,12 +97,12 @@ def selected(configs: list[Any], implementation: str) -> Iterator[None]:
 
 def survey(context: Context, root: nn.Module, run: Callable[[], object]) -> tuple[AttentionCall, ...]:
     """List the attention calls that `run` makes, which must pass one sequence with no earlier tokens."""
-    seen, expansions = [], list[tuple[Tensor, Tensor, int]]()
+    seen, expansions = list[Any](), list[tuple[Tensor, Tensor, int]]()
     context.seen_calls = seen
     with selected(configs_of(root), SURVEY), ExitStack() as undo:
         for module in root.modules():
             if width := latent_attention.latent_width(module):
-                module.__dict__["expand_kv"] = partial(_note_expansion, module.expand_kv, width, expansions)
+                module.__dict__["expand_kv"] = partial(_note_expansion, module, width, expansions)
                 undo.callback(module.__dict__.pop, "expand_kv")
         run()
     context.seen_calls = []
@@ -118,8 +118,8 @@ def survey(context: Context, root: nn.Module, run: Callable[[], object]) -> tupl
     return tuple(call._replace(latent_width=0) if latent_widths else call for call in calls)
 
 
-def _note_expansion(expand: Callable[..., Any], width: int, expansions: list[Any], *args: Tensor) -> Any:
-    key, value = expand(*args)
+def _note_expansion(module: Any, width: int, expansions: list[Any], *args: Tensor) -> Any:
+    key, value = type(module).expand_kv(module, *args)
     expansions.append((key, value, width))
     return key, value
 

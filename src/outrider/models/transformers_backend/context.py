@@ -61,7 +61,9 @@ class PassInputs(NamedTuple):
     @classmethod
     def of(cls, batch: Batch, cache: KvCache) -> "PassInputs":
         """The pass must follow, since the recurrent cache counts it as done."""
-        return cls(cache, batch, cache.window_batch(batch), cache.recurrent and cache.recurrent.plan(batch.segments))
+        return cls(
+            cache, batch, cache.window_batch(batch), cache.recurrent.plan(batch.segments) if cache.recurrent else None
+        )
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -87,7 +89,7 @@ class PassInputs(NamedTuple):
 
     def _apart(self, segments: list[Segment]) -> "PassInputs":
         batch, cache = Batch.build(segments), self.cache
-        plan = cache.recurrent and RecurrentCache(cache.shape.recurrent, cache.device).plan(segments)
+        plan = RecurrentCache(cache.shape.recurrent, cache.device).plan(segments) if cache.recurrent else None
         return PassInputs(cache, batch, cache.window_batch(batch), plan)
 
 

@@ -29,7 +29,7 @@ def latent_width(module: Any) -> int:
         or None in sizes
     ):
         return 0
-    (num_outputs, rank), (key_width, rope_width, value_width) = layer.weight.shape, map(int, sizes)  # type: ignore[arg-type]
+    (num_outputs, rank), (key_width, rope_width, value_width) = layer.weight.shape, map(int, sizes)
     trial, latent, rotary = detached(module), sample(rank)[None], sample(rope_width, 1)[None]
     expand = trial.__dict__["kv_b_proj"] = cheap_layer(num_outputs, 0)
     keys, values = (

@@ -24,15 +24,15 @@ class LazyTensor(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, meta: Tensor, compute: Callable[[], Tensor], base: "LazyTensor | None" = None) -> "LazyTensor":
-        return Tensor._make_wrapper_subclass(  # type: ignore[return-value]
-            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device="cpu"
+        return Tensor._make_wrapper_subclass(
+            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=torch.device("cpu")
         )
 
     def __init__(self, meta: Tensor, compute: Callable[[], Tensor], base: "LazyTensor | None" = None) -> None:
         """`base` is the tensor that this one is a view of."""
         self._meta, self._compute, self._viewed = meta, compute, base
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyTensor({tuple(self.shape)}, {self.dtype})"
 
     def _pin(self) -> None:
@@ -44,7 +44,7 @@ class LazyTensor(Tensor):
         return None
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
 
         def compute(index: int | None = None) -> Any:

@@ -87,7 +87,7 @@ class TransformersLoader:
         with torch.inference_mode():
             layout = find_layout(model, getattr(text, "num_hidden_layers", 0), text.hidden_size)
             surveys, memory = probe.Surveys(model, context, layout, length), self._verdict_file(length)
-            if (verdict := memory and verdict_cache.read(memory)) is not None:
+            if (verdict := verdict_cache.read(memory) if memory else None) is not None:
                 self.layout = surveys.layout(verdict.way, verdict.row_by_row)
             else:
                 self.layout, verdict = probe.choose_layout(model, context, surveys)

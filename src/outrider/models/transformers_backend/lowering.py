@@ -92,11 +92,20 @@ class Lowering(TorchDispatchMode):
         return self.sub(b, a, alpha)
 
     def mul(self, a: Tensor, b: _Operand) -> Tensor:
+        if a.is_complex() and isinstance(b, Tensor) and b.is_complex():  # as some models write RoPE
+            (p, q), (r, s) = (torch.view_as_real(z).unbind(-1) for z in (a, b))
+            return self._complex(self.sub(self.mul(p, r), self.mul(q, s)), self.add(self.mul(p, s), self.mul(q, r)))
         return self._map("times", a, b)
 
     def div(self, a: Tensor, b: _Operand, rounding_mode: str | None = None) -> Tensor:
         _require(rounding_mode is None)
         return self._map("over", a, b)
+
+    def polar(self, size: Tensor, angle: Tensor) -> Tensor:
+        return self._complex(*(self.mul(size, self._map(part, angle)) for part in ("cos", "sin")))
+
+    def _complex(self, *parts: Tensor) -> Tensor:
+        return torch.view_as_complex(self.stack(parts, -1))
 
     def _scaled(self, x: _Operand, factor: float) -> _Operand:
         return self.mul(x, factor) if isinstance(x, Tensor) else x * factor
@@ -195,7 +204,11 @@ class Lowering(TorchDispatchMode):
         return self.zero(x.new_empty(size, **options))
 
     def cat(self, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
-        _require(all(part.dtype is torch.float32 and part.ndim == parts[0].ndim and _fits(part) for part in parts))
+        parts = [part for part in parts if part.numel()]
+        _require(
+            bool(parts)
+            and all(part.dtype is torch.float32 and part.ndim == parts[0].ndim and _fits(part) for part in parts)
+        )
         shape, sizes = list(parts[0].shape), [part.shape[dim] for part in parts]
         shape[dim] = sum(sizes)
         out = parts[0].new_empty(shape)
@@ -239,6 +252,9 @@ class Lowering(TorchDispatchMode):
         _require(not options and not isinstance(dim, bool))  # the overloads with `unbiased` come back as this one
         total = self.sum(self.pow(self.sub(x, self.mean(x, dim, True)), 2), dim, keepdim)
         return self.div(total, x.numel() // total.numel() - correction)
+
+    def std(self, x: Tensor, *args: Any, **options: Any) -> Tensor:
+        return self._map("sqrt", self.var(x, *args, **options))
 
     def amax(self, x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Tensor:
         return self._reduce("greatest", x, dim, keepdim)
@@ -336,7 +352,9 @@ class _Kind:
             self.lower = None
 
     def has_variants(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        """Whether a call of an exact op is not exact after all: torch may fuse `alpha`'s product into the sum."""
+        """Whether a call of an exact op is not exact after all: torch may fuse a product into a sum."""
+        if self.name == "mul":
+            return isinstance(args[1], Tensor) and args[1].is_complex()
         return self.name in ("add", "sub", "rsub") and (len(args) > 2 or "alpha" in kwargs)
 
 

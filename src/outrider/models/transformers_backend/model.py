@@ -171,7 +171,7 @@ class TransformersModel:
         output, aux_states = self._run_tapped(args, kwargs)
         return [output[0], *aux_states]
 
-    def _run_with_own_cache(self, arguments: Arguments, num_rows: int, state: Any) -> tuple[list[Tensor], Any]:
+    def _run_with_own_cache(self, arguments: Arguments, state: Any) -> tuple[list[Tensor], Any]:
         args, kwargs = arguments
         name = self.layout.cache_name or ""
         # A mask that was made for the flat batch is of no use to one sequence.

@@ -25,7 +25,6 @@ from outrider.models.transformers_backend.layout import (
     survey_recurrent_ops,
 )
 from outrider.models.transformers_backend.model import TransformersModel
-from outrider.models.transformers_backend.recurrent_state import MOST_SCANNED_ROWS
 
 Text = tuple[int, ...]
 
@@ -151,7 +150,7 @@ def _exercise(model: TransformersModel, draws: random.Random) -> Iterator[tuple[
     """Yield each row's text and logits, over prompts in chunks, mixed batches of drafts and partial acceptances."""
     cache = KvCache(model.context.ops, cache_shape(model.layout, torch.float32), 4)
     texts: list[list[int]] = [[], []]
-    chain = list(range(-1, MOST_SCANNED_ROWS))
+    chain = list(range(-1, 12))
     drafts, accepted = (chain[:5], [0, 1]) if model.layout.has_opaque_state else ([-1, 0, 0, 1, 2], [0, 2, 4])
     for steps in (
         [(chain[:6], range(6)), (chain[:2], range(2))],

@@ -1,16 +1,14 @@
 """Runs a module that has no op of ours one sequence at a time, and rolls its state back after rejected drafts."""
 
 import copy
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
-from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttentionLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from outrider.batch import Segment
 from outrider.models.transformers_backend.context import Context, Flattened, MatmulMemo, RowAxes
@@ -21,13 +19,10 @@ Step = Callable[[Any, Rows], tuple[Rows, Any]]  # (state or None, inputs) to (ou
 _MOST_MEMO_ROWS = 64  # a longer chain is part of a prompt, which is never rolled back
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
-# For up to this many rows, a token-by-token scan is faster than a chunked one, and leaves a state for each row.
-MOST_SCANNED_ROWS = 12
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-# A module's call: from its arguments, their number of rows, and a state that it may change (None at the start), to its
-# result and its state.
-Forward = Callable[[Arguments, int, Any], tuple[Any, Any]]
+# A module's call: from its arguments and a state that it may change (None at the start), to its result and its state.
+Forward = Callable[[Arguments, Any], tuple[Any, Any]]
 
 
 class RecurrentHistory:
@@ -75,7 +70,7 @@ class RecurrentHistory:
                 return state
         if memo is not None:
             memo.replaying = True
-        return _rewind(self._with_memo(memo, step, [rows[:count] for rows in self._log])[1], 0)
+        return self._with_memo(memo, step, [rows[:count] for rows in self._log])[1]
 
     def _with_memo(self, memo: MatmulMemo | None, step: Step, inputs: Rows) -> tuple[Rows, Any]:
         self._context.memo = memo
@@ -142,7 +137,7 @@ class Recurrence:
 
         def step(state: Any, inputs: Rows) -> tuple[Rows, Any]:
             own = arguments.replacing(_restore_axes(inputs, input_axes))
-            returned, state = self._forward(own, len(inputs[0]), fork(state))
+            returned, state = self._forward(own, fork(state))
             result = Flattened(returned)
             axes = self._outputs or {path: -2 for path, leaf in result.leaves.items() if isinstance(leaf, Tensor)}
             outputs = [result.leaves[path].movedim(axis, 0) for path, axis in axes.items()]
@@ -170,10 +165,7 @@ def _restore_axes(tensors: Rows, axes: RowAxes) -> dict[Any, Tensor]:
 def mixer_forward(forward: Callable[..., Any], mixer: Mixer, blank: Any) -> Forward:
     """Adapt a mixer to `Forward`. Its state is its own layers of a cache, whose other layers come from `blank`."""
 
-    def run(arguments: Arguments, num_rows: int, state: Any) -> tuple[Any, Any]:
-        for layer in (state or {}).values():
-            if 1 < num_rows <= MOST_SCANNED_ROWS and _keeps_history(layer.__class__):
-                layer.activate_past_recording(recurrent_states_to_keep=num_rows)
+    def run(arguments: Arguments, state: Any) -> tuple[Any, Any]:
         own = copy.copy(blank)
         own.layers = list(blank.layers)
         state = state or {index: fork(blank.layers[index]) for index in mixer.layers}
@@ -215,32 +207,12 @@ def _holds_state(value: object) -> bool:
     return hasattr(value, "__dict__") and not isinstance(value, PreTrainedConfig) and not callable(value)
 
 
-@cache
-def _keeps_history(kind: Any) -> bool:
-    method = getattr(kind, "activate_past_recording", None)
-    return method is not None and "recurrent_states_to_keep" in inspect.signature(method).parameters
-
-
 def _rewind(state: Any, excess: int) -> Any:
     """The state without its last `excess` rows, or None if only a replay can give that."""
-    if isinstance(state, dict) and all(getattr(layer, "record_past", False) for layer in state.values()):
-        return _rewind_history(state, excess)
     if not excess:
         return state
     if type(state) is not DynamicCache or any(type(layer) is not DynamicLayer for layer in state.layers):
         return None
     for layer in state.layers:
         layer.crop(-excess)
-    return state
-
-
-def _rewind_history(state: dict[int, Any], excess: int) -> Any:
-    """Rewind by the states that the mixer saved for each row. None if it did not save them."""
-    for layer in state.values():
-        if excess and any(
-            0 < len(kept) < layer.recurrent_states_to_keep for kept in layer.recurrent_states_history.values()
-        ):
-            return None
-        LinearAttentionLayer.crop(layer, -excess)  # a hybrid layer's keys are in our pages, not here
-        layer.record_past = False
     return state
