@@ -166,6 +166,10 @@ def test_a_report_has_every_field_that_it_had(name):
     assert_has_the_fields(json.loads(run(*REPORTS[name]).out), read_json(name))
 
 
+def test_the_info_report_has_every_field_that_it_had():
+    assert_has_the_fields(json.loads(run("info", "model", "--json").out), read_json(SAMPLES.with_name("info-v1.json")))
+
+
 @pytest.mark.parametrize("today", [{"a": [{}], "c": None}, {"a": [{"b": "1"}], "c": None}, {"a": [{"b": 1}]}])
 def test_a_lost_or_retyped_field_is_noticed(today):
     sample = {"a": [{"b": 1.5}], "c": None}

@@ -15,6 +15,7 @@ from outrider.engine.planner import (
     Plan,
     StepTime,
 )
+from outrider.interfaces import ExpertUse
 
 CONTEXT = 300
 ONE_ROW = BatchShape(1, 1, CONTEXT, CONTEXT)
@@ -154,3 +155,17 @@ def test_a_fixed_shape_is_cut_to_the_free_rows():
     planner, shape = FixedPlanner(((0,), (0, 0), (0, 0, 0))), BatchShape(3, 3, 0, 0)
     plan = planner.plan(shape, planner.budget(shape, [0] * 3, 4), [chain(3, 0.1)] * 3, 4)
     assert [len(tree) - 1 for tree in plan.trees] == [3, 1, 0]
+
+
+def test_a_tree_is_priced_by_the_experts_that_it_touches():
+    def touched(rows):
+        return 64 * (1 - (1 - 4 / 64) ** rows**0.6)
+
+    def seconds(num_experts):
+        return 0.01 * (0.3 + 0.7 * num_experts / 4)
+
+    model = CostModel(ExpertUse(64, 4, 0.7, 1, None))
+    for rows in [1, 2, 1, 3] * 40:
+        model.observe(BatchShape(rows, 1, 0, 0), seconds(touched(rows)), touched(rows))
+    times = np.median([model.seconds(BatchShape(1, 1, 0, 0), 5, 0) for _ in range(50)], axis=0)
+    assert times[5] / times[0] == pytest.approx(seconds(touched(6)) / seconds(4), rel=0.1)  # a size that it never ran

@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import weakref
+from importlib.util import find_spec
 
 import psutil
 import pytest
@@ -418,3 +419,17 @@ def test_a_base_model_continues_the_text_on_the_command_line(tmp_path):
     status, out, err = outrider("generate", tmp_path, "the sky", "--max-tokens", "8", "--ignore-eos", "--json")
     assert status == 0 and "no chat template" in err
     assert [json.loads(out)["token_ids"]] == token_ids(plain(tmp_path).generate("the sky", greedy(8)))
+
+
+@pytest.mark.skipif(find_spec("timm") is not None, reason="needs timm to be absent")
+def test_text_needs_no_package_of_the_vision_towers(tmp_path, caplog):
+    folder = make_architecture(tmp_path, "gemma3n_text")
+    expected, tensors = token_ids(plain(folder).generate("the", greedy(6))), load_file(folder / "model.safetensors")
+    whole = AutoConfig.for_model("gemma3n", text_config=AutoConfig.from_pretrained(folder).to_dict())
+    whole.architectures = ["Gemma3nForConditionalGeneration"]
+    whole.save_pretrained(folder)
+    renamed = {name.replace("model.", "model.language_model.", 1): tensor.clone() for name, tensor in tensors.items()}
+    save_file(renamed | {"model.vision_tower.stem": torch.ones(2, 2)}, folder / "model.safetensors", {"format": "pt"})
+    with caplog.at_level(logging.WARNING, "outrider"):
+        assert token_ids(plain(folder).generate("the", greedy(6))) == expected
+    assert "takes only text here, because TimmWrapperModel requires the timm library" in caplog.text

@@ -148,7 +148,8 @@ class Comparison:
         engine = self._llm.engine
         windows = self._llm.spec.windows
         slot_bytes = engine.cache.shape.page_bytes // (PAGE_SIZE * max(len(windows), 1))
-        return plain_bytes_per_second(pairs, engine.model.streamed_bytes, slot_bytes, windows)
+        each_pass = engine.model.streamed_bytes + 2 * engine.cache.shape.state_bytes  # a state is read and written
+        return plain_bytes_per_second(pairs, each_pass, slot_bytes, windows)
 
 
 def _count_tokens(answers: list[TimedAnswer]) -> int:

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from outrider.errors import InputError
 from outrider.kv_cache import CacheShape, kv_type
@@ -73,7 +73,15 @@ class TransformersLoader:
 
     def _examine(self, most_positions: int | None) -> None:
         text = self._text
-        model = self._blank()
+        try:
+            model = self._blank()
+        except ImportError as error:  # A vision or audio tower needs a package, which text does not.
+            if text is self._config:
+                raise
+            _log.warning("this model takes only text here, because %s", " ".join(str(error).split()).partition(". ")[0])
+            text.dtype = self._config.dtype or text.dtype
+            self._config, self._auto_class = text, AutoModelForCausalLM
+            model = self._blank()
         num_parameters = sum(parameter.numel() for parameter in model.parameters())
         length = min(max_positions(text, model), most_positions or 2**31)
         dummy_weights.fill(from_pretrained.prepare(model))
@@ -88,7 +96,7 @@ class TransformersLoader:
             layout = find_layout(model, getattr(text, "num_hidden_layers", 0), text.hidden_size)
             surveys, memory = probe.Surveys(model, context, layout, length), self._verdict_file(length)
             if (verdict := verdict_cache.read(memory) if memory else None) is not None:
-                self.layout = surveys.layout(verdict.way, verdict.row_by_row)
+                self.layout = surveys.recalled(verdict)
             else:
                 self.layout, verdict = probe.choose_layout(model, context, surveys)
                 if memory is not None:

@@ -4,7 +4,7 @@ It also finds whether that way gives a row the same bits in any batch.
 """
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor
 from outrider.batch import Batch, Segment, Tree
 from outrider.kv_cache import CacheShape, KvCache
 from outrider.models.transformers_backend import attention
-from outrider.models.transformers_backend.attention import UnsupportedError
+from outrider.models.transformers_backend.attention import AttentionCall, UnsupportedError
 from outrider.models.transformers_backend.context import Context
 from outrider.models.transformers_backend.layout import (
     NO_RECURRENT_OPS,
@@ -25,6 +25,7 @@ from outrider.models.transformers_backend.layout import (
     survey_recurrent_ops,
 )
 from outrider.models.transformers_backend.model import TransformersModel
+from outrider.ops.interface import RecurrentSize
 
 Text = tuple[int, ...]
 
@@ -46,8 +47,11 @@ class Verdict:
     way: str  # one of `WAYS`
     row_by_row: bool
     why_not_paged: str | None  # why the model runs on its own attention
-    why_no_trees: str | None
     why_inexact: str | None  # why a row's bits may depend on its batch
+    # The fields of the same name in the layout:
+    calls: Sequence[Sequence[Any]]
+    recurrent_modules: Sequence[str]
+    recurrent: Sequence[Sequence[int]]
 
 
 def cache_shape(layout: ModelLayout, dtype: torch.dtype, keeps_latents: bool = False) -> CacheShape:
@@ -67,6 +71,16 @@ class Surveys:
     def __init__(self, model: Any, context: Context, base: ModelLayout, max_positions: int) -> None:
         self._model, self._context, self._base = model, context, base
         self._paged = cache(lambda: survey_paged(model, context, base, max_positions))
+
+    def recalled(self, verdict: Verdict) -> ModelLayout:
+        """The layout of an earlier verdict. Only state that the model's own code keeps must be surveyed again."""
+        if verdict.way != "recurrent ops":
+            return self.layout(verdict.way, verdict.row_by_row)
+        calls, recurrent = (
+            tuple(map(AttentionCall._make, verdict.calls)),
+            tuple(map(RecurrentSize._make, verdict.recurrent)),
+        )
+        return replace(self._base, calls=calls, recurrent_modules=tuple(verdict.recurrent_modules), recurrent=recurrent)
 
     def layout(self, way: str, row_by_row: bool = False) -> ModelLayout:
         if way == "recurrent ops":
@@ -91,7 +105,8 @@ def choose_layout(model: Any, context: Context, surveys: Surveys) -> tuple[Model
                     if agrees:
                         why_opaque = reasons.get("mixers", NO_RECURRENT_OPS) if variant.has_opaque_state else None
                         why_inexact = why_opaque or _why_inexact(context, same_bits)
-                        return variant, Verdict(way, variant.row_by_row, reasons.get("mixers"), why_opaque, why_inexact)
+                        found = variant.calls, variant.recurrent_modules, variant.recurrent
+                        return variant, Verdict(way, variant.row_by_row, reasons.get("mixers"), why_inexact, *found)
             raise UnsupportedError(_MISMATCH[layout.cache_name is None])
         except UnsupportedError as error:
             reasons[way] = str(error)
