@@ -1,4 +1,4 @@
-"""Transformers' models give a token the same bits with any drafts, in any batch or chunk, and from any cached prefix."""
+"""Transformers' models give a token the same bits with any drafts, in any batch or chunk, and from a cached prefix."""
 
 import logging
 
@@ -19,8 +19,8 @@ FAMILIES = [
     "qwen3_5_text",
     *(
         pytest.param(name, marks=pytest.mark.slow)
-        for name in """qwen3_moe qwen3_next gemma3_text gemma4_text gpt_oss glm4_moe deepseek_v3 granite granitemoehybrid
-            phi3 phimoe smollm3 lfm2 kimi_linear gpt2""".split()  # noqa: SIM905
+        for name in """qwen3_moe qwen3_next gemma3_text gemma4_text gpt_oss glm4_moe deepseek_v3 granite
+            granitemoehybrid phi3 phimoe smollm3 lfm2 kimi_linear gpt2""".split()  # noqa: SIM905
     ),
 ]
 

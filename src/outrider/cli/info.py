@@ -39,7 +39,7 @@ def _as_text(report: dict[str, Any]) -> str:
         "Context": f"{length:,} tokens",
         "Tool parser": report["tool_parser"] or "none",
         "Reasoning parser": report["reasoning_parser"] or "none",
-        "Memory": f"{memory['least_bytes'] / 1e9:.1f} GB to start, {memory['weight_bytes'] / 1e9:.1f} of it for weights; "
+        "Memory": f"{memory['least_bytes'] / 1e9:.1f} GB to start ({memory['weight_bytes'] / 1e9:.1f} for weights), "
         f"{memory['full_context_bytes'] / 1e9:.1f} with a request of {length:,} tokens",
         "Available": f"{memory['available_bytes'] / 1e9:.1f} GB",
     }

@@ -35,7 +35,7 @@ def describe(
 
 
 def report(options: EngineOptions) -> dict[str, Any]:
-    """What `outrider info` shows. It needs only the model's config, and a model that does not fit here is described too."""
+    """What `outrider info` shows. It needs only the config, and describes a model that is too large as well."""
     setup = ModelSetup(options, choose_engine_device(options))
     needs = memory_needs(options, setup.device, setup.loader, setup.weight_type, setup.cache_shape, setup.drafters)
     length, caches, why_no_fit = (
