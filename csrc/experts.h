@@ -64,7 +64,7 @@ template <class Product>
 void experts_with(const ExpertsArgs& args) {
     const Int num_choices = args.num_rows * args.top_k, num_groups = ceil_div(args.num_inputs, kGroup);
     const Int routing_bytes = Routing::bytes(num_choices, args.num_experts);
-    const Int value_bytes = (num_choices * num_groups + kSpareRows) * Product::kInputBytes;
+    const Int value_bytes = round_up((num_choices * num_groups + kSpareRows) * Product::kInputBytes, 64);
     const Int scale_bytes = round_up(num_choices * num_groups * sizeof(ActivationScale), 64);
     const Int result_bytes = args.shares ? num_choices * args.num_outputs * sizeof(float) : 0;
     char* memory = static_cast<char*>(scratch(0, routing_bytes + value_bytes + scale_bytes + result_bytes));
@@ -75,10 +75,10 @@ void experts_with(const ExpertsArgs& args) {
     if (args.num_touched) *args.num_touched += routing.num_touched;
 
     const Int panel_outputs = args.gated ? kPanel / 2 : kPanel, num_panels = ceil_div(args.num_outputs, panel_outputs);
-    const Int panel_bytes = num_groups * block_bytes(Product::kType);
+    const Int panel_bytes = num_groups * block_bytes(args.type);
     const auto inputs_of = [&](const ExpertChunk& chunk) {
         const Int at = chunk.first * num_groups;
-        return Inputs{values + at * Product::kInputBytes, scales + at, chunk.size, num_groups};
+        return Inputs{values + at * Product::kInputBytes, scales + at, chunk.size, num_groups, args.type};
     };
     const auto layer_of = [&](Int expert) {
         LinearArgs layer = {};

@@ -50,6 +50,8 @@ constexpr Kernel kKernels[] = {
     entry<SampleArgs, sample>("sample"),
     entry<TopTokensArgs, top_tokens>("top_tokens"),
     entry<PackArgs, pack>("pack"),
+    entry<RepackArgs, repack>("repack"),
+    entry<DecodeRowsArgs, decode_rows>("decode_rows"),
     entry<DescribeArgs, describe>("describe"),
     entry<StreamArgs, stream>("stream"),
 };

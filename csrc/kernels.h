@@ -17,7 +17,13 @@ constexpr Int kMaxHeadDim = 576;   // the latent and the rotary key of DeepSeek'
 constexpr Int kMaxAxes = 5;        // of an `Operand`
 constexpr Int kStateColumns = 32;  // a scan's state is [heads, value_width / this, key_width, this]
 
-enum Type : Int { kFloat32, kBFloat16, kFloat16, kInt8, kInt4, kInt64, kBool };
+// clang-format off
+enum Type : Int {
+    kFloat32, kBFloat16, kFloat16, kInt8, kInt4, kInt64, kBool,
+    // The types of block_types.h
+    kQ8_0, kQ4_0, kQ4_1, kQ5_0, kQ5_1, kQ4_K, kQ5_K, kQ6_K, kIQ4_NL, kIQ4_XS, kMXFP4, kAffine4, kAffine4Wide, kAffine8,
+};
+// clang-format on
 
 constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
 constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
@@ -36,18 +42,38 @@ struct PackArgs {
     Int type, num_threads;
 };
 
+// Row `rows[i]` of a matrix in a block type becomes column `columns[i]`.
+struct RepackArgs {
+    const std::uint8_t* source;
+    Int type, row_bytes, num_inputs;
+    const Int *rows, *columns;
+    Int num_rows;
+    char* packed;
+    Int num_threads;
+};
+
+struct DecodeRowsArgs {
+    const std::uint8_t* source;
+    Int type, row_bytes, num_inputs, table_rows;
+    const Int* rows;
+    Int num_rows;
+    float* out;
+    Int num_threads;
+};
+
 struct LinearArgs {
     const float* x;
     Int num_rows, num_inputs;
     const float* gain;  // optional: RMS-normalise x first
     double eps;
     const float* balance;  // optional, [num_inputs]: then multiplies each row
+    const std::int32_t* order;  // optional, [num_inputs]: the input that each of the weights' columns takes
     const char* packed;
     Int type;
     const float* bias;  // optional, in packed column order
     Int gated;          // SwiGLU: the first half of each panel gates the second
     float* out;
-    Int num_outputs, accumulate, num_threads;
+    Int num_outputs, out_stride, accumulate, num_threads;
 };
 
 // Each row goes through the `top_k` matrices that it has chosen from a stack.

@@ -1,10 +1,9 @@
 // A linear layer with what surrounds it: RMS norm before; bias, SwiGLU and the residual sum after.
 #pragma once
 
+#include "matmul_blocks.h"
 #ifdef OUTRIDER_TILES
 #include "matmul_tiles.h"
-#else
-#include "matmul_vectors.h"
 #endif
 
 namespace outrider {
@@ -15,13 +14,23 @@ constexpr Int kChunkRows = 96;
 // Tile instructions read whole tiles of 16 rows, so this many rows past the last one must be addressable.
 constexpr Int kSpareRows = 16;
 
+inline Group gather_group(const float* row, const std::int32_t* order, Int start, Int size) {
+    float gathered[kGroup] = {};
+    for (Int i = start; i < min(start + kGroup, size); ++i) gathered[i - start] = row[order[i]];
+    return read<Group>(gathered);
+}
+
 template <class Product>
 void prepare_row(const LinearArgs& args, const float* x, const Inputs& inputs, Int row) {
     const float inverse = args.gain ? inverse_rms(x, args.num_inputs, args.eps) : 1;
     for (Int g = 0; g < inputs.num_groups; ++g) {
-        Group group = load_group(x, g * kGroup, args.num_inputs);
+        const auto group_of = [&](const float* row) __attribute__((always_inline)) {
+            return __builtin_expect(!args.order, 1) ? load_group(row, g * kGroup, args.num_inputs)
+                                                    : gather_group(row, args.order, g * kGroup, args.num_inputs);
+        };
+        Group group = group_of(x);
         if (args.gain) {
-            const Group gain = load_group(args.gain, g * kGroup, args.num_inputs);
+            const Group gain = group_of(args.gain);
             OUTRIDER_UNROLL
             for (int i = 0; i < kGroupVectors; ++i) group.v[i] = group.v[i] * inverse * gain.v[i];
         }
@@ -32,7 +41,7 @@ void prepare_row(const LinearArgs& args, const float* x, const Inputs& inputs, I
 
 inline void finish_panel(const LinearArgs& args, Int panel, F* sums, float* out, Int num_rows) {
     const int num_cols = args.gated ? kTileCols / 2 : kTileCols;
-    for (Int row = 0; row < num_rows; ++row, sums += kTileCols, out += args.num_outputs) {
+    for (Int row = 0; row < num_rows; ++row, sums += kTileCols, out += args.out_stride) {
         if (args.bias) {
             for (int col = 0; col < kTileCols; ++col) sums[col] += load(args.bias + panel * kPanel + col * kLanes);
         }
@@ -49,11 +58,11 @@ inline void finish_panel(const LinearArgs& args, Int panel, F* sums, float* out,
 template <class Product>
 void linear_chunk(const LinearArgs& args, Int first_row, Int num_rows) {
     const Int num_groups = ceil_div(args.num_inputs, kGroup), count = num_groups * num_rows;
-    const Int value_bytes = (count + kSpareRows) * Product::kInputBytes;
+    const Int value_bytes = (count + kSpareRows) * Product::kInputBytes, panel_bytes = num_groups * block_bytes(args.type);
     char* memory = static_cast<char*>(scratch(0, value_bytes + count * sizeof(ActivationScale)));
-    const Inputs inputs{memory, reinterpret_cast<ActivationScale*>(memory + value_bytes), num_rows, num_groups};
+    const Inputs inputs{memory, reinterpret_cast<ActivationScale*>(memory + value_bytes), num_rows, num_groups, args.type};
     const Int panel_outputs = args.gated ? kPanel / 2 : kPanel;
-    float* out = args.out + first_row * args.num_outputs;
+    float* out = args.out + first_row * args.out_stride;
     WorkShares panels(ceil_div(args.num_outputs, panel_outputs), args.num_threads);
 #pragma omp parallel num_threads(args.num_threads)
     {
@@ -65,11 +74,11 @@ void linear_chunk(const LinearArgs& args, Int first_row, Int num_rows) {
         F sums[(kChunkRows + kSpareRows) * kTileCols];
         panels.run([&](Int panel) {
             for (Int row = 0; row < num_rows; ++row) {
-                const float* target = out + row * args.num_outputs + panel * panel_outputs;
+                const float* target = out + row * args.out_stride + panel * panel_outputs;
                 for (Int i = 0; i < panel_outputs; i += 16) prefetch<2>(target + i);
             }
             std::memset(sums, 0, num_rows * kTileCols * sizeof(F));
-            Product::multiply(args.packed + panel * num_groups * block_bytes(Product::kType), inputs, sums);
+            Product::multiply(args.packed + panel * panel_bytes, inputs, sums);
             finish_panel(args, panel, sums, out, num_rows);
         });
     }
@@ -99,6 +108,7 @@ using BFloatKernel = OnVectors<FloatProduct<kBFloat16>>;
 // Calls `body` with the matmul for a weight type.
 template <class Body>
 OUTRIDER_INLINE void with_product(Int type, Body body) {
+    if (type >= kQ8_0) return body(BlockKernel{});
     if (type == kInt8) return body(IntegerKernel<kInt8>{});
     if (type == kInt4) return body(IntegerKernel<kInt4>{});
     if (type == kBFloat16) return body(BFloatKernel{});

@@ -22,7 +22,7 @@ constexpr bool kTunedForZen = false;
 struct Inputs {
     char* values;
     ActivationScale* scales;  // [group][row], for integers
-    Int num_rows, num_groups;
+    Int num_rows, num_groups, type;
 };
 
 // How far ahead of the block in use weights are requested from memory. The first tile reads a block whole.

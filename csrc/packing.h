@@ -6,27 +6,19 @@
 // reads memory in one straight line.
 #pragma once
 
+#include "block_types.h"
 #include "quantize.h"
-#include "threads.h"
 
 namespace outrider {
 namespace {
-
-constexpr Int kPanel = kTileCols * kLanes;
-constexpr Int kStepBytes = 4 * kPanel;
 
 constexpr Int steps_in_block(Int type) {
     return kGroup / (type == kFloat32 ? 1 : type == kInt8 ? 4 : type == kInt4 ? 8 : 2);
 }
 constexpr Int scales_offset(Int type) { return steps_in_block(type) * kStepBytes; }
-constexpr Int block_bytes(Int type) { return scales_offset(type) + (type == kInt8 || type == kInt4 ? 2 * kPanel : 0); }
-
-// Copies one output's inputs into a block, `Unit` bytes at a time.
-template <int Unit, int Bytes>
-OUTRIDER_INLINE void scatter(const void* values, char* block, Int column) {
-    OUTRIDER_UNROLL
-    for (int i = 0; i < Bytes / Unit; ++i)
-        std::memcpy(block + (i * kPanel + column) * Unit, static_cast<const char*>(values) + i * Unit, Unit);
+constexpr Int block_bytes(Int type) {
+    if (type >= kQ8_0) return stored_block_bytes(format_of(type));
+    return scales_offset(type) + (type == kInt8 || type == kInt4 ? 2 * kPanel : 0);
 }
 
 // Neighbouring bfloat16 inputs share a lane, where a shift or a mask widens either. float16 has an instruction.
@@ -34,7 +26,7 @@ template <class T, int Unit>
 OUTRIDER_INLINE void pack_floats(const Group& group, char* block, Int column) {
     T values[kGroup];
     for (int i = 0; i < kGroupVectors; ++i) store(values + i * kLanes, group.v[i]);
-    scatter<Unit, sizeof values>(values, block, column);
+    scatter<Unit>(values, sizeof values, block, column);
 }
 
 OUTRIDER_INLINE void pack_group(const Group& group, Int type, char* block, Int column) {
@@ -45,13 +37,13 @@ OUTRIDER_INLINE void pack_group(const Group& group, Int type, char* block, Int c
     char* scale = block + scales_offset(type) + 2 * column;
     if (type == kInt8) {
         write(scale, quantize_weights(group, values));
-        return scatter<4, kGroup>(values, block, column);
+        return scatter<4>(values, kGroup, block, column);
     }
     write(scale, quantize_weights_to_int4(group, values));
     std::uint32_t steps[kGroup / 8];
     for (int i = 0; i < kGroup / 8; ++i)
         steps[i] = read<std::uint32_t>(values + 8 * i) | read<std::uint32_t>(values + 8 * i + 4) << 4;
-    scatter<4, sizeof steps>(steps, block, column);
+    scatter<4>(steps, sizeof steps, block, column);
 }
 
 template <class Source>

@@ -10,7 +10,12 @@ from support.environment import ROOT, unavailable
 SHARED = ROOT.parent / "shared"
 
 pytest.register_assert_rewrite(
-    "support.kernel_checks", "support.layer_checks", "support.scripted", "support.sharded", "support.commands"
+    "support.block_checks",
+    "support.kernel_checks",
+    "support.layer_checks",
+    "support.scripted",
+    "support.sharded",
+    "support.commands",
 )
 
 # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.

@@ -57,6 +57,7 @@ LIMITS = {
     "extract": "--max-tokens 6",
     "train": "--minutes 0.005 --max-model-len 160",
     "export": "",
+    "info": "",
     "scripts/load_test.py": "--max-tokens 4 --clients 1,2 --requests 2 --soak 10 --max-growth 1000",
 }
 QUESTIONS = [f"What is {number} and {number}?" for number in range(6)]

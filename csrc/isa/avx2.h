@@ -36,6 +36,15 @@ inline I dot(I sum, I weights, I x) {
     return sum;
 }
 inline I finish_dot(I sum) { return (I)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+inline I dot_signed(I sum, I weights, I x) {
+    const __m256i sizes = _mm256_abs_epi8((__m256i)weights), signed_x = _mm256_sign_epi8((__m256i)x, (__m256i)weights);
+    sum += finish_dot((I)_mm256_maddubs_epi16(sizes, signed_x));
+    asm("" : "+x"(sum));  // keeps the sums in order, as above
+    return sum;
+}
+inline I look_up(Entries table, I bytes) {
+    return (I)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)table), (__m256i)bytes);
+}
 
 }  // namespace
 }  // namespace outrider

@@ -17,6 +17,13 @@ inline I dot(I sum, I weights, I x) {
     return sum;
 }
 inline I finish_dot(I sum) { return (I)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1)); }
+inline I dot_signed(I sum, I weights, I x) {
+    typedef std::int8_t Signed __attribute__((vector_size(64)));
+    typedef std::uint8_t Bytes __attribute__((vector_size(64)));
+    const auto negative = (Signed)weights < 0;
+    const Bytes w = (Bytes)weights, values = (Bytes)x;
+    return sum + finish_dot(dot(I{}, (I)(negative ? -w : w), (I)(negative ? -values : values)));
+}
 
 }  // namespace
 }  // namespace outrider

@@ -18,6 +18,9 @@ inline U widen_bits(H h) { return (U)_mm512_cvtepu16_epi32((__m256i)h); }
 inline H low_halves(U x) { return (H)_mm512_cvtepi32_epi16((__m512i)x); }
 inline B low_bytes(I x) { return (B)_mm512_cvtepi32_epi8((__m512i)x); }
 inline bool any(I mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
+inline I look_up(Entries table, I bytes) {
+    return (I)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (__m512i)bytes);
+}
 
 }  // namespace
 }  // namespace outrider

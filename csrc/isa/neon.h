@@ -24,6 +24,7 @@ inline bool any(I mask) { return vmaxvq_u32((uint32x4_t)mask); }
 
 inline I dot(I sum, I weights, I x) { return (I)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)x); }
 inline I finish_dot(I sum) { return sum; }
+inline I look_up(Entries table, I bytes) { return (I)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)bytes); }
 
 }  // namespace
 }  // namespace outrider

@@ -50,6 +50,12 @@ inline I dot(I sum, I weights, I x) {
     return sum + ((I)((U)even << 16) >> 16) + (even >> 16) + ((I)((U)odd << 16) >> 16) + (odd >> 16);
 }
 inline I finish_dot(I sum) { return sum; }
+__attribute__((noinline)) inline I look_up(Entries table, I bytes) {
+    typedef std::uint8_t Bytes __attribute__((vector_size(sizeof(I))));
+    Bytes found = (Bytes)bytes;
+    for (unsigned i = 0; i < sizeof found; ++i) found[i] = table[found[i]];
+    return (I)found;
+}
 
 }  // namespace
 }  // namespace outrider

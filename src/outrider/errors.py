@@ -1,5 +1,7 @@
 """The errors that callers act on by their type. Nothing reads a message to find out what went wrong."""
 
+from typing import Any
+
 
 class InputError(ValueError):
     """Something that the user gave cannot be used. The message names the cause and the remedy.
@@ -15,3 +17,14 @@ class InputError(ValueError):
 
 class ModelError(ValueError):
     """The model itself failed on valid input, for example by giving no finite logit."""
+
+
+class CheckpointError(InputError):
+    """A checkpoint as a whole cannot be used. `problem` completes a sentence whose subject is the checkpoint."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(f"model {name!r} {problem}", "model")
+        self.name, self.problem = name, problem
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.name, self.problem)

@@ -163,11 +163,13 @@ class OpaqueState(Protocol):
 
 
 class KvCache:
-    def __init__(self, ops: Ops, shape: CacheShape, num_pages: int, num_window_pages: int = 0) -> None:
+    def __init__(
+        self, ops: Ops, shape: CacheShape, num_pages: int, num_window_pages: int = 0, num_states: int = 0
+    ) -> None:
         """With `num_window_pages`, the layers that have a sliding window use each segment's `window_pages`."""
         self.shape, self.num_pages, self.device = shape, num_pages, ops.device
         self.tapes: Tapes = {}  # recorded passes point into this cache, so they live and die with it
-        self.recurrent = RecurrentCache(shape.recurrent, ops.device) if shape.recurrent else None
+        self.recurrent = RecurrentCache(shape.recurrent, ops.device, num_states) if shape.recurrent else None
         self.states: dict[int, dict[Hashable, OpaqueState]] = {}  # by request, then by module
         self.has_window_pages = num_window_pages > 0
         self.in_window_pages = [self.has_window_pages and shape.windows[i] > 0 for i in range(len(shape.layers))]

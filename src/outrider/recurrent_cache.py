@@ -22,10 +22,10 @@ from outrider.ops.interface import RecurrentPlan, RecurrentSize
 class _Rows:
     """A tensor whose rows are lent out, lowest first so that few are ever touched. It grows when all are taken."""
 
-    def __init__(self, width: int, device: torch.device) -> None:
+    def __init__(self, width: int, device: torch.device, count: int = 0) -> None:
         self.data = torch.empty(0, width + -width % 16, dtype=torch.float32, device=device)
         self._free: list[int] = []
-        self._grow()
+        self._grow(count)
 
     def take(self) -> int:
         if not self._free:
@@ -36,9 +36,10 @@ class _Rows:
         for row in rows:
             heapq.heappush(self._free, row)
 
-    def _grow(self) -> None:
+    def _grow(self, size: int = 0) -> None:
         old, (count, width) = self.data, self.data.shape
-        size = 4 * count + 32 if old.is_cpu else count + count // 2 + 1  # The CPU's untouched rows take no memory.
+        # The CPU's untouched rows take no memory.
+        size = size or (4 * count + 32 if old.is_cpu else count + count // 2 + 1)
         with torch.inference_mode(False):
             memory = lazy_zeros(4 * size * width, huge_pages=True, device=old.device)
             self.data = memory.view(torch.float32).view(size, width)
@@ -55,11 +56,12 @@ class _Sequence:
 
 
 class RecurrentCache:
-    def __init__(self, layers: Sequence[RecurrentSize], device: torch.device) -> None:
+    def __init__(self, layers: Sequence[RecurrentSize], device: torch.device, num_states: int = 0) -> None:
+        """Give the most states that will be held, if that is known: growing the table holds it twice for a moment."""
         state_ends = [0, *accumulate(size + -size % 16 for size, _ in layers)]
         log_ends = [0, *accumulate(size for _, size in layers)]
         self._offsets = list(zip(state_ends[:-1], log_ends[:-1], strict=True))
-        self._states, self._log = _Rows(max(state_ends[-1], 1), device), _Rows(log_ends[-1], device)
+        self._states, self._log = _Rows(max(state_ends[-1], 1), device, num_states), _Rows(log_ends[-1], device)
         self.sequences: dict[int, _Sequence] = {}  # by request
         self._saved: dict[Hashable, int] = {}  # the slot of each of the scheduler's saved states
 
@@ -69,6 +71,7 @@ class RecurrentCache:
         for segment in segments:
             sequence, first_step = self._resume(segment), len(steps)
             saves = {length: self._saved_slot(number) for length, number in segment.saves}
+            assert len(saves) == len(segment.saves), "a state is saved in one slot only"
             earlier, known, size = segment.num_earlier, segment.num_known, len(segment.tree)
             behind = segment.num_committed - sequence.length
             assert 0 <= behind <= len(sequence.log) - earlier and not (earlier and known)

@@ -72,7 +72,8 @@ def test_version():
 def test_answer_is_greedy_and_uses_the_template(model, llm):
     status, out, err = outrider("generate", model, "Hello", "--max-tokens", 12, "--system", "Be brief")
     assert (status, out) == (0, as_line(answer(llm, {"role": "system", "content": "Be brief"}, user("Hello")).text))
-    assert err.count("\n") == 1 and "tokens/s," in err and "tokens/step" in err
+    assert err.startswith("Native decoder, bit-identical;") and err.count("\n") == 2
+    assert "tokens/s," in err and "tokens/step" in err
 
 
 def test_raw_prompt_from_standard_input(model, llm):
@@ -141,7 +142,7 @@ def test_other_mistakes(model, tmp_path):
 def test_ctrl_c_exits_with_130(model, monkeypatch):
     press_ctrl_c(monkeypatch, at_step=3)
     status, _, err = outrider("generate", model, "Hi", "--ignore-eos")
-    assert (status, err) == (130, "")
+    assert (status, err.splitlines()[1:]) == (130, [])
 
 
 @pytest.mark.slow
@@ -151,7 +152,7 @@ def test_a_closed_pipe_is_quiet(model):
     command = [sys.executable, "-m", "outrider", "generate", model, "Hi", "--drafter", "none"]
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True)
     os.close(writer)
-    assert (done.returncode, done.stderr) == (141, "")
+    assert (done.returncode, done.stderr.splitlines()[1:]) == (141, [])
 
 
 def stream_instead(monkeypatch, pieces):

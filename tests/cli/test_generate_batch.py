@@ -74,7 +74,7 @@ def test_lines_come_in_input_order(model, prompts, expected):
     status, out, err = outrider("generate", model, "--prompts", prompts, *FLAGS)
     assert status == 0 and answers(out.splitlines()) == list(expected.items())
     assert json.loads(out.splitlines()[0]).keys() >= {"index", "text", "token_ids", "finish_reason", "metrics"}
-    assert err.startswith("12 answers")
+    assert err.splitlines()[1].startswith("12 answers")
 
 
 def test_ctrl_c_writes_answers_that_were_waiting_their_turn(model, prompts, expected):

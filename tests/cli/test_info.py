@@ -66,11 +66,8 @@ def test_the_probe_runs_once_for_a_config_unless_its_verdict_is_damaged(tmp_path
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLISHED or ["none"])
-def test_a_published_config_is_bit_identical_or_refused_for_a_reason(shared, name):
+def test_a_published_config_is_bit_identical(shared, name):
     folder = shared / "fixtures" / "published" / name
-    status, out, err = outrider("info", folder, "--json", "--quantization", "int8")
-    if "quantization_config" in json.loads((folder / "config.json").read_text()):
-        assert status == 2 and "quantised" in err
-    else:
-        assert status == 0, err
-        assert all(json.loads(out)[key] for key in ("exact", "trees"))
+    status, out, err = outrider("info", folder, "--json")
+    assert status == 0, err
+    assert all(json.loads(out)[key] for key in ("exact", "trees"))

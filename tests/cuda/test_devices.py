@@ -86,7 +86,7 @@ def test_options_that_cannot_hold_are_not_ignored(no_gpu, model, monkeypatch, ca
     unloaded(model, batch_invariant=True, max_model_len=64)
     assert not caplog.text
     unloaded(model, gpu_memory_utilization=0.5, batch_invariant=True, model_impl="transformers")
-    assert "gpu_memory_utilization does nothing" in caplog.text and "Transformers modules compute" in caplog.text
+    assert "gpu_memory_utilization does nothing" in caplog.text
     monkeypatch.setenv("OUTRIDER_OPS", "reference")
     with pytest.raises(ValueError, match="batch_invariant needs our kernels"):
         unloaded(model, batch_invariant=True)

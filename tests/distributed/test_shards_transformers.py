@@ -34,14 +34,18 @@ def count_packed_weights(llm):
     `streamed_bytes` cannot tell: a kernel set pads each matrix to whole panels of up to 64 outputs, so half of a tiny
     matrix can take as many bytes as all of it.
     """
-    counts, real = [], CpuOps.pack
+    counts = []
 
-    def pack(self, parts, *args, **kwargs):
-        counts.extend(part.numel() for part in parts)
-        return real(self, parts, *args, **kwargs)
+    def counting(real):
+        def pack(self, parts, *args, **kwargs):
+            counts.extend(part.numel() for part in parts)
+            return real(self, parts, *args, **kwargs)
+
+        return pack
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(CpuOps, "pack", pack)
+        for name in ("pack", "pack_experts"):
+            patch.setattr(CpuOps, name, counting(getattr(CpuOps, name)))
         drafting(llm, ["mtp"])
     return sum(counts)
 

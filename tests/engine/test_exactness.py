@@ -95,7 +95,8 @@ def check_under_pressure(folder, seed, drafter_names, **options):
         llm = speculating(folder, DRAFTERS[name](expected[1]), 12, **limits, **options)
         results = run_and_compare(llm, prompts, params, expected)
         assert scheduler_of(llm).num_preemptions > 0
-        assert any(result.num_cached_tokens for result in results)
+        # In so small a pool, the pages behind a sliding window are evicted before another prompt can use them.
+        assert any(result.num_cached_tokens for result in results) or engine_of(llm).cache.has_window_pages
         assert total(results, "num_draft_tokens") > 100
         assert (total(results, "num_accepted_tokens") == 0) == (name == "wrong")
 

@@ -216,7 +216,7 @@ def test_a_bad_variable_is_refused_before_the_weights(model, no_weights, monkeyp
     [
         ({"model_type": "unheard_of"}, "architecture 'unheard_of' is not known .*; upgrade Transformers"),
         ({"rope_scaling": {"rope_type": "odd"}}, "RoPE type 'odd' is not supported; use"),
-        ({"quantization_config": {"quant_method": "gptq"}}, r"\(gptq\).*; use the original model"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "the method 'hqq'.*; use the original model"),
     ],
 )
 def test_an_unsupported_model_is_refused_before_the_weights(tmp_path, no_weights, changes, message):

@@ -15,7 +15,8 @@ from huggingface_hub import constants, errors
 from safetensors.torch import load_file, save_file
 from support.tiny import make_model
 
-from outrider.models.checkpoint import Checkpoint, CheckpointError
+from outrider.errors import CheckpointError
+from outrider.models.checkpoint import Checkpoint
 from outrider.models.sharding import ShardingError, ShardSpec
 from outrider.models.spec import DecoderSpec
 
@@ -213,8 +214,8 @@ def test_wrong_paths_fail_without_the_hub(hub, folder):
     for name, message in [
         (folder / "typo", "neither a folder nor a Hub id"),
         ("./typo", "neither a folder nor a Hub id"),
-        (folder / SHARD, "is a file"),
-        ("model.Q8_0.gguf", "GGUF"),
+        (folder / SHARD, "is not a GGUF file"),
+        ("model.Q8_0.gguf", "does not exist"),
         (folder.parent, "no config.json"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -258,9 +259,9 @@ def test_a_cache_without_a_listing_works_offline_only_if_it_can_run(hub):
         fetch(NAME)
 
 
-def test_a_gguf_repository_is_refused_before_any_download(hub):
-    hub.files = ["README.md", "model.Q8_0.gguf"]
-    with pytest.raises(ValueError, match="GGUF"):
+def test_a_repository_of_several_gguf_files_lists_them_before_any_download(hub):
+    hub.files = ["README.md", "config.json", "model.Q8_0.gguf", "model.Q4_K_M.gguf"]
+    with pytest.raises(ValueError, match="one of Q4_K_M, Q8_0, as in owner/model:Q4_K_M"):
         Checkpoint.open(NAME)
     assert not hub.downloaded
 

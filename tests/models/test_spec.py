@@ -93,7 +93,6 @@ def test_dtype_in_both_spellings(key):
         ({"model_type": "gpt2"}, "'gpt2' has no native decoder.*llama, mistral, qwen2, qwen3"),
         ({"model_type": None}, "model_type is missing"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type 'dynamic'"),
         ({"rope_scaling": {"type": "linear"}}, "lack 'factor'"),

@@ -1,8 +1,9 @@
-"""The checks of support/kernel_checks.py and layer_checks.py, on the kernel sets that this machine cannot run."""
+"""The checks of test_kernels.py, on the kernel sets that this machine cannot run."""
 
 from contextlib import closing
 
 import pytest
+from support.block_checks import TestBlockTypes  # noqa: F401
 from support.emulator import RemoteKernels, build_neon, build_x86_model
 from support.kernel_checks import TestAttention, TestCache, TestLinear, TestSampling, TestTopTokens, repeatable  # noqa: F401
 from support.layer_checks import TestExperts, TestRecurrent, TestRowwise  # noqa: F401

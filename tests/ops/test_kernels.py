@@ -3,6 +3,7 @@
 import pytest
 import torch
 from scipy.stats import chisquare
+from support.block_checks import TestBlockTypes  # noqa: F401
 from support.kernel_checks import (  # noqa: F401
     KERNEL_SETS,
     Filters,

@@ -92,7 +92,7 @@ def drafting(llm, names, shape=None, num_pages=None):
     plan = runner.drafters.select([str(name) for name in names])
     plan.speculation = replace(plan.speculation, shape=shape)
     runner.builder = copy(runner.builder)
-    runner.builder.memory = replace(runner.builder.memory, num_pages=num_pages or 64)
+    runner.builder.memory = replace(runner.builder.memory, num_pages=num_pages or 64, num_window_pages=0)
     other._llm_engine = runner.with_drafters(plan)
     return other
 

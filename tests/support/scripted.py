@@ -222,3 +222,22 @@ def paths_of(tokens, parents):
     for token, parent in zip(tokens[1:], parents[1:], strict=True):
         paths.append((*paths[parent], token))
     return set(paths)
+
+
+def first_logits(llm, tokens):
+    """The logits that the token after this prompt is drawn from."""
+    with recording(llm) as draws:
+        llm.generate(ids(tokens), greedy(1))
+    [draw] = draws.values()
+    return torch.frombuffer(bytearray(draw.logits), dtype=torch.float32)
+
+
+def assert_about_as_close_as_int8(llm, model):
+    """Random models magnify rounding by any factor, so the yardstick is what int8 does to the same weights."""
+    prompts, runs = (
+        [random_tokens(20, seed) for seed in range(9)],
+        (plain(model, dtype="float32"), plain(model, quantization="int8"), llm),
+    )
+    exact, *others = (torch.stack([first_logits(run, prompt) for prompt in prompts]) for run in runs)
+    int8, found = (((logits - exact).norm(dim=1) / exact.norm(dim=1)).median() for logits in others)
+    assert 0 < found < min(2 * int8, 0.4)

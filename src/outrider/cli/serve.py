@@ -93,7 +93,9 @@ def serve(
 
         server = Server(llm, options, listener)
         parsers = {"tool_call_parser": tool_call_parser, "reasoning_parser": reasoning_parser}
-        load_weights(llm, ReplyFormat.detect(llm.checkpoint.folder, chat_template=options.chat_template, **parsers))
+        load_weights(
+            llm, ReplyFormat.detect(llm.checkpoint.tokenizer_folder, chat_template=options.chat_template, **parsers)
+        )
         if not options.api_keys and not is_loopback(listener):
             terminal.note("outrider: warning: anyone who can reach this address can use the model; set --api-key")
         server.run(lambda: terminal.note(f"Serving {options.names[0]} at {address_of(listener)}"))

@@ -5,7 +5,6 @@ import os
 import socket
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -31,8 +30,7 @@ class NodeOptions:
     @classmethod
     def matching(cls, checker: LLMEngine, placement: Placement) -> Self:
         """Pin the revision, context length and file digests to `checker`'s, so that all nodes give the same rows."""
-        commit = None if Path(checker.options.model).expanduser().is_dir() else checker.checkpoint.folder.name
-        options = replace(checker.options, max_model_len=checker.max_model_len, revision=commit)
+        options = replace(checker.options, max_model_len=checker.max_model_len, revision=checker.checkpoint.commit)
         return replace(cls.of(options, placement), files=describe_files(checker))
 
     def start(self) -> LLMEngine:

@@ -41,6 +41,10 @@ def _quantization(name: str, value: object) -> object:
     return value
 
 
+def _location(name: str, value: object) -> object:
+    return value if value is None else checks.location(name, value)
+
+
 def _revision(name: str, value: object) -> object:
     if checks.optional_text(name, value) == "":
         raise checks.invalid(name, "a branch, tag or commit", value)
@@ -52,7 +56,7 @@ class EngineOptions(checks.KnownKeywords):
     """Everything that is fixed when an engine starts. The flags in cli/flags.py are derived from these fields.
 
     Attributes:
-        model: A Hub id or a folder.
+        model: A Hub id, a folder or a GGUF file. `OWNER/REPO:TYPE` names one of a repository's GGUF files.
         speculation: The four options from `drafter` to `speculative_config`, checked and in one form.
     """
 
@@ -71,6 +75,10 @@ class EngineOptions(checks.KnownKeywords):
         None, "Draft a fixed tree, as in '[(0,), (1,), (0, 0)]'.", "PATHS"
     )
     speculative_config: str | Mapping[str, Any] | None = option(None, "vLLM's form of the three flags above.", "JSON")
+    tokenizer: str | None = option(
+        None, "A Hub id, folder or GGUF file to take the tokenizer from.", "NAME", check=_location
+    )
+    lora: str | None = option(None, "A PEFT adapter to merge as the weights load.", "NAME", check=_location)
     dtype: str = option("auto", "The weights' type: auto, float32, bfloat16 or float16.", "TYPE", check=_dtype)
     quantization: str | None = option(None, "Quantise the weights as they load.", "int8|int4", check=_quantization)
     device: str = option("auto", "auto, cpu, cuda or cuda:N.", "NAME", check=_device)

@@ -40,7 +40,7 @@ def serve(worker_group: WorkerGroup, orders: ShardOptions) -> None:
 class _Worker:
     def __init__(self, worker_group: WorkerGroup, orders: ShardOptions, device: torch.device) -> None:
         self._worker_group, self._options = worker_group, (options := orders.options)
-        checkpoint = Checkpoint.open(options.model, revision=options.revision)
+        checkpoint = Checkpoint.of(options)
         checkpoint.fetch_weights()
         self._whole = open_model(
             checkpoint,

@@ -21,6 +21,8 @@ from outrider.drafters.learned import (
 from outrider.interfaces import Model, RequestView
 from outrider.kv_cache import KvCache
 from outrider.ops import Norm, Ops, PackedLinear
+from outrider.ops.interface import WEIGHT_TYPES
+from outrider.ops.stored import STORED, dense
 
 NUM_FREQUENT = 16384
 _MAX_RARE = 1024  # for each request; the latest to appear are kept
@@ -45,7 +47,8 @@ class PrunedLmHead:
         self._ops, self._table, self._norm = ops, table, norm
         frequent = counts.argsort(descending=True, stable=True)[:NUM_FREQUENT].sort().values
         self._frequent, self._is_frequent = frequent.to(ops.device), set(frequent.tolist())
-        self._weights = ops.pack([table[frequent]], whole.weight_type)
+        weight_type = whole.weight_type if whole.weight_type in WEIGHT_TYPES else STORED
+        self._weights = ops.pack([table.index_select(0, frequent.to(table.device))], weight_type)
         self._rare: dict[int, _RareTokens] = {}
         self.saved_bytes = whole.data.nbytes - self._weights.data.nbytes
 
@@ -72,7 +75,8 @@ class PrunedLmHead:
             kept = list(tokens | dict.fromkeys(new))[-_MAX_RARE:]
             ids, device = torch.tensor(kept, dtype=torch.int64), self._ops.device
             token_ids = torch.cat([self._frequent, ids.to(device)])
-            rare = _RareTokens(0, dict.fromkeys(kept), token_ids, self._table[ids].to(device, torch.float32))
+            rows = dense(self._table.index_select(0, ids.to(self._table.device)))
+            rare = _RareTokens(0, dict.fromkeys(kept), token_ids, rows.to(device, torch.float32))
             self._rare[request.id] = rare
         rare.num_read = len(request.tokens)
         return rare

@@ -30,6 +30,8 @@ from outrider.models.heads import BlockHead
 from outrider.models.loader import ModelLoader
 from outrider.models.sources import ModelSource, Source, open_drafter, open_mtp
 from outrider.ops import Ops
+from outrider.ops.devices import uses_cpu_ops
+from outrider.ops.stored import STORED
 
 _Prior = Callable[[], Future[Any]]  # starts indexing at its first call
 
@@ -162,6 +164,8 @@ class DrafterLoader:
 
     def _type_of(self, source: ModelSource, ops: Ops) -> str:
         """int4 shortens passes, and hardly adds to a much smaller model's errors. It has been timed on CPUs only."""
+        if source.checkpoint.is_quantized and uses_cpu_ops(ops.device):
+            return STORED
         is_small = _INT4_SIZE_RATIO * source.spec.num_parameters <= self._target_size
         return "int4" if is_small and ops.device.type == "cpu" else _DRAFT_MODEL_TYPE
 
@@ -200,6 +204,7 @@ def _prune_head(ops: Ops, source: ModelSource, model: Decoder, size: int, prior:
     counts = torch.zeros(size, dtype=torch.int32)
     known = np.frombuffer(index.counts(), dtype=np.int32)[:size]
     counts[: len(known)] = torch.tensor(known)
-    untied = "lm_head.weight" in source.checkpoint.tensors
-    table = source.checkpoint.load("lm_head.weight").clone() if untied else model.embedding
+    table = model.embedding
+    if (untied := "lm_head.weight" in source.checkpoint.tensors) or not isinstance(table, torch.Tensor):
+        table = source.checkpoint.load("lm_head.weight" if untied else "model.embed_tokens.weight").clone()
     return PrunedLmHead(ops, table[:size], model.norm, model.head, counts)

@@ -19,7 +19,7 @@ _LEAST_GAIN = 2 * PAGE_SIZE  # The tokens that a state must add to a prefix hit 
 @dataclass
 class _Progress:
     length: int  # The tokens that the state has taken in.
-    wanted: set[int]  # The lengths within the prompt at which to save.
+    wanted: set[int]  # The lengths at which to save. After a preemption, one may lie within the answer.
     latest: tuple[int, int] | None = None  # The answer's newest saved state, by length and number. It is overwritten.
 
 
@@ -54,7 +54,8 @@ class SavedStates:
         own, end = self._progress[request], request.num_committed + num_known
         saves = [(at, self.pool.take()) for at in own.wanted if own.length < at <= end and self.pool.num_available]
         boundary = end - end % PAGE_SIZE
-        if boundary > max(own.length, request.num_prompt_tokens) and (own.latest or self.pool.num_available):
+        is_new = boundary > max(own.length, request.num_prompt_tokens) and boundary not in dict(saves)
+        if is_new and (own.latest or self.pool.num_available):
             own.latest = boundary, own.latest[1] if own.latest else self.pool.take()
             saves.append(own.latest)
         request.saves, own.length = tuple(saves), end

@@ -19,6 +19,7 @@ from outrider.text.prompt_files import PromptRow
 
 if TYPE_CHECKING:
     from outrider.llm.llm_engine import LLMEngine
+    from outrider.models.checkpoint import Checkpoint
 
 _MODEL_FILES = (
     "config.json",
@@ -113,20 +114,26 @@ def describe_run(
 def describe_files(llm: "LLMEngine") -> dict[str, Any]:
     return {
         "the model": model_digest(llm),
-        "the drafter's files": [_folder_digest(source.checkpoint.folder) for source in llm.drafters.sources] or None,
+        "the drafter's files": [_files_digest(source.checkpoint) for source in llm.drafters.sources] or None,
     }
 
 
 def model_digest(llm: "LLMEngine") -> str:
-    folder = llm.checkpoint.folder
-    if not Path(llm.options.model).expanduser().is_dir():
-        return folder.name  # a Hub snapshot is named after its commit, and its weights may not be here yet
-    return _folder_digest(folder)
+    checkpoint = llm.checkpoint
+    own = checkpoint.repository.commit or _files_digest(checkpoint)  # On the Hub, its weights may not be here yet.
+    parts = [checkpoint.gguf.file.digest if checkpoint.gguf else own]
+    parts += [_folder_digest(checkpoint.adapter.repository.folder, ("adapter_*",))] if checkpoint.adapter else []
+    parts += [llm.tokenizer.fingerprint] * (checkpoint.tokenizer_folder != checkpoint.folder)
+    return parts[0] if len(parts) == 1 else sha256(" ".join(parts).encode()).hexdigest()
 
 
-def _folder_digest(folder: Path) -> str:
+def _files_digest(checkpoint: "Checkpoint") -> str:
+    return checkpoint.gguf.file.digest if checkpoint.gguf else _folder_digest(checkpoint.folder)
+
+
+def _folder_digest(folder: Path, patterns: Sequence[str] = _MODEL_FILES) -> str:
     digest = sha256()
-    for path in sorted(path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()):
+    for path in sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file()):
         size = path.stat().st_size
         digest.update(f"{path.name!a} {size}".encode())
         # Only samples are hashed: reading all the weights is slow, and a file's date changes when it is copied.

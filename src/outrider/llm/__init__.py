@@ -21,7 +21,7 @@ class LLM:
     """A model with its drafter, cache and scheduler. Calls from several threads share its batches.
 
     Args:
-        model: A Hub id or a folder.
+        model: A Hub id, a folder, a GGUF file, or `OWNER/REPO:TYPE` for a GGUF file on the Hub.
         **options: `drafter`, `quantization`, `dtype`, `max_model_len` and the others in docs/python.md.
 
     Bad input, here or in any method, raises a `ValueError` that names the field and the remedy.
@@ -41,6 +41,10 @@ class LLM:
     def max_model_len(self) -> int:
         """The most tokens that a prompt and its answer may have together."""
         return self._llm_engine.max_model_len
+
+    def get_tokenizer(self) -> Any:
+        """The tokenizer in use, as Transformers' object."""
+        return self._llm_engine.transformers_tokenizer
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: _Params = None, *, use_tqdm: bool = True

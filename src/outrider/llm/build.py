@@ -29,6 +29,7 @@ from outrider.models.loader import ModelLoader, NativeLoader, Progress
 from outrider.models.sources import HeadSource, ModelSource, open_model
 from outrider.ops import Ops
 from outrider.ops.devices import LOADING, choose_device, named_back_end, uses_cpu_ops, using
+from outrider.ops.stored import STORED
 
 _log = logging.getLogger("outrider")
 
@@ -49,12 +50,13 @@ class ModelSetup:
 
     Attributes:
         dtype: The weights' type before any quantisation.
+        weight_type: What they are packed in: one of `WEIGHT_TYPES`, or `STORED`.
         why_inexact: Why drafts and batches may change a row's bits, or None if they cannot.
     """
 
     def __init__(self, options: EngineOptions, device: torch.device) -> None:
         self.options, self.device = options, device
-        self.checkpoint = Checkpoint.open(options.model, revision=options.revision)
+        self.checkpoint = Checkpoint.of(options)
         self.loader = open_model(
             self.checkpoint,
             options.model_impl,
@@ -65,7 +67,7 @@ class ModelSetup:
         self.spec = self.loader.spec
         stated = self.spec.dtype if options.dtype == "auto" else options.dtype
         self.dtype = stated if stated in ("bfloat16", "float16") else "float32"
-        self.weight_type = options.quantization or self.dtype
+        self.weight_type = self._choose_weight_type()
         self.cache_shape = self.loader.cache_shape(self.weight_type if options.dtype == "auto" else self.dtype)
         if not self.cache_shape.branches and any(any(path) for path in options.speculation.shape or ()):
             raise ValueError(
@@ -76,6 +78,37 @@ class ModelSetup:
         self.why_inexact = self._check_exactness()
         if options.enable_prefix_caching and not self.cache_shape.shares:
             _log.warning("this model's state cannot be shared between requests, so the prefix cache is off")
+
+    @property
+    def weights_name(self) -> str:
+        """The weight type as users know it."""
+        return str(self.checkpoint.stored_type) if self.weight_type == STORED else self.weight_type
+
+    def _choose_weight_type(self) -> str:
+        """A quantised checkpoint keeps its own types, unless an option or the device rules that out."""
+        options, checkpoint = self.options, self.checkpoint
+        if options.quantization and checkpoint.is_quantized:
+            _log.warning(
+                "this model is already quantised (%s), and quantization %r rounds it a second time; "
+                "leave that out to run the weights as they are stored",
+                checkpoint.stored_type,
+                options.quantization,
+            )
+        if options.quantization or options.dtype != "auto" or checkpoint.stored_type is None:
+            return options.quantization or self.dtype
+        if not uses_cpu_ops(self.device):
+            converted = (
+                "int8" if checkpoint.is_quantized else "float16" if checkpoint.stored_type == "F16" else "bfloat16"
+            )
+            _log.warning(
+                "a GPU has no kernel for %s, so the weights become %s as they load", checkpoint.stored_type, converted
+            )
+            return converted
+        if checkpoint.gguf is not None:
+            checkpoint.gguf.warn_of_widening()
+        elif checkpoint.quantization is not None and checkpoint.quantization.is_widened:
+            _log.warning("there is no kernel for this model's FP8 or NVFP4 weights, so they become int8 as they load")
+        return STORED
 
     def _check_exactness(self) -> str | None:
         """Return why the run is not bit-identical. That is also a warning, unless the user's own options say so."""
@@ -161,6 +194,7 @@ class EngineBuilder:
         options, memory, shape = self._options, self.memory, self.cache_shape
         scheduler, max_rows, tree = self._build_scheduler(), options.max_num_batched_tokens, drafters.speculation.shape
         planner = AdaptivePlanner(model.experts) if tree is None else FixedPlanner(tree)
+        num_states = memory.max_num_seqs + memory.num_saved_states
         if self.device.type == "cuda":
             gc.collect()  # Frees the caches of earlier engines.
         with using(self.device, "while the engine started"):
@@ -169,7 +203,8 @@ class EngineBuilder:
                 graphs, length = Graphs.on(ops, enforce_eager=options.enforce_eager), memory.max_model_len
                 num_pages, most = memory.num_pages + NULL_PAGES, min(memory.max_num_seqs, max_rows)
                 gpu = GraphDrafting(graphs, most, length, sees_trees=shape.has_state)
-                drafter, cache = drafters.build(ops, model, encoder, num_pages, gpu), KvCache(ops, shape, num_pages)
+                drafter = drafters.build(ops, model, encoder, num_pages, gpu)
+                cache = KvCache(ops, shape, num_pages, 0, num_states)
                 runner = GraphRunner(
                     model, ops, cache, scheduler, drafter, graphs, max_sequences=most, max_length=length
                 )
@@ -181,7 +216,7 @@ class EngineBuilder:
             else:
                 drafter = self.shards.on_all_ranks(drafters).build(ops, model, encoder, memory.num_pages)
                 self.shards.leader.check()  # A worker may have died over MTP layers that `build` went on without.
-            cache = KvCache(ops, shape, memory.num_pages, memory.num_window_pages)
+            cache = KvCache(ops, shape, memory.num_pages, memory.num_window_pages, num_states)
             parts = model, ops, cache, max_rows, drafter.taps if drafter else ()
             if self.shards is not None and options.pipeline_parallel_size > 1:
                 return Engine(PipelineRunner(*parts, self.shards.leader), scheduler, drafter, planner)

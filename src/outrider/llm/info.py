@@ -17,12 +17,12 @@ def describe(
     setup: ModelSetup, max_model_len: int, caches_prefixes: bool, reply_format: ReplyFormat | None = None
 ) -> dict[str, Any]:
     """The value of `llm.info`. docs/python.md explains its keys."""
-    reply_format = reply_format or ReplyFormat.detect(setup.checkpoint.folder)
+    reply_format = reply_format or ReplyFormat.detect(setup.checkpoint.tokenizer_folder)
     has_triton = not uses_cpu_ops(setup.device) and named_back_end()[0] != "reference"
     return {
         "model_impl": "native" if isinstance(setup.loader, NativeLoader) else "transformers",
         "exact": setup.why_inexact is None,
-        "weights": setup.weight_type,
+        "weights": setup.weights_name,
         "kernels": "triton" if has_triton else select_ops(setup.weight_type).name,
         "threads": torch.get_num_threads(),
         "drafters": setup.drafters.names,

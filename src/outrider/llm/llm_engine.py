@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from contextlib import closing, nullcontext
 from copy import copy
+from functools import cached_property
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, NamedTuple, Self
@@ -72,7 +73,9 @@ class LLMEngine(ModelSetup):
                     builder.cache_shape,
                     builder.memory.max_model_len,
                 )
-            self.tokenizer = Tokenizer.load(self.checkpoint.folder, trust_remote_code=options.trust_remote_code)
+            self.tokenizer = Tokenizer.load(
+                self.checkpoint.tokenizer_folder, trust_remote_code=options.trust_remote_code
+            )
             self.max_model_len = 0
             self._set_max_model_len(length)
 
@@ -123,6 +126,13 @@ class LLMEngine(ModelSetup):
         if not isinstance(loop := self.loop, EngineLoop):
             raise ValueError("this works on one engine, and data_parallel_size starts several; leave it out")
         return loop.engine
+
+    @cached_property
+    def transformers_tokenizer(self) -> Any:
+        """Built on request, since the engine itself needs only the pipeline."""
+        from outrider.text.tokenizer_files import load_with_transformers
+
+        return load_with_transformers(self.checkpoint.tokenizer_folder, self.options.trust_remote_code)
 
     def info(self, reply_format: ReplyFormat | None = None) -> dict[str, Any]:
         """`reply_format` replaces the one that the model's files imply."""

@@ -119,7 +119,8 @@ def plan_memory(
     num_saved = 0
     if needs.saved_state_bytes and options.enable_prefix_caching:
         # A default context gives way to saved states, but not a length or a cache size that the user has asked for.
-        spare = left - allowed if asked or options.max_model_len else max(left - allowed, left // 2)
+        kept = allowed if asked else pages.num_bytes if options.max_model_len else 0
+        spare = max(left - allowed, min(left // 2, left - kept))
         num_saved = min(int(spare * _SAVED_SHARE), max(_WARM_BYTES, weight_bytes // 4)) // needs.saved_state_bytes
         allowed = min(allowed, left - num_saved * needs.saved_state_bytes)
     num_pages, num_window_pages = pages.divide(allowed, options.max_model_len is not None)

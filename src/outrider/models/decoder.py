@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol, cast
 
 import torch
@@ -10,13 +11,13 @@ from torch import Tensor
 from outrider.batch import Batch
 from outrider.interfaces import AuxHiddenStates, ExpertUse
 from outrider.kv_cache import CacheShape, KvCache, kv_type
-from outrider.models.checkpoint import Checkpoint
+from outrider.models.checkpoint import Checkpoint, StoredBits
 from outrider.models.sharding import WHOLE, ShardedCheckpoint, ShardedOps, ShardingError, ShardSpec, take
 from outrider.models.spec import DecoderSpec
 from outrider.ops import KvHeads, Norm, Ops, PackedLinear
 from outrider.ops.cpu import packed_bytes
-from outrider.ops.interface import embedding_table
 from outrider.ops.quantize import down_type, head_type
+from outrider.ops.stored import StoredTable, embedding_table
 
 _ROW_PARALLEL = ("o_proj", "down_proj")
 _HEADS = ("lm_head", "embed_tokens")
@@ -95,7 +96,7 @@ class WeightReader:
         self.num_packed_bytes += weights.data.nbytes
         return weights if self._shard.size == 1 else self._with_collective(names[0], weights)
 
-    def embedding(self, name: str, rows: range | None = None) -> Tensor:
+    def embedding(self, name: str, rows: range | None = None) -> Tensor | StoredTable:
         table = self._checkpoint.load(f"{name}.weight")
         return embedding_table(table if rows is None else take(table, rows), self._weight_type, self._ops.device)
 
@@ -155,7 +156,7 @@ class Decoder:
             self.head = reader.linear("lm_head" if "lm_head.weight" in checkpoint.tensors else _EMBEDDING)
         rows = _table_rows(spec, shard)
         table = self.embedding = reader.embedding(_EMBEDDING, rows)
-        self._look_up: Callable[[Tensor], Tensor] = lambda tokens: table.index_select(0, tokens).float()
+        self._look_up: Callable[[Tensor], Tensor] = lambda tokens: table[tokens].float()
         if 0 < len(rows) < spec.vocab_size:
             self._look_up = cast(ShardedOps, ops).table(self._look_up, rows)
         self.streamed_bytes = reader.num_packed_bytes  # the weights that one pass reads
@@ -218,7 +219,7 @@ def cache_shape(spec: DecoderSpec, dtype: str, shard: ShardSpec = WHOLE) -> Cach
     return CacheShape((layer,) * len(windows), kv_type(dtype), windows)
 
 
-def weight_bytes(spec: DecoderSpec, weight_type: str, shard: ShardSpec = WHOLE) -> int:
+def weight_bytes(spec: DecoderSpec, weight_type: str, shard: ShardSpec, bits: StoredBits) -> int:
     """An estimate of the loaded model's memory, known before any weights are read."""
     own = replace(
         spec,
@@ -226,10 +227,11 @@ def weight_bytes(spec: DecoderSpec, weight_type: str, shard: ShardSpec = WHOLE) 
         num_kv_heads=len(shard.heads(spec.num_kv_heads)),
         intermediate_size=len(shard.inner(spec.intermediate_size)),
     )
-    layer = sum(packed_bytes(shape[0], shape[1], weight_type) for shape in own.layer_shapes().values() if shape[1:])
-    head = packed_bytes(len(_own_tokens(spec, shard)), spec.hidden_size, head_type(weight_type)) if shard.is_last else 0
-    table = len(_table_rows(spec, shard)) * spec.hidden_size * (4 if spec.dtype == "float32" else 2)
-    return layer * len(shard.layers(spec.num_layers)) + head + table
+    size = partial(packed_bytes, stored_bits=bits.matrices)
+    layer = sum(size(shape[0], shape[1], weight_type) for shape in own.layer_shapes().values() if shape[1:])
+    head = size(len(_own_tokens(spec, shard)), spec.hidden_size, head_type(weight_type)) if shard.is_last else 0
+    table = len(_table_rows(spec, shard)) * spec.hidden_size * (bits.tables or (32 if spec.dtype == "float32" else 16))
+    return layer * len(shard.layers(spec.num_layers)) + head + int(table / 8)
 
 
 def _own_tokens(spec: DecoderSpec, shard: ShardSpec) -> range:

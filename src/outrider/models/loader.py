@@ -59,7 +59,7 @@ class NativeLoader:
         return decoder.cache_shape(self.spec, dtype, self.shard)
 
     def weight_bytes(self, weight_type: str) -> int:
-        return decoder.weight_bytes(self.spec, weight_type, self.shard)
+        return decoder.weight_bytes(self.spec, weight_type, self.shard, self.checkpoint.bits)
 
     def check_tensors(self) -> None:
         decoder.check_tensors(self.checkpoint, self.spec)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from outrider.config import Speculation
-from outrider.errors import InputError
+from outrider.errors import CheckpointError, InputError
 from outrider.files import read_json
 from outrider.interfaces import Model
 from outrider.kv_cache import CacheShape
-from outrider.models.checkpoint import Checkpoint, CheckpointError
+from outrider.models.checkpoint import Checkpoint
 from outrider.models.heads.formats import detect_kind, refuse_family, refuse_unsupported
 from outrider.models.heads.head_source import HeadSource
 from outrider.models.heads.modules import StepHead
@@ -162,12 +162,13 @@ def _find(location: str, target: Checkpoint, speculation: Speculation) -> Checkp
 
 
 def _read_model(checkpoint: Checkpoint, target: ModelLoader, trust_remote_code: bool) -> ModelSource:
-    if checkpoint.folder.samefile(target.checkpoint.folder):
+    adapters = {one.adapter and one.adapter.repository.folder for one in (checkpoint, target.checkpoint)}
+    if checkpoint.folder.samefile(target.checkpoint.folder) and len(adapters) == 1:
         return ModelSource(checkpoint.name, target, is_target=True)
     loader = open_model(checkpoint, trust_remote_code=trust_remote_code)
     loader.check_tensors()
     spec, target_spec = loader.spec, target.spec
-    if not compare_tokenizers(checkpoint.folder, target.checkpoint.folder):
+    if not compare_tokenizers(checkpoint.tokenizer_folder, target.checkpoint.tokenizer_folder):
         if abs(spec.vocab_size - target_spec.vocab_size) > _MOST_PADDING:
             raise ValueError(
                 f"it has no tokenizer to compare, and {spec.vocab_size} tokens to the target's "

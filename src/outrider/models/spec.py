@@ -180,17 +180,7 @@ def _family(config: dict[str, Any]) -> str:
             f"the architecture {classes[0]} is not a plain causal language model; "
             f"use a {family.capitalize()}ForCausalLM checkpoint"
         )
-    refuse_quantized(config)
     return family
-
-
-def refuse_quantized(config: dict[str, Any]) -> None:
-    if quantized := config.get("quantization_config"):
-        method = quantized.get("quant_method") if isinstance(quantized, dict) else None
-        raise ValueError(
-            f"quantization_config says that the weights are already quantised ({method or 'method not stated'}), "
-            "which is not supported; use the original model, with quantization 'int8' to save memory"
-        )
 
 
 def _count(config: dict[str, Any], key: str, most: int | None = None) -> int:

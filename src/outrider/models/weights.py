@@ -1,7 +1,4 @@
-"""Weight file formats (safetensors and PyTorch): choosing a model's files, listing their tensors, and reading one.
-
-A new format needs a case in each of `find_weight_files`, `read_tensor_infos` and `load_tensor`.
-"""
+"""Weight file formats (safetensors and PyTorch): choosing a model's files, listing their tensors, and reading one."""
 
 import math
 import mmap
@@ -9,7 +6,7 @@ import os
 import pickle
 import re
 import zipfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +22,7 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
@@ -48,6 +46,7 @@ class TensorInfo:
     dtype: torch.dtype
     file: Path
     offset: int | None = None  # of its first byte in a safetensors file; None in a PyTorch file
+    compute: Callable[[], torch.Tensor] | None = None  # if it is not stored as it is, but made from what is
 
     @property
     def num_bytes(self) -> int:
@@ -100,6 +99,8 @@ def load_tensor(name: str, info: TensorInfo) -> torch.Tensor:
     `safe_open(...).get_tensor` makes a writable map of the whole file, which Linux refuses for a file larger than
     memory. Such a model can still fit once it is quantised.
     """
+    if info.compute is not None:
+        return info.compute()
     if info.offset is None:
         return _map_pytorch_file(info.file)[name].detach().contiguous()
     if info.num_bytes == 0:

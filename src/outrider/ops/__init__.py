@@ -13,6 +13,7 @@ from outrider.ops.devices import named_back_end
 from outrider.ops.interface import KvHeads, Norm, Ops, PackedLinear, TopTokens, as_pages
 from outrider.ops.native import core
 from outrider.ops.reference import ReferenceOps
+from outrider.ops.stored import STORED, StoredMatrix, StoredTensor, affine_blocks
 
 __all__ = ["KvHeads", "Norm", "Ops", "PackedLinear", "TopTokens", "kernel_sets", "select_ops"]
 
@@ -75,7 +76,13 @@ def _exercise(ops: Ops, weight_type: str) -> dict[str, Tensor]:
         return torch.randn(shape, generator=generator, dtype=torch.float32).to(ops.device)
 
     x, norm = random(19, 128), Norm(random(128), 1e-6)
-    weights = ops.pack([random(40, 128) / 8, random(40, 128) / 8], weight_type, gated=True)
+    halves = [random(40, 128) / 8, random(40, 128) / 8]
+    if weight_type == STORED:
+        blocks = affine_blocks(
+            (torch.cat(halves) * 20 + 8).clamp(0, 15).char(), random(80, 4) / 20, torch.full((80, 4), 8)
+        )
+        halves = list(StoredTensor.of(StoredMatrix("affine4", 80, 128, lambda: blocks)).chunk(2))
+    weights = ops.pack(halves, weight_type, gated=True)
     batch = Batch.build([(Tree([0] * 4, [-1, 0, 0, 2], []), 14, [1, 0])], ops.device)
     pages = random(1, 2, 2, PAGE_SIZE * 64).to(torch.float32 if weight_type == "float32" else torch.float16)
     kv = KvHeads(as_pages(ops, pages.new_empty(pages.numel()), 2, PAGE_SIZE * 64).copy_(pages), 64)

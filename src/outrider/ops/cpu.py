@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -17,12 +18,13 @@ from torch import Tensor, float32, get_num_threads
 from outrider.batch import Batch
 from outrider.ops.devices import Arena
 from outrider.ops.interface import (
-    FLOAT_TYPES,
     GROUP,
+    INTEGER_TYPES,
     WEIGHT_TYPES,
     Choices,
     Filters,
     KvHeads,
+    MixedLinear,
     Norm,
     PackedExperts,
     PackedLinear,
@@ -35,18 +37,21 @@ from outrider.ops.interface import (
 from outrider.ops.native import core
 from outrider.ops.quantize import balance_of, shared_balance
 from outrider.ops.reference import ReferenceOps
+from outrider.ops.stored import BLOCK_CODES, BLOCK_TYPES, STORED, StoredTensor, as_stored, dense, row_groups, warn_once
 
 Kernels = Mapping[str, Callable[..., None]]
 
 _TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_WEIGHT_CODES = {name: code for code, name in enumerate(WEIGHT_TYPES)}
+_WEIGHT_CODES = {name: code for code, name in enumerate(WEIGHT_TYPES)} | BLOCK_CODES
 _GROUP_BYTES = {
     "float32": 4 * GROUP,
     "bfloat16": 2 * GROUP,
     "float16": 2 * GROUP,
     "int8": GROUP + 2,
     "int4": GROUP // 2 + 2,
+    **{name: block.group_bytes for name, block in BLOCK_TYPES.items()},
 }
+_DECODED_ROWS = 1024  # of a stored matrix at a time, when it is packed in another type
 _OPERAND_CODES = {torch.float32: 0, torch.int64: 5, torch.bool: 6}
 _MAP_NAMES = """copy plus minus times over minimum maximum less at_most equal where abs exp sigmoid silu tanh erf gelu
     gelu_tanh sqrt rsqrt softplus expm1 log log1p cos sin pow"""
@@ -59,8 +64,10 @@ MAX_AXES = 5  # of a tensor that `map` or `along` takes, not counting those of s
 MAX_ROWS = 64  # the largest pass that is recorded on a tape; with more rows, Python's overhead is negligible
 
 
-def packed_bytes(num_outputs: int, num_inputs: int, weight_type: str) -> int:
+def packed_bytes(num_outputs: int, num_inputs: int, weight_type: str, stored_bits: float = 8.25) -> int:
     """The size of a packed matrix, not counting the outputs that a kernel set adds to fill its last panel."""
+    if weight_type == STORED:
+        return int(num_outputs * num_inputs * stored_bits / 8)
     return num_outputs * -(-num_inputs // GROUP) * _GROUP_BYTES[weight_type]
 
 
@@ -83,21 +90,35 @@ class CpuOps:
     def pack(
         self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), gated: bool = False
     ) -> PackedLinear:
-        num_outputs = len(parts[0]) if gated else sum(map(len, parts))
+        num_outputs, order = len(parts[0]) if gated else sum(map(len, parts)), None
+        if weight_type == STORED:
+            groups = row_groups(rows := cast(StoredTensor, torch.cat(list(map(as_stored, parts)))))
+            if len(groups) > 1:
+                return MixedLinear.of(self.pack, rows, groups, biases, gated)
+            weight_type, order, _ = groups[0] if groups else ("float32", None, None)
         weights = self._allocate(1, num_outputs, parts[0].shape[1], weight_type, bool(biases), gated)
-        balance = None if weight_type in FLOAT_TYPES else balance_of(parts[-1])
+        balance = balance_of(parts[-1]) if weight_type in INTEGER_TYPES else None
         self._pack_into(weights, parts, biases, balance)
-        return replace(weights, input_scales=None if balance is None else balance.reciprocal())
+        return replace(weights, input_scales=None if balance is None else balance.reciprocal(), order=order)
 
     def pack_experts(
         self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), *, one_input: bool
     ) -> PackedExperts:
         count, num_outputs, num_inputs = parts[0].shape
+        if weight_type == STORED:
+            types = [_stack_type(part) for part in parts]
+            if len(set(types)) > 1:
+                halves = [
+                    self.pack_experts([part], STORED, biases[i : i + 1], one_input=one_input)
+                    for i, part in enumerate(parts)
+                ]
+                return PackedExperts([half.layers[0] for half in halves], count, one_input)
+            weight_type = types[0]
         stack, balances = (
             self._allocate(count, num_outputs, num_inputs, weight_type, bool(biases), len(parts) == 2),
             None,
         )
-        if weight_type not in FLOAT_TYPES:
+        if weight_type in INTEGER_TYPES:
             balances = torch.stack([shared_balance(parts[-1])] if one_input else list(map(balance_of, parts[-1])))
         for index in range(count):
             bias = None if stack.bias is None else stack.bias.view(count, -1)[index]
@@ -124,14 +145,25 @@ class CpuOps:
         assert not weights.gated or sizes == [sizes[0]] * 2
         for index, part in enumerate(parts):
             first = index * run if weights.gated else sum(sizes[:index])
-            source = (part.float() if part.dtype == torch.float64 else part).contiguous()
-            self._kernels["pack"](
-                source, _TYPE_CODES[source.dtype], *source.shape, first, run, self._panel, balance,
-                weights.data, _WEIGHT_CODES[weights.weight_type], get_num_threads(),
-            )  # fmt: skip
+            rows = torch.arange(len(part))
+            columns = first + rows // run * self._panel + rows % run
             if weights.bias is not None:
-                rows = torch.arange(len(part))
-                weights.bias[first + rows // run * self._panel + rows % run] = biases[index].float()
+                weights.bias[columns] = biases[index].float()
+            if weights.weight_type in BLOCK_TYPES:
+                for matrix, places, own in cast(StoredTensor, part).pieces():
+                    self._kernels["repack"](
+                        matrix.data, BLOCK_CODES[matrix.kind], matrix.data.stride(0), weights.num_inputs,
+                        own, columns[places], len(own), weights.data, get_num_threads(),
+                    )  # fmt: skip
+                continue
+            count = run * -(-_DECODED_ROWS // run) if isinstance(part, StoredTensor) else max(len(part), 1)
+            for start in range(0, len(part), count):
+                values = dense(part[start : start + count])
+                source = (values.float() if values.dtype == torch.float64 else values).contiguous()
+                self._kernels["pack"](
+                    source, _TYPE_CODES[source.dtype], *source.shape, int(columns[start]), run, self._panel, balance,
+                    weights.data, _WEIGHT_CODES[weights.weight_type], get_num_threads(),
+                )  # fmt: skip
 
     def linear(
         self, x: Tensor, weights: PackedLinear, norm: Norm | None = None, add_to: Tensor | None = None
@@ -139,15 +171,43 @@ class CpuOps:
         num_rows, num_inputs = x.shape
         assert num_inputs == weights.num_inputs and x.dtype is float32 and x.is_contiguous()
         assert add_to is None or add_to.shape == (num_rows, weights.num_outputs)
+        if isinstance(weights, MixedLinear):
+            y = self._mixed_linear(x, weights, norm)
+            return y if add_to is None else self.map("plus", add_to, add_to, y)
         out = self._empty(num_rows, weights.num_outputs) if add_to is None else add_to
+        return self._linear_into(out, weights.num_outputs, add_to is not None, x, weights, norm)
+
+    def _linear_into(
+        self, out: Tensor, stride: int, accumulate: bool, x: Tensor, weights: PackedLinear, norm: Norm | None
+    ) -> Tensor:
         self._kernels["linear"](
-            x, num_rows, num_inputs, *(norm or _NO_NORM), weights.input_scales,
+            x, *x.shape, *(norm or _NO_NORM), weights.input_scales, weights.order,
             weights.data, _WEIGHT_CODES[weights.weight_type], weights.bias, weights.gated,
-            out, weights.num_outputs, add_to is not None, get_num_threads(),
+            out, weights.num_outputs, stride, accumulate, get_num_threads(),
         )  # fmt: skip
         return out
 
+    def _mixed_linear(self, x: Tensor, weights: MixedLinear, norm: Norm | None) -> Tensor:
+        widths = [piece.num_outputs for piece in weights.pieces]
+        y = self._empty(len(x), sum(widths))
+        for piece, out in zip(weights.pieces, y.split_with_sizes(widths, 1), strict=True):
+            self._linear_into(out, y.shape[1], False, x, piece, norm)
+        if weights.columns is not None:
+            y = self.along("gather", self._empty(*y.shape), y, weights.columns)
+        if weights.bias is not None:
+            self.map("plus", y, y, weights.bias)
+        return self._swiglu(*y.chunk(2, 1)) if weights.gated else y
+
+    def _swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        out = self.map("silu", self._empty(*gate.shape), gate)
+        return self.map("times", out, out, up)
+
     def experts(self, x: Tensor, weights: PackedExperts, choices: Choices, shares: Tensor | None = None) -> Tensor:
+        if len(weights.layers) == 2:
+            assert shares is None
+            gate = self.experts(x, replace(weights, layers=weights.layers[:1]), choices)
+            up = self.experts(x, replace(weights, layers=weights.layers[1:]), choices._replace(num_touched=None))
+            return self._swiglu(gate, up)
         [stack], chosen, (num_rows, top_k) = weights.layers, choices.experts, choices.experts.shape
         assert x.shape == (num_rows * (1 if weights.one_input else top_k), stack.num_inputs)
         assert x.dtype is float32 and x.is_contiguous() and chosen.dtype is torch.int64
@@ -324,6 +384,14 @@ class CpuOps:
         """Read these bytes once, for measuring the memory's bandwidth."""
         checksums = torch.empty(get_num_threads(), dtype=torch.int64)
         self._kernels["stream"](data, data.nbytes, checksums, len(checksums))
+
+
+def _stack_type(stack: Tensor) -> str:
+    groups = row_groups(as_stored(stack))
+    if len(groups) == 1 and groups[0].order is None:
+        return groups[0].weight_type
+    warn_once("a layer's experts differ in type or in the order of their inputs, so they are widened to int8")
+    return "int8"
 
 
 def _empty(num_rows: int, width: int) -> Tensor:

@@ -8,28 +8,17 @@ import torch
 from torch import Tensor
 
 from outrider.batch import Batch
+from outrider.ops.stored import STORED, RowGroup
 
 FLOAT_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-WEIGHT_TYPES = (*FLOAT_TYPES, "int8", "int4")  # in the order of the kernels' codes
+INTEGER_TYPES = ("int8", "int4")
+WEIGHT_TYPES = (*FLOAT_TYPES, *INTEGER_TYPES)  # in the order of the kernels' codes
 MAX_HEAD_WIDTH = 512
 MAX_LATENT_WIDTH = 576  # the CPU takes heads this wide, for latent attention
 STATE_COLUMNS = 32  # a scan's state is [heads, value_width / this, key_width, this]
 GROUP = 64  # the quantisation group size: this many inputs share one scale
 
-_MAPPED_TABLE_BYTES = 256 << 20
-
 Tapes = dict[Hashable, Any]
-
-
-def stays_mapped(num_bytes: int) -> bool:
-    """Whether an embedding table is so large that the CPU reads its rows from the checkpoint's file."""
-    return num_bytes >= _MAPPED_TABLE_BYTES
-
-
-def embedding_table(table: Tensor, weight_type: str, device: torch.device) -> Tensor:
-    """The table to keep. A small one is copied out of its mapped file, so that the file may then be overwritten."""
-    dtype = FLOAT_TYPES[weight_type] if weight_type in ("bfloat16", "float16") else table.dtype
-    return table.to(device, dtype, copy=not stays_mapped(table.nbytes))
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,13 +32,40 @@ class PackedLinear:
     num_outputs: int
     gated: bool
     input_scales: Tensor | None = field(default=None, kw_only=True)  # if quantised: they undo `quantize.balance_of`
+    order: Tensor | None = field(default=None, kw_only=True)  # int32: the input that each stored column takes
+
+
+@dataclass(frozen=True, slots=True)
+class MixedLinear(PackedLinear):
+    """A layer whose rows are stored in several types. Its `data` only gives the size, and its `bias` is not packed."""
+
+    pieces: tuple[PackedLinear, ...]  # with no bias and no gate
+    columns: Tensor | None  # where each row's result lies among the pieces' joined results, if not in order
+
+    @classmethod
+    def of(
+        cls,
+        pack: Callable[..., PackedLinear],
+        rows: Tensor,
+        groups: Sequence[RowGroup],
+        biases: Sequence[Tensor],
+        gated: bool,
+    ) -> "MixedLinear":
+        pieces = tuple(pack([rows.index_select(0, group.places)], STORED) for group in groups)
+        columns = torch.cat([group.places for group in groups]).argsort()
+        size = torch.empty(sum(piece.data.nbytes for piece in pieces), dtype=torch.uint8, device="meta")
+        bias = torch.cat(list(biases)).float() if biases else None
+        in_order = torch.equal(columns, torch.arange(len(rows)))
+        return cls(
+            size, bias, STORED, rows.shape[1], len(rows) // (1 + gated), gated, pieces, None if in_order else columns
+        )
 
 
 @dataclass(frozen=True, slots=True)
 class PackedExperts:
     """A stack of linear layers of one shape, of which each row chooses a few."""
 
-    layers: Sequence[PackedLinear]  # the CPU has just one, whose tensors hold all the experts end to end
+    layers: Sequence[PackedLinear]  # on the CPU, each holds all experts end to end; a gate of another type has its own
     num_experts: int
     one_input: bool  # whether a row gives all its experts the same input, or each its own
 
@@ -172,7 +188,10 @@ class Ops(Protocol):
     def pack(
         self, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor] = (), gated: bool = False
     ) -> PackedLinear:
-        """Join [outputs, inputs] matrices into one layer. If `gated`, they are SwiGLU's gate and up matrices."""
+        """Join [outputs, inputs] matrices into one layer. If `gated`, they are SwiGLU's gate and up matrices.
+
+        `weight_type` is one of `WEIGHT_TYPES`. On the CPU it may be `STORED`, and each row then keeps the type it has.
+        """
 
     def linear(
         self, x: Tensor, weights: PackedLinear, norm: Norm | None = None, add_to: Tensor | None = None

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from outrider.ops.interface import GROUP
+from outrider.ops.stored import dense
 
 _NARROW_LENGTH = 178
 _INT4_REACHES = (7.0, 7.4, 7.8, 8.15, 8.5, 8.9, 9.4, 10.0)
@@ -30,6 +31,13 @@ def int8_grid(x: Tensor, is_activation: bool, narrow_sums: bool = False) -> tupl
     if not is_activation:  # stored as a bfloat16, rounded up
         step = ((step.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
     return (groups * step.reciprocal()).round(), step
+
+
+def block_grid(x: Tensor) -> Tensor:
+    """Activations as the kernels for block types round them: to 8 bits, with a step for each 32."""
+    blocks = x.unflatten(1, (-1, 32))
+    step = (blocks.abs().amax(2, keepdim=True) * (1 / 127)).clamp_min(1e-15)
+    return ((blocks * step.reciprocal()).round() * step).flatten(1)
 
 
 def int4_grid(weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,7 +65,7 @@ def balance_of(matrix: Tensor) -> Tensor:
     hand to say where that is, but training leaves a trace: the value and up projections have small columns there.
     Given the last part of a fused layer, this halves the error of attention's inputs, and costs no bits.
     """
-    sample = matrix.detach()[:: max(len(matrix) // _SAMPLED, 1)].cpu().double()
+    sample = dense(matrix.detach()[:: max(len(matrix) // _SAMPLED, 1)]).cpu().double()
     sizes = sample.square().sum(0).sqrt()
     return (sizes.median() / sizes).nan_to_num(1.0, posinf=1.0).clamp(1, _MOST_BALANCE).bfloat16().float()
 
@@ -81,7 +89,8 @@ def down_type(weight_type: str, gate_and_up: Iterable[Tensor]) -> str:
     """
     if weight_type != "int4":
         return weight_type
-    gate, up = (matrix.detach().norm(dim=-1).float() for matrix in gate_and_up)
+    stacks = (matrix.detach() if matrix.ndim == 3 else matrix.detach()[None] for matrix in gate_and_up)
+    gate, up = (torch.stack([dense(part).norm(dim=-1).float() for part in stack]) for stack in stacks)
     strengths = gate * up
     return "int8" if (strengths.amax(-1) > _MASSIVE * strengths.median(-1).values).any() else "int4"
 

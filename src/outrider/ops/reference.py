@@ -6,6 +6,7 @@ Every kernel is tested against it. Unlike the kernels, it is not batch-invariant
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import pairwise
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from outrider.ops.interface import (
     Choices,
     Filters,
     KvHeads,
+    MixedLinear,
     Norm,
     PackedExperts,
     PackedLinear,
@@ -28,7 +30,8 @@ from outrider.ops.interface import (
     Tapes,
     TopTokens,
 )
-from outrider.ops.quantize import balance_of, int4_grid, int8_grid, shared_balance
+from outrider.ops.quantize import balance_of, block_grid, int4_grid, int8_grid, shared_balance
+from outrider.ops.stored import BLOCK_TYPES, STORED, StoredTensor, as_stored, dense, row_groups
 
 _LOW = 2**32 - 1
 
@@ -79,10 +82,17 @@ class ReferenceOps:
     def _pack(
         self, balance: Tensor | None, parts: Sequence[Tensor], weight_type: str, biases: Sequence[Tensor], gated: bool
     ) -> PackedLinear:
-        data = torch.cat([part.to(self.device) for part in parts]).float()
+        scales = order = None
+        if weight_type == STORED:
+            groups = row_groups(rows := cast(StoredTensor, torch.cat(list(map(as_stored, parts)))))
+            if len(groups) > 1:
+                return MixedLinear.of(self.pack, rows, groups, biases, gated)
+            weight_type, order, _ = groups[0] if groups else ("float32", None, None)
+        data = torch.cat([dense(part).to(self.device) for part in parts]).float()
         num_outputs, num_inputs = data.shape
-        scales = None
-        if weight_type in FLOAT_TYPES:
+        if weight_type in BLOCK_TYPES:
+            data = data if order is None else data[:, order]
+        elif weight_type in FLOAT_TYPES:
             data = data.to(FLOAT_TYPES[weight_type]).float()
         else:
             balance = (balance_of(parts[-1]) if balance is None else balance).to(self.device)
@@ -91,7 +101,9 @@ class ReferenceOps:
                 *(int4_grid(data) if weight_type == "int4" else int8_grid(data, False, self._narrow_sums))
             )
         bias = torch.cat([part.to(self.device) for part in biases]).float() if biases else None
-        return PackedLinear(data, bias, weight_type, num_inputs, num_outputs // (1 + gated), gated, input_scales=scales)
+        return PackedLinear(
+            data, bias, weight_type, num_inputs, num_outputs // (1 + gated), gated, input_scales=scales, order=order
+        )
 
     def linear(
         self, x: Tensor, weights: PackedLinear, norm: Norm | None = None, add_to: Tensor | None = None
@@ -103,7 +115,14 @@ class ReferenceOps:
             x = _dequantized(*int8_grid(x * weights.input_scales, True, narrow)) / GROUP
         elif weights.weight_type == "bfloat16" and self._bfloat16_inputs:
             x = x.bfloat16().float()
-        y = torch.nn.functional.linear(x, weights.data, weights.bias)
+        elif weights.weight_type in BLOCK_TYPES:
+            x = block_grid(x if weights.order is None else x[:, weights.order])
+        if isinstance(weights, MixedLinear):
+            y = torch.cat([self.linear(x, piece) for piece in weights.pieces], 1)
+            y = y if weights.columns is None else y[:, weights.columns]
+            y = y if weights.bias is None else y + weights.bias
+        else:
+            y = torch.nn.functional.linear(x, weights.data, weights.bias)
         if weights.gated:
             gate, up = y.chunk(2, dim=-1)
             y = silu(gate) * up

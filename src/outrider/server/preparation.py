@@ -143,7 +143,7 @@ class RequestPreparer:
 
     def _detect_format(self, template: str | None) -> ReplyFormat:
         return ReplyFormat.detect(
-            self._llm.checkpoint.folder,
+            self._llm.checkpoint.tokenizer_folder,
             tool_call_parser=self._options.tool_call_parser,
             reasoning_parser=self._options.reasoning_parser,
             chat_template=template,

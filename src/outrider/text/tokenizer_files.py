@@ -67,7 +67,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> tuple[Any, Tokenize
         return cached
 
     with _collector_paused():
-        loaded = _load_with_transformers(folder, trust_remote_code)
+        loaded = load_with_transformers(folder, trust_remote_code)
     pipeline = _pipeline_json(loaded)
     if pipeline is None:
         return loaded, _settings(loaded, fingerprint=key)
@@ -148,7 +148,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     return read_optional_json(path, _REMEDY)
 
 
-def _load_with_transformers(folder: Path, trust_remote_code: bool) -> Any:
+def load_with_transformers(folder: Path, trust_remote_code: bool) -> Any:
     model_config = _read_json(folder / "config.json")
     tokenizer_config = _read_json(folder / "tokenizer_config.json")
 

@@ -20,6 +20,8 @@ __m128i _mm512_cvtepi32_epi8(__m512i a);
 std::uint16_t _mm512_test_epi32_mask(__m512i a, __m512i b);
 __m512i _mm512_madd_epi16(__m512i a, __m512i b);
 __m512i _mm512_set1_epi16(short a);
+__m512i _mm512_broadcast_i32x4(__m128i a);
+__m512i _mm512_shuffle_epi8(__m512i a, __m512i b);
 
 void _tile_loadconfig(const void* config);
 void _tile_release();

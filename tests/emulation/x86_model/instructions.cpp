@@ -85,6 +85,14 @@ __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
 __m512i _mm512_set1_epi16(short a) {
     return each_lane<__m512i, int16_t>([&](int) { return a; });
 }
+__m512i _mm512_broadcast_i32x4(__m128i a) {
+    return each_lane<__m512i, uint32_t>([x = lanes<uint32_t>(a)](int i) { return x[i % 4]; });
+}
+__m512i _mm512_shuffle_epi8(__m512i a, __m512i b) {
+    return each_lane<__m512i, uint8_t>([x = lanes<uint8_t>(a), y = lanes<uint8_t>(b)](int i) {
+        return y[i] & 128 ? 0 : x[i / 16 * 16 + y[i] % 16];
+    });
+}
 
 // Inline assembly
 

@@ -33,6 +33,7 @@ from outrider.ops.interface import (
 )
 from outrider.ops.quantize import balance_of
 from outrider.ops.reference import ReferenceOps, pack_each_expert, run_each_expert, signed
+from outrider.ops.stored import dense
 
 __all__ = ["TritonOps"]
 
@@ -67,7 +68,7 @@ class TritonOps:
     ) -> PackedLinear:
         num_inputs, sizes = parts[0].shape[1], [len(part) for part in parts]
         assert all(part.shape[1] == num_inputs for part in parts) and (not gated or sizes == [sizes[0]] * 2)
-        scales = None
+        parts, scales = list(map(dense, parts)), None
         if weight_type not in FLOAT_TYPES:
             balance = balance_of(parts[-1]).to(self.device)
             data = quantized.pack([part.detach() for part in parts], weight_type, balance)

@@ -77,7 +77,7 @@ class Machine:
             "kind": kind,
             "outrider_version": __version__,
             "model": llm.options.model,
-            "weight_type": llm.weight_type,
+            "weight_type": llm.weights_name,
             "cpu": _cpu_name(),
             "gpu": torch.cuda.get_device_name(llm.device) if on_gpu else None,
             "threads": torch.get_num_threads(),

@@ -77,7 +77,7 @@ class CheckJob:
             "kind": "check",
             "verdict": min((drafter["verdict"] for drafter in drafters), key=_VERDICTS.index),
             "model": llm.options.model,
-            "weight_type": llm.weight_type,
+            "weight_type": llm.weights_name,
             "target": describe_target(llm.spec),
             "num_prompts": len(self._prompts),
             "sampling": {"temperature": self._params.temperature, "max_tokens": self._params.max_tokens},

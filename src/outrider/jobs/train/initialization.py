@@ -17,6 +17,7 @@ from outrider.models.heads.head_config import Eagle3Config
 from outrider.models.heads.head_source import EMBEDDING, LM_HEAD, target_table
 from outrider.models.sources import HeadSource
 from outrider.models.spec import ModelSpec
+from outrider.ops.stored import dense
 
 ROPE_THETA = 1e8  # With this base most dimensions barely rotate, so they can match tokens at any distance.
 _STILL_SHARE = 5 / 8  # The share of dimensions that rotate by under a radian in 1,000 positions.
@@ -220,7 +221,7 @@ def new_weights(
 
 def stored_weights(source: HeadSource, design: Eagle3Config, llm: LLMEngine, states: Tensor) -> dict[str, Tensor]:
     names = [*design.shapes, *source.own_tables()]
-    weights = {name: source.checkpoint.load(name).to(torch.float32, copy=True) for name in names}
+    weights = {name: dense(source.checkpoint.load(name)).to(torch.float32, copy=True) for name in names}
     if LM_HEAD not in weights:
         weights[LM_HEAD] = target_table(llm.checkpoint, llm.spec, LM_HEAD).to(torch.float32, copy=True)
     if design.fuses_taps:

@@ -68,7 +68,7 @@ def write_card(folder: Path, llm: LLMEngine, report: dict[str, Any]) -> str:
     """Write the model card and report.json, and return the card's figures as lines for the terminal."""
     path = Path(llm.options.model).expanduser()
     model = path.resolve().name if path.is_dir() else llm.options.model
-    machine = {"weight_type": llm.weight_type, "kernels": llm.engine.ops.name, "threads": torch.get_num_threads()}
+    machine = {"weight_type": llm.weights_name, "kernels": llm.engine.ops.name, "threads": torch.get_num_threads()}
     report = {"format_version": FORMAT_VERSION, "kind": "train", "model": model, **machine, **report}
     is_head, facts = "head" in report, _facts(report)
     lines = ["---", *([] if path.is_dir() else [f"base_model: {model}"]), "tags:", "- speculative-decoding"]

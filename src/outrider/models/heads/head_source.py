@@ -21,6 +21,7 @@ from outrider.models.spec import ModelSpec
 from outrider.ops import Ops
 from outrider.ops.cpu import packed_bytes
 from outrider.ops.quantize import head_type
+from outrider.ops.stored import STORED, dense
 
 logger = logging.getLogger("outrider")
 
@@ -107,20 +108,23 @@ class HeadSource:
 
     def weight_bytes(self, weight_type: str) -> int:
         """An estimate of the loaded head's memory. It counts copies of the target's tables, which `load` drops."""
-        total = 0
+        total, weight_type = 0, self._own_type(weight_type)
         for name, info in self.checkpoint.tensors.items():
             if name == EMBEDDING:
                 total += info.shape[0] * info.shape[1] * 2 if weight_type.endswith("16") else info.num_bytes
             elif len(info.shape) == 2:
                 copies = 2 if self.kind == "dflash" and name.endswith(("k_proj.weight", "v_proj.weight")) else 1
                 total += copies * packed_bytes(
-                    info.shape[0], info.shape[1], head_type(weight_type) if name == LM_HEAD else weight_type
+                    info.shape[0],
+                    info.shape[1],
+                    head_type(weight_type) if name == LM_HEAD else weight_type,
+                    self.checkpoint.bits.matrices,
                 )
         return total
 
     def load(self, ops: Ops, target: Model, weight_type: str) -> StepHead | BlockHead:
         config = self.config
-        reader = WeightReader(self.checkpoint, config.decoder, ops, weight_type)
+        reader = WeightReader(self.checkpoint, config.decoder, ops, self._own_type(weight_type))
         own = self.own_tables()
         table = reader.embedding("embed_tokens") if EMBEDDING in own else None
         binding = TargetBinding(
@@ -128,7 +132,7 @@ class HeadSource:
             taps=self.taps,
             rope=self.rope,
             token_ids=None if self.token_ids is None else self.token_ids.to(ops.device),
-            embed=target.embed if table is None else lambda tokens: table.index_select(0, tokens).float(),
+            embed=target.embed if table is None else lambda tokens: table[tokens].float(),
             lm_head=reader.linear("lm_head") if LM_HEAD in own else target.head,
             logit_scale=config.logit_scale,
             target_norm=target.final_norm,
@@ -140,6 +144,10 @@ class HeadSource:
         if isinstance(config, Eagle3Config):
             return Eagle3Head(config, reader, binding)
         return EagleHead(config, reader, binding)
+
+    def _own_type(self, weight_type: str) -> str:
+        """Beside a quantised target, a head in floats runs in int8."""
+        return "int8" if weight_type == STORED and not self.checkpoint.is_quantized else weight_type
 
     def own_tables(self) -> list[str]:
         """The names of its embedding and LM head, but for those that it shares with the target."""
@@ -158,7 +166,7 @@ class HeadSource:
             return True
         own, theirs = self.checkpoint.load(name), self.target.load(target_name)
         pairs = zip(own.split(_COMPARED_ROWS), theirs.split(_COMPARED_ROWS), strict=True)
-        return not all(torch.equal(rows, other.to(rows.dtype)) for rows, other in pairs)
+        return not all(torch.equal(dense(rows), dense(other).to(rows.dtype)) for rows, other in pairs)
 
 
 def target_table(checkpoint: Checkpoint, spec: ModelSpec, which: str) -> Tensor:
@@ -175,7 +183,7 @@ def target_table(checkpoint: Checkpoint, spec: ModelSpec, which: str) -> Tensor:
         is_output = name.removesuffix(".weight").rpartition(".")[2] in _OUTPUT_MODULES
         return is_output != (which == LM_HEAD), len(name)  # MTP layers keep copies under longer names
 
-    return checkpoint.load(min(names, key=misfit))
+    return dense(checkpoint.load(min(names, key=misfit)))
 
 
 def read_token_ids(checkpoint: Checkpoint, vocab_size: int) -> Tensor | None:

@@ -69,9 +69,9 @@ class DummyOps:
         y = self.linear(x.gather(1, (torch.arange(width) + chosen.reshape(-1, 1)) % width), weights.layers[0])
         return y if shares is None else (y.view(*chosen.shape, -1) * shares[..., None]).sum(1)
 
-    def packed_bytes(self, weight_type: str, vocab_size: int) -> int:
+    def packed_bytes(self, weight_type: str, vocab_size: int, stored_bits: float) -> int:
         types = {vocab_size: head_type(weight_type)}
-        return sum(packed_bytes(*shape, types.get(shape[0], weight_type)) for shape in self._shapes)
+        return sum(packed_bytes(*shape, types.get(shape[0], weight_type), stored_bits) for shape in self._shapes)
 
 
 def fill(model: Any) -> None:

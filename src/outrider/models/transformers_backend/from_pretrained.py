@@ -13,7 +13,6 @@ from transformers.models.auto import modeling_auto
 from transformers.utils import logging as their_logging
 
 from outrider.models.checkpoint import Checkpoint
-from outrider.models.spec import refuse_quantized
 from outrider.models.transformers_backend import attention
 from outrider.models.transformers_backend.lazy_weights import lazy_state_dict
 from outrider.models.transformers_backend.probe import describe
@@ -41,7 +40,6 @@ def quiet() -> Iterator[None]:
 def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any]:
     """The config, and the Auto class that builds its model."""
     raw, family = checkpoint.config, checkpoint.config.get("model_type")
-    refuse_quantized(raw)
     remote = raw.get("auto_map") if isinstance(raw.get("auto_map"), dict) else {}
     if not isinstance(family, str):
         raise ValueError("config.json: model_type is missing; use a model that was saved by Transformers")
@@ -56,6 +54,11 @@ def read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, A
         config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # each config class has checks of its own
         raise ValueError(f"config.json was refused by Transformers ({describe(error)}); correct it") from None
+    for part in (config, config.get_text_config(decoder=True)):
+        vars(part).pop("quantization_config", None)  # The checkpoint describes its weights as plain ones.
+        for key, value in checkpoint.overrides.items():
+            if hasattr(part, key):
+                setattr(part, key, value)
     return config, _auto_class(config, family, remote if trust_remote_code else {})
 
 
@@ -119,7 +122,6 @@ def load_module(
         _log.warning(
             "model %r holds %d tensors that it does not use, such as %s", checkpoint.name, len(unused), unused[0]
         )
-    model.config.name_or_path = str(checkpoint.folder)  # where the MTP layers are loaded from
     return prepare(model)
 
 

@@ -4,7 +4,7 @@ Transformers renames, stacks, splits and transposes a checkpoint's tensors as it
 does all of that to their descriptions.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -71,10 +71,11 @@ def loaded(tensor: Tensor) -> Tensor:
     return tensor._compute() if isinstance(tensor, LazyTensor) else tensor.detach()
 
 
-def lazy_state_dict(checkpoint: Checkpoint) -> dict[str, Tensor]:
+def lazy_state_dict(checkpoint: Checkpoint, names: Iterable[str] | None = None) -> dict[str, Tensor]:
+    infos = checkpoint.tensors if names is None else {name: checkpoint.tensors[name] for name in names}
     return {
         name: checkpoint.load(name)
         if len(info.shape) < 2
         else LazyTensor(torch.empty(info.shape, dtype=info.dtype, device="meta"), partial(checkpoint.load, name))
-        for name, info in checkpoint.tensors.items()
+        for name, info in infos.items()
     }

@@ -31,7 +31,7 @@ from outrider.models.transformers_backend.layout import find_layout, some_tokens
 from outrider.models.transformers_backend.model import TransformersModel
 from outrider.models.transformers_backend.packing import Packer, WeightPlaceholder
 from outrider.ops import Ops, select_ops
-from outrider.ops.interface import stays_mapped
+from outrider.ops.stored import stays_mapped
 
 _log = logging.getLogger("outrider")
 
@@ -146,13 +146,14 @@ class TransformersLoader:
 
     def weight_bytes(self, weight_type: str) -> int:
         # Under quantisation, an embedding table keeps the checkpoint's type.
-        table_bytes = 2 if "16" in (weight_type if "float" in weight_type else str(self.spec.dtype)) else 4
-        total = self._dummy_ops.packed_bytes(weight_type, self.layout.vocab_size)
+        bits, table_type = self.checkpoint.bits, weight_type if "float" in weight_type else str(self.spec.dtype)
+        table_bits = bits.tables if bits.tables and self.on_cpu else 16 if "16" in table_type or bits.tables else 32
+        total = self._dummy_ops.packed_bytes(weight_type, self.layout.vocab_size, bits.matrices)
         for weight in self.dummy_model.parameters():
             if not isinstance(weight, WeightPlaceholder) or weight.dense is not None:
                 total += 4 * weight.numel()
             elif weight.look_up is not None:
-                size = table_bytes * weight.numel()
+                size = int(table_bits * weight.numel() / 8)
                 total += 0 if self.on_cpu and stays_mapped(size) else size
         return total
 

@@ -262,6 +262,7 @@ class Lowering(TorchDispatchMode):
     def linalg_vector_norm(
         self, x: Tensor, ord: float = 2, dim: Sequence[int] | None = None, keepdim: bool = False, dtype: Any = None
     ) -> Tensor:
+        _require(0 < ord < float("inf"))
         return self.pow(self.sum(self.pow(x if ord == 2 else self._map("abs", x), ord), dim, keepdim, dtype), 1 / ord)
 
     def softmax(self, x: Tensor, dim: int, dtype: Any = None) -> Tensor:

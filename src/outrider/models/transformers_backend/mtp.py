@@ -15,17 +15,20 @@ import transformers
 from torch import Tensor
 from transformers import modeling_layers
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter
+from transformers.core_model_loading import WeightConverter, convert_and_load_state_dict_in_model
+from transformers.modeling_utils import LoadStateDictConfig
 
 from outrider.batch import PAGE_SIZE, Batch
 from outrider.interfaces import Model
 from outrider.kv_cache import CacheShape, KvCache
+from outrider.models.checkpoint import Checkpoint
 from outrider.models.heads.modules import StepHead
 from outrider.models.loader import MTP_COUNT_KEYS, ModelLoader
 from outrider.models.sharding import WHOLE, DummyGroup, ShardedOps, ShardingError, ShardSpec
 from outrider.models.transformers_backend import attention, dummy_weights, from_pretrained
 from outrider.models.transformers_backend.attention import AttentionCall, UnsupportedError
 from outrider.models.transformers_backend.context import Context, PassInputs
+from outrider.models.transformers_backend.lazy_weights import lazy_state_dict
 from outrider.models.transformers_backend.loader import TransformersLoader
 from outrider.models.transformers_backend.model import TransformersModel
 from outrider.models.transformers_backend.packing import Packer
@@ -194,8 +197,8 @@ class TransformersMtpSource:
         return CacheShape(layers, kv_dtype, slot_bytes=4 * self._width * (self._count - 1))
 
     def weight_bytes(self, weight_type: str) -> int:
-        matrices = (shape for shape in self._shapes if len(shape) > 1)
-        return sum(packed_bytes(torch.Size(shape[:-1]).numel(), shape[-1], weight_type) for shape in matrices)
+        matrices, bits = (shape for shape in self._shapes if len(shape) > 1), self.checkpoint.bits.matrices
+        return sum(packed_bytes(torch.Size(shape[:-1]).numel(), shape[-1], weight_type, bits) for shape in matrices)
 
     def load(self, ops: Ops, target: Model, weight_type: str) -> MtpHead:
         assert isinstance(target, TransformersModel)
@@ -203,11 +206,12 @@ class TransformersMtpSource:
             self._opt_in(target.module, _name_patterns(self.checkpoint.tensors, self._count, self._depth))
             try:
                 _offer_converters(target)
-                module = from_pretrained.prepare(modeling_layers.MtpModel.from_pretrained(target.module))
+                module = from_pretrained.prepare(_read(self.checkpoint, target.module, self._count))
             except Exception as error:
+                cause = error if isinstance(error, _LackingError) else describe(error)
                 raise ValueError(
-                    f"the MTP layers of model {self.checkpoint.name!r} cannot be loaded ({_cause(error)}); "
-                    "check that its weights are whole safetensors files, or use drafter 'lookup'"
+                    f"the MTP layers of model {self.checkpoint.name!r} cannot be loaded ({cause}); "
+                    "check that its weights are whole, or use drafter 'lookup'"
                 ) from None
             streamed_bytes = _pack(module, target.context, weight_type, self._divide(module), self._keeps_latents)
             streamed_bytes += target.head.data.nbytes
@@ -245,6 +249,25 @@ class TransformersMtpSource:
         return calls
 
 
+class _LackingError(Exception):
+    """The checkpoint lacks some of the MTP layers' tensors."""
+
+
+def _read(checkpoint: Checkpoint, target: Any, count: int) -> Any:
+    """What `MtpModel.from_pretrained` does, but from lazy weights of any format."""
+    with torch.device("meta"):
+        module = modeling_layers.MtpModel(target, count)
+    own = module.get_mtp_weights_regex(target)
+    weights = lazy_state_dict(checkpoint, filter(own.search, checkpoint.tensors))
+    config = LoadStateDictConfig(weight_mapping=module.get_weight_conversions(target), dtype=target.config.dtype)
+    report = convert_and_load_state_dict_in_model(model=module, state_dict=weights, load_config=config)[0]
+    module._adjust_missing_and_unexpected_keys(report)
+    if missing := sorted({*report.missing_keys, *(name for name, *_ in report.mismatched_keys)}):
+        raise _LackingError(f"they lack {missing[0]}" + f" and {len(missing) - 1} more" * (len(missing) > 1))
+    module.tie_with_main_model(target)
+    return module
+
+
 def _offer_converters(target: TransformersModel) -> None:
     """Make all of the decoder's weight converters available for loading the MTP layers.
 
@@ -266,10 +289,3 @@ def _pack(module: Any, context: Context, weight_type: str, sharder: LayerSharder
                 packer.pack(part)
     sharder.join(cast(ShardedOps, context.ops))
     return sum(packer.streamed_bytes.values())
-
-
-def _cause(error: Exception) -> str:
-    missing = re.findall(r"'(layers\.[\w.]+)'", str(error))
-    return (
-        f"they lack {missing[0]}" + f" and {len(missing) - 1} more" * (len(missing) > 1) if missing else describe(error)
-    )

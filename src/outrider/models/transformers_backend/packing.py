@@ -1,5 +1,6 @@
 """Moves a model's weights onto our kernels. Its modules stay, and all that they compute is in float32."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,8 +15,10 @@ from outrider.models.transformers_backend import experts, latent_attention, matc
 from outrider.models.transformers_backend.context import ATTRIBUTE, Context
 from outrider.models.transformers_backend.lazy_weights import loaded
 from outrider.ops import Norm, Ops, PackedLinear
-from outrider.ops.interface import FLOAT_TYPES, embedding_table
 from outrider.ops.quantize import down_type, head_type
+from outrider.ops.stored import FLOAT_NAMES, dense, embedding_table
+
+_log = logging.getLogger("outrider")
 
 _METADATA = frozenset(
     "device dim dtype element_size grad is_cuda is_floating_point is_meta layout ndim numel requires_grad shape size".split()  # noqa: SIM905, E501
@@ -23,7 +26,6 @@ _METADATA = frozenset(
 
 _SCAN_ROWS = 32  # state-space layers pad every pass to whole chunks, and only rounding depends on their size
 _TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
-_TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 
 
 class WeightPlaceholder(Tensor):
@@ -137,7 +139,7 @@ class Packer:
             self._pack_table(module)
         elif (matrix := match_modules.matrix_of(module)) is not None:
             # A router's near ties decide which experts run, so it is never quantised.
-            stored = _TYPE_NAMES.get(matrix.dtype, "float32")
+            stored = FLOAT_NAMES.get(matrix.dtype, "float32")
             weight_type = stored if len(matrix) in routed else self._weight_type
             weights = ops.pack([loaded(matrix)], head_type(weight_type) if is_head else weight_type, _biases(module))
             self._install(module, weights)
@@ -170,9 +172,8 @@ class Packer:
     def _pack_table(self, module: nn.Embedding) -> None:
         original, device = module.weight, self._context.ops.device
         if id(original) not in self._tables:
-            table = loaded(original)
-            if table.is_contiguous():  # a dummy table is a view of a few numbers
-                table = embedding_table(table, self._weight_type, device)
+            values = loaded(original)  # A dummy table is a view of a few numbers, and is not contiguous.
+            table = embedding_table(values, self._weight_type, device) if values.is_contiguous() else values
             placeholder = WeightPlaceholder.of(table.shape, device, table.float, lambda ids: table[ids].float())
             self._tables[id(original)] = original, placeholder
         module._parameters["weight"] = self._tables[id(original)][1]  # type: ignore[assignment]
@@ -183,6 +184,12 @@ class Packer:
         packed = experts.Experts(module, self._context, self._weight_type, self._num_touched)
         if type(module) not in self._checked:
             self._checked[type(module)] = self._context.ops.name == "dummy" or packed.agrees_with(module)
+            if not self._checked[type(module)]:
+                _log.warning(
+                    "%s computes something else than our kernel for experts, so it runs its own code in float32: "
+                    "that is slower, takes more memory, and may tip a near tie between two tokens",
+                    type(module).__name__,
+                )
         if self._checked[type(module)]:
             _replace_forward(module, packed)
             self.streamed_bytes[module] = packed.num_bytes * self._experts_per_row // packed.num_experts
@@ -242,10 +249,10 @@ def _to_float32(module: nn.Module) -> None:
     for name, parameter in module._parameters.items():
         if parameter is not None and not isinstance(parameter, WeightPlaceholder):
             dtype = torch.float32 if parameter.is_floating_point() else parameter.dtype
-            owned = loaded(parameter).to(dtype, copy=parameter.is_contiguous())
+            owned = dense(loaded(parameter)).to(dtype, copy=parameter.is_contiguous())
             module._parameters[name] = nn.Parameter(owned, requires_grad=False)
     for name, buffer in module._buffers.items():
         if buffer is not None:
-            module._buffers[name] = loaded(buffer).to(
+            module._buffers[name] = dense(loaded(buffer)).to(
                 torch.float32 if buffer.is_floating_point() else buffer.dtype, copy=True
             )

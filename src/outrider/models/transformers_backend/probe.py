@@ -110,6 +110,8 @@ def choose_layout(model: Any, context: Context, surveys: Surveys) -> tuple[Model
             raise UnsupportedError(_MISMATCH[layout.cache_name is None])
         except UnsupportedError as error:
             reasons[way] = str(error)
+        except MemoryError:  # which says nothing about the model, and must not be remembered
+            raise
         except Exception as error:  # the model's own code, given what it was not written for
             known = (reason for mark, reason in _FAILURES.items() if mark in str(error))
             reasons[way] = next(known, f"fails on a pass of several tokens ({describe(error)})")

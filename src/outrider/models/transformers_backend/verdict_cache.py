@@ -13,6 +13,7 @@ import transformers
 
 from outrider.files import cache_folder, read_json, write_json
 from outrider.models.transformers_backend.probe import WAYS, Verdict
+from outrider.ops.native import core
 
 
 def path_for(config: dict[str, Any], *settings: object) -> Path:
@@ -36,4 +37,6 @@ def write(path: Path, verdict: Verdict) -> None:
 
 @cache
 def _own_code() -> str:
-    return sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()
+    package = Path(__file__).parents[2]
+    paths = [*Path(__file__).parent.glob("*.py"), *package.glob("ops/*.py"), *package.glob("*.py"), Path(core.__file__)]
+    return sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
