@@ -2,7 +2,7 @@
 //
 // The weights are not rotated, so activations are not either. They get 8 bits, with a step for each 32. Integer sums
 // over a sub-block are exact, and one formula scales them, so it does not matter whether a tile unpacks the codes as it
-// goes, as for one or two rows, or reads them from a buffer that several tiles share.
+// goes, as a lone tile does, or reads them from a buffer that several tiles share.
 #pragma once
 
 #include "matmul_vectors.h"
@@ -87,10 +87,10 @@ struct BlockBuffer {
 };
 
 // A block that has been unpacked. Many types share one of these, and so its code.
-template <int SubBlock, bool Wide, bool Offset>
+template <int SubBlock, bool Wide, bool Centred, bool Offset>
 struct UnpackedBlock {
     static constexpr int kSubBlock = SubBlock;
-    static constexpr bool kWide = Wide, kCentred = !Wide || kByteOffset != 0, kOffset = Offset;
+    static constexpr bool kWide = Wide, kCentred = Centred, kOffset = Offset;
 
     const BlockBuffer* buffer;
 
@@ -161,7 +161,7 @@ OUTRIDER_INLINE void multiply_sub_block(const Block& block, int sub, const Block
     }
 }
 
-// One or two rows are bound by memory, so each quad asks for its share of a later block.
+// A lone tile has little time to wait for memory, so each quad asks for its share of a later block.
 template <Int Type, int Rows>
 __attribute__((noinline)) void multiply_packed(const char* panel, const Inputs& inputs, F* sums) {
     using Block = PackedBlock<Type>;
@@ -193,7 +193,7 @@ __attribute__((noinline)) void multiply_packed(const char* panel, const Inputs& 
 template <class Block, int Rows>
 __attribute__((noinline)) void multiply_unpacked(const BlockBuffer& buffer, const BlockInput* x, F* sums,
                                                  const char* ahead, Int stride) {
-    OUTRIDER_NO_UNROLL
+    OUTRIDER_UNROLL
     for (int sub = 0; sub < kGroup / Block::kSubBlock; ++sub) {
         multiply_sub_block<Rows>(Block{&buffer}, sub, x, sums, [&](int quad) __attribute__((always_inline)) {
             constexpr int kLines = kStepBytes / 64;
@@ -208,11 +208,14 @@ __attribute__((noinline)) void multiply_unpacked(const BlockBuffer& buffer, cons
 template <Int Type>
 void multiply_blocks(const char* panel, const Inputs& inputs, F* sums) {
     using Packed = PackedBlock<Type>;
-    using Block = UnpackedBlock<Packed::kSubBlock, Packed::kWide, Packed::kOffset>;
-    if (inputs.num_rows == 1) return multiply_packed<Type, 1>(panel, inputs, sums);
-    if (inputs.num_rows == 2) return multiply_packed<Type, 2>(panel, inputs, sums);
+    using Block = UnpackedBlock<Packed::kSubBlock, Packed::kWide, Packed::kCentred, Packed::kOffset>;
     // A signed product needs two more registers.
     constexpr int kMostRows = Packed::kWide && kNarrowSums ? 4 : kTileRows;
+    if (inputs.num_rows <= kMostRows) {
+        return with_constant<kMostRows>(inputs.num_rows, [&](auto rows) {
+            multiply_packed<Type, decltype(rows)::value>(panel, inputs, sums);
+        });
+    }
     constexpr Int kBytes = block_bytes(Type);
     const Int num_tiles = ceil_div(inputs.num_rows, kMostRows), share = ceil_div(kBytes, num_tiles);
     const Int least = inputs.num_rows / num_tiles, num_larger = inputs.num_rows % num_tiles;

@@ -29,7 +29,9 @@ inline B low_bytes(I x) {
 }
 inline bool any(I mask) { return _mm256_movemask_ps((__m256)mask); }
 
-inline I dot(I sum, I weights, I x) {
+inline __attribute__((always_inline)) I dot(I sum, I weights, I x) {
+    // A sum that is known to be zero saves the first addition.
+    if (__builtin_constant_p(sum[0]) && !sum[0]) return (I)_mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
     // As intrinsics, GCC reorders these sums into a tree and spills the accumulators.
     I products;
     asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(weights), "x"(x));
