@@ -28,6 +28,7 @@ from support.environment import ROOT
 from support.manual import PAGES, anchors, commands, examples, links
 from support.serving import PATIENCE
 from support.tiny import make_model
+from support.tiny_gguf import make_gguf
 from support.tiny_heads import make_head
 from support.tiny_vision import make_image, make_vision_model
 
@@ -223,6 +224,14 @@ class Reader:
             stop()
 
 
+def make_adapter(folder, base):
+    import peft
+    from transformers import AutoModelForCausalLM
+
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), peft.LoraConfig()).save_pretrained(folder)
+    return folder
+
+
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder, long = tmp_path_factory.mktemp("models"), {"max_position_embeddings": 2048}
@@ -230,6 +239,9 @@ def models(tmp_path_factory):
     shallow = make_model(folder / "shallow", seed=1, num_hidden_layers=4, **long)
     return {
         "MODEL": deep,
+        "ADAPTER": make_adapter(folder / "adapter", deep),
+        "OWNER/REPO-GGUF": make_gguf(folder / "gguf" / "model-Q4_K_M.gguf").parent,
+        "ibm-granite/granite-3.1-1b-a400m-instruct": make_architecture(folder / "granite", "granitemoe"),
         "HuggingFaceTB/SmolLM2-135M-Instruct": deep,
         "HuggingFaceTB/SmolLM2-360M-Instruct": shallow,
         "HuggingFaceTB/SmolLM2-1.7B-Instruct": shallow,

@@ -4,7 +4,19 @@ import pytest
 import torch
 from support.architectures import make_architecture
 from support.internals import cache_shape_of, engine_of, scheduler_of
-from support.scripted import BUSH, FEW, alone, greedy, ids, is_idle, plain, random_tokens, recording, token_ids
+from support.scripted import (
+    BUSH,
+    FEW,
+    alone,
+    greedy,
+    ids,
+    is_idle,
+    plain,
+    random_tokens,
+    recording,
+    small_pool,
+    token_ids,
+)
 from support.tiny import make_model
 
 from outrider import LLM
@@ -100,3 +112,16 @@ def test_latent_attention_caches_one_head_and_shared_keys_are_held_once(tmp_path
     latent = cache_shape_of(plain(make_architecture(tmp_path / "latent", "deepseek_v3", dtype=torch.bfloat16)))
     assert latent.layers == ((1, 32 + 8),) * 4
     assert len(cache_shape_of(plain(make_architecture(tmp_path / "shared", "gemma4_text"))).layers) == 2  # of 4 layers
+
+
+@pytest.mark.slow
+def test_a_state_that_a_preempted_request_saves_is_the_right_one(tmp_path):
+    """Back from preemption, a request can want its state saved at one length for two reasons."""
+    cold = plain(folder := make_architecture(tmp_path, "qwen3_5_text"))
+    llm = LLM(folder, drafter="none", max_num_batched_tokens=32, **small_pool(cold, 14))
+    prompts = [random_tokens(20 + 3 * seed, seed) for seed in range(4)]
+    answers = token_ids(llm.generate(list(map(ids, prompts)), [greedy(110, seed=seed) for seed in range(4)]))
+    later = [ids([*(prompt + answer)[:80], 5, 6, 7]) for prompt, answer in zip(prompts, answers, strict=True)][::-1]
+    results = [llm.generate(prompt, greedy(8))[0] for prompt in later]
+    assert scheduler_of(llm).num_preemptions and any(result.num_cached_tokens == 80 for result in results)
+    assert token_ids(results) == token_ids(cold.generate(later, greedy(8)))

@@ -59,7 +59,10 @@ class Checkpoint:
             )
         elif "config.json" in repository.files:
             self.config = read_json(self.folder / "config.json")
-            if stated := self.config.pop("quantization_config", None):
+            parts = [part for part in (self.config, self.config.get("text_config")) if isinstance(part, dict)]
+            found = [part.pop("quantization_config", None) for part in parts]
+            found += [{"quant_method": "modelopt"}] * ("hf_quant_config.json" in repository.files)
+            if stated := next(filter(None, found), None):
                 self.quantization = Quantization(stated)
                 self.stored_type, self.bits = self.quantization.name, StoredBits(self.quantization.bits_per_weight)
         else:
@@ -116,6 +119,13 @@ class Checkpoint:
         """Download the weights that are needed and missing, check each file against its header, and fill `tensors`."""
         tensors = self.gguf.tensors() if self.gguf else self._read_files()
         tensors = self.quantization.describe(tensors) if self.quantization else tensors
+        for name, info in tensors.items():
+            if name.endswith(".weight") and len(info.shape) > 1 and info.dtype.itemsize == 1:
+                raise CheckpointError(
+                    self.name,
+                    f"holds {name} as {info.dtype}, with no scales that its config.json describes; "
+                    "use the config.json that was saved with it, which has a quantization_config",
+                )
         self.tensors = self.adapter.merged(tensors) if self.adapter else tensors
 
     def _read_files(self) -> dict[str, TensorInfo]:
@@ -183,12 +193,16 @@ class Checkpoint:
                 )
         patterns = [re.compile(pattern) for pattern in ignore]
         extra = [name for name in self.tensors if name not in expected and not any(p.search(name) for p in patterns)]
-        if extra:
+        if extra := [name for name in extra if not self.is_zero_bias(name)]:
             raise CheckpointError(
                 self.name,
                 f"holds {_some(extra)}, which its config.json has no place for; "
                 "use the config.json that was saved with these weights",
             )
+
+    def is_zero_bias(self, name: str) -> bool:
+        """GPTQ's tools give every layer a bias, even in a model that has none."""
+        return bool(self.quantization) and name.endswith(".bias") and name in self.tensors and not self.load(name).any()
 
     def missing(self, names: list[str]) -> ValueError:
         return CheckpointError(

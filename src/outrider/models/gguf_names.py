@@ -12,7 +12,7 @@ PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
 _TYPE = re.compile(
     r"(?<![a-z0-9])(UD-)?((I|T)?Q\d(_[a-z0-9]+)*|BF16|FP?16|FP?32|(MX|NV)FP4(_MOE)?)(?![a-z0-9])", re.IGNORECASE
 )
-_NOT_A_MODEL = re.compile(r"mmproj|imatrix|(^|/)mtp-", re.IGNORECASE)
+_SIDE_FILE = re.compile(r"mmproj|imatrix[^-]*$|(^|/)(mtp|eagle3|dflash)-", re.IGNORECASE)
 _MOST_LISTED = 40
 
 
@@ -30,18 +30,25 @@ def parts_of(name: str) -> list[str]:
     ]
 
 
+def mtp_file(name: str) -> str:
+    """Where the converter puts a model's MTP layers, if it stores them apart."""
+    return Path(name).with_name("mtp-" + PART.sub(".gguf", Path(name).name)).as_posix()
+
+
 def choose_file(name: str, files: Collection[str], wanted: str | None) -> str:
     """The one model among a repository's or a folder's files, or the one of the `wanted` type or name."""
     firsts = sorted({parts_of(file)[0] for file in files if file.lower().endswith(".gguf")})
-    models = fitting = [file for file in firsts if not _NOT_A_MODEL.search(file)]
+    named = [
+        file for file in firsts if wanted and parts_of(wanted)[0].upper() in (file.upper(), Path(file).name.upper())
+    ]
+    models = fitting = named or [file for file in firsts if not _SIDE_FILE.search(file)] or firsts
     if not models:
         raise CheckpointError(name, "holds no GGUF file of a model; check the name, or leave the type out")
-    if wanted is not None:
-        spellings = [(file, parts_of(wanted)[0].upper()) for file in models]
-        exact = [
-            file for file, word in spellings if word in (type_in(file).upper(), file.upper(), Path(file).name.upper())
-        ]
-        fitting = exact or [file for file, word in spellings if type_in(file).upper() == f"UD-{word}"]
+    if wanted is not None and not named:
+        plain, dynamic = (
+            [file for file in models if type_in(file).upper() == start + wanted.upper()] for start in ("", "UD-")
+        )
+        fitting = plain or dynamic
     if len(fitting) == 1:
         return fitting[0]
     types = Counter(map(type_in, models))

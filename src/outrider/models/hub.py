@@ -12,7 +12,7 @@ from huggingface_hub import constants, errors
 
 from outrider.errors import CheckpointError
 from outrider.files import read_json
-from outrider.models.gguf_names import choose_file, parts_of
+from outrider.models.gguf_names import choose_file, mtp_file, parts_of
 from outrider.models.weights import find_weight_files
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -43,6 +43,7 @@ class Repository:
     files: list[str]
     commit: str | None = None
     gguf: Path | None = None
+    hub_id: str = ""
     prefix: str = ""  # of `folder` within its repository
 
     @property
@@ -56,9 +57,7 @@ class Repository:
     def fetch(self, files: list[str]) -> None:
         """Download those of these files that it has, and that are missing here."""
         if self.commit is not None and (absent := _absent(self.folder, [file for file in files if file in self.files])):
-            _download(
-                self.name.removesuffix("/" + self.prefix[:-1]), self.commit, [self.prefix + file for file in absent]
-            )
+            _download(self.hub_id, self.commit, [self.prefix + file for file in absent])
 
     def subfolder(self, name: str) -> "Repository | None":
         """None if there is no such folder."""
@@ -67,10 +66,10 @@ class Repository:
             return Repository(f"{self.name}/{name}", folder, _list_folder(folder)) if folder.is_dir() else None
         if f"{prefix}config.json" not in listing or not _has_weights(folder):
             listing = _fetch_listing(
-                self.name, self.commit
+                self.hub_id, self.commit
             )  # A listing from the cache lacks what was never downloaded.
         files = [file.removeprefix(prefix) for file in listing if file.startswith(prefix)]
-        inner = replace(self, name=f"{self.name}/{name}", folder=folder, files=files, prefix=prefix)
+        inner = replace(self, name=f"{self.name}/{name}", folder=folder, files=files, gguf=None, prefix=prefix)
         inner.fetch(_small_files(files))
         return inner if files else None
 
@@ -115,11 +114,11 @@ def locate(name: str, revision: str | None = None, needs_tokenizer: bool = True)
 def _on_hub(name: str, hub_id: str, wanted: str | None, revision: str | None, needs_tokenizer: bool) -> Repository:
     def needed(files: list[str]) -> list[str]:
         chosen = _gguf_among(name, files, wanted)
-        return parts_of(chosen) if chosen else _small_files(files)
+        return parts_of(chosen) + [mtp_file(chosen)] * (mtp_file(chosen) in files) if chosen else _small_files(files)
 
     def found(folder: Path, files: list[str]) -> Repository:
         chosen = _gguf_among(name, files, wanted)
-        return Repository(name, folder, files, folder.name, folder / chosen if chosen else None)
+        return Repository(name, folder, files, folder.name, folder / chosen if chosen else None, hub_id)
 
     folder = _cached_snapshot(hub_id, revision)
     listing = _cached_listing(hub_id, folder) if folder else None

@@ -65,6 +65,7 @@ class StoredMatrix:
         kind: One of `BLOCK_TYPES`, another of GGUF's types, or else the weight type to pack its values in.
         read: Gives [rows, bytes] of uint8, or for a weight type [rows, inputs] of floats.
         order: The input that each stored column of bytes takes, if they are not in order.
+        read_rows: Gives the float32 values of some rows, where reading them all would be wasteful.
     """
 
     kind: str
@@ -72,6 +73,7 @@ class StoredMatrix:
     num_inputs: int
     read: Callable[[], Tensor]
     order: Tensor | None = None
+    read_rows: Callable[[Tensor], Tensor] | None = None
 
     @cached_property
     def data(self) -> Tensor:
@@ -82,6 +84,8 @@ class StoredMatrix:
         return self.kind if self.kind in BLOCK_TYPES or self.kind in _AS_VALUES else "int8"
 
     def values(self, rows: Tensor) -> Tensor:
+        if self.read_rows is not None:
+            return self.read_rows(rows)
         if self.kind in _AS_VALUES:
             return self.data[rows].float()
         values = _decode_rows(self.data, self.kind, self.num_inputs, rows)
@@ -92,12 +96,13 @@ class StoredMatrix:
         block = BLOCK_TYPES.get(self.kind)
         if block is None or self.order is not None or start % block.inputs or stop % block.inputs:
 
-            def read() -> Tensor:
+            def read(rows: Tensor) -> Tensor:
                 if block is not None:
                     warn_once(f"a matrix in {self.kind} is divided inside a block, so its parts are widened to int8")
-                return self.values(torch.arange(self.num_rows))[:, start:stop]
+                return self.values(rows)[:, start:stop]
 
-            return StoredMatrix("int8" if block else self.weight_type, self.num_rows, stop - start, read)
+            kind, count = "int8" if block else self.weight_type, self.num_rows
+            return StoredMatrix(kind, count, stop - start, lambda: read(torch.arange(count)), read_rows=read)
         own = slice(start // block.inputs * block.num_bytes, stop // block.inputs * block.num_bytes)
         kind = "affine4" if self.kind == "affine4_wide" and start % 64 else self.kind
         return StoredMatrix(kind, self.num_rows, stop - start, lambda: self.data[:, own])

@@ -273,3 +273,20 @@ def test_a_fuzzed_header_opens_or_is_a_value_error(model, tmp_path):
             Checkpoint.open(str(file)).fetch_weights()
             opened += 1
     assert 20 < opened < 380
+
+
+def test_old_and_sparse_headers_are_read_as_llama_cpp_reads_them(tmp_path):
+    tokens = GgufModel(make_gguf(tmp_path / "plain.gguf")).file.settings["tokenizer.ggml.tokens"]
+    settings = {"llama.rope.scale_linear": 4.0, "tokenizer.ggml.tokens": [*tokens[:-1], "<|im_end|>"]}
+    checkpoint = Checkpoint.open(str(make_gguf(tmp_path / "old.gguf", settings=settings)))
+    assert checkpoint.config["rope_parameters"] == {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}
+    assert checkpoint.stop_token_ids == (2, 319) and Tokenizer.load(checkpoint.folder).encode("<|im_end|>") == [319]
+
+
+def test_side_files_are_chosen_only_by_name():
+    files = ["M-Imatrix-Q8_0.gguf", "imatrix.gguf", "eagle3-M-Q8_0.gguf", "mtp-M-Imatrix-Q8_0.gguf"]
+    assert [choose_file("owner/m", files, wanted) for wanted in (None, "Q8_0", files[2])] == [
+        files[0],
+        files[0],
+        files[2],
+    ]

@@ -70,7 +70,10 @@ def integers(folder, method, bits=4, group_size=64, desc_act=False, **config):
                 for key, value in (("qweight", codes), ("qzeros", zeros))
             }
         else:
-            stored_zeros = zeros - int(config.get("checkpoint_format") != "gptq_v2")
+            stored_zeros = zeros - int(
+                config.get("checkpoint_format") != "gptq_v2" and config.get("packing_format") != "auto_round"
+            )
+            tensors.setdefault(f"{stem}bias", torch.zeros(outputs))  # as AutoGPTQ does
             own = {"qweight": packed(codes.T, bits).T, "qzeros": packed(stored_zeros, bits), "g_idx": groups.int()}
         tensors |= {stem + key: value for key, value in (own | {"scales": scales}).items()}
     store(folder, tensors, {"quant_method": method, "bits": bits, "group_size": group_size, **config})
@@ -85,6 +88,8 @@ def integers(folder, method, bits=4, group_size=64, desc_act=False, **config):
         ({"method": "gptq", "group_size": -1, "checkpoint_format": "gptq_v2"}, "affine4_wide"),
         ({"method": "gptq", "desc_act": True}, "affine4_wide"),
         ({"method": "gptq", "bits": 8, "group_size": 96}, "affine8"),
+        ({"method": "auto-round", "packing_format": "auto_round"}, "affine4_wide"),
+        ({"method": "auto-round", "packing_format": "auto_round:auto_gptq"}, "affine4_wide"),
         ({"method": "gptq", "bits": 2}, "affine4_wide"),
         ({"method": "gptq", "group_size": 16}, "int8"),
     ],
@@ -153,6 +158,9 @@ def test_deepseeks_fp8_blocks_may_overhang_and_its_experts_are_stored_apart(tmp_
     store(folder, tensors, {"quant_method": "fp8", "weight_block_size": [24, 24]})
     assert any(".experts.3." in name for name in expected)
     check(folder, expected, None)
+    store(folder, tensors, None)
+    with pytest.raises(ValueError, match="with no scales that its config"):
+        plain(folder)
 
 
 @pytest.mark.slow

@@ -86,8 +86,9 @@ def _common(s: Settings) -> Config:
 
 
 def _rope(s: Settings, head_dim: int) -> Config:
+    factor = s("rope.scaling.factor", s("rope.scale_linear", 0))  # The oldest files give only this.
     rope = {
-        "rope_type": s("rope.scaling.type", "none").replace("none", "default"),
+        "rope_type": s("rope.scaling.type", "none" if factor in (0, 1) else "linear").replace("none", "default"),
         "rope_theta": s("rope.freq_base", 1e4),
     }
     if (rotated := s("rope.dimension_count", head_dim)) != head_dim:
@@ -100,7 +101,8 @@ def _rope(s: Settings, head_dim: int) -> Config:
         return rope | {"rope_type": "longrope", "original_max_position_embeddings": original}
     if "rope_freqs.weight" in s.tensors and s.architecture != "gemma4":
         return rope | _llama3_rope(s, rope["rope_theta"])
-    names = {"factor": "factor"} if rope["rope_type"] != "default" else {}
+    names = dict[str, str]()
+    rope |= {"factor": factor} if factor and rope["rope_type"] != "default" else {}
     if rope["rope_type"] == "yarn":
         names |= {"original_max_position_embeddings": "original_context_length", "attention_factor": "yarn_attn_factor"}
         names |= {name: f"yarn_{name}" for name in ("beta_fast", "beta_slow", "truncate")}
@@ -138,6 +140,14 @@ def _llama(s: Settings) -> Config:
     if s("expert_count", 0):
         return {"model_type": "mixtral", **_experts(s, "num_local_experts")}
     return {"model_type": "llama", "mlp_bias": s.has("ffn_up.bias")}
+
+
+def _mistral3(s: Settings) -> Config:
+    if (beta := s("attention.temperature_scale", None)) is None:
+        return _llama(s)
+    own = dict.fromkeys(("mscale", "mscale_all_dim"), s("rope.scaling.yarn_log_multiplier", 1.0))
+    rope = _common(s)["rope_parameters"] | own | {"llama_4_scaling_beta": round(beta, 6)}
+    return {"model_type": "ministral3", "sliding_window": None, "rope_parameters": rope}
 
 
 def _qwen_moe(s: Settings) -> Config:
@@ -330,6 +340,7 @@ def _dflash(s: Settings) -> Config:
 
 _READERS: dict[str, Callable[[Settings], Config]] = {
     "llama": _llama,
+    "mistral3": _mistral3,
     "qwen2": lambda s: {"model_type": "qwen2"},
     "qwen3": lambda s: {"model_type": "qwen3"},
     "qwen2moe": lambda s: {"model_type": "qwen2_moe", **_qwen_moe(s)},

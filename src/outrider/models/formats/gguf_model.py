@@ -21,7 +21,7 @@ from outrider.models.formats import gguf_tokenizer
 from outrider.models.formats.gguf_config import Settings, read_config
 from outrider.models.formats.gguf_file import GgufFile, read_gguf
 from outrider.models.formats.gguf_tensors import map_tensors
-from outrider.models.gguf_names import PART
+from outrider.models.gguf_names import mtp_file
 
 _log = logging.getLogger("outrider")
 
@@ -126,7 +126,7 @@ class GgufModel:
 
 def _with_mtp_beside(file: GgufFile) -> GgufFile:
     """The model with the MTP layers of a file beside it, which the converter names with "mtp-" in front."""
-    side = file.path.with_name("mtp-" + PART.sub(".gguf", file.path.name))
+    side = Path(mtp_file(str(file.path)))
     if not side.is_file() or any(".nextn." in name for name in file.tensors):
         return file
     extra = read_gguf(side)

@@ -73,7 +73,15 @@ _BY_FAMILY = {
 }
 _QWEN_MTP = _pairs("eh_proj=fc enorm=pre_fc_norm_embedding hnorm=pre_fc_norm_hidden shared_head.norm=norm")
 
-_PAIRS_ROTATED = ("llama", "smollm3", "granite", "granitemoe", "granitehybrid", "eagle3")  # RoPE turns neighbours
+_PAIRS_ROTATED = (
+    "llama",
+    "mistral3",
+    "smollm3",
+    "granite",
+    "granitemoe",
+    "granitehybrid",
+    "eagle3",
+)  # RoPE turns neighbours
 _QWEN_HYBRIDS = ("qwen3next", "qwen35", "qwen35moe")
 _IN_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 _VECTORS = re.compile(r"norm|\.bias$|\.scale$|ssm_[ad]$|_scale\.|sinks|conv1d|shortconv\.conv|inp_shexp|^d2t$")

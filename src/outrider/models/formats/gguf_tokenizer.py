@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # types of token
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # types of token
 
 _CONTRACTION, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -71,14 +71,10 @@ _SPECIAL_KEYS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown",
 
 
 def stop_token_ids(settings: dict[str, Any]) -> list[int]:
-    tokens, kinds = settings.get("tokenizer.ggml.tokens", []), settings.get("tokenizer.ggml.token_type", [])
+    tokens = settings.get("tokenizer.ggml.tokens", [])
     names = set(_ENDS.split()) - ({"<|end|>"} if "<|return|>" in tokens else set())  # which ends GPT-OSS's reasoning
     stated = [settings.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
-    named = [
-        index
-        for index, (token, kind) in enumerate(zip(tokens, kinds, strict=False))
-        if token in names and kind in (_CONTROL, _USER_DEFINED)
-    ]
+    named = [index for index, token in enumerate(tokens) if token in names]
     return [index for index in dict.fromkeys([*stated, *named]) if isinstance(index, int) and 0 <= index < len(tokens)]
 
 
@@ -104,7 +100,10 @@ def tokenizer_files(settings: dict[str, Any]) -> dict[str, str]:
     """The text of each file, by its path in a model's folder."""
     own = {key.removeprefix("tokenizer.ggml."): value for key, value in settings.items()}
     tokens = own["tokens"]
-    kinds = own.get("token_type", [1] * len(tokens))
+    ends, stated = _ENDS.split(), own.get("token_type", [_NORMAL] * len(tokens))  # Some files give ends no type.
+    kinds = [
+        _CONTROL if kind == _NORMAL and token in ends else kind for token, kind in zip(tokens, stated, strict=True)
+    ]
     special = {
         name: tokens[own[f"{key}_token_id"]]
         for name, key in _SPECIAL_KEYS.items()
@@ -119,7 +118,18 @@ def tokenizer_files(settings: dict[str, Any]) -> dict[str, str]:
     added = [
         (token, kind) for token, kind in zip(tokens, kinds, strict=True) if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
     ]
-    tokenizer.add_tokens([AddedToken(token, special=kind != _USER_DEFINED, normalized=False) for token, kind in added])
+    # Phi's marks take the whitespace after them, which its template relies on and the file does not say.
+    strips = {token for token, _ in added if own.get("general.architecture") == "phi3"} - {
+        "<unk>",
+        "<s>",
+        "<|endoftext|>",
+    }
+    tokenizer.add_tokens(
+        [
+            AddedToken(token, special=kind != _USER_DEFINED, normalized=False, rstrip=token in strips)
+            for token, kind in added
+        ]
+    )
     if own.get("add_bos_token", own["model"] != "gpt2" or own.get("pre") in _ADD_BOS) and "bos_token" in special:
         start = {"id": "BOS", "ids": [own["bos_token_id"]], "tokens": [special["bos_token"]]}
         tokenizer.post_processor = processors.TemplateProcessing("BOS $A", special_tokens=[start])

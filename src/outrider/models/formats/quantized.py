@@ -58,11 +58,15 @@ class Quantization:
         self.bits_per_weight = 8.25 if self.is_widened else 9.0 if 8 in bits else 5.0
         packing = config.get("checkpoint_format") or config.get("format") or config.get("packing_format")
         self._zero_is_less_one = packing != "gptq_v2"
+        if method == "auto-round":  # Its own packing holds the true zero points.
+            packing = str(packing or config.get("backend") or "")
+            self._zero_is_less_one = "gptq" in packing and "gptqmodel" not in packing
         for is_wrong, what in (
             (
                 method == "awq" and str(config.get("version", "gemm")).lower() != "gemm",
                 f"AWQ version {config.get('version')!r}",
             ),
+            (method == "auto-round" and not packing, "no packing_format"),
             (method == "gptq" and packing not in (None, "gptq", "gptq_v2"), f"the GPTQ format {packing!r}"),
             (method in ("awq", "gptq", "auto-round") and bits[0] not in (2, 4, 8), f"{bits[0]!r} bits"),
             (method == "compressed-tensors" and packing not in _FORMATS, f"the format {packing!r}"),
@@ -124,9 +128,7 @@ class Quantization:
                 _require(scales.shape == (shape[0], shape[1] // 32))
                 return layer.matrix("MXFP4", shape, lambda: _mxfp4_blocks(packed.load(), scales.load()))
             whole = layer.take(f"{layer.stem}_global_scale")
-            return layer.matrix(
-                "int8", shape, lambda: _times(_fp4(packed.load()), scales.load()) / whole.load().float()
-            )
+            return layer.floats(shape, packed, scales, lambda: 1 / whole.load().float())
         zeros, groups = (layer.take_if_there(f"{layer.stem}_{part}") for part in ("zero_point", "g_idx"))
         num_outputs, num_inputs = layer.take(f"{layer.stem}_shape").load().tolist()
         bits = 32 * packed.shape[1] // num_inputs
@@ -150,9 +152,7 @@ class Quantization:
         zeros, shape = layer.take_if_there(f"{layer.stem}_zero_point"), values.shape
         if values.dtype is torch.uint8:
             whole, shape = layer.take(f"{layer.stem}_scale_2"), (*shape[:-1], 2 * shape[-1])
-            return layer.matrix(
-                "int8", shape, lambda: _times(_fp4(values.load()), scales.load()) * whole.load().float()
-            )
+            return layer.floats(shape, values, scales, lambda: whole.load().float())
         if values.dtype is not torch.int8:
             _require(len(shape) > 1 and len(scales.shape) <= len(shape))
             blocks = [
@@ -160,7 +160,7 @@ class Quantization:
                 *(scheme.get("block_structure") for scheme in self._schemes),
             ]
             block = next(filter(None, blocks), None)
-            return layer.matrix("int8", shape, lambda: _times(values.load(), scales.load(), block))
+            return layer.floats(shape, values, scales, block=block)
         _require(len(shape) == 2 and math.prod(scales.shape[:1]) in (1, shape[0]))
 
         def read() -> tuple[Tensor, Tensor, Tensor]:
@@ -217,6 +217,29 @@ class _Layer:
 
         def compute() -> Tensor:
             return StoredTensor.of(StoredMatrix(kind, num_rows, shape[-1], data, order), *shape[:-1])
+
+        return TensorInfo(tuple(shape), torch.float32, self._file, compute=compute)
+
+    def floats(
+        self,
+        shape: tuple[int, ...],
+        stored: _Part,
+        scales: _Part,
+        factor: Callable[[], Tensor | float] = lambda: 1.0,
+        block: list[int] | None = None,
+    ) -> TensorInfo:
+        """FP8 or FP4, decoded a few rows at a time: a layer's experts in float32 could take tens of gigabytes."""
+
+        def values(rows: Tensor) -> Tensor:
+            with self.checked():
+                own = stored.load().flatten(0, -2).view(torch.uint8)[rows].view(stored.dtype)
+                own = _fp4(own) if own.dtype is torch.uint8 else own.float()
+                return own.mul_(_scales_of(rows, scales.load(), shape, block)).mul_(factor())
+
+        def compute() -> Tensor:
+            count = math.prod(shape[:-1])
+            matrix = StoredMatrix("int8", count, shape[-1], lambda: values(torch.arange(count)), read_rows=values)
+            return StoredTensor.of(matrix, *shape[:-1])
 
         return TensorInfo(tuple(shape), torch.float32, self._file, compute=compute)
 
@@ -284,18 +307,17 @@ def _fp4(pairs: Tensor) -> Tensor:
     return torch.cartesian_prod(values, values).flip(1)[pairs.int()].flatten(-2)
 
 
-def _times(values: Tensor, scales: Tensor, block: list[int] | None = None) -> Tensor:
+def _scales_of(rows: Tensor, scales: Tensor, shape: tuple[int, ...], block: list[int] | None) -> Tensor:
     """Each scale covers a block of the last two axes. Unless its size is given, the scales divide them evenly."""
-    values, scales = (
-        values.float(),
-        (scales.view(torch.float8_e8m0fnu) if scales.dtype is torch.uint8 else scales).float(),
+    scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype is torch.uint8 else scales).float()
+    scales = scales.view(*scales.shape, *[1] * (len(shape) - scales.ndim))
+    scales = scales.expand(*shape[:-2], -1, -1).reshape(-1, *scales.shape[-2:])
+    height, width = (
+        stated if stated and -(-size // stated) == count else -(-size // count)
+        for size, count, stated in zip(shape[-2:], scales.shape[1:], block or (0, 0), strict=True)
     )
-    scales = scales.view(*scales.shape, *[1] * (values.ndim - scales.ndim))
-    for axis, stated in zip((-2, -1), block or (0, 0), strict=True):
-        size, count = values.shape[axis], scales.shape[axis]
-        step = stated if stated and -(-size // stated) == count else -(-size // count)
-        scales = scales if count == 1 else scales.index_select(axis, torch.arange(size) // step)
-    return values.mul_(scales)
+    own = scales[rows // shape[-2], rows % shape[-2] // height]
+    return own if own.shape[1] == 1 else own[:, torch.arange(shape[-1]) // width]
 
 
 def _require(holds: bool) -> None:

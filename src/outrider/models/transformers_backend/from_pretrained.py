@@ -116,7 +116,7 @@ def load_module(
     unused = [
         name
         for name in sorted(report["unexpected_keys"])
-        if not _SPARE.search(name) and not _is_mtp(name, depth, checkpoint)
+        if not _SPARE.search(name) and not _is_mtp(name, depth, checkpoint) and not checkpoint.is_zero_bias(name)
     ]
     if unused and renamed is None:
         _log.warning(
