@@ -234,3 +234,9 @@ class Drafter:
 
     def wait_until_ready(self) -> None:
         """Return when work started in the background is done."""
+
+    def measured_costs(self) -> Any:
+        """What it has timed, for `engine.saved_costs`."""
+
+    def restore_costs(self, costs: Any) -> None:
+        """Start from what `measured_costs` gave in an earlier run."""

@@ -39,6 +39,7 @@ from outrider.distributed import shard_setup as runner_module
 from outrider.distributed.worker_group import WorkerGroup
 from outrider.llm.async_llm import DeltaStream
 from outrider.llm.llm_engine import SyncClient
+from outrider.models.checkpoint import StoredBits
 from outrider.models.loader import NativeLoader
 from outrider.models.sharding import ShardSpec
 from outrider.models.spec import DecoderSpec
@@ -338,7 +339,7 @@ def test_traffic_is_what_the_docs_say(setups, layout):
 def test_the_budget_counts_half_of_a_real_models_weights_for_each_rank():
     config = {"model_type": "llama", "vocab_size": 49152, "hidden_size": 2048, "intermediate_size": 8192}
     config |= {"num_hidden_layers": 24, "num_attention_heads": 32, "tie_word_embeddings": True}
-    whole = NativeLoader(None, DecoderSpec.from_config(config))
+    whole = NativeLoader(SimpleNamespace(bits=StoredBits()), DecoderSpec.from_config(config))
     assert 2 * whole.for_shard(ShardSpec(1, 2)).weight_bytes("int8") == whole.weight_bytes("int8")
 
 

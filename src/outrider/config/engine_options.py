@@ -64,7 +64,7 @@ class EngineOptions(checks.KnownKeywords):
     _: KW_ONLY
     drafter: str | Sequence[str] = option(
         "auto",
-        "auto, none, lookup, ngram, suffix, mtp, or the Hub id or folder of a draft head or model.",
+        "auto, none, lookup, ngram, suffix, mtp, universal, or the Hub id or folder of a draft head or model.",
         "NAME",
         repeats=True,
     )

@@ -49,6 +49,8 @@ class DrafterSharder:
     def _source(self, name: str, source: Source, loader: LoadOnRanks | None) -> Source:
         if isinstance(source, ModelSource) and source.is_target:
             return replace(source, loader=self._target)
+        if isinstance(source, ModelSource) and source.drafts_text:
+            return source
         if name not in self._parts:
             self._parts[name] = self._part(name, source) if self._divides else None
         if (part := self._parts[name]) is None or loader is None:

@@ -33,8 +33,8 @@ class _HeadDrafter(LearnedDrafter):
     shift: int
 
     def __init__(self, name: str, head: StepHead | BlockHead, cache: KvCache, reader: DraftProbsReader) -> None:
-        super().__init__(name, head.streamed_bytes, cache, reader)
-        self.taps = head.taps
+        super().__init__(name, head.streamed_bytes, cache)
+        self.taps, self._reader = head.taps, reader
 
     def _has_states(self, request: RequestView) -> bool:
         """False when a preempted request is back from a prefix hit, and the target has yet to run a row of it."""

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -31,6 +32,12 @@ _CHUNK_ROWS = 256  # in one pass of catching up
 _log = logging.getLogger("outrider")
 
 
+class _Text(Protocol):
+    id: int
+    tokens: list[int]
+    prediction: list[int]
+
+
 @dataclass
 class _RareTokens:
     num_read: int  # of the request's tokens
@@ -52,9 +59,7 @@ class PrunedLmHead:
         self._rare: dict[int, _RareTokens] = {}
         self.saved_bytes = whole.data.nbytes - self._weights.data.nbytes
 
-    def logits(
-        self, hidden: Tensor, sizes: Sequence[int], requests: Sequence[RequestView]
-    ) -> list[tuple[Tensor, Tensor]]:
+    def logits(self, hidden: Tensor, sizes: Sequence[int], requests: Sequence[_Text]) -> list[tuple[Tensor, Tensor]]:
         """For each request's rows: their logits, and the token of each column."""
         frequent = self._ops.linear(hidden, self._weights, self._norm).split(sizes)
         normed = torch.rms_norm(hidden, hidden.shape[1:], *self._norm).split(sizes)
@@ -66,7 +71,7 @@ class PrunedLmHead:
     def release(self, request: RequestView) -> None:
         self._rare.pop(request.id, None)
 
-    def _rare_in(self, request: RequestView) -> _RareTokens:
+    def _rare_in(self, request: _Text) -> _RareTokens:
         rare = self._rare.get(request.id)
         unread = request.tokens[rare.num_read :] if rare else request.prediction + request.tokens
         tokens = rare.tokens if rare else {}
@@ -96,7 +101,8 @@ class DraftModelDrafter(LearnedDrafter):
         reader: DraftProbsReader,
         max_positions: int,
     ) -> None:
-        super().__init__(name, model.streamed_bytes - (pruned_head.saved_bytes if pruned_head else 0), cache, reader)
+        super().__init__(name, model.streamed_bytes - (pruned_head.saved_bytes if pruned_head else 0), cache)
+        self._reader = reader
         self._model, self._pruned_head, self._max_positions, self._warned = model, pruned_head, max_positions, False
         self._scratch: dict[int, ScratchTree] = {}
 

@@ -15,6 +15,9 @@ SPARE_SLOTS = 48  # for nodes that are expanded and then left out of the tree
 
 _NODES_PER_PASS = 12  # for each request
 _MAX_PASSES = 10
+# A node's children are less likely than it is, so it is expanded only if it is somewhat likelier than the last node that
+# is worth verifying. That one counts for at most the second number, since a small tree says little of what a row costs.
+_CUT_SHARE, _MOST_CUT = 1.3, 0.25
 _TYPICAL_ANSWER = 160  # tokens
 _MIN_EARLY_PROB = 0.15  # In a fixed shape, a node this likely to stay is expanded before its place is certain.
 
@@ -28,6 +31,7 @@ _STEP_TO_PASS_GAIN = 2  # A step's passes together gain about this many times wh
 # that lookup alone would take, and an answer may end early.
 _MAX_CATCH_UP_SHARE = 0.14
 _MAX_IDLE_STEPS = 8  # without a worthwhile pass, after which the drafter is paused
+_RECHECK_STEPS = 8  # A paused drafter is weighed again this often, since the batch may have changed.
 
 
 class DraftDepthController:
@@ -46,12 +50,27 @@ class DraftDepthController:
         self._timed_passes = self._timed_rows = False
         self._max_first_seconds = math.inf  # A first timing is clipped, because it may include compiling kernels.
         self._gains, self._masses = [3 * value for value in _PRIOR_YIELDS], [3.0] * len(_PRIOR_YIELDS)
-        self._exploration_budget = _EXPLORATION_STEPS  # in plain steps
+        self._exploration_budget, self._last_loss = _EXPLORATION_STEPS, 0.0  # in plain steps
         self._num_idle_steps = 0 if relative_size < 0.5 else _MAX_IDLE_STEPS
 
     @property
     def is_useful(self) -> bool:
         return self._num_idle_steps < _MAX_IDLE_STEPS
+
+    @property
+    def may_run(self) -> bool:
+        """False while it is paused and cannot afford another try, so that a step need not even plan a pass."""
+        return (
+            self.is_useful or self._exploration_budget >= self._last_loss or not self._num_idle_steps % _RECHECK_STEPS
+        )
+
+    def measured_costs(self) -> list[float] | None:
+        return [self._pass_seconds, self._row_seconds] if self._timed_passes else None
+
+    def restore_costs(self, costs: list[float]) -> None:
+        if len(costs) != 2 or not all(0 < seconds < 1e3 for seconds in costs):
+            raise ValueError("not the times of a pass and a row")
+        (self._pass_seconds, self._row_seconds), self._timed_passes, self._timed_rows = costs, True, True
 
     def start_step(self, costs: StepCosts, num_requests: int) -> None:
         self._exploration_budget += _EXPLORATION_SHARE
@@ -74,7 +93,7 @@ class DraftDepthController:
             self._num_idle_steps = 0
             self._exploration_budget = min(self._exploration_budget, _EXPLORATION_STEPS)
             return True
-        loss = (catch_up_seconds - saved) / costs.plain_seconds
+        loss = self._last_loss = (catch_up_seconds - saved) / costs.plain_seconds
         if loss > self._exploration_budget:
             return False
         self._exploration_budget -= loss
@@ -130,10 +149,10 @@ def expand_adaptively(
     guided: bool,
 ) -> tuple[list[ScoredTree], float]:
     """Improve the trees with as many passes as the controller allows. Also returns the seconds that they took."""
-    controller.start_step(costs, len(builders))
     sizes, seconds = _best_sizes(drafts, costs)[0], 0.0
     for pass_index in range(_MAX_PASSES):
-        min_prob, trees = controller.min_prob(costs, pass_index), drafts
+        cut = min(draft.path_probs[size] for draft, size in zip(drafts, sizes, strict=True))
+        min_prob, trees = max(controller.min_prob(costs, pass_index), _CUT_SHARE * min(cut, _MOST_CUT)), drafts
         if guided and drafter.expands == "subtree":
             trees = [builder.build(with_guide=True) for builder in builders]
         planned = (

@@ -79,7 +79,7 @@ class DraftProbsReader:
             # A comparison with NaN is false, so a row that overflowed gives no candidates.
             probs = {t: math.exp(value) for t, value in zip(ids, logprobs, strict=True) if t >= 0 and value < 1}
             if sampled and probs:
-                probs = _with_noise(probs, request, position, count)
+                probs = with_noise(probs, request, position, count)
             if self._exact and probs and params.temperature:
                 first = self._ops.sample(logits[row], params, request.noise_key, position)
                 if first >= 0 and first != next(iter(probs)):
@@ -105,7 +105,7 @@ def _masked(logits: Tensor, token_ids: Tensor | None, request: RequestView, path
     return logits
 
 
-def _with_noise(probs: DraftProbs, request: RequestView, position: int, count: int) -> DraftProbs:
+def with_noise(probs: DraftProbs, request: RequestView, position: int, count: int) -> DraftProbs:
     """Rerank by the request's Gumbel noise. The target samples with the same noise, so only its logits are unknown."""
     params = request.params
     kept, total, min_prob = list[int](), 0.0, max(params.min_p * max(probs.values()), 1e-30)

@@ -7,6 +7,7 @@ lookup is confident the tree is already several levels deep, and one pass of a d
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from outrider.config import Shape
 from outrider.drafters.draft_passes import SPARE_SLOTS, DraftDepthController, expand_adaptively, expand_fixed_shape
@@ -31,28 +32,37 @@ class Ensemble(Drafter):
         guide: MatchingDrafter | None = None,
         target_bytes: int = 1,
         shape: Shape | None = None,
+        is_default: bool = False,
     ) -> None:
         """A `guide` replaces `matching`. It suggests nodes for a draft model to expand, but adds nothing to trees."""
         self.learned = learned
         self.taps = tuple(sorted({tap for drafter in learned for tap in drafter.taps}))
-        self.scratch_slots = len(shape or ()) + SPARE_SLOTS if learned else 0
+        self.scratch_slots = len(shape or ()) + SPARE_SLOTS if any(one.uses_target_pages for one in learned) else 0
         self._matching = [guide] if guide else matching
         self.num_top_tokens = max((drafter.num_top_tokens for drafter in self._matching), default=0)
         self._drafters = DrafterSet(learned, self._matching, guided=guide is not None)
+        self._calibrated = matching[0] if [one.calibrated for one in matching] == [True] else None  # needs no mixer
         self._controllers = [DraftDepthController(drafter.streamed_bytes / target_bytes) for drafter in learned]
-        self._monitors = [AcceptanceMonitor(drafter.name) for drafter in learned]
+        self._monitors = [AcceptanceMonitor(drafter.name) for drafter in learned if not is_default]
         self._builders: dict[int, TreeBuilder] = {}  # by request, from `propose` until `observe`
         self._fixed, self._num_paused_steps = shape is not None, 0
         self._update_active()
 
     def propose(self, requests: Sequence[RequestView], budget: DraftBudget) -> Proposal:
+        self._num_paused_steps = 0
+        if (costs := budget.costs) is not None:
+            for controller in self._controllers:
+                controller.start_step(costs, len(requests))
+            if self._calibrated is not None and not any(controller.may_run for controller in self._controllers):
+                self._update_active()
+                return self._calibrated.propose(requests, budget)
         builders = [TreeBuilder(self._drafters, request, budget) for request in requests]
         self._builders.update((builder.request.id, builder) for builder in builders)
-        self._num_paused_steps, seconds, guided = 0, 0.0, self._drafters.guided
+        seconds, guided = 0.0, self._drafters.guided
         if budget.shape is not None:
             expand_fixed_shape(self.learned, builders)
         drafts = [builder.build() for builder in builders]
-        if (costs := budget.costs) is not None:
+        if costs is not None:
             for drafter_id, (drafter, controller) in enumerate(zip(self.learned, self._controllers, strict=True)):
                 drafts, spent = expand_adaptively(drafter, drafter_id, controller, builders, drafts, costs, guided)
                 seconds += spent
@@ -96,6 +106,14 @@ class Ensemble(Drafter):
     def wait_until_ready(self) -> None:
         for drafter in self._matching:
             drafter.wait_until_ready()
+
+    def measured_costs(self) -> list[Any] | None:
+        costs = [controller.measured_costs() for controller in self._controllers]
+        return costs if all(costs) else None
+
+    def restore_costs(self, costs: list[Any]) -> None:
+        for controller, own in zip(self._controllers, costs, strict=True):
+            controller.restore_costs(own)
 
     def _update_active(self) -> None:
         for drafter, controller in zip(self.learned, self._controllers, strict=True):

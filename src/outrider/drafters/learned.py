@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from outrider.batch import PAGE_SIZE, Segment, Tree
-from outrider.drafters.draft_probs import DraftNode, DraftProbs, DraftProbsReader
+from outrider.drafters.draft_probs import DraftNode, DraftProbs
 from outrider.interfaces import RequestView, TargetStates
 from outrider.kv_cache import KvCache
 
@@ -26,10 +26,11 @@ class LearnedDrafter:
     # What one pass can expand: a "level" of nodes whose parents ran earlier, a "subtree" in which parents may run in
     # the same pass, or only the root, for which it predicts a "block" of positions.
     expands: Literal["level", "subtree", "block"]
+    uses_target_pages = True  # Whether its layers lie in the same slots as the target's.
 
-    def __init__(self, name: str, streamed_bytes: int, cache: KvCache, reader: DraftProbsReader) -> None:
+    def __init__(self, name: str, streamed_bytes: int, cache: KvCache) -> None:
         """`streamed_bytes` counts the weights that one pass reads."""
-        self.name, self.streamed_bytes, self.cache, self._reader = name, streamed_bytes, cache, reader
+        self.name, self.streamed_bytes, self.cache = name, streamed_bytes, cache
         self.active = True  # While it is paused, it spends no time on keeping its cache up to date.
         self._page_hashes = DraftPageHashes()
         self._kv_states: dict[int, DraftKvState] = {}  # by request
@@ -49,6 +50,14 @@ class LearnedDrafter:
     def expand(self, work: Sequence[ExpandRequest], count: int) -> list[list[DraftProbs]]:
         """Run one pass. For each request, return the `count` likeliest tokens after each node, or at each depth."""
         raise NotImplementedError
+
+    def revised(self, work: ExpandRequest, count: int) -> dict[DraftNode, DraftProbs]:
+        """Better probabilities for earlier nodes, in the light of the pass that has just expanded these."""
+        return {}
+
+    def without_pass(self, request: RequestView, node: DraftNode, count: int) -> DraftProbs | None:
+        """The probabilities after a node that it has not expanded, if earlier passes already tell them."""
+        return None
 
     def add_target_states(self, target_states: Sequence[TargetStates]) -> None:
         """Called after every step if it has `taps`."""

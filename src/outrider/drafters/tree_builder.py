@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from outrider.batch import Tree
 from outrider.drafters.draft_probs import DraftNode, DraftProbs, cursor_of, restrict_to_grammar
-from outrider.drafters.learned import LearnedDrafter
+from outrider.drafters.learned import ExpandRequest, LearnedDrafter
 from outrider.drafters.mixer import LogLinearMixer
 from outrider.interfaces import DraftBudget, RequestView
 
@@ -126,8 +126,9 @@ class TreeBuilder:
     def add_probs(self, drafter_id: int, nodes: Sequence[DraftNode], probs: list[DraftProbs]) -> None:
         """Store the result of a learned drafter's pass, and drop the rankings that it outdates."""
         self.num_expanded[drafter_id] += len(nodes)
-        if self._drafters.learned[drafter_id].expands != "block":
-            for node, own in zip(nodes, probs, strict=True):
+        if (drafter := self._drafters.learned[drafter_id]).expands != "block":
+            revised = drafter.revised(ExpandRequest(self.request, list(nodes)), self.top_k)
+            for node, own in [*zip(nodes, probs, strict=True), *revised.items()]:
                 node.probs[drafter_id], node.ranked = own, None
             return
         self._probs_by_depth[drafter_id], self.root.probs[drafter_id] = probs, probs[0]
@@ -159,6 +160,10 @@ class TreeBuilder:
             for drafter_id, by_depth in self._probs_by_depth.items():
                 if len(node.path) < len(by_depth):
                     node.probs[drafter_id] = by_depth[len(node.path)]
+            for drafter_id, drafter in enumerate(drafters.learned):
+                follows = drafter_id not in node.probs and (node.parent is None or drafter_id in node.parent.probs)
+                if follows and (probs := drafter.without_pass(self.request, node, self.top_k)) is not None:
+                    node.probs[drafter_id] = probs
             if not drafters.guided:
                 self._add_matching_probs(node)
             self._apply_grammar(node)

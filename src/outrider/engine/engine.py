@@ -13,6 +13,7 @@ from outrider.engine.accept import accept, usable_nodes
 from outrider.engine.model_runner import ModelOutput, ModelRunner, ScheduledRequest, StepState, shape_of
 from outrider.engine.planner import Planner, StepTime
 from outrider.engine.request import Request, select_states
+from outrider.engine.saved_costs import SavedCosts
 from outrider.engine.scheduler import Scheduler
 from outrider.errors import InputError
 from outrider.interfaces import AuxHiddenStates, Drafter, StepResult, TargetStates
@@ -25,6 +26,7 @@ class Engine:
     def __init__(self, runner: ModelRunner, scheduler: Scheduler, drafter: Drafter | None, planner: Planner) -> None:
         self.runner, self.scheduler, self.drafter, self.planner = runner, scheduler, drafter, planner
         self.model, self.ops, self.cache = runner.model, runner.ops, runner.cache
+        self.saved_costs: SavedCosts | None = None
         self._in_flight = deque[StepState]()
         self._to_resend: list[Request] = []
 
@@ -191,6 +193,8 @@ class Engine:
         request.close()
         self.cache.release(request.id)
         self.scheduler.remove(request)
+        if self.saved_costs is not None and not self.scheduler.running:
+            self.saved_costs.save()
 
 
 def _target_states(

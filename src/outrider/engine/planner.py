@@ -29,6 +29,8 @@ _OUTLIER_SIGMAS = 2.5
 _OUTLIER_WEIGHT = 0.03  # share of an outlier's excess that still moves `scale`, in case the slowdown lasts
 _THOMPSON_SIGMAS = 0.8
 _OBSERVATION_INTERVAL = 0.05  # seconds
+_LEAST_SAVED = 16  # observations
+_RESTORED_DOUBT = 0.02  # share of the prior covariance
 
 _BAND_EDGES = (0.03, 0.1, 0.25, 0.5, 0.75, 0.9)
 _BAND_DECAY = 0.99  # for each step
@@ -180,6 +182,17 @@ class CostModel:
         self._state[0], self._state[_TERMS] = log_times[0], np.log([*_GPU_PRIOR_TERMS, 0.1 * self._prior_expert_term])
         self._covariance[_SLOPES, _SLOPES] *= 0.01
         self._padded_sizes = np.array(sizes) if padded else None
+
+    def measured_costs(self) -> list[Any] | None:
+        return [self._state.tolist(), self._covariance.tolist()] if self._num_observations >= _LEAST_SAVED else None
+
+    def restore_costs(self, costs: list[Any]) -> None:
+        """The machine may be busier now, so some of the first doubt comes back, and `scale` is measured anew."""
+        state = np.array(costs[0], float).reshape(self._state.shape)
+        covariance = np.array(costs[1], float).reshape(self._covariance.shape) + _RESTORED_DOUBT * self._covariance
+        if not (np.abs(state) < 50).all() or not np.isfinite(np.linalg.cholesky(covariance)).all():
+            raise ValueError("not the state of a filter")
+        self._state, self._covariance = state, covariance
 
     def seconds(self, shape: BatchShape, max_extra_rows: int, context_per_row: float) -> np.ndarray:
         """Return the time of this batch with 0, 1, ... `max_extra_rows` more rows.
@@ -335,6 +348,12 @@ class AdaptivePlanner:
     def seed(self, seconds: Mapping[int, float], padded: bool) -> None:
         self._cost_model.seed(seconds, padded)
         self._cached = None
+
+    def measured_costs(self) -> list[Any] | None:
+        return self._cost_model.measured_costs()
+
+    def restore_costs(self, costs: list[Any]) -> None:
+        self._cost_model.restore_costs(costs)
 
     def budget(self, shape: BatchShape, contexts: Sequence[int], free_rows: int) -> DraftBudget | None:
         if self._savings < 0:

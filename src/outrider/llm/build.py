@@ -2,7 +2,9 @@
 
 import gc
 import logging
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -13,25 +15,29 @@ from outrider.cuda.graph_runner import GraphRunner
 from outrider.cuda.graphs import Graphs
 from outrider.distributed.pipeline_runner import PipelineRunner
 from outrider.distributed.shard_setup import ShardSetup
-from outrider.drafters.loader import DrafterLoader
-from outrider.drafters.prior import Encoder
+from outrider.drafters.loader import DrafterLoader, TargetText
 from outrider.engine.engine import Engine
 from outrider.engine.model_runner import ModelRunner
 from outrider.engine.planner import AdaptivePlanner, FixedPlanner
+from outrider.engine.saved_costs import SavedCosts
 from outrider.engine.saved_states import SavedStates
 from outrider.engine.scheduler import Scheduler
 from outrider.engine.window_pages import WindowPages
 from outrider.interfaces import Model
 from outrider.kv_cache import CacheShape, KvCache, PagePool
-from outrider.llm.memory import NULL_PAGES, GpuBudget, MemoryNeeds, plan_memory, warn_of_limits
+from outrider.llm.memory import NULL_PAGES, GpuBudget, MemoryBudget, MemoryNeeds, plan_memory, warn_of_limits
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.loader import ModelLoader, NativeLoader, Progress
 from outrider.models.sources import HeadSource, ModelSource, open_model
 from outrider.ops import Ops
 from outrider.ops.devices import LOADING, choose_device, named_back_end, uses_cpu_ops, using
 from outrider.ops.stored import STORED
+from outrider.text.tokenizer import Tokenizer
+from outrider.text.tokenizer_bridge import TokenizerBridge
 
 _log = logging.getLogger("outrider")
+
+_LEAST_TIMED_BYTES = 32 << 20  # A smaller model learns its costs in milliseconds, so they are not saved.
 
 
 def choose_engine_device(options: EngineOptions) -> torch.device:
@@ -74,7 +80,8 @@ class ModelSetup:
                 "speculative_token_tree branches, but this model's state cannot, so it verifies chains only; "
                 "use num_speculative_tokens, or leave the shape to the planner"
             )
-        self.drafters = DrafterLoader(options, self.loader, self.weight_type, self.cache_shape.dtype)
+        parts = self.loader, self.weight_type, self.cache_shape.dtype
+        self.drafters = DrafterLoader(options, *parts, on_cpu=uses_cpu_ops(device))
         self.why_inexact = self._check_exactness()
         if options.enable_prefix_caching and not self.cache_shape.shares:
             _log.warning("this model's state cannot be shared between requests, so the prefix cache is off")
@@ -157,7 +164,7 @@ class EngineBuilder:
             self.device, self.cache_shape = shards.device, shards.cache_shape
             needs = replace(needs, weight_bytes=shards.weight_bytes, page_bytes=shards.page_bytes)
             num_sharing = shards.count_local_processes(num_sharing)
-        self.needs, self.memory = needs, plan_memory(options, needs, self.device, num_sharing)
+        self.needs, self.memory = plan_with_default(options, needs, self.device, drafters, num_sharing)
         self._gpu: GpuBudget | None = None
         if device.type == "cuda":
             self._gpu = GpuBudget(options, self.device, loader.spec, needs, drafters.weight_bytes)
@@ -189,11 +196,12 @@ class EngineBuilder:
                 self.memory = min(budgets, key=lambda budget: budget.num_pages)
         return model, ops
 
-    def build_engine(self, model: Model, ops: Ops, drafters: DrafterLoader, encoder: Encoder) -> Engine:
+    def build_engine(self, model: Model, ops: Ops, drafters: DrafterLoader, tokenizer: Tokenizer) -> Engine:
         """An engine with its own caches and drafter. Several can share one loaded model."""
         options, memory, shape = self._options, self.memory, self.cache_shape
         scheduler, max_rows, tree = self._build_scheduler(), options.max_num_batched_tokens, drafters.speculation.shape
         planner = AdaptivePlanner(model.experts) if tree is None else FixedPlanner(tree)
+        text = TargetText(tokenizer, partial(TokenizerBridge, tokenizer, trust_remote_code=options.trust_remote_code))
         num_states = memory.max_num_seqs + memory.num_saved_states
         if self.device.type == "cuda":
             gc.collect()  # Frees the caches of earlier engines.
@@ -203,7 +211,7 @@ class EngineBuilder:
                 graphs, length = Graphs.on(ops, enforce_eager=options.enforce_eager), memory.max_model_len
                 num_pages, most = memory.num_pages + NULL_PAGES, min(memory.max_num_seqs, max_rows)
                 gpu = GraphDrafting(graphs, most, length, sees_trees=shape.has_state)
-                drafter = drafters.build(ops, model, encoder, num_pages, gpu)
+                drafter = drafters.build(ops, model, text, num_pages, gpu)
                 cache = KvCache(ops, shape, num_pages, 0, num_states)
                 runner = GraphRunner(
                     model, ops, cache, scheduler, drafter, graphs, max_sequences=most, max_length=length
@@ -212,15 +220,20 @@ class EngineBuilder:
                     runner.warm_up(planner)
                 return Engine(runner, scheduler, drafter, planner)
             if self.shards is None:
-                drafter = drafters.build(ops, model, encoder, memory.num_pages)
+                drafter = drafters.build(ops, model, text, memory.num_pages)
             else:
-                drafter = self.shards.on_all_ranks(drafters).build(ops, model, encoder, memory.num_pages)
+                drafter = self.shards.on_all_ranks(drafters).build(ops, model, text, memory.num_pages)
                 self.shards.leader.check()  # A worker may have died over MTP layers that `build` went on without.
             cache = KvCache(ops, shape, memory.num_pages, memory.num_window_pages, num_states)
             parts = model, ops, cache, max_rows, drafter.taps if drafter else ()
             if self.shards is not None and options.pipeline_parallel_size > 1:
                 return Engine(PipelineRunner(*parts, self.shards.leader), scheduler, drafter, planner)
-            return Engine(ModelRunner(*parts), scheduler, drafter, planner)
+            engine = Engine(ModelRunner(*parts), scheduler, drafter, planner)
+        if isinstance(planner, AdaptivePlanner) and drafter is not None and model.streamed_bytes >= _LEAST_TIMED_BYTES:
+            sizes = model.streamed_bytes, model.hidden_size, model.vocab_size, self._weight_type, options.num_ranks
+            settings = ops.name, str(ops.device), torch.get_num_threads(), sizes, drafters.names, drafters.weight_bytes
+            engine.saved_costs = SavedCosts(settings, planner=planner, drafter=drafter)
+        return engine
 
     @property
     def caches_prefixes(self) -> bool:
@@ -239,6 +252,21 @@ class EngineBuilder:
             saved_states = SavedStates(PagePool(memory.num_saved_states, memory.num_saved_states))
         pool, max_rows = PagePool(memory.num_pages, memory.num_warm_pages), self._options.max_num_batched_tokens
         return Scheduler(pool, memory.max_num_seqs, max_rows, self.caches_prefixes, windows, saved_states)
+
+
+def plan_with_default(
+    options: EngineOptions, needs: MemoryNeeds, device: torch.device, drafters: DrafterLoader, num_sharing: int = 1
+) -> tuple[MemoryNeeds, MemoryBudget]:
+    """The default's universal drafter is dropped if it would take more than a tenth of the cache's room."""
+    budget = plan_memory(options, needs, device, num_sharing)
+    if drafters.default_bytes:
+        larger = replace(needs, weight_bytes=needs.weight_bytes + drafters.default_bytes)
+        with suppress(ValueError):
+            smaller = plan_memory(options, larger, device, num_sharing)
+            if smaller.max_model_len >= 0.9 * budget.max_model_len:
+                return larger, smaller
+        drafters.drop_default()
+    return needs, budget
 
 
 def memory_needs(

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from outrider.config import EngineOptions
-from outrider.llm.build import ModelSetup, choose_engine_device, memory_needs
-from outrider.llm.memory import checked_max_model_len, memory_report, plan_memory
+from outrider.llm.build import ModelSetup, choose_engine_device, memory_needs, plan_with_default
+from outrider.llm.memory import checked_max_model_len, memory_report
 from outrider.models.loader import NativeLoader
 from outrider.ops import select_ops
 from outrider.ops.devices import named_back_end, uses_cpu_ops
@@ -44,7 +44,7 @@ def report(options: EngineOptions) -> dict[str, Any]:
         None,
     )
     try:
-        budget = plan_memory(options, needs, setup.device)
+        needs, budget = plan_with_default(options, needs, setup.device, setup.drafters)
         length, caches = budget.max_model_len, caches and (budget.num_saved_states > 0 or not needs.saved_state_bytes)
     except ValueError as error:
         why_no_fit = str(error)

@@ -111,6 +111,16 @@ def locate(name: str, revision: str | None = None, needs_tokenizer: bool = True)
     return _on_hub(name, place, wanted, revision, needs_tokenizer)
 
 
+def cached_model(hub_id: str) -> Path | None:
+    """The folder of a model whose config, tokenizer and weights are all in the Hub cache. It uses no network."""
+    folder = _cached_snapshot(hub_id, None)
+    return (
+        folder
+        if folder and not _absent(folder, ["config.json"]) and _has_tokenizer(folder) and _has_weights(folder)
+        else None
+    )
+
+
 def _on_hub(name: str, hub_id: str, wanted: str | None, revision: str | None, needs_tokenizer: bool) -> Repository:
     def needed(files: list[str]) -> list[str]:
         chosen = _gguf_among(name, files, wanted)

@@ -27,6 +27,10 @@ class ModelLoader(Protocol):
     @property
     def takes_images(self) -> bool: ...
     @property
+    def num_active_parameters(self) -> int:
+        """About how many weights one token is multiplied by."""
+
+    @property
     def why_inexact(self) -> str | None:
         """Why a row's bits may depend on its batch even on the CPU's kernels. The text follows "it" in a sentence."""
 
@@ -54,6 +58,10 @@ class NativeLoader:
     takes_images: bool = False
     shard: ShardSpec = WHOLE
     why_inexact: None = None
+
+    @property
+    def num_active_parameters(self) -> int:
+        return self.spec.num_parameters
 
     def cache_shape(self, dtype: str) -> CacheShape:
         return decoder.cache_shape(self.spec, dtype, self.shard)

@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, cast
 from torch import Tensor
 
 from outrider.errors import InputError
-from outrider.models.checkpoint import Checkpoint
+from outrider.models.checkpoint import Checkpoint, StoredBits
 from outrider.ops import Norm, Ops, PackedLinear
 from outrider.ops.devices import lazy_zeros
 from outrider.ops.interface import GROUP, Tapes
@@ -91,6 +91,14 @@ class ShardedCheckpoint:
 
     def load(self, name: str) -> Tensor:
         return self.whole.load(name)
+
+    @property
+    def bits(self) -> StoredBits:
+        return self.whole.bits
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.whole.is_quantized
 
 
 def take(tensor: Tensor, span: range, axis: int = 0) -> Tensor:

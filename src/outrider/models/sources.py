@@ -28,16 +28,15 @@ logger = logging.getLogger("outrider")
 
 _MOST_PADDING = 512  # padding can make the vocabularies of two models with one tokenizer differ by this much
 
-_REMEDY = "use a draft model with the target's tokenizer"
-
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A whole model with the target's tokenizer. Its vocabulary may be padded to another size."""
+    """A whole model. Unless it `drafts_text`, it has the target's tokenizer, perhaps padded to another size."""
 
     name: str
     loader: ModelLoader  # with its weights fetched and checked
     is_target: bool
+    drafts_text: bool = False
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -168,7 +167,9 @@ def _read_model(checkpoint: Checkpoint, target: ModelLoader, trust_remote_code: 
     loader = open_model(checkpoint, trust_remote_code=trust_remote_code)
     loader.check_tensors()
     spec, target_spec = loader.spec, target.spec
-    if not compare_tokenizers(checkpoint.tokenizer_folder, target.checkpoint.tokenizer_folder):
+    if (same := _same_tokenizers(checkpoint.tokenizer_folder, target.checkpoint.tokenizer_folder)) is False:
+        return as_text_drafter(checkpoint.name, loader)
+    if same is None:
         if abs(spec.vocab_size - target_spec.vocab_size) > _MOST_PADDING:
             raise ValueError(
                 f"it has no tokenizer to compare, and {spec.vocab_size} tokens to the target's "
@@ -181,33 +182,45 @@ def _read_model(checkpoint: Checkpoint, target: ModelLoader, trust_remote_code: 
     return ModelSource(checkpoint.name, loader, is_target=False)
 
 
+def open_text_drafter(name: str, location: str) -> ModelSource:
+    checkpoint = Checkpoint.open(location)
+    checkpoint.fetch_weights()
+    loader = open_model(checkpoint)
+    loader.check_tensors()
+    return as_text_drafter(name, loader)
+
+
+def as_text_drafter(name: str, loader: ModelLoader) -> ModelSource:
+    if loader.cache_shape("int8").has_state:
+        raise ValueError(
+            "it has recurrent layers, so it can draft only for a target of its own tokenizer; use drafter 'universal'"
+        )
+    return ModelSource(name, loader, is_target=False, drafts_text=True)
+
+
 class _TokenMap(NamedTuple):
     ordinary: dict[str, int]
     added: dict[str, int]
 
 
-def compare_tokenizers(draft: Path, target: Path) -> bool:
-    """Raise if the tokenizers in these folders conflict. Return whether they could be compared at all."""
+def _same_tokenizers(draft: Path, target: Path) -> bool | None:
+    """Whether the tokenizers in these folders agree on their ids. None if they cannot be compared."""
     if _same_file(draft, target, "tokenizer.json"):
         return True
     ours = _read_vocabulary(draft)
     theirs = _read_vocabulary(target) if ours else None
     if ours is None or theirs is None:
-        return _same_file(draft, target, "tokenizer.model")
+        if all((folder / "tokenizer.model").is_file() for folder in (draft, target)):
+            return _same_file(draft, target, "tokenizer.model")
+        return None
     target_ids = theirs.ordinary | theirs.added
-    for token, index in (ours.ordinary | ours.added).items():
-        if target_ids.get(token, index) != index:
-            raise ValueError(
-                f"its tokenizer gives {token!r} the id {index}, and the target's {target_ids[token]}; {_REMEDY}"
-            )
+    if any(target_ids.get(token, index) != index for token, index in (ours.ordinary | ours.added).items()):
+        return False
     # Fine-tunes rename reserved special tokens, so only ordinary ones must agree on what an id spells.
     target_tokens = {index: token for token, index in theirs.ordinary.items() if token not in theirs.added}
-    for token, index in ours.ordinary.items():
-        if token not in ours.added and target_tokens.get(index, token) != token:
-            raise ValueError(
-                f"id {index} is {token!r} in its tokenizer, and {target_tokens[index]!r} in the target's; {_REMEDY}"
-            )
-    return True
+    return all(
+        token in ours.added or target_tokens.get(index, token) == token for token, index in ours.ordinary.items()
+    )
 
 
 def _same_file(first: Path, second: Path, name: str) -> bool:

@@ -84,6 +84,10 @@ class CpuOps:
         kernels["describe"](facts)
         self._panel, self._narrow_sums, self._bfloat16_inputs = facts.tolist()
 
+    def for_another_thread(self) -> "CpuOps":
+        """The same kernels, to pack a model with while this one records and runs passes."""
+        return CpuOps(self.name, self._kernels)
+
     def twin(self) -> ReferenceOps:
         return ReferenceOps(bool(self._narrow_sums), bool(self._bfloat16_inputs))
 

@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -20,6 +21,7 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE spells a printable Latin-1 byte as itself, and the others in order from U+0100.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _BYTE_OF_LETTER = {chr(0x100 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte): byte for byte in range(256)}
+_LETTER_OF_BYTE = {byte: letter for letter, byte in _BYTE_OF_LETTER.items()}
 
 _MAX_UNSURE = 3  # An unfinished character has up to three bytes, and some decoders give a U+FFFD for each.
 # The earlier tokens that a token is decoded after. They must cover `_MAX_UNSURE` unfinished characters even if the
@@ -107,6 +109,20 @@ class Tokenizer:
         if token not in self._token_bytes:
             self._token_bytes[token] = self._bytes_of(token)
         return self._token_bytes[token]
+
+    def token_of(self, data: bytes) -> int | None:
+        """The one token that spells these bytes, if there is one."""
+        look_up = self._vocabulary.get if self._on_transformers else self._backend.token_to_id
+        if self._byte_level:
+            return look_up("".join(map(_LETTER_OF_BYTE.__getitem__, data)))
+        token = look_up(data.decode(errors="replace").replace(" ", "▁"))
+        if token is not None and self.spell(token).encode() == data:
+            return token
+        return look_up(f"<0x{data[0]:02X}>") if len(data) == 1 else None
+
+    @cached_property
+    def _vocabulary(self) -> dict[str, int]:
+        return self._backend.get_vocab()
 
     def spell(self, token: int) -> str:
         """A token's text in the middle of a text."""

@@ -280,7 +280,7 @@ def test_old_and_sparse_headers_are_read_as_llama_cpp_reads_them(tmp_path):
     settings = {"llama.rope.scale_linear": 4.0, "tokenizer.ggml.tokens": [*tokens[:-1], "<|im_end|>"]}
     checkpoint = Checkpoint.open(str(make_gguf(tmp_path / "old.gguf", settings=settings)))
     assert checkpoint.config["rope_parameters"] == {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}
-    assert checkpoint.stop_token_ids == (2, 319) and Tokenizer.load(checkpoint.folder).encode("<|im_end|>") == [319]
+    assert checkpoint.stop_token_ids == (2, 0, 319) and Tokenizer.load(checkpoint.folder).encode("<|im_end|>") == [319]
 
 
 def test_side_files_are_chosen_only_by_name():

@@ -128,7 +128,7 @@ class Comparison:
         reading = self._plain_bytes_per_second(pairs) if groups is None else None
         chosen = {name: value for name, value in asdict(self._params).items() if value != getattr(SamplingParams, name)}
         return machine.report("comparison") | {
-            "drafters": list(self._llm.drafters.speculation.drafters),
+            "drafters": self._llm.drafters.names,
             "draft_shape": self._llm.options.speculation.shape,
             "sampling": {"temperature": self._params.temperature, "max_tokens": self._params.max_tokens} | chosen,
             **asdict(self._template),

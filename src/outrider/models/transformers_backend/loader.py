@@ -88,7 +88,7 @@ class TransformersLoader:
         self._ops = select_ops("float32")
         self._dummy_ops = dummy_weights.DummyOps(self._ops)
         context = Context(cast(Ops, self._dummy_ops))
-        self._adapt(model, context, "float32")
+        self.num_active_parameters = self._adapt(model, context, "float32").num_active_weights
         dummy_weights.thin_out(model)
         if not isinstance(getattr(text, "hidden_size", None), int):
             raise UnsupportedError("has no single hidden size")

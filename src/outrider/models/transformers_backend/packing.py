@@ -102,6 +102,7 @@ class Packer:
         self._tables: dict[int, tuple[Tensor, WeightPlaceholder]] = {}  # by the original's id, as many are shared
         self._checked: dict[type, bool] = {}
         self.streamed_bytes: dict[nn.Module, int] = {}
+        self.num_active_weights = 0
 
     def pack(self, root: nn.Module, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
         """Pack one module at a time, dropping its original weights. Each is matched on the CPU before it is moved."""
@@ -168,6 +169,7 @@ class Packer:
     def _install(self, module: nn.Module, *layers: PackedLinear) -> None:
         _replace_forward(module, Matmuls(self._context, *layers))
         self.streamed_bytes[module] = sum(weights.data.nbytes for weights in layers)
+        self.num_active_weights += sum(one.num_inputs * one.num_outputs * (1 + one.gated) for one in layers)
 
     def _pack_table(self, module: nn.Embedding) -> None:
         original, device = module.weight, self._context.ops.device
@@ -195,6 +197,7 @@ class Packer:
             self.streamed_bytes[module] = packed.num_bytes * self._experts_per_row // packed.num_experts
             self._experts[module] = packed.num_experts
             for name in names:
+                self.num_active_weights += getattr(module, name).numel() * self._experts_per_row // packed.num_experts
                 self._drop(module, name)
 
 
