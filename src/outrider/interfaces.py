@@ -43,6 +43,10 @@ class Model(Protocol):
     experts: ExpertUse | None
 
     @property
+    def embedding_scale(self) -> float:
+        """What the model multiplies `embed`'s rows by."""
+
+    @property
     def head(self) -> PackedLinear: ...
 
     def embed(self, tokens: Tensor) -> Tensor:

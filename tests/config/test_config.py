@@ -193,7 +193,7 @@ def test_idle_vllm_keys_share_one_warning(caplog):
         ({}, "names no drafter"),
         ({"method": "eagel"}, "method must be one of"),
         ({"method": "medusa"}, "'medusa' is not supported"),
-        ({"method": "dspark", "model": "a/b"}, "'dspark' is not supported"),
+        ({"method": "dfly", "model": "a/b"}, "'dfly' is not supported"),
         ({"method": "eagle", "model": "ngram"}, "needs a model"),
         ({"method": "ngram"}, "needs num_speculative_tokens"),
         ({"method": "suffix", "model": "a/b"}, "uses no model"),

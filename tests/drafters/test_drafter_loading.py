@@ -87,8 +87,9 @@ def test_taps(target, tmp_path, caplog, kind, config, taps, warns):
         ("eagle3", {"speculators_model_type": "peagle"}, "P-EAGLE"),
         ("eagle", {"medusa_num_heads": 4}, "Medusa"),
         ("eagle", {"model_type": "mlp_speculator"}, "MLP speculator"),
-        ("dflash", {"architectures": ["DFlash2DraftModel"]}, "DFlash2"),
-        ("dflash", {"markov_rank": 256}, "DSpark"),
+        ("dflash", {"architectures": ["DFlash2DraftModel"]}, "lacks the tensor candidate_selector"),
+        ("dflash", {"markov_rank": 256}, "lacks the tensor markov_head"),
+        ("dflash", {"model_type": "gemma4_assistant"}, "Gemma 4 assistant drafters are not supported"),
         ("dflash", {"dflash_config": {"projector_type": "domino"}}, "Domino"),
         ("dflash", {"sample_from_anchor": True, "dflash_config": {"sample_from_anchor": False}}, "differs"),
     ],
@@ -149,7 +150,7 @@ def test_draft_models_are_judged_by_their_tokens(target, tmp_path, caplog):
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     (padded / "tokenizer.json").write_text(json.dumps(tokenizer))
-    refused(padded, target, "gives 'a' the id")
+    assert opened(padded, target).drafts_text
     (padded / "tokenizer.json").unlink()
     opened(padded, target)
     assert "no tokenizer" in caplog.text

@@ -3,6 +3,7 @@
 import json
 import shutil
 from concurrent.futures import Future
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from outrider import LLM, SamplingParams
 from outrider.drafters import loader
 from outrider.jobs.check.acceptance import AnsweredPrompt, Replay, count_acceptance, paired, unpaired
 from outrider.jobs.check.speed import recommend
+from outrider.jobs.train.report import advice
 from outrider.models.decoder import Decoder
 from outrider.models.heads.modules import Head
 from outrider.outputs import CompletionOutput, Metrics, Step
@@ -68,9 +70,9 @@ def fit_head(folder, target, kind="eagle3", vocabulary=SCATTERED, raw=False):
     for result in results:
         prompt, answer, seen = result.prompt_token_ids, result.outputs[0].token_ids, []
 
-        def record(self, y, norm, seen=seen):
+        def record(self, y, norm, lm_head, seen=seen):
             seen.append(self._norm(y, norm))
-            return real(self, y, norm)
+            return real(self, y, norm, lm_head)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Head, "_logits", record)
@@ -256,3 +258,44 @@ def test_bench_and_a_resumed_batch_take_a_drafter_folder(target, head, tmp_path)
     assert outrider(*batch).status == 0 and "already holds" in outrider(*batch).err
     edit_config(head, rope_theta=1e4)
     assert "differs in the drafter's files" in refusal(*batch)
+
+
+def test_a_poor_head_that_was_made_for_this_model_is_undertrained(target, tmp_path):
+    other = make_model(tmp_path / "other", num_hidden_layers=7, seed=5)
+    edit_config(head := fit_head(tmp_path / "head", other), base_model_name_or_path=str(target))
+    text = check(target, head, "--no-speed")
+    assert "undertrained" in text and "another target" not in text
+
+
+def test_a_choice_must_beat_the_default_and_not_only_lookup():
+    def side(names, speedup, over_default):
+        around = [speedup - 0.1, speedup + 0.1]
+        return {
+            "drafters": names,
+            "speedup": speedup,
+            "speedup_interval": around,
+            "interval_over_default": over_default,
+        }
+
+    default = "lookup", "universal"
+    sides = [
+        side(["lookup"], 1.5, [0.7, 0.8]),
+        side(["lookup", "head"], 1.8, [0.85, 0.95]),
+        side(list(default), 2, [1, 1]),
+    ]
+    assert recommend(sides, default)["text"].startswith("keep the default, lookup and universal, at 2.00x")
+    assert recommend([*sides, side(["good"], 2.5, [1.1, 1.3])], default)["drafters"] == ["good"]
+
+
+def test_train_advises_what_its_figures_show():
+    curve = [{"tokens": 10**6 * 2**step, "first_draft": 0.3 + 0.05 * step} for step in range(3)]
+    report = {"head": {}, "training": {"curve": curve, "seconds": 3600}}
+    assert "speed is not known" in advice(report, Path("out"))
+    kept = advice(
+        report | {"trial": {"recommendation": {"drafters": ["lookup"], "text": "keep the default"}}}, Path("out")
+    )
+    assert "has 40%" in kept and "about 16 hours" in kept and "--drafter" not in kept
+    chosen = {"drafters": ["lookup", "DIR"], "text": "use --drafter lookup --drafter DIR"}
+    assert advice(report | {"trial": {"recommendation": chosen}}, Path("out")).endswith(
+        "--drafter lookup --drafter out."
+    )

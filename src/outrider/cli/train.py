@@ -123,7 +123,7 @@ def _run(engine_options: EngineOptions, options: TrainOptions) -> None:
     with exit_on_interrupt():
         from outrider.jobs.train.job import TrainJob
         from outrider.jobs.train.ranks import join_ranks, with_own_device
-        from outrider.jobs.train.report import NUM_ENGINES, try_drafter, write_card
+        from outrider.jobs.train.report import NUM_ENGINES, advice, try_drafter, write_card
         from outrider.llm import progress_bar
     gc.freeze()  # Garbage collection over the imports' objects would stall a timed step.
 
@@ -154,4 +154,4 @@ def _run(engine_options: EngineOptions, options: TrainOptions) -> None:
                     report["trial"] = try_drafter(llm, options.output, held_out, progress)
         finally:  # The drafter is finished, so its card is written even if the timing fails.
             terminal.write(write_card(options.output, llm, report))
-    terminal.note(f"Use it with --drafter {options.output}")
+    terminal.note(advice(report, options.output))

@@ -18,8 +18,8 @@ EXTRACTION_METHOD = "extract_hidden_states"
 
 _EXAMPLE = '{"method": "suffix"}'
 _BUILT_IN_METHODS = {"lookup": "lookup", "ngram": "ngram", "ngram_gpu": "ngram", "suffix": "suffix"}
-_MODEL_METHODS = ("draft_model", "eagle", "eagle3", "dflash")
-_UNSUPPORTED_METHODS = ("dspark", "dfly", "medusa", "mlp_speculator")
+_MODEL_METHODS = ("draft_model", "eagle", "eagle3", "dflash", "dspark")
+_UNSUPPORTED_METHODS = ("dfly", "medusa", "mlp_speculator")
 _SUFFIX_CHAIN_LENGTH = 8
 _DRAFT_SIZE = "draft_tensor_parallel_size"
 
@@ -213,11 +213,15 @@ def _drafter(config: dict[str, Any]) -> str:
         if model is None:
             raise InputError("speculative_config names no drafter; give it a method, such as 'ngram', or a model")
         return _BUILT_IN_METHODS.get(model, model)
-    if isinstance(method, str) and method.endswith("_mtp"):
+    if method == "mtp" or (isinstance(method, str) and method.endswith("_mtp")):
+        if model is not None and "assistant" in PurePosixPath(model).name.lower():  # a checkpoint of its own
+            return model
+        if model is not None:
+            logger.warning(
+                "speculative_config: model has no effect, since method 'mtp' drafts with the target's layers"
+            )
         return "mtp"
     checks.choice("speculative_config: method", method, (*_BUILT_IN_METHODS, "mtp", *_MODEL_METHODS))
-    if method == "mtp":
-        return "mtp"
     if method in _MODEL_METHODS:
         if model is None or model in _BUILT_IN_METHODS:
             raise InputError(f"speculative_config: method {method!r} needs a model; give its Hub id or folder")

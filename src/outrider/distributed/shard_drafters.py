@@ -27,6 +27,8 @@ def part_of(source: Source, shard: ShardSpec) -> Source:
         return replace(source, loader=source.loader.for_shard(replace(shard, whole_tables=whole_tables)))
     if not isinstance(source, HeadSource):
         return source.for_shard(shard)
+    if getattr(source.config, "extras", None):
+        raise ShardingError("DSpark and DFlash2 heads are not divided")
     spec = source.config.decoder
     check_shard(spec, shard)
     design = replace(source.config, decoder=replace(spec, num_kv_heads=len(shard.heads(spec.num_kv_heads))))

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from outrider.batch import PAGE_SIZE, Batch, Segment, Tree
-from outrider.drafters.draft_probs import DraftProbs, DraftProbsReader
+from outrider.drafters.draft_probs import DraftNode, DraftProbs, DraftProbsReader
 from outrider.drafters.learned import (
     SHORT_BACKLOG,
     DraftKvState,
@@ -20,8 +21,27 @@ from outrider.drafters.learned import (
 from outrider.interfaces import RequestView, TargetStates
 from outrider.kv_cache import KvCache
 from outrider.models.heads import BlockHead, StepHead
+from outrider.ops import Ops, PackedLinear
 
 _KEPT_STATES = 256  # A paused head keeps between this many states of a request and twice as many.
+NUM_SHARED = 32768  # the tokens that are kept of an LM head that is shared with the target
+_RECENT, _MOST_RARE = 48, 4  # With more rare tokens than this among the recent ones, the whole LM head is used.
+
+
+class FrequentTokens:
+    """The rows of the target's LM head for the most frequent tokens. The whole one can outweigh a head ten times."""
+
+    def __init__(self, ops: Ops, table: Tensor, whole: PackedLinear, counts: Tensor) -> None:
+        self.token_ids = counts.argsort(descending=True, stable=True)[:NUM_SHARED].sort().values
+        self.weights, self._known = (
+            ops.pack([table.index_select(0, self.token_ids)], "int8"),
+            set(self.token_ids.tolist()),
+        )
+        self.saved_bytes = whole.data.nbytes - self.weights.data.nbytes
+
+    def suits(self, request: RequestView) -> bool:
+        """False for another language than that of the counts."""
+        return sum(token not in self._known for token in request.tokens[-_RECENT:]) <= _MOST_RARE
 
 
 class _HeadDrafter(LearnedDrafter):
@@ -34,7 +54,17 @@ class _HeadDrafter(LearnedDrafter):
 
     def __init__(self, name: str, head: StepHead | BlockHead, cache: KvCache, reader: DraftProbsReader) -> None:
         super().__init__(name, head.streamed_bytes, cache)
-        self.taps, self._reader = head.taps, reader
+        self.taps, self._reader, self._token_ids = head.taps, reader, head.token_ids
+        self._frequent: FrequentTokens | None = None
+
+    def prune(self, frequent: FrequentTokens) -> None:
+        self._frequent, self.streamed_bytes = frequent, self.streamed_bytes - frequent.saved_bytes
+
+    def _lm_head(self, work: Sequence[ExpandRequest]) -> tuple[PackedLinear | None, Tensor | None]:
+        """The rows to use in place of the head's own LM head, if any, and the token of each column."""
+        if self._frequent is not None and all(self._frequent.suits(request) for request, _ in work):
+            return self._frequent.weights, self._frequent.token_ids
+        return None, self._token_ids
 
     def _has_states(self, request: RequestView) -> bool:
         """False when a preempted request is back from a prefix hit, and the target has yet to run a row of it."""
@@ -162,12 +192,13 @@ class EagleDrafter(_HeadDrafter):
         output = self.head.forward(Batch.build(segments, self.cache.device), features, self.cache)[rows]
         sizes, probs = [len(nodes) for _, nodes in work], []
         depths = [len(node.path) for _, nodes in work for node in nodes]
-        all_logits = self.head.logits(self.head.at_depths(output, depths)).split(sizes)
+        lm_head, token_ids = self._lm_head(work)
+        all_logits = self.head.logits(self.head.at_depths(output, depths), lm_head).split(sizes)
         all_feedback = self.head.feedback(output).split(sizes)
         for (request, nodes), logits, states in zip(work, all_logits, all_feedback, strict=True):
             self._scratch[request.id][1].extend(states)
             self._page_hashes.record_hashes(request, self._kv_states[request.id], with_states=True)
-            probs.append(self._reader.read(logits, self.head.token_ids, request, [n.path for n in nodes], count))
+            probs.append(self._reader.read(logits, token_ids, request, [n.path for n in nodes], count))
         return probs
 
     def release(self, request: RequestView) -> None:
@@ -176,6 +207,15 @@ class EagleDrafter(_HeadDrafter):
 
     def _store(self, states: Tensor, batch: Batch) -> None:
         self.head.forward(batch, self.head.features(states), self.cache)
+
+
+class _Block(NamedTuple):
+    """The likeliest tokens at each slot of a request's last block."""
+
+    length: int  # of the text that it follows
+    hidden: Tensor
+    logits: Tensor
+    columns: Tensor  # of the head's own LM head
 
 
 class DFlashDrafter(_HeadDrafter):
@@ -196,6 +236,7 @@ class DFlashDrafter(_HeadDrafter):
         super().__init__(name, head, cache, reader)
         self.head = head
         self._forward = forward or partial(head.forward, cache=cache)
+        self._blocks: dict[int, _Block] = {}  # by request, if the head rescores
 
     def max_nodes(self, request: RequestView) -> int:
         return int(self._has_states(request) and free_slots(request) >= self.head.block_size)
@@ -209,12 +250,38 @@ class DFlashDrafter(_HeadDrafter):
             self._page_hashes.invalidate(request, kv)
             block = Tree.chain(self.head.block(request.tokens[-1]))
             segments.append(segment_of(request, block, kv.written, 0, kv.floor))
-        probs, batch = [], Batch.build(segments, self.cache.device)
-        for request, logits in zip(requests, self.head.logits(self._forward(batch)), strict=True):
+        y, (lm_head, token_ids) = self._forward(Batch.build(segments, self.cache.device)), self._lm_head(work)
+        all_logits, probs = self.head.logits(y, lm_head), []
+        if (rescorer := self.head.rescorer) is not None:
+            top, columns = all_logits.topk(min(rescorer.num_candidates, all_logits.shape[2]))
+            columns = columns if lm_head is None or token_ids is None else token_ids[columns]
+            for request, *parts in zip(requests, self.head.hidden(y), top, columns, strict=True):
+                self._blocks[request.id] = _Block(len(request.tokens), *parts)
+            return [[self.without_pass(request, nodes[0], count) or {}] for request, nodes in work]
+        for request, logits in zip(requests, all_logits, strict=True):
             # The paths are unknown. Only their lengths matter to the noise, and a penalty sees the last token again.
             paths = [request.tokens[-1:] * depth for depth in range(len(logits))]
-            probs.append(self._reader.read(logits, self.head.token_ids, request, paths, count))
+            probs.append(self._reader.read(logits, token_ids, request, paths, count))
         return probs
+
+    def without_pass(self, request: RequestView, node: DraftNode, count: int) -> DraftProbs | None:
+        block, depth, rescorer = self._blocks.get(request.id), len(node.path), self.head.rescorer
+        if rescorer is None or block is None or block.length != len(request.tokens) or depth >= len(block.logits):
+            return None
+        columns, tokens = block.columns[depth], [request.tokens[-1], *node.path]
+        logits, confidence = rescorer(block.hidden, block.logits[depth], columns, tokens)
+        token_ids = columns if self._token_ids is None else self._token_ids[columns]
+        [probs] = self._reader.read(logits[None], token_ids, request, [node.path], count)
+        if confidence is None or not probs:
+            return probs
+        # The head's own confidence replaces its first choice's probability, and the others share at most the rest.
+        (best, prob), *others = probs.items()
+        scale = min(1.0, (1 - confidence) / max(1 - prob, 1e-6), confidence / prob)
+        return {best: confidence} | {token: share * scale for token, share in others}
+
+    def release(self, request: RequestView) -> None:
+        super().release(request)
+        self._blocks.pop(request.id, None)
 
     def _store(self, states: Tensor, batch: Batch) -> None:
         self.head.store_context(states, batch, self.cache)

@@ -15,9 +15,7 @@ SPARE_SLOTS = 48  # for nodes that are expanded and then left out of the tree
 
 _NODES_PER_PASS = 12  # for each request
 _MAX_PASSES = 10
-# A node's children are less likely than it is, so it is expanded only if it is somewhat likelier than the last node that
-# is worth verifying. That one counts for at most the second number, since a small tree says little of what a row costs.
-_CUT_SHARE, _MOST_CUT = 1.3, 0.25
+_ROW_MARGIN = 1.3  # A node is expanded only if it is this much likelier than its children must be to earn a row.
 _TYPICAL_ANSWER = 160  # tokens
 _MIN_EARLY_PROB = 0.15  # In a fixed shape, a node this likely to stay is expanded before its place is certain.
 
@@ -151,8 +149,11 @@ def expand_adaptively(
     """Improve the trees with as many passes as the controller allows. Also returns the seconds that they took."""
     sizes, seconds = _best_sizes(drafts, costs)[0], 0.0
     for pass_index in range(_MAX_PASSES):
-        cut = min(draft.path_probs[size] for draft, size in zip(drafts, sizes, strict=True))
-        min_prob, trees = max(controller.min_prob(costs, pass_index), _CUT_SHARE * min(cut, _MOST_CUT)), drafts
+        one_more = costs.row_costs[sum(sizes) : sum(sizes) + 2]
+        min_prob, trees = (
+            max(controller.min_prob(costs, pass_index), _ROW_MARGIN * (one_more[-1] - one_more[0])),
+            drafts,
+        )
         if guided and drafter.expands == "subtree":
             trees = [builder.build(with_guide=True) for builder in builders]
         planned = (

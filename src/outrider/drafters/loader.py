@@ -16,8 +16,8 @@ import torch
 from outrider.batch import Batch
 from outrider.config import EngineOptions, Shape, Speculation
 from outrider.config.speculation import fixed_shape
-from outrider.drafters import default
-from outrider.drafters.draft_heads import DFlashDrafter, EagleDrafter
+from outrider.drafters import default, draft_heads
+from outrider.drafters.draft_heads import DFlashDrafter, EagleDrafter, FrequentTokens
 from outrider.drafters.draft_model import NUM_FREQUENT, DraftModelDrafter, PrunedLmHead
 from outrider.drafters.draft_probs import DraftProbsReader
 from outrider.drafters.ensemble import Ensemble
@@ -31,6 +31,7 @@ from outrider.interfaces import Drafter, Model
 from outrider.kv_cache import CacheShape, KvCache
 from outrider.models.decoder import Decoder
 from outrider.models.heads import BlockHead
+from outrider.models.heads.head_source import LM_HEAD, HeadSource, stored_table
 from outrider.models.hub import cached_model
 from outrider.models.loader import ModelLoader, Progress
 from outrider.models.sources import ModelSource, Source, open_drafter, open_mtp, open_text_drafter
@@ -95,7 +96,7 @@ class DrafterLoader:
         self.speculation, self._needs_mtp = speculation, wants_mtp
         self._weight_type, self._kv_dtype = weight_type, kv_dtype
         self._unusable: set[str] = set()  # MTP layers that turned out not to load
-        self._target_size = target.spec.num_parameters
+        self._target = target
         self._text_pages = min(options.max_num_seqs, _TEXT_REQUESTS) * MAX_PAGES
         # What "auto" adds is kept apart from the sources, since no stored run may depend on whether it was there.
         self.default: str | None = None
@@ -237,8 +238,15 @@ class DrafterLoader:
                 if depth > head.num_drafts and len(self.speculation.drafters) == 1:
                     _log.warning("drafter %r drafts %d tokens deep at most, not %d", name, head.num_drafts, depth)
                 forward = gpu.capture_block_head(head, own_cache) if gpu else None
-                return DFlashDrafter(name, head, own_cache, reader, forward)
-            return EagleDrafter(name, head, own_cache, reader)
+                drafter: DFlashDrafter | EagleDrafter = DFlashDrafter(name, head, own_cache, reader, forward)
+            else:
+                drafter = EagleDrafter(name, head, own_cache, reader)
+            is_shared = not isinstance(source, HeadSource) or LM_HEAD not in source.own_tables()
+            is_large = isinstance(ops, CpuOps) and target.vocab_size > 1.5 * draft_heads.NUM_SHARED
+            if is_shared and is_large and (counts := _counts(prior(), target.vocab_size)) is not None:
+                table = stored_table(self._target.checkpoint, self._target.spec, LM_HEAD)
+                drafter.prune(FrequentTokens(ops, table, target.head, counts))
+            return drafter
         model = target if source.is_target else source.loader.load(ops, self._type_of(source, ops))
         size, pruned_head = min(model.vocab_size, target.vocab_size), None
         if not source.is_target and isinstance(model, Decoder) and size > 1.5 * NUM_FREQUENT:
@@ -251,7 +259,7 @@ class DrafterLoader:
         """int4 shortens passes, and hardly adds to a much smaller model's errors. It has been timed on CPUs only."""
         if source.checkpoint.is_quantized and uses_cpu_ops(ops.device):
             return STORED
-        is_small = _INT4_SIZE_RATIO * source.spec.num_parameters <= self._target_size
+        is_small = _INT4_SIZE_RATIO * source.spec.num_parameters <= self._target.spec.num_parameters
         return "int4" if is_small and ops.device.type == "cpu" else _DRAFT_MODEL_TYPE
 
     def _matching(self, name: str, ops: Ops, prior: _Prior) -> MatchingDrafter:
@@ -290,12 +298,19 @@ def _take_prior(speculation: Speculation) -> tuple[Speculation, OwnPrior | None]
     return replace(speculation, drafters=tuple(names)), next(iter(priors.values()))
 
 
-def _prune_head(ops: Ops, source: ModelSource, model: Decoder, size: int, prior: Future[Any]) -> PrunedLmHead | None:
+def _counts(prior: Future[Any], size: int) -> torch.Tensor | None:
+    """How often the phrase prior has each token."""
     if (index := prior.result()) is None:
         return None
     counts = torch.zeros(size, dtype=torch.int32)
     known = np.frombuffer(index.counts(), dtype=np.int32)[:size]
     counts[: len(known)] = torch.tensor(known)
+    return counts
+
+
+def _prune_head(ops: Ops, source: ModelSource, model: Decoder, size: int, prior: Future[Any]) -> PrunedLmHead | None:
+    if (counts := _counts(prior, size)) is None:
+        return None
     table = model.embedding
     if (untied := "lm_head.weight" in source.checkpoint.tensors) or not isinstance(table, torch.Tensor):
         table = source.checkpoint.load("lm_head.weight" if untied else "model.embed_tokens.weight").clone()

@@ -171,9 +171,7 @@ class DraftText:
         self.release()
         # The cut moves in strides, so that a conversation's next turn often has the same one.
         start, stride = min(_START, self._window // 4), max(self._window // 2, 1)
-        del self.tokens[
-            start : start + max(len(self.tokens) - start - num_kept + stride // 2, 0) // stride * stride
-        ]
+        del self.tokens[start : start + max(len(self.tokens) - start - num_kept + stride // 2, 0) // stride * stride]
         hashes: list[bytes] = []
         for index in range((len(self.tokens) - 1) // PAGE_SIZE if self._salt is not None else 0):
             hashes.append(self._hash(index, hashes))

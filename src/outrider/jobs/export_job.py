@@ -13,6 +13,7 @@ from outrider.models.heads.head_source import EMBEDDING, LM_HEAD, target_table
 from outrider.models.heads.head_writer import HeadFiles
 from outrider.models.loader import ModelLoader
 from outrider.models.sources import HeadSource, open_drafter, open_model
+from outrider.ops.stored import dense
 
 LAYOUTS = ("speculators", "sglang", "eagle")
 
@@ -29,7 +30,9 @@ def export_head(
     source, design = open_eagle3(drafter, target)
     _check_fit(design, layout, target.spec.num_layers)
     stored = source.checkpoint
-    tensors = {name: stored.load(name) for name in (*design.shapes, EMBEDDING, LM_HEAD) if name in stored.tensors}
+    tensors = {
+        name: dense(stored.load(name)) for name in (*design.shapes, EMBEDDING, LM_HEAD) if name in stored.tensors
+    }
     # SGLang and the original code take the embedding from the target, but speculators may leave it uninitialised.
     for name in (LM_HEAD, EMBEDDING) if layout == "speculators" else (LM_HEAD,):
         if name not in tensors:
@@ -50,6 +53,7 @@ def open_eagle3(drafter: str, target: ModelLoader) -> tuple[HeadSource, Eagle3Co
     if not isinstance(source, HeadSource) or not isinstance(source.config, Eagle3Config):
         kind = source.kind if isinstance(source, HeadSource) else "draft_model"
         raise ValueError(f"drafter {drafter!r} is of kind {kind!r}; give an EAGLE-3 head")
+    source.config.decoder.require_plain()
     return source, source.config
 
 

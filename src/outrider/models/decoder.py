@@ -7,6 +7,7 @@ from typing import Protocol, cast
 
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu
 
 from outrider.batch import Batch
 from outrider.interfaces import AuxHiddenStates, ExpertUse
@@ -17,7 +18,7 @@ from outrider.models.spec import DecoderSpec
 from outrider.ops import KvHeads, Norm, Ops, PackedLinear
 from outrider.ops.cpu import packed_bytes
 from outrider.ops.quantize import down_type, head_type
-from outrider.ops.stored import StoredTable, embedding_table
+from outrider.ops.stored import StoredTable, dense, embedding_table
 
 _ROW_PARALLEL = ("o_proj", "down_proj")
 _HEADS = ("lm_head", "embed_tokens")
@@ -36,6 +37,7 @@ class DecoderLayer:
     mlp_norm: Norm
     gate_up: PackedLinear
     down: PackedLinear
+    activation: str = "silu"  # `gate_up` applies SiLU itself, and no other
 
     def forward(
         self, ops: Ops, x: Tensor, angles: Tensor, batch: Batch, kv: KvHeads, inputs: Tensor | None = None
@@ -45,7 +47,17 @@ class DecoderLayer:
         queries = ops.rope_and_store(qkv, angles, self.qk_norms, batch, kv)
         attended = ops.attend(queries, batch, kv, kv.head_dim**-0.5, self.window, self.bidirectional)
         x = ops.linear(attended, self.out, add_to=x)
-        return ops.linear(ops.linear(x, self.gate_up, self.mlp_norm), self.down, add_to=x)
+        return ops.linear(self.inner(ops, x, self.mlp_norm), self.down, add_to=x)
+
+    def inner(self, ops: Ops, x: Tensor, norm: Norm | None) -> Tensor:
+        y = ops.linear(x, self.gate_up, norm)
+        if self.gate_up.gated:
+            return y
+        gate, up = y.chunk(2, 1)
+        if (apply := getattr(ops, "map", None)) is None:  # Only the CPU's kernels are replayed from a tape.
+            return gelu(gate, approximate="tanh" if self.activation == "gelu_tanh" else "none") * up
+        out = apply(self.activation, torch.empty(gate.shape, dtype=torch.float32), gate)
+        return apply("times", out, out, up)
 
 
 class NamedTensors(Protocol):
@@ -81,12 +93,13 @@ class WeightReader:
             bidirectional=bidirectional,
             out=self.linear(f"{attention}.o_proj"),
             mlp_norm=self.norm(f"{prefix}.post_attention_layernorm"),
-            gate_up=self.linear(f"{mlp}.gate_proj", f"{mlp}.up_proj", gated=True),
+            gate_up=self.linear(f"{mlp}.gate_proj", f"{mlp}.up_proj", gated=self._spec.activation == "silu"),
+            activation=self._spec.activation,
             down=self.linear(f"{mlp}.down_proj", weight_type=self._down_type(mlp)),
         )
 
     def norm(self, name: str) -> Norm:
-        gain = self._checkpoint.load(f"{name}.weight").to(self._ops.device, torch.float32, copy=True)
+        gain = self._load(f"{name}.weight").to(self._ops.device, torch.float32, copy=True)
         return Norm(gain, float(self._spec.norm_eps))
 
     def linear(self, *names: str, gated: bool = False, weight_type: str | None = None) -> PackedLinear:
@@ -96,6 +109,10 @@ class WeightReader:
         self.num_packed_bytes += weights.data.nbytes
         return weights if self._shard.size == 1 else self._with_collective(names[0], weights)
 
+    def tensor(self, name: str) -> Tensor:
+        """A whole tensor by its full name, in the type that it has."""
+        return dense(self._checkpoint.load(name)).to(self._ops.device, copy=True)
+
     def embedding(self, name: str, rows: range | None = None) -> Tensor | StoredTable:
         table = self._checkpoint.load(f"{name}.weight")
         return embedding_table(table if rows is None else take(table, rows), self._weight_type, self._ops.device)
@@ -103,8 +120,16 @@ class WeightReader:
     def _down_type(self, mlp: str) -> str:
         return down_type(self._weight_type, (self._load_slice(f"{mlp}.{name}_proj.weight") for name in ("gate", "up")))
 
+    def _load(self, name: str) -> Tensor:
+        """The kernel pairs a head's two halves. For partial RoPE, queries and keys are reordered to start each half."""
+        tensor, width, rotated = self._checkpoint.load(name), self._spec.head_dim, self._spec.rope.head_dim
+        if rotated == width or name.split(".")[-2] not in ("q_proj", "k_proj", "q_norm", "k_norm"):
+            return tensor
+        order = torch.cat([torch.arange(rotated).view(2, -1), torch.arange(rotated, width).view(2, -1)], 1).flatten()
+        return tensor.index_select(0, (torch.arange(0, len(tensor), width)[:, None] + order).flatten())
+
     def _load_slice(self, name: str) -> Tensor:
-        tensor, shard, head_dim = self._checkpoint.load(name), self._shard, self._spec.head_dim
+        tensor, shard, head_dim = self._load(name), self._shard, self._spec.head_dim
         if shard.size == 1:
             return tensor
         module = name.split(".")[-2]
@@ -129,6 +154,7 @@ class WeightReader:
 
 class Decoder:
     experts: ExpertUse | None = None
+    embedding_scale = 1.0
 
     def __init__(
         self,

@@ -75,6 +75,15 @@ class RopeSpec:
             truncate=checks.flag("RoPE's truncate", settings.get("truncate", True)),
         )
 
+    def over(self, share: object) -> Self:
+        """RoPE over only the first part of a head. `head_dim` is then that part's width."""
+        if share == 1:
+            return self
+        width = int(self.head_dim * checks.number("partial_rotary_factor", share, 0, 1))
+        if width % 2 or not width or self.attention_factor != 1:
+            raise checks.invalid("partial_rotary_factor", "1 with yarn, and else give an even width", share)
+        return replace(self, head_dim=width)
+
     def usable_positions(self, max_position_embeddings: int) -> int:
         """The context length after scaling. A llama3 config already states the extended length."""
         if self.kind == "linear":

@@ -131,7 +131,7 @@ def open_drafter(
         refuse_unsupported(checkpoint.config)
         checkpoint.fetch_weights()
         kind = detect_kind(checkpoint)
-        if speculation.method not in (None, kind):
+        if {"dspark": "dflash"}.get(speculation.method or kind, speculation.method or kind) != kind:
             raise ValueError(
                 f"speculative_config gives method {speculation.method!r}, but the checkpoint is of kind {kind!r}; "
                 f"set method to {kind!r}, or leave it out"

@@ -79,6 +79,7 @@ class DecoderSpec:
     windows: tuple[int, ...]  # per layer; 0 is full attention, and with w a position sees itself and w - 1 before it
     rope: RopeSpec
     dtype: str | None  # the weights' type, if the config states it
+    activation: str = "silu"  # only a head may have "gelu" or "gelu_tanh"
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -131,6 +132,13 @@ class DecoderSpec:
     @property
     def num_parameters(self) -> int:
         return sum(map(math.prod, self.tensor_shapes().values()))
+
+    def require_plain(self) -> None:
+        """Training and export know only SiLU and RoPE over a whole head."""
+        if self.activation != "silu" or self.rope.head_dim != self.head_dim:
+            raise ValueError(
+                "a head with GELU or partial RoPE can draft, but cannot be trained or exported; use it as it is"
+            )
 
     @property
     def rope_base(self) -> float:

@@ -6,6 +6,7 @@ A trial changes one setting that is often wrong, such as the tapped layers, and 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from math import hypot, sqrt
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -308,8 +309,11 @@ def best_trial(trials: Sequence[Trial]) -> Trial | None:
     return max(helpful, key=lambda one: (one["cause"] != "template", one["after"] - one["before"]), default=None)
 
 
-def default_diagnosis(source: Source, coverage: float | None) -> dict[str, str]:
-    if isinstance(source, ModelSource):
+def default_diagnosis(source: Source, coverage: float | None, target: str) -> dict[str, str]:
+    if isinstance(source, ModelSource) and source.drafts_text:
+        cause, finding = "another_text", "it probably knows too little of this language or subject"
+        remedy = "use 'lookup' alone, or a small model that knows this kind of text"
+    elif isinstance(source, ModelSource):
         cause, finding = "another_family", "probably a model of another family"
         remedy = "use a smaller model that was trained and tuned as the target was"
     elif not isinstance(source, HeadSource):
@@ -318,6 +322,9 @@ def default_diagnosis(source: Source, coverage: float | None) -> dict[str, str]:
     elif coverage is not None and coverage < LOW_ACCEPTANCE:
         cause, finding = "coverage", f"its vocabulary holds only {coverage:.0%} of these answers' tokens"
         remedy = "use a head that was made for this model and this kind of text"
+    elif source.trained_for and Path(source.trained_for).name.lower() == Path(target).resolve().name.lower():
+        cause, finding = "undertrained", "undertrained: it was made for this model, and its settings are right"
+        remedy = "train it for longer with outrider train --minutes, or on prompts like these"
     else:
         recorded = f"it records {source.trained_for}" if source.trained_for else "it records none"
         cause, finding = "another_target", f"probably made for another target ({recorded})"

@@ -19,7 +19,17 @@ from outrider.jobs.check.acceptance import (
     head_trials,
     template_trials,
 )
-from outrider.jobs.check.speed import CheckPrompt, answer, choices_for, measure_speed, prepare, recommend, start_engine
+from outrider.jobs.check.speed import (
+    LOOKUP,
+    CheckPrompt,
+    add_default,
+    answer,
+    choices_for,
+    measure_speed,
+    prepare,
+    recommend,
+    start_engine,
+)
 from outrider.jobs.prompts import Template
 from outrider.llm.llm_engine import LLMEngine
 from outrider.models.sources import HeadSource, ModelSource
@@ -67,11 +77,12 @@ class CheckJob:
     def run(self, stage: Stage, *, diagnose: bool, speed: bool) -> dict[str, Any]:
         llm, names = self._llm, self._llm.drafters.speculation.drafters
         drafters = [self._examine(name, stage, diagnose) for name in names]
-        speeds = None
+        speeds, default = None, LOOKUP
         if speed:
             with stage("Timing") as progress:
                 llms = {choice: start_engine(llm.drafters, self.plain, choice) for choice in choices_for(names)}
-                speeds = measure_speed(llms, self._prompts, self._warm_up, progress)
+                default = add_default(llms, self.plain)
+                speeds = measure_speed(llms, self._prompts, self._warm_up, progress, default)
         return {
             "format_version": FORMAT_VERSION,
             "kind": "check",
@@ -85,7 +96,7 @@ class CheckJob:
             "chain": self._chain,
             "drafters": drafters,
             "speed": speeds,
-            "recommendation": recommend(speeds) if speeds else None,
+            "recommendation": recommend(speeds, default) if speeds else None,
         }
 
     def _examine(self, name: str, stage: Stage, diagnose: bool) -> dict[str, Any]:
@@ -103,7 +114,7 @@ class CheckJob:
                 diagnosis = {"cause": best["cause"], "finding": finding, "remedy": best["remedy"]}
                 verdict = "misconfigured"
             elif first < LOW_ACCEPTANCE:
-                verdict, diagnosis = "low", default_diagnosis(source, coverage)
+                verdict, diagnosis = "low", default_diagnosis(source, coverage, self._llm.checkpoint.name)
         return {
             "name": name,
             "verdict": verdict,

@@ -11,6 +11,7 @@ from outrider.drafters.loader import DrafterLoader
 from outrider.jobs.bench.figures import Pair, TimedAnswer, loops, summarise
 from outrider.jobs.prompts import Template
 from outrider.llm.llm_engine import LLMEngine
+from outrider.ops.devices import uses_cpu_ops
 from outrider.outputs import CompletionOutput
 from outrider.text.prompt_files import PromptRow
 
@@ -62,11 +63,24 @@ def choices_for(names: Sequence[str]) -> list[DrafterChoice]:
     return [PLAIN, LOOKUP, *own]
 
 
+def add_default(llms: dict[DrafterChoice, LLMEngine], plain: LLMEngine) -> DrafterChoice:
+    """Add an engine with what "auto" gives this model without a download, and return those drafters' names."""
+    unset: dict[str, Any] = dict.fromkeys(("speculative_config", "num_speculative_tokens", "speculative_token_tree"))
+    options, on_cpu = replace(plain.options, drafter="auto", **unset), uses_cpu_ops(plain.device)
+    drafters = DrafterLoader(options, plain.loader, plain.weight_type, plain.cache_shape.dtype, on_cpu)
+    # On a GPU or several ranks, memory and workers were planned without it.
+    names = tuple(drafters.names) if on_cpu and options.num_ranks == 1 else LOOKUP
+    if names not in llms:
+        llms[names] = start_engine(drafters, plain, names)
+    return names
+
+
 def measure_speed(
     llms: Mapping[DrafterChoice, LLMEngine],
     prompts: Sequence[CheckPrompt],
     warm_up: CheckPrompt,
     progress: Callable[[int, int], None],
+    default: DrafterChoice = LOOKUP,
 ) -> list[dict[str, Any]]:
     choices = list(llms)
     answers: dict[DrafterChoice, list[TimedAnswer]] = {choice: [] for choice in choices}
@@ -87,29 +101,32 @@ def measure_speed(
 
     return [
         {"drafters": list(choice), **against(PLAIN, choice), "interval_over_lookup": against(LOOKUP, choice)[_INTERVAL]}
+        | ({} if default == LOOKUP else {"interval_over_default": against(default, choice)[_INTERVAL]})
         for choice in choices[1:]
     ]
 
 
-def recommend(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def recommend(results: Sequence[dict[str, Any]], default: DrafterChoice = LOOKUP) -> dict[str, Any]:
     """Pick the drafters to use. The first result is `lookup`'s.
 
-    `lookup` is the default and costs no memory, so another choice must beat it with 95% confidence.
+    The default takes no effort, so another choice must beat it with 95% confidence.
     """
-    lookup = results[0]
-    if lookup[_INTERVAL] is None:
+    usual = next((result for result in results if result["drafters"] == list(default)), results[0])
+    if usual[_INTERVAL] is None:
         text = "none, as fewer than two answers could be timed; give more prompts whose answers do not loop"
         return {"drafters": None, "text": text}
-    better = [result for result in results[1:] if _gains(result[_INTERVAL]) and _gains(result["interval_over_lookup"])]
+    key, name = "interval_over_lookup" if default == LOOKUP else "interval_over_default", " and ".join(default)
+    better = [result for result in results if result is not usual and _gains(result[_INTERVAL]) and _gains(result[key])]
     if better:
         best = max(better, key=lambda result: result["speedup"])
         flags = " ".join(f"--drafter {quote(name)}" for name in best["drafters"])
-        text = f"use {flags}, at {best['speedup']:.2f}x plain decoding against lookup's {lookup['speedup']:.2f}x"
+        whose = "lookup" if default == LOOKUP else "the default"
+        text = f"use {flags}, at {best['speedup']:.2f}x plain decoding against {whose}'s {usual['speedup']:.2f}x"
         return {"drafters": best["drafters"], "text": text}
-    if lookup[_INTERVAL][1] < 1:
-        return {"drafters": [], "text": "use --drafter none, as lookup is slower here and nothing is clearly faster"}
-    text = f"keep the default, lookup, at {lookup['speedup']:.2f}x plain decoding"
-    return {"drafters": list(LOOKUP), "text": text + ("; nothing else is clearly faster" if results[1:] else "")}
+    if usual[_INTERVAL][1] < 1:
+        return {"drafters": [], "text": f"use --drafter none, as {name} is slower here and nothing is clearly faster"}
+    text = f"keep the default, {name}, at {usual['speedup']:.2f}x plain decoding"
+    return {"drafters": list(default), "text": text + ("; nothing else is clearly faster" if results[1:] else "")}
 
 
 def _gains(interval: Sequence[float] | None) -> bool:

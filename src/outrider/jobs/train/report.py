@@ -2,9 +2,11 @@
 
 import json
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 import torch
@@ -14,7 +16,17 @@ from outrider.drafters.loader import DrafterLoader
 from outrider.files import atomic_path, naming_failure, write_text
 from outrider.jobs.bench.figures import loops
 from outrider.jobs.check.acceptance import count_acceptance
-from outrider.jobs.check.speed import LOOKUP, PLAIN, CheckPrompt, DrafterChoice, answer, measure_speed, start_engine
+from outrider.jobs.check.speed import (
+    LOOKUP,
+    PLAIN,
+    CheckPrompt,
+    DrafterChoice,
+    add_default,
+    answer,
+    measure_speed,
+    recommend,
+    start_engine,
+)
 from outrider.jobs.train.corpus import FORMAT_VERSION, Sample
 from outrider.jobs.train.trainer import CHAIN
 from outrider.llm.llm_engine import LLMEngine
@@ -22,6 +34,7 @@ from outrider.llm.llm_engine import LLMEngine
 NUM_ENGINES = 5  # These exist at once: the one that wrote the answers, and one for each choice of drafters.
 
 _NUM_PROMPTS, _MAX_TOKENS, _WARM_UP_TOKENS = 5, 64, 16
+_PAYING_ACCEPTANCE = 0.6  # about what the universal drafter's first choices reach on text that it finds hard
 
 PLOT = "acceptance.png"
 
@@ -50,13 +63,47 @@ def try_drafter(
     else:
         llms[("DIR",)] = start_engine(own, plain, LOOKUP)
     warm_up = CheckPrompt(prompts[0].token_ids[:1], replace(params, max_tokens=_WARM_UP_TOKENS, ignore_eos=True))
-    results = measure_speed(llms, prompts, warm_up, progress)
+    default = add_default(llms, plain)
+    results = measure_speed(llms, prompts, warm_up, progress, default)
     keys = ("drafters", "speedup", "speedup_interval", "identical", "num_looping")
     return {
         "num_prompts": len(prompts),
         "chain_tokens_per_step": tokens_per_step,
         "sides": [{key: result[key] for key in keys} for result in results],
+        "recommendation": recommend(results, default),
     }
+
+
+def advice(report: dict[str, Any], folder: Path) -> str:
+    """What to do with the new drafter, by the run's own figures."""
+    flags = "--drafter lookup " * ("head" in report) + f"--drafter {quote(str(folder))}"
+    chosen = report.get("trial", {}).get("recommendation", {"drafters": None})
+    if chosen["drafters"] is None:
+        return f"Its speed is not known. Before you use {flags}, time it with outrider check."
+    text = f"Recommendation: {chosen['text'].replace('--drafter DIR', f'--drafter {quote(str(folder))}')}."
+    return text if "DIR" in chosen["drafters"] or "head" not in report else f"{text} {_time_to_pay(report['training'])}"
+
+
+def _time_to_pay(training: dict[str, Any]) -> str:
+    """Acceptance rises about linearly with the logarithm of the training tokens."""
+    points = [(math.log(one["tokens"]), one["first_draft"]) for one in training["curve"] if one["tokens"]]
+    (start, before), (end, now) = (points[(len(points) - 1) // 2], points[-1]) if points else ((0, 0), (0, 0))
+    if now >= _PAYING_ACCEPTANCE:
+        return (
+            "The head drafts well, so its passes cost too much beside this model's; more training will not help much."
+        )
+    text = f"A head pays once about {_PAYING_ACCEPTANCE:.0%} of its first drafts are right, and this one has {now:.0%}."
+    if now <= before:
+        return f"{text} Its curve is too short or too flat to say how long that would take."
+    hours = training["seconds"] / 3600 * math.exp(min((_PAYING_ACCEPTANCE - now) * (end - start) / (now - before), 50))
+    length = (
+        "over a year"
+        if hours > 8760
+        else f"about {hours:,.0f} hours"
+        if hours >= 2
+        else f"about {60 * hours:.0f} minutes"
+    )
+    return f"{text} By its curve so far, that takes {length} of training here."
 
 
 def _opening(sample: Sample) -> list[int]:

@@ -152,6 +152,7 @@ class Student:
             ops=ops,
             taps=design.taps,
             rope=design.decoder.rope,
+            head_dim=design.decoder.head_dim,
             token_ids=self.token_ids,
             embed=_frozen(self.target.embed) if table is None else table.__getitem__,
             lm_head=reader.linear("lm_head"),

@@ -10,6 +10,7 @@ from torch import Tensor
 from outrider.config import checks
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.heads import head_config
+from outrider.models.heads.block_extras import BlockExtras
 from outrider.models.heads.head_config import (
     Config,
     DFlashConfig,
@@ -28,8 +29,7 @@ _REMEDY = "use an EAGLE, EAGLE-3 or DFlash head, or a smaller model with the sam
 # Drafter kinds that are refused: the name, a piece of its class or type name, and config keys that only it has.
 _UNSUPPORTED = (
     ("DSpine", "dspine", ("transfer_dim",)),
-    ("DFlash2", "dflash2", ("conv_group_size",)),
-    ("DSpark", "dspark", ("markov_rank", "dspark_target_layer_ids")),
+    ("Gemma 4 assistant", "_assistant", ()),
     ("LiLiCorr", "lilicorr", ()),
     ("XPress", "xpress", ("xpress_topc",)),
     ("DFly", "dfly", ()),
@@ -64,14 +64,18 @@ def refuse_unsupported(config: Config) -> None:
     for name, label, _ in _UNSUPPORTED:
         if label in labels:
             raise _unsupported(f"{name} drafters")
-    if family not in (None, *FAMILIES) and not any(word in labels for word in ("eagle", "dflash")) and not algorithm:
+    if (
+        family not in (None, *FAMILIES)
+        and not any(word in labels for word in ("eagle", "dflash", "dspark"))
+        and not algorithm
+    ):
         return  # a whole model, unless its tensors say otherwise
     for name, _, keys in _UNSUPPORTED:
         if any(config.get(key) or nested.get(key) for key in keys):
             raise _unsupported(f"{name} drafters")
-    if algorithm not in (None, "eagle3", "dflash"):
+    if algorithm not in (None, "eagle3", "dflash", "dflash2", "dspark"):
         raise _unsupported(f"speculators checkpoints of type {algorithm!r}")
-    if projector is not None:
+    if projector not in (None, "dspark"):
         raise _unsupported(f"DFlash heads with projector_type {projector!r}")
     refuse_family(config)
 
@@ -91,7 +95,7 @@ def detect_kind(checkpoint: Checkpoint) -> str:
     if "mask_hidden" in tensors:
         raise _unsupported("P-EAGLE drafters")
     labels = f"{head_config.architectures(config)} {config.get('speculators_model_type')}".lower()
-    if "dflash" in labels or "dflash_config" in config or "hidden_norm.weight" in tensors:
+    if "dflash" in labels or "dspark" in labels or "dflash_config" in config or "hidden_norm.weight" in tensors:
         return "dflash"
     if "eagle3" in labels or any(name.endswith(".hidden_norm.weight") for name in tensors):
         return "eagle3"
@@ -247,8 +251,13 @@ def read_dflash(checkpoint: Checkpoint, target: ModelSpec) -> DFlashConfig:
     if taps is None:
         depth = target.num_layers
         taps = eagle3_default_taps(depth) if speculators else dflash_default_taps(depth, decoder.num_layers)
-    from_anchor = switch("sample_from_anchor", nested, config)
-    if from_anchor != switch("sample_from_anchor", config, nested):
+    draft_size = checks.optional_integer("draft_vocab_size", config.get("draft_vocab_size"), 1) or decoder.vocab_size
+    extras = BlockExtras.read(config, list(checkpoint.tensors), decoder, draft_size)
+    is_dspark = extras is not None and extras.name == "DSpark"
+    if speculators and extras is not None and not is_dspark:
+        config = {"sliding_window_non_causal": True} | config
+    from_anchor = switch("sample_from_anchor", nested, config, default=is_dspark)
+    if from_anchor != switch("sample_from_anchor", config, nested, default=is_dspark):
         raise ValueError("sample_from_anchor differs between dflash_config and the top level; keep the right one")
     block_size = first(config.get("block_size"), nested.get("block_size"), 8 if speculators else None)
     mask = first(nested.get("mask_token_id"), config.get("mask_token_id"))
@@ -257,15 +266,22 @@ def read_dflash(checkpoint: Checkpoint, target: ModelSpec) -> DFlashConfig:
     width, prefixes = decoder.hidden_size, tuple(f"layers.{index}" for index in range(decoder.num_layers))
     shapes = head_config.layer_shapes(decoder, prefixes)
     shapes |= {"fc.weight": (width, len(taps) * target.hidden_size)}
-    shapes |= {"hidden_norm.weight": (width,), "norm.weight": (width,)}
+    shapes |= {"hidden_norm.weight": (width,), "norm.weight": (width,)} | (extras.shapes if extras else {})
+    own = {key: value for key, value in (config | nested).items() if value is not None}
+    # z-lab's heads read the embedding as the target scales it. speculators trains on the plain table.
+    scale = own.get("input_embedding_scale", 1.0 if speculators else None)
     return DFlashConfig(
-        layout="speculators" if speculators else "native",
+        layout=("speculators" if speculators else "native") + (f" {extras.name}" if extras else ""),
+        extras=extras,
+        embedding_scale=None if scale is None else checks.positive("input_embedding_scale", scale),
+        logit_cap=checks.number("final_logit_softcapping", own.get("final_logit_softcapping", 0), 0),
         decoder=decoder,
         taps=taps,
         guessed_taps=recorded is None,
         prefixes=prefixes,
         shapes=shapes,
-        logit_scale=head_config.logit_scale(config),
+        logit_scale=head_config.logit_scale(config)
+        * checks.positive("output_multiplier", own.get("output_multiplier", 1)),
         block_size=checks.integer("block_size", block_size, 1 if from_anchor else 2, _MAX_BLOCK_SIZE),
         mask_token=mask_token,
         mask_embedding=mask_embedding,

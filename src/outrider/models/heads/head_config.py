@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from outrider.config import checks
-from outrider.models.spec import DecoderSpec, ModelSpec
+from outrider.models.spec import FAMILIES, DecoderSpec, ModelSpec
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -20,11 +20,19 @@ _TAP_KEYS = (
     ("", "eagle_aux_hidden_state_layer_ids", 0),
     ("", "aux_hidden_state_layer_ids", 0),
     ("dflash_config", "target_layer_ids", 1),
+    ("", "dspark_target_layer_ids", 1),
     ("", "target_layer_ids", 1),
     ("eagle_config", "eagle_aux_hidden_state_layer_ids", 1),
     ("dflash_config", "layer_ids", 0),
     ("eagle_config", "layer_ids", 0),
 )
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +71,9 @@ class DFlashConfig(HeadConfig):
     mask_embedding: Tensor | None
     sample_from_anchor: bool
     bidirectional: tuple[bool, ...]  # for each layer
+    embedding_scale: float | None = 1.0  # None for the target's own
+    logit_cap: float = 0.0
+    extras: Any = None  # DSpark's or DFlash2's `BlockExtras`
 
 
 def section(config: Config, key: str) -> Config:
@@ -79,7 +90,10 @@ def is_speculators(config: Config) -> bool:
 def flatten(config: Config) -> Config:
     """The config without nulls, and with the decoder settings that speculators nests brought to the top."""
     sources = (config, section(config, "transformer_layer_config"))
-    return {key: value for source in sources for key, value in source.items() if value is not None}
+    flat = {key: value for source in sources for key, value in source.items() if value is not None}
+    # SpecForge builds Llama layers under the target's model_type.
+    is_llama = "LlamaForCausalLMEagle3" in architectures(flat) and flat.get("model_type") not in (None, *FAMILIES)
+    return flat | {"model_type": "llama"} if is_llama else flat
 
 
 def first(*values: Any) -> Any:
@@ -105,7 +119,10 @@ def read_decoder(config: Config, target: ModelSpec) -> DecoderSpec:
     """The spec of the head's own layers, all with full attention. A head that does not fit the target is refused."""
     defaults = {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": target.vocab_size}
     plain = {"architectures": None, "layer_types": None, "sliding_window": None, "use_sliding_window": False}
-    decoder = DecoderSpec.from_config(defaults | config | plain)
+    activation = _ACTIVATIONS[checks.choice("hidden_act", config.get("hidden_act", "silu"), _ACTIVATIONS)]
+    config, share = _with_whole_rope(config)
+    decoder = DecoderSpec.from_config(defaults | config | plain | {"hidden_act": "silu"})
+    decoder = replace(decoder, activation=activation, rope=decoder.rope.over(share))
     width = checks.integer("target_hidden_size", config.get("target_hidden_size", decoder.hidden_size), 1)
     for what, own, wanted in (
         ("hidden size", width, target.hidden_size),
@@ -118,6 +135,21 @@ def read_decoder(config: Config, target: ModelSpec) -> DecoderSpec:
                 f"it was made for {origin} with {what} {own}, but the target's is {wanted}; {OTHER_TARGET}"
             )
     return replace(decoder, qkv_bias=switch("qkv_bias", config, default=decoder.qkv_bias))
+
+
+def _with_whole_rope(config: Config) -> tuple[Config, object]:
+    """The config with plain RoPE in place of partial or multi-axis RoPE, and the share of a head that is rotated.
+
+    Multi-axis RoPE equals the plain one on text. A head then gives an image's tokens other positions than in training.
+    """
+    config = dict(config)
+    share = config.pop("partial_rotary_factor", 1)
+    for key in ("rope_scaling", "rope_parameters"):
+        if isinstance(config.get(key), dict):
+            own = config[key] = dict(config[key])
+            share = own.pop("partial_rotary_factor", share)
+            own.update({name: "default" for name in ("type", "rope_type") if own.get(name) == "mrope"})
+    return config, share
 
 
 def sliding_layers(config: Config, num_layers: int) -> tuple[bool, ...]:
@@ -153,6 +185,8 @@ def recorded_taps(config: Config, num_layers: int) -> tuple[int, ...] | None:
         ids = [checks.integer(f"each of {name}", item) for item in checks.items(name, value, "a list of layer ids")]
         if len(set(ids)) < len(ids):
             raise ValueError(f"{name} {ids} names a layer twice; correct config.json")
+        if parent == "eagle_config" and (min(ids) == 2 or max(ids) == num_layers):
+            shift = 0  # Some publishers put the ids of layers' inputs here, and SGLang tells them by these marks.
         if min(ids) < 0 or max(ids) + shift > num_layers:
             raise ValueError(
                 f"{name} is {ids}, but for a target of {num_layers} layers these ids run from 0 to "

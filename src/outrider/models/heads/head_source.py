@@ -136,6 +136,8 @@ class HeadSource:
             lm_head=reader.linear("lm_head") if LM_HEAD in own else target.head,
             logit_scale=config.logit_scale,
             target_norm=target.final_norm,
+            head_dim=config.decoder.head_dim,
+            embedding_scale=target.embedding_scale,
         )
         if isinstance(config, DFlashConfig):
             if config.mask_embedding is not None:
@@ -171,6 +173,10 @@ class HeadSource:
 
 def target_table(checkpoint: Checkpoint, spec: ModelSpec, which: str) -> Tensor:
     """The target's [vocabulary, hidden] `EMBEDDING` or `LM_HEAD`. A tied model has one table for both."""
+    return dense(stored_table(checkpoint, spec, which))
+
+
+def stored_table(checkpoint: Checkpoint, spec: ModelSpec, which: str) -> Tensor:
     if not checkpoint.tensors:
         checkpoint.fetch_weights()
     names = [name for name, info in checkpoint.tensors.items() if info.shape == (spec.vocab_size, spec.hidden_size)]
@@ -183,7 +189,7 @@ def target_table(checkpoint: Checkpoint, spec: ModelSpec, which: str) -> Tensor:
         is_output = name.removesuffix(".weight").rpartition(".")[2] in _OUTPUT_MODULES
         return is_output != (which == LM_HEAD), len(name)  # MTP layers keep copies under longer names
 
-    return dense(checkpoint.load(min(names, key=misfit)))
+    return checkpoint.load(min(names, key=misfit))
 
 
 def read_token_ids(checkpoint: Checkpoint, vocab_size: int) -> Tensor | None:

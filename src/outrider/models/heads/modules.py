@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from outrider.batch import Batch
 from outrider.kv_cache import KvCache
 from outrider.models.decoder import DecoderLayer, WeightReader
+from outrider.models.heads.block_extras import BlockConvolution, Rescorer
 from outrider.models.heads.head_config import DFlashConfig, Eagle3Config, EagleConfig
 from outrider.models.rope import RopeSpec
 from outrider.ops import Norm, Ops, PackedLinear
@@ -27,6 +29,8 @@ class TargetBinding:
     lm_head: PackedLinear
     logit_scale: float
     target_norm: Callable[[Tensor], Tensor]
+    head_dim: int
+    embedding_scale: float = 1.0  # the target's
 
 
 class Head:
@@ -43,7 +47,8 @@ class Head:
         matrices = [matrix for layer in layers for matrix in (layer.qkv, layer.out, layer.gate_up, layer.down)]
         self.streamed_bytes = sum(matrix.data.nbytes for matrix in (*matrices, binding.lm_head))
         self._binding, self._ops, self._layers = binding, binding.ops, layers
-        self._frequencies = binding.rope.inverse_frequencies().to(binding.ops.device)
+        frequencies = binding.rope.inverse_frequencies()  # Partial RoPE turns the rest of a head by nothing.
+        self._frequencies = pad(frequencies, (0, binding.head_dim // 2 - len(frequencies))).to(binding.ops.device)
 
     def _embed(self, batch: Batch) -> Tensor:
         return batch.embed_images(self._binding.embed(batch.tokens))
@@ -67,8 +72,8 @@ class Head:
         inputs = (x, angles, *batch.tensors, *([] if first_inputs is None else [first_inputs]))
         return self._ops.replay(cache.tapes, (self, len(batch.floors)), run, inputs)
 
-    def _logits(self, y: Tensor, norm: Norm | None) -> Tensor:
-        logits = self._ops.linear(y, self._binding.lm_head, norm)
+    def _logits(self, y: Tensor, norm: Norm | None, lm_head: PackedLinear | None) -> Tensor:
+        logits = self._ops.linear(y, lm_head or self._binding.lm_head, norm)
         return logits if self._binding.logit_scale == 1 else logits.mul_(self._binding.logit_scale)
 
 
@@ -99,8 +104,8 @@ class StepHead(ABC):
         return y
 
     @abstractmethod
-    def logits(self, y: Tensor) -> Tensor:
-        """[rows, draft vocabulary]"""
+    def logits(self, y: Tensor, lm_head: PackedLinear | None = None) -> Tensor:
+        """[rows, draft vocabulary]. `lm_head` may hold some rows of the usual one, and then replaces it."""
 
 
 class EagleHead(Head, StepHead):
@@ -120,8 +125,8 @@ class EagleHead(Head, StepHead):
     def feedback(self, y: Tensor) -> Tensor:
         return y
 
-    def logits(self, y: Tensor) -> Tensor:
-        return self._logits(y, None)
+    def logits(self, y: Tensor, lm_head: PackedLinear | None = None) -> Tensor:
+        return self._logits(y, None, lm_head)
 
 
 class Eagle3Head(Head, StepHead):
@@ -157,8 +162,8 @@ class Eagle3Head(Head, StepHead):
     def feedback(self, y: Tensor) -> Tensor:
         return y if self._feedback_norm is None else self._norm(y, self._feedback_norm)
 
-    def logits(self, y: Tensor) -> Tensor:
-        return self._logits(y, self._head_norm)
+    def logits(self, y: Tensor, lm_head: PackedLinear | None = None) -> Tensor:
+        return self._logits(y, self._head_norm, lm_head)
 
 
 class BlockHead(Head):
@@ -179,6 +184,15 @@ class BlockHead(Head):
         self._mask_token, self._mask_embedding = config.mask_token, config.mask_embedding
         self._fc = reader.linear("fc")
         self._context_norm, self._head_norm = reader.norm("hidden_norm"), reader.norm("norm")
+        self._embedding_scale, self._logit_cap = config.embedding_scale or binding.embedding_scale, config.logit_cap
+        self.rescorer: Rescorer | None = config.extras and config.extras.rescorer(reader, binding.token_ids)
+        self._convolutions = [
+            [
+                BlockConvolution(self._ops, reader, f"{prefix}.{part}_conv", self.block_size)
+                for part in ("attention", "mlp")
+            ]
+            for prefix in (config.prefixes if config.extras and config.extras.kernel_size else ())
+        ]
         # Context rows are never queries, so a second copy without the query matrix saves most of their cost.
         self._context_kv = [
             reader.linear(f"{prefix}.self_attn.k_proj", f"{prefix}.self_attn.v_proj") for prefix in config.prefixes
@@ -199,12 +213,30 @@ class BlockHead(Head):
 
     def forward(self, batch: Batch, cache: KvCache) -> Tensor:
         """Run one whole block for each sequence."""
-        x = self._binding.embed(batch.tokens)
+        x = self._binding.embed(batch.tokens) * self._embedding_scale
         if self._mask_embedding is not None:
             x.unflatten(0, (-1, self.block_size))[:, 1:] = self._mask_embedding
-        return self._run_layers(x, batch, cache)
+        return self._run_convolved(x, batch, cache) if self._convolutions else self._run_layers(x, batch, cache)
 
-    def logits(self, y: Tensor) -> Tensor:
+    def _run_convolved(self, x: Tensor, batch: Batch, cache: KvCache) -> Tensor:
+        ops, angles = self._ops, self._angles(batch)
+        for layer, kv, (attention, mlp) in zip(self._layers, cache.layers, self._convolutions, strict=True):
+            assert layer.attention_norm is not None
+            before, after = attention.kernels(normed := ops.norm(x, layer.attention_norm))
+            qkv = ops.linear(attention(normed, before), layer.qkv)
+            queries = ops.rope_and_store(qkv, angles, layer.qk_norms, batch, kv)
+            attended = ops.attend(queries, batch, kv, kv.head_dim**-0.5, layer.window, layer.bidirectional)
+            x = x + attention(ops.linear(attended, layer.out), after)
+            before, after = mlp.kernels(normed := ops.norm(x, layer.mlp_norm))
+            x = x + mlp(ops.linear(layer.inner(ops, mlp(normed, before), None), layer.down), after)
+        return x
+
+    def hidden(self, y: Tensor) -> Tensor:
+        """[sequences, num_drafts, hidden]: what the LM head reads."""
+        return self._norm(y, self._head_norm).unflatten(0, (-1, self.block_size))[:, -self.num_drafts :]
+
+    def logits(self, y: Tensor, lm_head: PackedLinear | None = None) -> Tensor:
         """[sequences, num_drafts, draft vocabulary]"""
         y = y.unflatten(0, (-1, self.block_size))[:, -self.num_drafts :]
-        return self._logits(y.flatten(0, 1).contiguous(), self._head_norm).unflatten(0, y.shape[:2])
+        logits = self._logits(y.flatten(0, 1).contiguous(), self._head_norm, lm_head).unflatten(0, y.shape[:2])
+        return (logits / self._logit_cap).tanh() * self._logit_cap if self._logit_cap else logits

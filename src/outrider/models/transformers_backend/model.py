@@ -79,6 +79,10 @@ class TransformersModel:
             raise ValueError("the target's LM head is not a plain matrix, so a head cannot share it; use 'lookup'")
         return forward.layers[0]
 
+    @property
+    def embedding_scale(self) -> float:
+        return float(getattr(self.module.get_input_embeddings(), "embed_scale", 1.0))
+
     def embed(self, tokens: Tensor) -> Tensor:
         assert self._table is not None
         return nn.functional.embedding(tokens, self._table)

@@ -36,7 +36,7 @@ from outrider.models.transformers_backend.probe import describe
 from outrider.models.transformers_backend.replay import Replayer
 from outrider.models.transformers_backend.sharding import LayerSharder, layer_plan
 from outrider.models.transformers_backend.vision import position_ids
-from outrider.ops import Ops
+from outrider.ops import Ops, PackedLinear
 from outrider.ops.cpu import packed_bytes
 from outrider.ops.devices import lazy_zeros
 
@@ -92,8 +92,8 @@ class MtpHead(StepHead):
     def at_depths(self, y: Tensor, depths: Sequence[int] | Tensor) -> Tensor:
         return y[torch.arange(len(y), device=y.device), torch.as_tensor(depths, device=y.device) % y.shape[1]]
 
-    def logits(self, y: Tensor) -> Tensor:
-        return self._target.logits(y)
+    def logits(self, y: Tensor, lm_head: PackedLinear | None = None) -> Tensor:
+        return self._target.logits(y) if lm_head is None else self._target.context.ops.linear(y.contiguous(), lm_head)
 
     def _passed_on(self, y: Tensor, index: int, batch: Batch, cache: KvCache) -> Tensor:
         """Store a layer's outputs, and return those of each row's parent."""
