@@ -59,7 +59,7 @@ else()
 endif()
 
 file(GLOB lookup_sources CONFIGURE_DEPENDS csrc/lookup/*.cpp)
-nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/dispatch.cpp ${scratch} ${lookup_sources})
+nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/dispatch.cpp csrc/team.cpp ${scratch} ${lookup_sources})
 target_compile_options(_native PRIVATE -fno-math-errno ${checks})
 target_link_options(_native PRIVATE ${sanitizers})
 
@@ -93,7 +93,6 @@ function(add_kernel_set name)
   target_compile_options(kernels_${name} PRIVATE ${ARGN} -O2 -ftree-vectorize -ffp-contract=off -fno-math-errno
                                                  -fno-strict-aliasing ${checks})
   target_compile_definitions(kernels_${name} PRIVATE OUTRIDER_ISA_HEADER="isa/${name}.h" OUTRIDER_SET=set_${name})
-  use_openmp(kernels_${name})
   target_link_libraries(_native PRIVATE kernels_${name})
   target_compile_definitions(_native PRIVATE OUTRIDER_HAS_${name})
 endfunction()

@@ -279,10 +279,9 @@ void attend_as(const AttendArgs& args) {
     for (Int s = 0; s < args.num_sequences; ++s) items_per_head += ceil_div(tiles_of(s), tiles_per_item);
 
     WorkShares items(num_kv_heads * items_per_head, args.num_threads);
-#pragma omp parallel num_threads(args.num_threads)
-    {
+    parallel(args.num_threads, [&](const Worker& worker) {
         Int warm = -1;
-        items.run([&](Int item) {
+        items.run(worker, [&](Int item) {
             const Int kv_head = item / items_per_head;
             Int s = 0, part = item % items_per_head;
             for (; part >= ceil_div(tiles_of(s), tiles_per_item); ++s) part -= ceil_div(tiles_of(s), tiles_per_item);
@@ -297,7 +296,7 @@ void attend_as(const AttendArgs& args) {
                 warm = s * num_kv_heads + kv_head;
             }
         });
-    }
+    });
 }
 
 void attend(const AttendArgs& args) { args.cache.type == kFloat32 ? attend_as<float>(args) : attend_as<Half>(args); }

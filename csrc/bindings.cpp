@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "dispatch.h"
+#include "team.h"
 
 namespace nb = nanobind;
 
@@ -67,10 +68,15 @@ class Tape {
         for (const nb::handle input : inputs) given.push_back(to_word(input));
         for (const auto [word, input] : patches_) words_[word] = given.at(input);
         nb::gil_scoped_release unlocked;
-        for (const Call& call : calls_) call.run(&words_[call.first_word]);
+        with_team(0, run_calls, this);
     }
 
   private:
+    static void run_calls(const void* self) {
+        const Tape& tape = *static_cast<const Tape*>(self);
+        for (const Call& call : tape.calls_) call.run(&tape.words_[call.first_word]);
+    }
+
     struct Call {
         void (*run)(const void* words);
         std::size_t first_word;
@@ -108,6 +114,7 @@ NB_MODULE(_native, module) {
         .def("resize", &outrider::Tape::resize)
         .def("play", &outrider::Tape::play);
     module.def("kernel_sets", &outrider::kernel_sets);
+    module.def("num_regions", &outrider::num_regions);
 #ifdef _OPENMP
     module.attr("THREADED") = true;
 #else

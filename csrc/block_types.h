@@ -186,13 +186,12 @@ void repack_row(const std::uint8_t* row, Int num_inputs, char* packed, Int colum
 }
 
 void repack(const RepackArgs& args) {
-#pragma omp parallel for schedule(static) num_threads(args.num_threads)
-    for (Int i = 0; i < args.num_rows; ++i) {
+    parallel_for(args.num_threads, args.num_rows, [&](Int i) {
         with_constant<kNumBlockTypes>(args.type - kQ8_0 + 1, [&](auto number) {
             repack_row<kQ8_0 + decltype(number)::value - 1>(args.source + args.rows[i] * args.row_bytes,
                                                             args.num_inputs, args.packed, args.columns[i]);
         });
-    }
+    });
 }
 
 inline float half_at(const void* from) {
@@ -210,8 +209,7 @@ OUTRIDER_INLINE Bits halved_power_of_two(Bits exponent) {
 // The values of some rows of an embedding table.
 void decode_rows(const DecodeRowsArgs& args) {
     const BlockFormat f = format_of(args.type);
-#pragma omp parallel for schedule(static) num_threads(args.num_threads) if (args.num_rows > 16)
-    for (Int i = 0; i < args.num_rows; ++i) {
+    parallel_for(args.num_rows > 16 ? args.num_threads : 1, args.num_rows, [&](Int i) {
         const std::uint8_t* row = args.source + min(max<Int>(args.rows[i], 0), args.table_rows - 1) * args.row_bytes;
         DecodedGroup group = {};
         for (Int first = 0; first < args.num_inputs; first += f.sub_block) {
@@ -237,7 +235,7 @@ void decode_rows(const DecodeRowsArgs& args) {
                 args.out[i * args.num_inputs + at] = scale * value + minimum;
             }
         }
-    }
+    });
 }
 
 }  // namespace

@@ -116,14 +116,13 @@ void experts_with(const ExpertsArgs& args) {
 
     const Int takers = args.one_input ? args.top_k : 1, spans = ceil_div(args.num_outputs, kRunOfSums);
     WorkShares items(routing.num_chunks * num_panels, args.num_threads);
-#pragma omp parallel num_threads(args.num_threads)
-    {
-#pragma omp for schedule(static)
-        for (Int input = 0; input < num_choices / takers; ++input) prepare(input, input * takers, takers);
+    parallel(args.num_threads, [&](const Worker& worker) {
+        for_share(worker, num_choices / takers, [&](Int input) { prepare(input, input * takers, takers); });
+        wait_for_all(worker);
 
         const typename Product::Session session(Inputs{});
         F sums[(kChunkRows + kSpareRows) * kTileCols];
-        items.run([&](Int item) {
+        items.run(worker, [&](Int item) {
             const ExpertChunk& chunk = routing.chunks[item / num_panels];
             const Int panel = item % num_panels, *choices = routing.sorted + chunk.first;
             for (Int row = 0; row < chunk.size; ++row) {
@@ -137,9 +136,8 @@ void experts_with(const ExpertsArgs& args) {
                 finish_panel(layer, panel, sums + row * kTileCols, results + choices[row] * args.num_outputs, 1);
         });
         if (args.shares) {
-#pragma omp barrier
-#pragma omp for schedule(static) nowait
-            for (Int item = 0; item < args.num_rows * spans; ++item) {
+            wait_for_all(worker);
+            for_share(worker, args.num_rows * spans, [&](Int item) {
                 const Int row = item / spans, begin = item % spans * kRunOfSums;
                 for (Int i = begin; i < min(begin + kRunOfSums, args.num_outputs); i += kLanes) {
                     const Int count = args.num_outputs - i;
@@ -148,9 +146,9 @@ void experts_with(const ExpertsArgs& args) {
                         sum = fma(load_some(results + choice * args.num_outputs + i, count), splat(args.shares[choice]), sum);
                     store_some(args.out + row * args.num_outputs + i, count, sum);
                 }
-            }
+            });
         }
-    }
+    });
 }
 
 void experts(const ExpertsArgs& args) {

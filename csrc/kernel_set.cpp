@@ -14,8 +14,7 @@ namespace {
 void stream(const StreamArgs& args) {
     constexpr Int kStreams = 4;
     const Int length = args.num_bytes / args.num_threads / kStreams / 64 * 64;
-#pragma omp parallel for schedule(static) num_threads(args.num_threads)
-    for (Int thread = 0; thread < args.num_threads; ++thread) {
+    parallel_for(args.num_threads, args.num_threads, [&](Int thread) {
         const char* data = args.data + thread * kStreams * length;
         I checksum = {};
         for (Int i = 0; i < length; i += 64) {
@@ -26,7 +25,7 @@ void stream(const StreamArgs& args) {
             }
         }
         args.checksums[thread] = fold(checksum, [](I a, I b) { return a ^ b; })[0];
-    }
+    });
 }
 
 template <class Args, void (*Function)(const Args&)>

@@ -69,8 +69,7 @@ template <class T>
 void rope_and_store_as(const RopeAndStoreArgs& args) {
     const Int size = args.cache.head_dim, num_kv_heads = args.cache.num_kv_heads;
     const Int group = args.num_heads / num_kv_heads;
-#pragma omp parallel for schedule(static) num_threads(args.num_threads) if (args.num_rows * args.num_heads > 24)
-    for (Int kv_head = 0; kv_head < num_kv_heads; ++kv_head) {
+    parallel_for(args.num_rows * args.num_heads > 24 ? args.num_threads : 1, num_kv_heads, [&](Int kv_head) {
         const CacheHead<T> head(args.cache, kv_head);
         if (kv_head + 1 < num_kv_heads) CacheHead<T>(args.cache, kv_head + 1).prefetch_slot(args.slots[0]);
         for (Int row = 0; row < args.num_rows; ++row) {
@@ -83,27 +82,25 @@ void rope_and_store_as(const RopeAndStoreArgs& args) {
             norm_and_rotate(key, size, args.key_gain, args.eps, angles);
             head.put(args.slots[row], key, value, size);
         }
-    }
+    });
 }
 
 template <class T>
 void store_rows_as(const StoreArgs& args) {
     const Int size = args.cache.head_dim, num_kv_heads = args.cache.num_kv_heads;
-#pragma omp parallel for schedule(static) num_threads(args.num_threads) if (args.num_rows * num_kv_heads > 24)
-    for (Int kv_head = 0; kv_head < num_kv_heads; ++kv_head) {
+    parallel_for(args.num_rows * num_kv_heads > 24 ? args.num_threads : 1, num_kv_heads, [&](Int kv_head) {
         const CacheHead<T> head(args.cache, kv_head);
         if (kv_head + 1 < num_kv_heads) CacheHead<T>(args.cache, kv_head + 1).prefetch_slot(args.slots[0]);
         for (Int row = 0; row < args.num_rows; ++row) {
             head.put(args.slots[row], args.keys + row * args.key_stride + kv_head * size,
                      args.values + row * args.value_stride + kv_head * size, size);
         }
-    }
+    });
 }
 
 template <class T>
 void move_slots_as(const MoveSlotsArgs& args) {
-#pragma omp parallel for schedule(static) num_threads(args.num_threads)
-    for (Int index = 0; index < args.cache.num_kv_heads; ++index) {
+    parallel_for(args.num_threads, args.cache.num_kv_heads, [&](Int index) {
         const CacheHead<T> head(args.cache, index);
         if (index + 1 < args.cache.num_kv_heads) CacheHead<T>(args.cache, index + 1).prefetch_slot(args.moves[0]);
         for (Int move = 0; move < args.num_moves; ++move) {
@@ -113,7 +110,7 @@ void move_slots_as(const MoveSlotsArgs& args) {
             for (Int i = 0; i < head.width; ++i) target[i * kPageSize] = source[i * kPageSize];
             std::memcpy(head.value(to), head.value(from), head.width * sizeof(T));
         }
-    }
+    });
 }
 
 void rope_and_store(const RopeAndStoreArgs& args) {

@@ -13,6 +13,7 @@ namespace {
 constexpr Int kChunkRows = 96;
 // Tile instructions read whole tiles of 16 rows, so this many rows past the last one must be addressable.
 constexpr Int kSpareRows = 16;
+constexpr Int kFirstPrefetchBytes = 4096;
 
 inline Group gather_group(const float* row, const std::int32_t* order, Int start, Int size) {
     float gathered[kGroup] = {};
@@ -64,15 +65,18 @@ void linear_chunk(const LinearArgs& args, Int first_row, Int num_rows) {
     const Int panel_outputs = args.gated ? kPanel / 2 : kPanel;
     float* out = args.out + first_row * args.out_stride;
     WorkShares panels(ceil_div(args.num_outputs, panel_outputs), args.num_threads);
-#pragma omp parallel num_threads(args.num_threads)
-    {
-#pragma omp for schedule(static)
-        for (Int row = 0; row < num_rows; ++row)
+    parallel(args.num_threads, [&](const Worker& worker) {
+        // The matmul requests only later blocks, so the first ones are requested while the rows are prepared.
+        const char* first_panel = args.packed + panels.first_of(worker) * panel_bytes;
+        for (Int i = 0; i < kFirstPrefetchBytes; i += 64) prefetch<2>(first_panel + i);
+        for_share(worker, num_rows, [&](Int row) {
             prepare_row<Product>(args, args.x + (first_row + row) * args.num_inputs, inputs, row);
+        });
+        wait_for_all(worker);
 
         const typename Product::Session session(inputs);
         F sums[(kChunkRows + kSpareRows) * kTileCols];
-        panels.run([&](Int panel) {
+        panels.run(worker, [&](Int panel) {
             for (Int row = 0; row < num_rows; ++row) {
                 const float* target = out + row * args.out_stride + panel * panel_outputs;
                 for (Int i = 0; i < panel_outputs; i += 16) prefetch<2>(target + i);
@@ -81,7 +85,7 @@ void linear_chunk(const LinearArgs& args, Int first_row, Int num_rows) {
             Product::multiply(args.packed + panel * panel_bytes, inputs, sums);
             finish_panel(args, panel, sums, out, num_rows);
         });
-    }
+    });
 }
 
 template <class Product>
@@ -121,8 +125,7 @@ void linear(const LinearArgs& args) {
 }
 
 void norm(const NormArgs& args) {
-#pragma omp parallel for schedule(static) num_threads(args.num_threads) if (args.num_rows * args.width > 1 << 16)
-    for (Int row = 0; row < args.num_rows; ++row) {
+    parallel_for(args.num_rows * args.width > 1 << 16 ? args.num_threads : 1, args.num_rows, [&](Int row) {
         const float* x = args.x + row * args.width;
         const float inverse = inverse_rms(x, args.width, args.eps);
         for (Int i = 0; i < args.width; i += kLanes) {
@@ -130,7 +133,7 @@ void norm(const NormArgs& args) {
             store_some(args.out + row * args.width + i, count,
                        load_some(x + i, count) * inverse * load_some(args.gain + i, count));
         }
-    }
+    });
 }
 
 void describe(const DescribeArgs& args) {

@@ -198,14 +198,16 @@ __attribute__((noinline)) void multiply_tiles(const char* block, const Inputs in
     constexpr Int kBytes = block_bytes(Product::kType);
     constexpr int kLevel = kBytes > 8192 ? 2 : kPrefetchLevel;  // two larger blocks would fill the first level
     const Int full_rows = (inputs.num_rows - num_tiles * (Rows - 1)) * Rows;
-    using Tiles = std::conditional_t<Shares, typename Product::Shared, Product>;
+    // With AVX-512, two or three tiles each unpack a block sooner than one could store it for all.
+    constexpr bool kUnpacksOnce = Shares && !(kLanes == 16 && 2 * 64 * Lines == kStepBytes);
+    using Tiles = std::conditional_t<kUnpacksOnce, typename Product::Shared, Product>;
     const Int stride = ceil_div(kBytes, (Shares ? num_tiles : 1) * Tiles::kPrefetchSteps);
     constexpr int kScatter = !kTunedForZen || Shares || Rows > 5 ? 0 : Rows > 2 || Product::kType == kInt4 ? 4 : 1;
     alignas(64) char buffer[block_bytes(kInt8)];
     for (Int group = 0; group < inputs.num_groups; ++group, block += kBytes) {
         Prefetcher<Lines, kLevel, kScatter> ahead{block + prefetch_distance(Product::kType), stride};
         const Int at = group * inputs.num_rows;
-        const char* weights = Shares ? Product::share(block, buffer) : block;
+        const char* weights = kUnpacksOnce ? Product::share(block, buffer) : block;
         Int row = 0;
         for (; row < full_rows; row += Rows)
             Tiles::template tile<Rows>(weights, inputs, at + row, sums + row * kTileCols, ahead);

@@ -52,8 +52,7 @@ void pack_from(const PackArgs& args) {
     const Int num_groups = ceil_div(args.num_inputs, kGroup), bytes = block_bytes(args.type);
     const auto* source = static_cast<const Source*>(args.source);
     WorkShares shares(ceil_div(args.num_outputs, kPanel), args.num_threads);
-#pragma omp parallel num_threads(args.num_threads)
-    shares.run([&](Int item) {
+    const auto pack_panel = [&](Int item) {
         const Int end = min(args.num_outputs, (item + 1) * kPanel);
         for (Int first = item * kPanel; first < end; first += kRows) {
             const Int count = min(kRows, end - first);
@@ -73,7 +72,8 @@ void pack_from(const PackArgs& args) {
                 }
             }
         }
-    });
+    };
+    parallel(args.num_threads, [&](const Worker& worker) { shares.run(worker, pack_panel); });
 }
 
 void pack(const PackArgs& args) {

@@ -44,8 +44,7 @@ class StateTile {
 // A tile holds the last `width - 1` inputs of its channels, oldest first. The log holds a row's input.
 void convolve(const ConvolveArgs& args) {
     const Int num_tiles = ceil_div(args.num_channels, kConvChannels), past = args.width - 1;
-#pragma omp parallel for schedule(static) num_threads(args.num_threads)
-    for (Int item = 0; item < args.plan.num_sequences * num_tiles; ++item) {
+    parallel_for(args.num_threads, args.plan.num_sequences * num_tiles, [&](Int item) {
         const Int first = item % num_tiles * kConvChannels, count = min(kConvChannels, args.num_channels - first);
         const StateTile tile(args.plan, item / num_tiles, first * past, count * past);
         for (const RecurrentStep& step : tile) {
@@ -69,7 +68,7 @@ void convolve(const ConvolveArgs& args) {
             std::memcpy(next + (past - 1) * count, x, count * sizeof(float));
             tile.save(step);
         }
-    }
+    });
 }
 
 // The products of two vectors with a tile. `Cold` says that it comes from memory, as will the next.
@@ -161,9 +160,10 @@ inline void scan_tile(const ScanArgs& args, Int sequence, Int head, Int column) 
 void scan(const ScanArgs& args) {
     const Int num_tiles = ceil_div(args.value_width, kStateColumns), per_sequence = args.num_heads * num_tiles;
     WorkShares items(args.plan.num_sequences * per_sequence, args.num_threads);
-#pragma omp parallel num_threads(args.num_threads)
-    items.run([&](Int item) {
-        scan_tile(args, item / per_sequence, item % per_sequence / num_tiles, item % num_tiles * kStateColumns);
+    parallel(args.num_threads, [&](const Worker& worker) {
+        items.run(worker, [&](Int item) {
+            scan_tile(args, item / per_sequence, item % per_sequence / num_tiles, item % num_tiles * kStateColumns);
+        });
     });
 }
 

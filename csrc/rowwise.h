@@ -57,8 +57,9 @@ struct Axes {
 template <class Body>
 OUTRIDER_INLINE void in_ranges(Int count, Int num_elements, Int num_threads, Body body) {
     if (num_elements < kParallelElements || num_threads == 1) return body(0, count);
-#pragma omp parallel for schedule(static) num_threads(num_threads)
-    for (Int part = 0; part < num_threads; ++part) body(count * part / num_threads, count * (part + 1) / num_threads);
+    parallel(num_threads, [&](const Worker& worker) {
+        body(count * worker.index / worker.count, count * (worker.index + 1) / worker.count);
+    });
 }
 
 // `count` elements as consecutive floats: in place if they already are, and else in `buffer`.

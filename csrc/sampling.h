@@ -100,8 +100,7 @@ void sample(const SampleArgs& args) {
 }
 
 void top_tokens(const TopTokensArgs& args) {
-#pragma omp parallel for schedule(static) num_threads(args.num_threads) if (args.num_rows > 1)
-    for (Int row = 0; row < args.num_rows; ++row) {
+    parallel_for(args.num_threads, args.num_rows, [&](Int row) {
         const float* logits = args.logits + row * args.vocab_size;
         float* logprobs = args.logprobs + row * args.count;
         largest(logits, args.vocab_size, args.count, args.tokens + row * args.count, logprobs);
@@ -111,7 +110,7 @@ void top_tokens(const TopTokensArgs& args) {
             total += exp(load_some(logits + i, args.vocab_size - i, -kInfinity) - top);
         args.normalizers[row] = top + __builtin_logf(sum_lanes(total));
         for (Int i = 0; i < args.count; ++i) logprobs[i] -= args.normalizers[row];
-    }
+    });
 }
 
 }  // namespace

@@ -29,7 +29,7 @@ def _compile(compiler, *arguments):
 
 def _runner_sources(name):
     header = f'-DOUTRIDER_ISA_HEADER="isa/{name.replace("-", "_")}.h"'
-    sources = [CSRC / "kernel_set.cpp", SOURCES / "runner.cpp", SOURCES / "scratch.cpp"]
+    sources = [CSRC / "kernel_set.cpp", CSRC / "team.cpp", SOURCES / "runner.cpp", SOURCES / "scratch.cpp"]
     return [f"-I{CSRC}", header, "-DOUTRIDER_SET=set", *sources]
 
 
