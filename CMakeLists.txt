@@ -58,8 +58,8 @@ else()
   set(scratch csrc/scratch.cpp)
 endif()
 
-file(GLOB lookup_sources CONFIGURE_DEPENDS csrc/lookup/*.cpp)
-nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/dispatch.cpp csrc/team.cpp ${scratch} ${lookup_sources})
+nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/dispatch.cpp csrc/team.cpp ${scratch}
+                    csrc/drafting/bindings.cpp csrc/lookup/bindings.cpp)
 target_compile_options(_native PRIVATE -fno-math-errno ${checks})
 target_link_options(_native PRIVATE ${sanitizers})
 

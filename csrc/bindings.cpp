@@ -9,6 +9,7 @@ namespace nb = nanobind;
 
 namespace outrider {
 
+void bind_drafting(nb::module_& module);
 void bind_lookup(nb::module_& module);
 
 namespace {
@@ -120,5 +121,6 @@ NB_MODULE(_native, module) {
 #else
     module.attr("THREADED") = false;
 #endif
+    outrider::bind_drafting(module);
     outrider::bind_lookup(module);
 }

@@ -31,7 +31,7 @@ struct BlockFormat {
     int bits;
     Table table;
     Scales scales;
-    int sub_block, zero;             // `zero` is the code that means 0, unless there is a table
+    int sub_block, zero;              // `zero` is the code that means 0, unless there is a table
     int source_inputs, source_bytes;  // of a block in the file
 };
 
@@ -69,10 +69,14 @@ constexpr bool is_two_level(BlockFormat f) {
 constexpr Int scale_bytes(BlockFormat f) {
     switch (f.scales) {
         case Scales::kHalfAndMinimum:
-        case Scales::kZeroPoint: return 8;
-        case Scales::kTwoLevel: return kGroup / f.sub_block;
-        case Scales::kExponent: return 2;
-        default: return 4;
+        case Scales::kZeroPoint:
+            return 8;
+        case Scales::kTwoLevel:
+            return kGroup / f.sub_block;
+        case Scales::kExponent:
+            return 2;
+        default:
+            return 4;
     }
 }
 constexpr Int code_bytes(BlockFormat f) { return kGroup * f.bits / 8 * kPanel; }
@@ -88,7 +92,7 @@ constexpr Int upper_scale_offset(BlockFormat f, Int is_minimum, Int column) {
 // kGroup inputs of one output, as the file has them.
 struct DecodedGroup {
     std::uint8_t codes[kGroup];
-    std::uint8_t scales[8];   // as `scale_bytes` counts them
+    std::uint8_t scales[8];  // as `scale_bytes` counts them
     std::uint16_t upper[2];
 };
 
@@ -100,7 +104,8 @@ OUTRIDER_INLINE void decode_small_block(Int type, const std::uint8_t* block, Int
     const BlockFormat f = format_of(type);
     std::uint8_t* codes = out.codes + 32 * half;
     const std::uint8_t* tail = block + f.source_bytes;
-    if (f.scales == Scales::kZeroPoint || f.scales == Scales::kWideZeroPoint) std::memcpy(out.scales + 4 * half, block, 4);
+    if (f.scales == Scales::kZeroPoint || f.scales == Scales::kWideZeroPoint)
+        std::memcpy(out.scales + 4 * half, block, 4);
     else if (f.scales == Scales::kExponent) out.scales[half] = block[0];
     else std::memcpy(out.scales + 2 * half, block, 2);
     if (f.scales == Scales::kHalfAndMinimum) std::memcpy(out.scales + 4 + 2 * half, block + 2, 2);
@@ -219,7 +224,8 @@ void decode_rows(const DecodeRowsArgs& args) {
             int zero = f.zero;
             if (is_two_level(f)) {
                 scale = half_at(group.upper) * static_cast<std::int8_t>(group.scales[sub]);
-                if (f.scales == Scales::kTwoLevelAndMinimum) minimum = -half_at(group.upper + 1) * group.scales[2 + sub];
+                if (f.scales == Scales::kTwoLevelAndMinimum)
+                    minimum = -half_at(group.upper + 1) * group.scales[2 + sub];
             } else if (f.scales == Scales::kExponent) {
                 const std::uint32_t bits = halved_power_of_two<std::uint32_t>(group.scales[sub]);
                 scale = read<float>(&bits);

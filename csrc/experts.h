@@ -143,7 +143,8 @@ void experts_with(const ExpertsArgs& args) {
                     const Int count = args.num_outputs - i;
                     F sum = {};
                     for (Int choice = row * args.top_k; choice < (row + 1) * args.top_k; ++choice)
-                        sum = fma(load_some(results + choice * args.num_outputs + i, count), splat(args.shares[choice]), sum);
+                        sum = fma(load_some(results + choice * args.num_outputs + i, count), splat(args.shares[choice]),
+                                  sum);
                     store_some(args.out + row * args.num_outputs + i, count, sum);
                 }
             });

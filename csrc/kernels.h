@@ -66,7 +66,7 @@ struct LinearArgs {
     Int num_rows, num_inputs;
     const float* gain;  // optional: RMS-normalise x first
     double eps;
-    const float* balance;  // optional, [num_inputs]: then multiplies each row
+    const float* balance;       // optional, [num_inputs]: then multiplies each row
     const std::int32_t* order;  // optional, [num_inputs]: the input that each of the weights' columns takes
     const char* packed;
     Int type;

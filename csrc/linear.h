@@ -59,9 +59,11 @@ inline void finish_panel(const LinearArgs& args, Int panel, F* sums, float* out,
 template <class Product>
 void linear_chunk(const LinearArgs& args, Int first_row, Int num_rows) {
     const Int num_groups = ceil_div(args.num_inputs, kGroup), count = num_groups * num_rows;
-    const Int value_bytes = (count + kSpareRows) * Product::kInputBytes, panel_bytes = num_groups * block_bytes(args.type);
+    const Int value_bytes = (count + kSpareRows) * Product::kInputBytes,
+              panel_bytes = num_groups * block_bytes(args.type);
     char* memory = static_cast<char*>(scratch(0, value_bytes + count * sizeof(ActivationScale)));
-    const Inputs inputs{memory, reinterpret_cast<ActivationScale*>(memory + value_bytes), num_rows, num_groups, args.type};
+    const Inputs inputs{memory, reinterpret_cast<ActivationScale*>(memory + value_bytes), num_rows, num_groups,
+                        args.type};
     const Int panel_outputs = args.gated ? kPanel / 2 : kPanel;
     float* out = args.out + first_row * args.out_stride;
     WorkShares panels(ceil_div(args.num_outputs, panel_outputs), args.num_threads);

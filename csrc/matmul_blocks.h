@@ -94,7 +94,9 @@ struct UnpackedBlock {
 
     const BlockBuffer* buffer;
 
-    OUTRIDER_INLINE I codes(int sub, int quad, int col) const { return buffer->codes[sub * (SubBlock / 4) + quad][col]; }
+    OUTRIDER_INLINE I codes(int sub, int quad, int col) const {
+        return buffer->codes[sub * (SubBlock / 4) + quad][col];
+    }
     OUTRIDER_INLINE void scales(int sub, int col, F& scale, F& offset) const {
         scale = buffer->scales[sub][col];
         if constexpr (Offset) offset = buffer->offsets[sub][col];
@@ -112,7 +114,8 @@ void unpack(const char* panel, Int group, BlockBuffer& buffer) {
         for (int col = 0; col < kTileCols; ++col) {
             block.scales(sub, col, buffer.scales[sub][col], buffer.offsets[sub % 2][col]);
             OUTRIDER_UNROLL
-            for (int quad = 0; quad < kQuads; ++quad) buffer.codes[sub * kQuads + quad][col] = block.codes(sub, quad, col);
+            for (int quad = 0; quad < kQuads; ++quad)
+                buffer.codes[sub * kQuads + quad][col] = block.codes(sub, quad, col);
         }
     }
 }
@@ -143,7 +146,8 @@ OUTRIDER_INLINE void multiply_sub_block(const Block& block, int sub, const Block
         for (int row = 0; row < Rows; ++row) {
             const I four = splat(read<std::int32_t>(x[row].values + sub * Block::kSubBlock + 4 * quad));
             OUTRIDER_UNROLL
-            for (int col = 0; col < kTileCols; ++col) acc[row][col] = add_products<kSigned>(acc[row][col], w[col], four);
+            for (int col = 0; col < kTileCols; ++col)
+                acc[row][col] = add_products<kSigned>(acc[row][col], w[col], four);
         }
     }
     const int half = sub * Block::kSubBlock / 32;
@@ -174,17 +178,18 @@ __attribute__((noinline)) void multiply_packed(const char* panel, const Inputs& 
         const auto* x = reinterpret_cast<const BlockInput*>(inputs.values) + group * Rows;
         OUTRIDER_UNROLL
         for (int sub = 0; sub < kGroup / Block::kSubBlock; ++sub) {
-            multiply_sub_block<Rows>(block, sub, x, own, [&](int quad) __attribute__((always_inline)) {
-                const Int turn = sub * kQuads + quad, end = ceil_div((turn + 1) * kLines, 16);
-                OUTRIDER_UNROLL
-                for (Int line = ceil_div(turn * kLines, 16); line < end; ++line) {
-                    prefetch(block.data + prefetch_distance(Type) + 64 * line);
-                    if (!kTunedForZen || line % 4) continue;
-                    const char* first = Ahead::scattered(block.data + Ahead::kLead + 64 * line, ~3);
+            multiply_sub_block<Rows>(
+                block, sub, x, own, [&](int quad) __attribute__((always_inline)) {
+                    const Int turn = sub * kQuads + quad, end = ceil_div((turn + 1) * kLines, 16);
                     OUTRIDER_UNROLL
-                    for (int stream = 0; stream < 4; ++stream) prefetch<2>(first + (stream << 13));
-                }
-            });
+                    for (Int line = ceil_div(turn * kLines, 16); line < end; ++line) {
+                        prefetch(block.data + prefetch_distance(Type) + 64 * line);
+                        if (!kTunedForZen || line % 4) continue;
+                        const char* first = Ahead::scattered(block.data + Ahead::kLead + 64 * line, ~3);
+                        OUTRIDER_UNROLL
+                        for (int stream = 0; stream < 4; ++stream) prefetch<2>(first + (stream << 13));
+                    }
+                });
         }
     }
     std::memcpy(sums, own, sizeof own);
@@ -195,13 +200,14 @@ __attribute__((noinline)) void multiply_unpacked(const BlockBuffer& buffer, cons
                                                  const char* ahead, Int stride) {
     OUTRIDER_UNROLL
     for (int sub = 0; sub < kGroup / Block::kSubBlock; ++sub) {
-        multiply_sub_block<Rows>(Block{&buffer}, sub, x, sums, [&](int quad) __attribute__((always_inline)) {
-            constexpr int kLines = kStepBytes / 64;
-            if (quad % 2) return;
-            OUTRIDER_UNROLL
-            for (int line = 0; line < 2 * kLines; ++line) prefetch(ahead + 64 * line);
-            ahead += stride;
-        });
+        multiply_sub_block<Rows>(
+            Block{&buffer}, sub, x, sums, [&](int quad) __attribute__((always_inline)) {
+                constexpr int kLines = kStepBytes / 64;
+                if (quad % 2) return;
+                OUTRIDER_UNROLL
+                for (int line = 0; line < 2 * kLines; ++line) prefetch(ahead + 64 * line);
+                ahead += stride;
+            });
     }
 }
 
@@ -212,9 +218,8 @@ void multiply_blocks(const char* panel, const Inputs& inputs, F* sums) {
     // A signed product needs two more registers.
     constexpr int kMostRows = Packed::kWide && kNarrowSums ? 4 : kTileRows;
     if (inputs.num_rows <= kMostRows) {
-        return with_constant<kMostRows>(inputs.num_rows, [&](auto rows) {
-            multiply_packed<Type, decltype(rows)::value>(panel, inputs, sums);
-        });
+        return with_constant<kMostRows>(
+            inputs.num_rows, [&](auto rows) { multiply_packed<Type, decltype(rows)::value>(panel, inputs, sums); });
     }
     constexpr Int kBytes = block_bytes(Type);
     const Int num_tiles = ceil_div(inputs.num_rows, kMostRows), share = ceil_div(kBytes, num_tiles);

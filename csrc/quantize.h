@@ -151,7 +151,7 @@ OUTRIDER_INLINE ActivationScale quantize_activations(Group group, char* out) {
         total += (U)values;
         write(out + i * kLanes, low_bytes(values));
     }
-    const U start = fold<kNarrowSums ? 2 : 0>(total, kAdd) * static_cast<std::uint32_t>(-kOffset);
+    const U start = fold < kNarrowSums ? 2 : 0 > (total, kAdd) * static_cast<std::uint32_t>(-kOffset);
     return {step / kGroup, static_cast<std::int32_t>(kNarrowSums ? (start[0] & 0xFFFF) | start[2] << 16 : start[0])};
 }
 

@@ -125,7 +125,8 @@ inline void scan_tile(const ScanArgs& args, Int sequence, Int head, Int column) 
                 read_state<decltype(with_key)::value, decltype(from_memory)::value>(state, size, decayed_query,
                                                                                     decayed_key, by_query, by_key);
             };
-            if (args.delta_rule) cold ? read_with(Constant<1>{}, Constant<1>{}) : read_with(Constant<1>{}, Constant<0>{});
+            if (args.delta_rule)
+                cold ? read_with(Constant<1>{}, Constant<1>{}) : read_with(Constant<1>{}, Constant<0>{});
             else cold ? read_with(Constant<0>{}, Constant<1>{}) : read_with(Constant<0>{}, Constant<0>{});
             cold = false;
             const float rate = args.rates[step.row * args.num_heads + head], own = sum_lanes(overlap);

@@ -110,16 +110,16 @@ OUTRIDER_INLINE F each_lane(F a, F b, Scalar scalar) {
 inline void map_run(Int function, const float* const* inputs, float* out, Int count) {
     const float *first = inputs[0], *second = inputs[1], *third = inputs[2];
     const F one = splat(1.f), zero = {};
-#define OUTRIDER_MAP(name, expression)                                                                       \
-    case name: {                                                                                             \
-        const auto apply = [&](F a, F b, F c) __attribute__((always_inline)) { return expression; };         \
-        Int i = 0;                                                                                           \
-        for (; i + kLanes <= count; i += kLanes)                                                             \
-            store(out + i, apply(load(first + i), load(second + i), load(third + i)));                       \
-        if (const Int rest = count - i)                                                                      \
-            store_some(out + i, rest,                                                                        \
+#define OUTRIDER_MAP(name, expression)                                                                              \
+    case name: {                                                                                                    \
+        const auto apply = [&](F a, F b, F c) __attribute__((always_inline)) { return expression; };                \
+        Int i = 0;                                                                                                  \
+        for (; i + kLanes <= count; i += kLanes)                                                                    \
+            store(out + i, apply(load(first + i), load(second + i), load(third + i)));                              \
+        if (const Int rest = count - i)                                                                             \
+            store_some(out + i, rest,                                                                               \
                        apply(load_some(first + i, rest), load_some(second + i, rest), load_some(third + i, rest))); \
-        return;                                                                                              \
+        return;                                                                                                     \
     }
 #define OUTRIDER_MAP_LANES(name, expression) \
     OUTRIDER_MAP(name, each_lane(a, b, [](float x, float y) { return expression; }))
@@ -178,9 +178,9 @@ void map(const MapArgs& args) {
             const Int count = min(kRun, end - first), at = offsets[0] + first * steps[0];
             const float* inputs[3];
             for (Int i = 1; i < 4; ++i) {
-                inputs[i - 1] = i > args.num_inputs
-                                    ? inputs[0]
-                                    : floats_of(operands[i], offsets[i] + first * steps[i], steps[i], count, buffers[i]);
+                inputs[i - 1] = i > args.num_inputs ? inputs[0]
+                                                    : floats_of(operands[i], offsets[i] + first * steps[i], steps[i],
+                                                                count, buffers[i]);
             }
             const bool direct = out.type == kFloat32 && steps[0] == 1;
             map_run(args.function, inputs, direct ? static_cast<float*>(out.data) + at : buffers[0], count);

@@ -73,7 +73,8 @@ void work(Team& team, Int index) noexcept {
 void run_in_parallel(Int num_threads, Task task, const void* closure) {
     if (!standing_by) {
         const auto run = [&] { run_in_parallel(num_threads, task, closure); };
-        return with_team(num_threads, [](const void* call) { (*static_cast<decltype(&run)>(call))(); }, &run);
+        return with_team(
+            num_threads, [](const void* call) { (*static_cast<decltype(&run)>(call))(); }, &run);
     }
     Team& team = *standing_by;
     post(team, task, closure, std::min(num_threads, team.size));

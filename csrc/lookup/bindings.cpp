@@ -1,4 +1,4 @@
-// The drafting half of the Python module. The drafters package is its only caller.
+// The matching drafters' part of the Python module. The drafters package is its only caller.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/pair.h>
@@ -6,6 +6,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "../drafting/drafters.h"
 #include "classic.h"
 #include "lookup.h"
 
@@ -42,6 +43,39 @@ void observe(Lookup& self, Sequence& sequence, Tokens tokens, std::vector<int> p
     const Pass pass{logits.data(), top.data(), normalizers.data(), int(logits.shape(1)), int(top.shape(1))};
     self.observe(sequence, {std::move(tokens), std::move(parents), {}}, pass, new_tokens);
 }
+
+struct LookupMatcher : drafting::Matcher {
+    LookupMatcher(Lookup& lookup, Sequence& sequence) : lookup(lookup), sequence(sequence) {}
+
+    drafting::Probs after(const Tokens& path, int count) override {
+        drafting::Probs probs;
+        for (const Guess& guess : lookup.guess(sequence, path, count)) probs.push_back({guess.token, guess.prob});
+        return probs;
+    }
+
+    Lookup& lookup;
+    Sequence& sequence;
+};
+
+// Reads the probabilities from a large tree that a drafter has grown alone.
+struct TreeMatcher : drafting::Matcher {
+    TreeMatcher(Tokens tokens, std::vector<int> parents, std::vector<float> probs)
+        : tree{std::move(tokens), std::move(parents), std::move(probs)} {}
+
+    drafting::Probs after(const Tokens& path, int count) override {
+        int node = 0;
+        for (const Token token : path) {
+            if ((node = tree.child(node, token)) < 0) return {};
+        }
+        drafting::Probs probs;
+        for (int child = node + 1; child < tree.size() && int(probs.size()) < count; ++child) {
+            if (tree.parents.at(child) == node) probs.push_back({tree.tokens[child], tree.probs.at(child)});
+        }
+        return probs;
+    }
+
+    Tree tree;
+};
 
 void bind_prior(nb::module_& module) {
     const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
@@ -80,18 +114,16 @@ void bind_lookup(nb::module_& module) {
         .def("use_prior", [](Lookup& self, std::shared_ptr<Prior> prior) { self.prior = std::move(prior); })
         .def("propose", [](Lookup& self, Sequence& sequence,
                            const Budget& budget) { return columns_of(self.propose(sequence, budget)); })
-        .def("guess",
-             [](Lookup& self, Sequence& sequence, const Tokens& path, int count) {
-                 nb::dict probs;
-                 for (const Guess& guess : self.guess(sequence, path, count)) probs[nb::int_(guess.token)] = guess.prob;
-                 return probs;
-             })
         .def("observe", &observe)
         .def("take_examples", [](Lookup& self) {  // the first call starts the recording
             const auto taken = std::exchange(self.examples, std::make_unique<Lookup::Examples>());
             const Lookup::Examples none, &examples = taken ? *taken : none;
             return std::tuple{bytes_of(examples.features), examples.sizes, examples.chosen};
         });
+    nb::class_<LookupMatcher, drafting::Matcher>(module, "LookupMatcher")
+        .def(nb::init<Lookup&, Sequence&>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>());
+    nb::class_<TreeMatcher, drafting::Matcher>(module, "TreeMatcher")
+        .def(nb::init<Tokens, std::vector<int>, std::vector<float>>());
     module.def("draft_ngram", [](Sequence& sequence, int shortest, int longest, const Budget& budget) {
         return columns_of(draft_ngram(sequence, shortest, longest, budget));
     });

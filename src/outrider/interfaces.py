@@ -134,6 +134,7 @@ class RequestView(Protocol):
     prediction: list[int]
     images: ImageEmbeddings | None
     pages: list[int]  # a drafter's own layers use the same slots as the target's
+    window_pages: list[int]  # of the target's sliding-window layers, where those have a pool of their own
     page_hashes: list[bytes]  # of the first full pages; none without prefix caching
     num_admissions: int  # when this changes, the request has other pages
 
@@ -222,6 +223,9 @@ class Drafter:
     scratch_slots: int = 0  # After each request's last token, reserved for `propose` as far as pages allow.
     num_top_tokens: int = 0  # Of each row, that `observe` wants when the logits lie on a device.
     grower: DeviceTreeGrower | None = None
+
+    def attach(self, target_cache: KvCache) -> None:
+        """Called once, before the first step, for a drafter that reads the target's keys and values."""
 
     def propose(self, requests: Sequence[RequestView], budget: DraftBudget) -> Proposal:
         raise NotImplementedError

@@ -89,7 +89,6 @@ def test_taps(target, tmp_path, caplog, kind, config, taps, warns):
         ("eagle", {"model_type": "mlp_speculator"}, "MLP speculator"),
         ("dflash", {"architectures": ["DFlash2DraftModel"]}, "lacks the tensor candidate_selector"),
         ("dflash", {"markov_rank": 256}, "lacks the tensor markov_head"),
-        ("dflash", {"model_type": "gemma4_assistant"}, "Gemma 4 assistant drafters are not supported"),
         ("dflash", {"dflash_config": {"projector_type": "domino"}}, "Domino"),
         ("dflash", {"sample_from_anchor": True, "dflash_config": {"sample_from_anchor": False}}, "differs"),
     ],

@@ -30,8 +30,7 @@ from support.tiny_heads import KINDS, make_head
 
 from outrider import LLM, SamplingParams
 from outrider.batch import PAGE_SIZE
-from outrider.drafters import draft_heads, draft_model, draft_passes, loader, tree_builder
-from outrider.drafters.draft_passes import DraftDepthController
+from outrider.drafters import draft_heads, draft_model, grower, loader
 from outrider.drafters.draft_probs import DraftProbsReader
 from outrider.interfaces import DraftBudget, StepCosts
 
@@ -84,9 +83,9 @@ def test_a_dynamic_tree_is_upstreams_when_drafting_is_free(shared, monkeypatch, 
     folder = shared / "fixtures" / name
     expected = load_file(folder / "expected.safetensors")
     top_k, depth, size = expected["tree_params"].tolist()
-    monkeypatch.setattr(tree_builder, "_TOP_K", top_k)
-    monkeypatch.setattr(draft_passes, "_NODES_PER_PASS", top_k)
-    monkeypatch.setattr(draft_passes, "_MAX_PASSES", depth + 1)
+    monkeypatch.setattr(grower, "_TOP_K", top_k)
+    monkeypatch.setattr(grower, "_NODES_PER_PASS", top_k)
+    monkeypatch.setattr(grower, "_MAX_PASSES", depth + 1)
     llm = LLM(folder.parent / "target-llama", drafter=folder)
     engine_of(llm).planner = ConstantPlanner(DraftBudget([0.0] * (size - 1), costs=StepCosts([0.0] * size, 1e-9, 1.0)))
     step = answer(llm, ids(expected["prompt_ids"].tolist()), greedy(12, trace=True)).steps[0]
@@ -103,7 +102,10 @@ def test_the_targets_logits_and_tokens_stay_bit_identical(target, drafter, optio
     params = [greedy(30, seed=seed, temperature=seed % 2 * 0.9, **FEW) for seed in range(len(prompts))]
     with recording(llm := plain(target, quantization=options.get("quantization"))) as expected:
         llm.generate(prompts, params)
-    with recording(llm := LLM(target, drafter=["lookup", drafter], max_num_batched_tokens=48, **options)) as draws:
+    llm = LLM(target, drafter=["lookup", drafter], max_num_batched_tokens=48, **options)
+    if "quantization" in options:  # By the clock, no draft of a random model need pay.
+        engine_of(llm).planner = ConstantPlanner(DraftBudget([0.0] * 8, costs=StepCosts([0.0] * 41, 1e-9, 1.0)))
+    with recording(llm) as draws:
         results = llm.generate(prompts, params)
     assert draws == expected and total(results, "num_accepted_tokens") > 0 and is_idle(llm)
 
@@ -299,12 +301,11 @@ def test_a_drafter_that_is_never_right_is_named_once(target, drafters, caplog):
     assert caplog.text.count("outrider check") == 1 and str(drafters["eagle3"]) in caplog.text
 
 
-def test_a_long_prompt_does_not_keep_the_drafter_from_a_short_one(target, monkeypatch):
-    monkeypatch.setattr(
-        DraftDepthController, "allows", lambda self, costs, index, mass, rows, backlog, steps: backlog < 100
-    )
+def test_a_long_prompt_does_not_keep_the_drafter_from_a_short_one(target):
     llm = LLM(target, drafter=target)
-    results = llm.generate([ids(random_tokens(length, length)) for length in (300, 20)], greedy(40))
+    engine_of(llm).planner = ConstantPlanner(DraftBudget([0.0] * 4, costs=StepCosts([0.0] * 5, 0.01, 100.0)))
+    drafter_of(llm).restore_costs([[1.0, 10.0]])  # The short prompt runs with its root, so rows are never timed.
+    results = llm.generate([ids(random_tokens(length, length)) for length in (300, 8)], greedy(40))
     long, short = (result.outputs[0].metrics.num_accepted_tokens for result in results)
     assert long == 0 and short > 0
 

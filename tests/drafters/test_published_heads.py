@@ -35,9 +35,9 @@ def test_a_rescoring_head_drafts_what_its_package_does(tmp_path, monkeypatch, na
     tokens, file = expected[f"{name}.tokens"].tolist(), SAMPLES / "gguf" / "llama3.gguf"
     options = {"tokenizer": make_model(tmp_path, vocab_size=96), "dtype": "float32", "max_model_len": 128}
 
-    def without_pass(self, request, node, count):
-        if (probs := real(self, request, node, count)) and len(request.tokens) == 41:
-            firsts[tuple(node.path)] = next(iter(probs.values()))
+    def without_pass(self, request, path, count):
+        if (probs := real(self, request, path, count)) and len(request.tokens) == 41:
+            firsts[path] = next(iter(probs.values()))
         return probs
 
     monkeypatch.setattr(DFlashDrafter, "without_pass", without_pass)

@@ -211,7 +211,6 @@ def test_a_download_that_fails_leaves_lookup(hub, tmp_path, caplog):
 def test_measured_costs_carry_over_to_the_next_engine(target, small, tmp_path, monkeypatch):
     monkeypatch.setattr(build, "_LEAST_TIMED_BYTES", 0)
     monkeypatch.setattr("outrider.engine.planner._OBSERVATION_INTERVAL", 0)
-    monkeypatch.setattr("outrider.drafters.draft_passes.DraftDepthController.allows", lambda *_: True)
     monkeypatch.setenv("OUTRIDER_CACHE", str(tmp_path))
 
     def start():

@@ -12,7 +12,6 @@ from outrider.batch import PAGE_SIZE, Batch, Segment, Tree, pages_for
 from outrider.cuda.buffers import Stopwatch
 from outrider.cuda.graphs import Graphs
 from outrider.cuda.verifier import FEW_SEQUENCES, MOVED_DEPTH, Verifier, VerifierInput, VerifierOutput
-from outrider.drafters.draft_passes import smooth_seconds
 from outrider.engine.model_runner import ModelOutput, ModelRunner, ScheduledRequest, StepState, shape_of
 from outrider.engine.planner import Planner
 from outrider.engine.request import Request
@@ -21,6 +20,7 @@ from outrider.interfaces import AuxHiddenStates, Drafter, Model, StepCosts
 from outrider.kv_cache import KvCache
 from outrider.ops import Ops
 from outrider.ops.devices import synchronize
+from outrider.ops.native import core
 from outrider.penalties import adjusts_logits
 
 _DECAY = 0.998  # Counts decay at each step towards an optimistic prior, so every size is retried.
@@ -72,7 +72,7 @@ class TreeSizer:
     def record_time(self, num_requests: int, depth: int, seconds: float) -> None:
         """Update the time of a pass. Starting and finishing a tree together count as one more pass."""
         key, seconds = (num_requests - 1).bit_length(), seconds / (depth + 1)
-        self._pass_seconds[key] = smooth_seconds(self._pass_seconds.get(key, seconds), seconds)
+        self._pass_seconds[key] = core.smooth_seconds(self._pass_seconds.get(key, seconds), seconds)
 
 
 class GraphRunner(ModelRunner):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from outrider.batch import PAGE_SIZE, Batch, Segment, Tree
-from outrider.drafters.draft_probs import DraftNode, DraftProbs, DraftProbsReader
+from outrider.drafters.draft_probs import DraftPath, DraftProbs, DraftProbsReader
 from outrider.drafters.learned import (
     SHORT_BACKLOG,
     DraftKvState,
@@ -175,7 +175,7 @@ class EagleDrafter(_HeadDrafter):
 
     def expand(self, work: Sequence[ExpandRequest], count: int) -> list[list[DraftProbs]]:
         segments, inputs, rows, end = [], [], list[int](), 0
-        from_target = not work[0].nodes[0].path  # a step's first pass runs every root, and nothing else
+        from_target = not work[0][1][0]  # a step's first pass runs every root, and nothing else
         for request, nodes in work:
             kv = self._kv_states[request.id]
             if from_target:
@@ -185,20 +185,20 @@ class EagleDrafter(_HeadDrafter):
             if from_target:
                 inputs.append(self._take_states(request, len(request.tokens)))
             else:
-                inputs.append(torch.stack([feedback[scratch.rows[node.parent]] for node in nodes if node.parent]))
+                inputs.append(torch.stack([feedback[scratch.rows[path[:-1]]] for path in nodes]))
             end += len(inputs[-1])
             rows += range(end - len(nodes), end)
         features = self.head.features(torch.cat(inputs)) if from_target else torch.cat(inputs)
         output = self.head.forward(Batch.build(segments, self.cache.device), features, self.cache)[rows]
         sizes, probs = [len(nodes) for _, nodes in work], []
-        depths = [len(node.path) for _, nodes in work for node in nodes]
+        depths = [len(path) for _, nodes in work for path in nodes]
         lm_head, token_ids = self._lm_head(work)
         all_logits = self.head.logits(self.head.at_depths(output, depths), lm_head).split(sizes)
         all_feedback = self.head.feedback(output).split(sizes)
         for (request, nodes), logits, states in zip(work, all_logits, all_feedback, strict=True):
             self._scratch[request.id][1].extend(states)
             self._page_hashes.record_hashes(request, self._kv_states[request.id], with_states=True)
-            probs.append(self._reader.read(logits, token_ids, request, [n.path for n in nodes], count))
+            probs.append(self._reader.read(logits, token_ids, request, nodes, count))
         return probs
 
     def release(self, request: RequestView) -> None:
@@ -235,6 +235,7 @@ class DFlashDrafter(_HeadDrafter):
         """`forward` replaces the head's own, on a GPU with a CUDA graph."""
         super().__init__(name, head, cache, reader)
         self.head = head
+        self.infers_nodes = head.rescorer is not None
         self._forward = forward or partial(head.forward, cache=cache)
         self._blocks: dict[int, _Block] = {}  # by request, if the head rescores
 
@@ -260,18 +261,18 @@ class DFlashDrafter(_HeadDrafter):
             return [[self.without_pass(request, nodes[0], count) or {}] for request, nodes in work]
         for request, logits in zip(requests, all_logits, strict=True):
             # The paths are unknown. Only their lengths matter to the noise, and a penalty sees the last token again.
-            paths = [request.tokens[-1:] * depth for depth in range(len(logits))]
+            paths = [(request.tokens[-1],) * depth for depth in range(len(logits))]
             probs.append(self._reader.read(logits, token_ids, request, paths, count))
         return probs
 
-    def without_pass(self, request: RequestView, node: DraftNode, count: int) -> DraftProbs | None:
-        block, depth, rescorer = self._blocks.get(request.id), len(node.path), self.head.rescorer
+    def without_pass(self, request: RequestView, path: DraftPath, count: int) -> DraftProbs | None:
+        block, depth, rescorer = self._blocks.get(request.id), len(path), self.head.rescorer
         if rescorer is None or block is None or block.length != len(request.tokens) or depth >= len(block.logits):
             return None
-        columns, tokens = block.columns[depth], [request.tokens[-1], *node.path]
+        columns, tokens = block.columns[depth], [request.tokens[-1], *path]
         logits, confidence = rescorer(block.hidden, block.logits[depth], columns, tokens)
         token_ids = columns if self._token_ids is None else self._token_ids[columns]
-        [probs] = self._reader.read(logits[None], token_ids, request, [node.path], count)
+        [probs] = self._reader.read(logits[None], token_ids, request, [path], count)
         if confidence is None or not probs:
             return probs
         # The head's own confidence replaces its first choice's probability, and the others share at most the rest.

@@ -129,7 +129,7 @@ class DraftModelDrafter(LearnedDrafter):
     def expand(self, work: Sequence[ExpandRequest], count: int) -> list[list[DraftProbs]]:
         segments, kv_states = [], [self._kv_state(request) for request, _ in work]
         for (request, nodes), kv in zip(work, kv_states, strict=True):
-            if not nodes[0].path:
+            if not nodes[0]:
                 self._scratch[request.id] = ScratchTree(request)
                 kv.written = min(kv.written, len(request.tokens) - 1)
                 self._page_hashes.invalidate(request, kv)
@@ -148,7 +148,7 @@ class DraftModelDrafter(LearnedDrafter):
         else:
             outputs = self._pruned_head.logits(hidden, sizes, [request for request, _ in work])
         return [
-            self._reader.read(logits, token_ids, request, [node.path for node in nodes], count)
+            self._reader.read(logits, token_ids, request, nodes, count)
             for (logits, token_ids), (request, nodes) in zip(outputs, work, strict=True)
         ]
 

@@ -1,8 +1,7 @@
-"""A drafter's probabilities for the next token: reading them from logits, and limiting them to a grammar."""
+"""A drafter's probabilities for the next token, as read from its logits."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -14,40 +13,16 @@ from outrider.penalties import adjusted, adjusts_logits
 
 # A drafter's probabilities for its likeliest next tokens. The remainder of 1 is the probability that all are wrong.
 DraftProbs = dict[int, float]
+DraftPath = tuple[int, ...]  # A node, named by its drafts after the last known token. The root's path is empty.
 
 SAMPLED_CANDIDATES = 32  # The sampling noise seldom lifts a token from further down.
 NEARLY_GREEDY = 1e-3  # a temperature
-_MIN_ALLOWED_MASS = 0.02  # If a grammar allows less of a drafter's mass, that is noise and is not scaled up to 1.
-
-
-@dataclass(eq=False, slots=True)
-class DraftNode:
-    """A path of tokens after the last known one. The root's path is empty."""
-
-    path: list[int]
-    parent: "DraftNode | None" = None
-    children: dict[int, "DraftNode"] = field(default_factory=dict)
-    probs: dict[int, DraftProbs] = field(default_factory=dict)  # for the next token, by drafter id
-    ranked: list[tuple[float, int]] | None = None  # `probs` mixed: (probability, token), likeliest first
-
-    def child(self, token: int) -> "DraftNode":
-        if token not in self.children:
-            self.children[token] = DraftNode([*self.path, token], self)
-        return self.children[token]
 
 
 def cursor_of(request: RequestView) -> GrammarCursor | None:
     if request.params.structured_outputs is None or request.constraint is None:
         return None
     return request.constraint.ahead
-
-
-def restrict_to_grammar(probs: DraftProbs, cursor: GrammarCursor, path: list[int], count: int) -> DraftProbs:
-    """The `count` likeliest tokens that the grammar allows, renormalised without those that it forbids."""
-    allowed = cursor.allowed(path, probs)
-    forbidden = sum(probs.values()) - sum(probs[token] for token in allowed)
-    left = max(1 - forbidden, _MIN_ALLOWED_MASS)
-    return {token: min(probs[token] / left, 1.0) for token in allowed[:count]}
 
 
 class DraftProbsReader:
@@ -58,7 +33,7 @@ class DraftProbsReader:
         self._ops, self._vocab_size, self._exact = ops, vocab_size, exact
 
     def read(
-        self, logits: Tensor, token_ids: Tensor | None, request: RequestView, paths: Sequence[list[int]], count: int
+        self, logits: Tensor, token_ids: Tensor | None, request: RequestView, paths: Sequence[DraftPath], count: int
     ) -> list[DraftProbs]:
         """Row i of `logits` predicts the token after `paths[i]`. `token_ids` names the columns of a pruned LM head."""
         params, known = request.params, request.tokens
@@ -67,7 +42,8 @@ class DraftProbsReader:
         if adjusts_logits(params, len(known) - request.num_prompt_tokens):
             rows = zip(self._to_full_vocab(logits, token_ids), paths, strict=True)
             history = request.num_prompt_tokens, request.stop_tokens, request.bans if params.bad_words else None
-            logits, token_ids = torch.stack([adjusted(row, params, known + path, *history) for row, path in rows]), None
+            logits = torch.stack([adjusted(row, params, [*known, *path], *history) for row, path in rows])
+            token_ids = None
         logits = _masked(logits, token_ids, request, paths)
         sampled = params.temperature > NEARLY_GREEDY
         wanted = min(max(count, SAMPLED_CANDIDATES) if sampled else count, logits.shape[1])
@@ -93,7 +69,7 @@ class DraftProbsReader:
         return whole
 
 
-def _masked(logits: Tensor, token_ids: Tensor | None, request: RequestView, paths: Sequence[list[int]]) -> Tensor:
+def _masked(logits: Tensor, token_ids: Tensor | None, request: RequestView, paths: Sequence[DraftPath]) -> Tensor:
     if (cursor := cursor_of(request)) is None:
         return logits
     logits = logits.clone()

@@ -1,20 +1,16 @@
-"""Merges any mix of drafters into one tree for each request.
-
-A matching drafter gives probabilities after any path at once, but a learned one needs a pass. So a step alternates:
-build the best tree from the probabilities so far, and have a learned drafter expand its likeliest new nodes. Where
-lookup is confident the tree is already several levels deep, and one pass of a draft model advances through them all.
-"""
+"""Several drafters as one: their shared trees, the target's states that they read, and when each is paused."""
 
 import logging
 from collections.abc import Sequence
 from typing import Any
 
 from outrider.config import Shape
-from outrider.drafters.draft_passes import SPARE_SLOTS, DraftDepthController, expand_adaptively, expand_fixed_shape
+from outrider.drafters.grower import TreeGrower
 from outrider.drafters.learned import LearnedDrafter
 from outrider.drafters.lookup import MatchingDrafter
-from outrider.drafters.tree_builder import DrafterSet, TreeBuilder
 from outrider.interfaces import DraftBudget, Drafter, Proposal, RequestView, StepResult, TargetStates
+from outrider.kv_cache import KvCache
+from outrider.ops.native import core
 
 _PAUSED_STEPS = 8  # without a call to `propose`, after which the planner counts as having paused drafting
 _MAX_RERUN_PAGES = 32  # of a prefix hit, which the target runs again for a head that never wrote them
@@ -37,47 +33,41 @@ class Ensemble(Drafter):
         """A `guide` replaces `matching`. It suggests nodes for a draft model to expand, but adds nothing to trees."""
         self.learned = learned
         self.taps = tuple(sorted({tap for drafter in learned for tap in drafter.taps}))
-        self.scratch_slots = len(shape or ()) + SPARE_SLOTS if any(one.uses_target_pages for one in learned) else 0
+        if any(drafter.uses_target_pages for drafter in learned):
+            self.scratch_slots = len(shape or ()) + core.SPARE_SLOTS
         self._matching = [guide] if guide else matching
         self.num_top_tokens = max((drafter.num_top_tokens for drafter in self._matching), default=0)
-        self._drafters = DrafterSet(learned, self._matching, guided=guide is not None)
         self._calibrated = matching[0] if [one.calibrated for one in matching] == [True] else None  # needs no mixer
-        self._controllers = [DraftDepthController(drafter.streamed_bytes / target_bytes) for drafter in learned]
+        self._grower = TreeGrower(learned, target_bytes, calibrated=self._calibrated is not None, guided=bool(guide))
+        self._controllers = self._grower.controllers
         self._monitors = [AcceptanceMonitor(drafter.name) for drafter in learned if not is_default]
-        self._builders: dict[int, TreeBuilder] = {}  # by request, from `propose` until `observe`
         self._fixed, self._num_paused_steps = shape is not None, 0
         self._update_active()
+
+    def attach(self, target_cache: KvCache) -> None:
+        for drafter in self.learned:
+            drafter.attach(target_cache)
 
     def propose(self, requests: Sequence[RequestView], budget: DraftBudget) -> Proposal:
         self._num_paused_steps = 0
         if (costs := budget.costs) is not None:
             for controller in self._controllers:
-                controller.start_step(costs, len(requests))
+                controller.start_step(costs.plain_seconds, costs.tokens_per_second, len(requests))
             if self._calibrated is not None and not any(controller.may_run for controller in self._controllers):
                 self._update_active()
                 return self._calibrated.propose(requests, budget)
-        builders = [TreeBuilder(self._drafters, request, budget) for request in requests]
-        self._builders.update((builder.request.id, builder) for builder in builders)
-        seconds, guided = 0.0, self._drafters.guided
-        if budget.shape is not None:
-            expand_fixed_shape(self.learned, builders)
-        drafts = [builder.build() for builder in builders]
-        if costs is not None:
-            for drafter_id, (drafter, controller) in enumerate(zip(self.learned, self._controllers, strict=True)):
-                drafts, spent = expand_adaptively(drafter, drafter_id, controller, builders, drafts, costs, guided)
-                seconds += spent
+        proposal = self._grower.grow(requests, self._matching, budget)
         self._update_active()
-        return Proposal([draft.tree for draft in drafts], seconds)
+        return proposal
 
     def observe(self, done: StepResult) -> None:
         if done.states:
             self._share_states(done.states)
         for request, count in zip(done.requests, done.num_new_tokens, strict=True):
-            if (builder := self._builders.pop(request.id, None)) and count:
-                builder.update_mixer(request.tokens[-count:])
-                for drafter_id, monitor in enumerate(self._monitors):
-                    if (probs := builder.root.probs.get(drafter_id)) is not None:
-                        monitor.record(next(iter(probs), None) == request.tokens[-count])
+            hits = self._grower.observe(request, count)
+            for index, monitor in enumerate(self._monitors):
+                if index in hits:
+                    monitor.record(hits[index])
         for drafter in self._matching:
             drafter.observe(done)
 
@@ -97,7 +87,7 @@ class Ensemble(Drafter):
         return usable if self._fixed or len(pages) - usable <= _MAX_RERUN_PAGES else len(pages)
 
     def release(self, request: RequestView) -> None:
-        self._builders.pop(request.id, None)
+        self._grower.release(request)
         for matching in self._matching:
             matching.release(request)
         for learned in self.learned:

@@ -2,30 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from torch import Tensor
 
 from outrider.batch import PAGE_SIZE, Segment, Tree
-from outrider.drafters.draft_probs import DraftNode, DraftProbs
+from outrider.drafters.draft_probs import DraftPath, DraftProbs
 from outrider.interfaces import RequestView, TargetStates
 from outrider.kv_cache import KvCache
+from outrider.ops.native import core
 
-SHORT_BACKLOG = 12  # A backlog of up to this many rows runs in the same pass as the root.
+SHORT_BACKLOG: int = core.SHORT_BACKLOG  # A backlog of up to this many rows runs in the same pass as the root.
 
-
-class ExpandRequest(NamedTuple):
-    request: RequestView
-    nodes: list[DraftNode]  # A step starts with the root, and parents come before their children.
+# A request and the nodes to expand. A step starts with the root, and parents come before their children.
+ExpandRequest = tuple[RequestView, list[DraftPath]]
 
 
 class LearnedDrafter:
-    """A draft model or a head. `Ensemble` builds the trees, and has it expand their nodes one pass at a time."""
+    """A draft model or a head. `TreeGrower` builds the trees, and has it expand their nodes one pass at a time."""
 
     taps: tuple[int, ...] = ()
     # What one pass can expand: a "level" of nodes whose parents ran earlier, a "subtree" in which parents may run in
     # the same pass, or only the root, for which it predicts a "block" of positions.
     expands: Literal["level", "subtree", "block"]
+    infers_nodes = False  # Whether it has `without_pass`.
     uses_target_pages = True  # Whether its layers lie in the same slots as the target's.
 
     def __init__(self, name: str, streamed_bytes: int, cache: KvCache) -> None:
@@ -51,13 +51,12 @@ class LearnedDrafter:
         """Run one pass. For each request, return the `count` likeliest tokens after each node, or at each depth."""
         raise NotImplementedError
 
-    def revised(self, work: ExpandRequest, count: int) -> dict[DraftNode, DraftProbs]:
-        """Better probabilities for earlier nodes, in the light of the pass that has just expanded these."""
-        return {}
-
-    def without_pass(self, request: RequestView, node: DraftNode, count: int) -> DraftProbs | None:
-        """The probabilities after a node that it has not expanded, if earlier passes already tell them."""
+    def without_pass(self, request: RequestView, path: DraftPath, count: int) -> DraftProbs | None:
+        """The probabilities after a node, if the passes so far tell them. It is asked again once a child has run."""
         return None
+
+    def attach(self, target_cache: KvCache) -> None:
+        """As in `Drafter`."""
 
     def add_target_states(self, target_states: Sequence[TargetStates]) -> None:
         """Called after every step if it has `taps`."""
@@ -82,17 +81,17 @@ class ScratchTree:
     """The nodes that a drafter has run in this step. They lie in the slots after the request's last token."""
 
     def __init__(self, request: RequestView) -> None:
-        self.rows: dict[DraftNode, int] = {}
+        self.rows: dict[DraftPath, int] = {}
         self._request = request
         self._tree = Tree([], [], [])
 
-    def add(self, nodes: Sequence[DraftNode], written: int, floor: int) -> Segment:
+    def add(self, paths: Sequence[DraftPath], written: int, floor: int) -> Segment:
         """The segment that runs these nodes. The first also runs the known tokens from `written` up to the root."""
         request, tree, num_earlier = self._request, self._tree, len(self._tree)
-        for node in nodes:
-            self.rows[node] = len(tree)
-            tree.tokens.append(node.path[-1] if node.path else request.tokens[-1])
-            tree.parents.append(self.rows[node.parent] if node.parent else -1)
+        for path in paths:
+            self.rows[path] = len(tree)
+            tree.tokens.append(path[-1] if path else request.tokens[-1])
+            tree.parents.append(self.rows[path[:-1]] if path else -1)
         if num_earlier:
             return segment_of(request, tree, len(request.tokens) - 1, num_earlier, floor)
         backlog = request.tokens[written:-1]

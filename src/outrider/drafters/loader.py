@@ -17,6 +17,7 @@ from outrider.batch import Batch
 from outrider.config import EngineOptions, Shape, Speculation
 from outrider.config.speculation import fixed_shape
 from outrider.drafters import default, draft_heads
+from outrider.drafters.assistant import AssistantDrafter
 from outrider.drafters.draft_heads import DFlashDrafter, EagleDrafter, FrequentTokens
 from outrider.drafters.draft_model import NUM_FREQUENT, DraftModelDrafter, PrunedLmHead
 from outrider.drafters.draft_probs import DraftProbsReader
@@ -34,7 +35,7 @@ from outrider.models.heads import BlockHead
 from outrider.models.heads.head_source import LM_HEAD, HeadSource, stored_table
 from outrider.models.hub import cached_model
 from outrider.models.loader import ModelLoader, Progress
-from outrider.models.sources import ModelSource, Source, open_drafter, open_mtp, open_text_drafter
+from outrider.models.sources import AssistantSource, ModelSource, Source, open_drafter, open_mtp, open_text_drafter
 from outrider.ops import Ops
 from outrider.ops.cpu import CpuOps
 from outrider.ops.devices import uses_cpu_ops
@@ -88,6 +89,13 @@ class DrafterLoader:
         self.source_of: dict[str, Source] = {
             name: open_drafter(name, target, speculation, trust_remote_code=trusted) for name in learned
         }
+        for name, source in self.source_of.items():
+            if isinstance(source, AssistantSource) and options.num_ranks > 1:
+                raise InputError(
+                    f"drafter {name!r} reads the target's KV cache, which tensor and pipeline parallelism divide; "
+                    "use data_parallel_size, or drafter 'lookup'",
+                    "drafter",
+                )
         if UNIVERSAL in speculation.drafters:
             self.source_of[UNIVERSAL] = _open_universal(default.model_for(target))
         if (wants_mtp or options.drafts_automatically) and (mtp := open_mtp(target, required=wants_mtp)):
@@ -231,6 +239,8 @@ class DrafterLoader:
     ) -> LearnedDrafter:
         name, own_cache = source.name, KvCache(ops, self._cache_shape(source), num_pages)
         reader = DraftProbsReader(ops, target.vocab_size, exact=isinstance(source, ModelSource) and source.is_target)
+        if isinstance(source, AssistantSource):
+            return AssistantDrafter(name, source.load(ops, target, self._weight_type), own_cache, reader)
         if not isinstance(source, ModelSource):
             head = source.load(ops, target, self._weight_type)  # A head is too small for int4 to save much.
             if isinstance(head, BlockHead):

@@ -2,25 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
-from weakref import proxy
 
 import numpy as np
 
 from outrider.batch import Tree
-from outrider.config import MAX_TREE_NODES, Shape
-from outrider.drafters.draft_probs import DraftProbs
-from outrider.drafters.tree_builder import DrafterSet, TreeBuilder
+from outrider.config import MAX_TREE_NODES
+from outrider.drafters.grower import LARGEST, TreeGrower, parents_and_ranks
 from outrider.interfaces import DraftBudget, Drafter, Proposal, RequestView, StepResult
 from outrider.ops import Ops
 from outrider.ops.native import core
 
 SCORER_PATH = Path(__file__).parent / "data" / "scorer.npy"
 
-_MIN_PROB = 0.005  # of a node in the tree that `next_token_probs` reads
-_LARGEST = 2**30  # Larger lengths and ranks are clipped to this, which fits the native code's integers.
+_MIN_PROB = 0.005  # of a node in the tree that `matcher` reads
 _NUM_TOP_TOKENS = 16  # of each row, when the logits lie on a GPU
 _UNLISTED_LOGPROB = -12.0  # of every other token
 
@@ -34,51 +30,34 @@ class MatchingDrafter(Drafter):
     calibrated = False
 
     def __init__(self, corpus_tokens: int) -> None:
-        self.corpus = core.Corpus(min(corpus_tokens, _LARGEST))
+        self.corpus = core.Corpus(min(corpus_tokens, LARGEST))
         self._sequences: dict[int, Any] = {}
-        self._trees: dict[int, tuple[int, Tree]] = {}  # for `next_token_probs`: a text's length, and the tree after it
-        self._alone = DrafterSet([], [proxy(self)])  # A weak reference, so that closing frees the corpus at once.
-        self._builders: dict[int, TreeBuilder] = {}  # by request with a grammar, from `propose` until `observe`
+        self._grower = TreeGrower()  # for requests with a grammar, which `_draft` does not consult
 
     def propose(self, requests: Sequence[RequestView], budget: DraftBudget) -> Proposal:
-        limits = core.Budget(budget.min_probs, _parents_and_ranks(budget.shape or ()))
+        limits = core.Budget(budget.min_probs, parents_and_ranks(budget.shape or ()))
         trees = [
             Tree(*self._draft(self._sequence(request, len(request.tokens)), limits))
             if request.params.structured_outputs is None
-            else self._draft_within_grammar(request, budget)
+            else self._grower.grow([request], [self], budget).trees[0]
             for request in requests
         ]
         return Proposal(trees)
 
     def observe(self, done: StepResult) -> None:
         for request, count in zip(done.requests, done.num_new_tokens, strict=True):
-            if (builder := self._builders.pop(request.id, None)) and count:
-                builder.update_mixer(request.tokens[-count:])
+            if request.params.structured_outputs is not None:
+                self._grower.observe(request, count)
 
-    def next_token_probs(self, request: RequestView, path: list[int], count: int) -> DraftProbs:
-        """The `count` likeliest tokens after the request's text and then `path`, or none if nothing matches."""
-        length, tree = self._trees.get(request.id, (0, None))
-        if tree is None or length != len(request.tokens):
-            limits = core.Budget([_MIN_PROB] * MAX_TREE_NODES, [])
-            tree = Tree(*self._draft(self._sequence(request, len(request.tokens)), limits))
-            self._trees[request.id] = len(request.tokens), tree
-        node: int | None = 0
-        for token in path:
-            node = None if node is None else tree.child(node, token)
-        children = [child for child, parent in enumerate(tree.parents) if parent == node]
-        return {tree.tokens[child]: tree.probs[child] for child in children[:count]}
+    def matcher(self, request: RequestView) -> Any:
+        limits = core.Budget([_MIN_PROB] * MAX_TREE_NODES, [])
+        return core.TreeMatcher(*self._draft(self._sequence(request, len(request.tokens)), limits))
 
     def release(self, request: RequestView) -> None:
-        self._trees.pop(request.id, None)
-        self._builders.pop(request.id, None)
+        self._grower.release(request)
         self._sequences.pop(request.id, None)
         if len(request.tokens) > request.num_prompt_tokens:
             self.corpus.add(request.tokens, _salt(request))
-
-    def _draft_within_grammar(self, request: RequestView, budget: DraftBudget) -> Tree:
-        """The native code cannot consult a grammar, so this tree is built in Python."""
-        builder = self._builders[request.id] = TreeBuilder(self._alone, request, budget)
-        return builder.build().tree
 
     def _draft(self, sequence: Any, limits: Any) -> tuple[list[int], list[int], list[float]]:
         """Return a tree's tokens, parents and probabilities, given a `core.Sequence` and a `core.Budget`."""
@@ -100,7 +79,7 @@ class MatchingDrafter(Drafter):
 class NgramDrafter(MatchingDrafter):
     def __init__(self, shortest: int, longest: int) -> None:
         super().__init__(corpus_tokens=0)
-        self._lengths = min(shortest, _LARGEST), min(longest, _LARGEST)
+        self._lengths = min(shortest, LARGEST), min(longest, LARGEST)
 
     def _draft(self, sequence: Any, limits: Any) -> tuple[list[int], list[int], list[float]]:
         return core.draft_ngram(sequence, *self._lengths, limits)
@@ -109,7 +88,7 @@ class NgramDrafter(MatchingDrafter):
 class SuffixDrafter(MatchingDrafter):
     def __init__(self, longest: int, corpus_tokens: int) -> None:
         super().__init__(corpus_tokens)
-        self._longest = min(longest, _LARGEST)
+        self._longest = min(longest, LARGEST)
 
     def _draft(self, sequence: Any, limits: Any) -> tuple[list[int], list[int], list[float]]:
         return core.draft_suffix(sequence, self.corpus, self._longest, limits)
@@ -117,12 +96,6 @@ class SuffixDrafter(MatchingDrafter):
 
 def _salt(request: RequestView) -> int:
     return int.from_bytes(request.salt[:8], "little")
-
-
-@lru_cache(maxsize=8)
-def _parents_and_ranks(shape: Shape) -> list[tuple[int, int]]:
-    nodes = {path: node for node, path in enumerate(((), *shape))}
-    return [(nodes[path[:-1]], min(path[-1], _LARGEST)) for path in shape]
 
 
 class LookupDrafter(MatchingDrafter):
@@ -140,9 +113,9 @@ class LookupDrafter(MatchingDrafter):
         self._pending_prior = prior
         self._sparse_logits = np.zeros((0, 0), np.float32)
 
-    def next_token_probs(self, request: RequestView, path: list[int], count: int) -> DraftProbs:
+    def matcher(self, request: RequestView) -> Any:
         self._take_prior_if_ready()
-        return self.native.guess(self._sequence(request, len(request.tokens)), path, count)
+        return core.LookupMatcher(self.native, self._sequence(request, len(request.tokens)))
 
     def observe(self, done: StepResult) -> None:
         if not done.requests:

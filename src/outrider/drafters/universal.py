@@ -15,7 +15,7 @@ from torch import Tensor
 
 from outrider.batch import Batch, Segment
 from outrider.drafters.draft_model import PrunedLmHead
-from outrider.drafters.draft_probs import NEARLY_GREEDY, DraftNode, DraftProbs, with_noise
+from outrider.drafters.draft_probs import NEARLY_GREEDY, DraftPath, DraftProbs, with_noise
 from outrider.drafters.learned import SHORT_BACKLOG, ExpandRequest, LearnedDrafter
 from outrider.drafters.text_cache import MAX_ROWS, Bridge, DraftText, Row
 from outrider.interfaces import Model, RequestView
@@ -31,6 +31,7 @@ _MIN_COVERED = 0.8  # A node needs no row if so much of its probability lies ins
 
 class UniversalDrafter(LearnedDrafter):
     expands = "subtree"
+    infers_nodes = True
     uses_target_pages = False
 
     def __init__(
@@ -64,21 +65,16 @@ class UniversalDrafter(LearnedDrafter):
     def expand(self, work: Sequence[ExpandRequest], count: int) -> list[list[DraftProbs]]:
         with self._dropped_if_interrupted([request for request, _ in work]):
             for request, nodes in work:
-                for node in nodes:
-                    (text := self._text(request)).add(self._pieces(text, node))
+                for path in nodes:
+                    (text := self._text(request)).add(self._pieces(text, path))
             if due := [
                 (request, text) for request, _ in work if (text := self._text(request)).num_run < len(text.rows)
             ]:
                 self._run(due)
-        return [[self._probs(request, node, count) or {} for node in nodes] for request, nodes in work]
+        return [[self._probs(request, path, count) or {} for path in nodes] for request, nodes in work]
 
-    def revised(self, work: ExpandRequest, count: int) -> dict[DraftNode, DraftProbs]:
-        request, nodes = work
-        parents = {node.parent for node in nodes if node.parent is not None}.difference(nodes)
-        return {node: probs for node in parents if (probs := self._probs(request, node, count)) is not None}
-
-    def without_pass(self, request: RequestView, node: DraftNode, count: int) -> DraftProbs | None:
-        return self._probs(request, node, count) if request.id in self._texts else None
+    def without_pass(self, request: RequestView, path: DraftPath, count: int) -> DraftProbs | None:
+        return self._probs(request, path, count) if request.id in self._texts else None
 
     def release(self, request: RequestView) -> None:
         if (text := self._texts.pop(request.id, None)) is not None:
@@ -132,14 +128,14 @@ class UniversalDrafter(LearnedDrafter):
                 }
             text.num_run = len(text.rows)
 
-    def _pieces(self, text: DraftText, node: DraftNode) -> Sequence[int]:
-        return self._bridge.draft.split(text.tail + b"".join(map(self._bridge.target.bytes_of, node.path)))
+    def _pieces(self, text: DraftText, path: DraftPath) -> Sequence[int]:
+        return self._bridge.draft.split(text.tail + b"".join(map(self._bridge.target.bytes_of, path)))
 
-    def _probs(self, request: RequestView, node: DraftNode, count: int) -> DraftProbs | None:
+    def _probs(self, request: RequestView, path: DraftPath, count: int) -> DraftProbs | None:
         """The target's likeliest tokens after a node, or None if that takes a row that has not run."""
         text, bytes_of = self._text(request), self._bridge.draft.bytes_of
-        last, pieces = node.path[-1] if node.path else request.tokens[-1], self._pieces(text, node)
-        if node.path and last in request.stop_tokens:
+        last, pieces = path[-1] if path else request.tokens[-1], self._pieces(text, path)
+        if path and last in request.stop_tokens:
             return {}
         probs: DraftProbs = {}
         row, weight, total = text.rows[text.anchor] if text.anchor < text.num_run else None, 1.0, 0.0
@@ -164,7 +160,7 @@ class UniversalDrafter(LearnedDrafter):
             return None
         ranked = {token: probs[token] / total for token in sorted(probs, key=probs.__getitem__, reverse=True)}
         if request.params.temperature > NEARLY_GREEDY and ranked:
-            return with_noise(ranked, request, len(request.tokens) + len(node.path), count)
+            return with_noise(ranked, request, len(request.tokens) + len(path), count)
         return dict(islice(ranked.items(), count))
 
     def _add(self, probs: DraftProbs, last: int, data: bytes, prob: float, row: Row | None) -> float:

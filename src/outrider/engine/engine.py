@@ -29,6 +29,8 @@ class Engine:
         self.saved_costs: SavedCosts | None = None
         self._in_flight = deque[StepState]()
         self._to_resend: list[Request] = []
+        if drafter is not None:
+            drafter.attach(self.cache)
 
     @torch.inference_mode()
     def step(self) -> list[OutputDelta]:

@@ -12,7 +12,7 @@ from outrider.models.heads.head_config import Eagle3Config
 from outrider.models.heads.head_source import EMBEDDING, LM_HEAD, target_table
 from outrider.models.heads.head_writer import HeadFiles
 from outrider.models.loader import ModelLoader
-from outrider.models.sources import HeadSource, open_drafter, open_model
+from outrider.models.sources import HeadSource, ModelSource, open_drafter, open_model
 from outrider.ops.stored import dense
 
 LAYOUTS = ("speculators", "sglang", "eagle")
@@ -51,7 +51,13 @@ def export_head(
 def open_eagle3(drafter: str, target: ModelLoader) -> tuple[HeadSource, Eagle3Config]:
     source = open_drafter(drafter, target, Speculation())
     if not isinstance(source, HeadSource) or not isinstance(source.config, Eagle3Config):
-        kind = source.kind if isinstance(source, HeadSource) else "draft_model"
+        kind = (
+            source.kind
+            if isinstance(source, HeadSource)
+            else "draft_model"
+            if isinstance(source, ModelSource)
+            else "mtp"
+        )
         raise ValueError(f"drafter {drafter!r} is of kind {kind!r}; give an EAGLE-3 head")
     source.config.decoder.require_plain()
     return source, source.config

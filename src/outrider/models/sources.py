@@ -14,6 +14,7 @@ from outrider.files import read_json
 from outrider.interfaces import Model
 from outrider.kv_cache import CacheShape
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.heads.assistant import AssistantSource, is_assistant
 from outrider.models.heads.formats import detect_kind, refuse_family, refuse_unsupported
 from outrider.models.heads.head_source import HeadSource
 from outrider.models.heads.modules import StepHead
@@ -22,7 +23,7 @@ from outrider.models.sharding import ShardSpec
 from outrider.models.spec import FAMILIES, DecoderSpec, ModelSpec
 from outrider.ops import Ops
 
-__all__ = ["HeadSource", "ModelSource", "MtpSource", "Source", "open_drafter", "open_mtp"]
+__all__ = ["AssistantSource", "HeadSource", "ModelSource", "MtpSource", "Source", "open_drafter", "open_mtp"]
 
 logger = logging.getLogger("outrider")
 
@@ -63,7 +64,7 @@ class MtpSource(Protocol):
     def for_shard(self, shard: ShardSpec) -> "MtpSource": ...
 
 
-Source = HeadSource | ModelSource | MtpSource
+Source = HeadSource | ModelSource | MtpSource | AssistantSource
 
 
 def open_mtp(target: ModelLoader, *, required: bool) -> MtpSource | None:
@@ -123,14 +124,14 @@ def _has_mtp_layers(config: dict[str, Any]) -> bool:
 
 def open_drafter(
     location: str, target: ModelLoader, speculation: Speculation, *, trust_remote_code: bool = False
-) -> HeadSource | ModelSource:
+) -> HeadSource | ModelSource | AssistantSource:
     """Fetch and check a drafter without touching the target's weights. Any fault is one ValueError that names it."""
     name = location if speculation.subfolder is None else f"{target.checkpoint.name}/{speculation.subfolder}"
     try:
         checkpoint = _find(location, target.checkpoint, speculation)
         refuse_unsupported(checkpoint.config)
         checkpoint.fetch_weights()
-        kind = detect_kind(checkpoint)
+        kind = "mtp" if is_assistant(checkpoint.config) else detect_kind(checkpoint)
         if {"dspark": "dflash"}.get(speculation.method or kind, speculation.method or kind) != kind:
             raise ValueError(
                 f"speculative_config gives method {speculation.method!r}, but the checkpoint is of kind {kind!r}; "
@@ -138,6 +139,8 @@ def open_drafter(
             )
         if kind == "draft_model":
             return _read_model(checkpoint, target, trust_remote_code)
+        if kind == "mtp":
+            return AssistantSource(checkpoint, target)
         refuse_family(checkpoint.config)
         return HeadSource.read(checkpoint, kind, target.checkpoint, target.spec)
     except ValueError as error:

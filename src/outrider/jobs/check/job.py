@@ -174,7 +174,7 @@ def describe_drafter(llm: LLMEngine, name: str) -> dict[str, Any]:
         own["trained_for"] = source.trained_for
     else:
         size = source.num_parameters
-        own = {"kind": "mtp", "layout": llm.checkpoint.config.get("model_type"), "taps": [target.num_layers]}
+        own = {"kind": "mtp", "layout": source.checkpoint.config.get("model_type"), "taps": [target.num_layers]}
         own |= {"rope_base": target.rope_base, "vocab_size": target.vocab_size, "trained_for": None}
     return own | {"num_parameters": size, "size_ratio": size / target.num_parameters}
 

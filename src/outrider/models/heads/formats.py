@@ -29,7 +29,6 @@ _REMEDY = "use an EAGLE, EAGLE-3 or DFlash head, or a smaller model with the sam
 # Drafter kinds that are refused: the name, a piece of its class or type name, and config keys that only it has.
 _UNSUPPORTED = (
     ("DSpine", "dspine", ("transfer_dim",)),
-    ("Gemma 4 assistant", "_assistant", ()),
     ("LiLiCorr", "lilicorr", ()),
     ("XPress", "xpress", ("xpress_topc",)),
     ("DFly", "dfly", ()),
