@@ -19,6 +19,7 @@ from outrider.jobs.bench.machine import NUM_CONTEXT_TOKENS, measure_row_costs
 from outrider.llm.llm_engine import LLMEngine
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.heads.formats import eagle3_config
+from outrider.models.hub import locate
 from outrider.models.spec import DecoderSpec
 from outrider.models.weights import TensorInfo
 from outrider.ops.devices import choose_device, synchronize
@@ -59,7 +60,7 @@ class RandomCheckpoint(Checkpoint):
     def __init__(self, folder: Path, config: dict[str, Any], shapes: dict[str, Any], device: torch.device) -> None:
         folder.mkdir()
         (folder / "config.json").write_text(json.dumps(config))
-        super().__init__(str(folder), folder)
+        super().__init__(locate(str(folder), needs_tokenizer=False))
         self._device = device
         for name, shape in shapes.items():
             self.tensors[name] = TensorInfo(tuple(shape), torch.int64 if name == "d2t" else torch.bfloat16, folder, 0)

@@ -318,7 +318,7 @@ def test_a_large_embedding_table_stays_in_its_file(tmp_path, monkeypatch, impl):
     gc.collect()
     copied = plain(folder, **options)
     assert not maps_the_file()
-    monkeypatch.setattr("outrider.ops.interface._MAPPED_TABLE_BYTES", 1000)
+    monkeypatch.setattr("outrider.ops.stored._MAPPED_TABLE_BYTES", 1000)
     mapped = plain(folder, **options)
     assert maps_the_file()
     assert token_ids(mapped.generate("the", greedy(8))) == token_ids(copied.generate("the", greedy(8)))

@@ -69,11 +69,14 @@ class RemoteKernels(dict):
         with suppress(BrokenPipeError):
             self._process.stdin.write(b"".join(request))
             self._process.stdin.flush()
-        for tensor in (argument for argument in arguments if isinstance(argument, Tensor)):
+        for tensor, sent in zip(arguments, request[1:], strict=True):
+            if not isinstance(tensor, Tensor):
+                continue
             content = self._process.stdout.read(_span(tensor))
             if len(content) < _span(tensor):
                 raise RuntimeError(f"{name} ended the runner with status {self.close()}\n{self._log.read_text()}")
-            ctypes.memmove(tensor.data_ptr(), content, len(content))
+            if not sent.endswith(content):  # An input may share its memory with the output.
+                ctypes.memmove(tensor.data_ptr(), content, len(content))
 
     def _start(self):
         environment = os.environ | {"OMP_WAIT_POLICY": "passive", "ASAN_OPTIONS": "detect_leaks=0"}

@@ -277,10 +277,10 @@ def test_a_fuzzed_header_opens_or_is_a_value_error(model, tmp_path):
 
 def test_old_and_sparse_headers_are_read_as_llama_cpp_reads_them(tmp_path):
     tokens = GgufModel(make_gguf(tmp_path / "plain.gguf")).file.settings["tokenizer.ggml.tokens"]
-    settings = {"llama.rope.scale_linear": 4.0, "tokenizer.ggml.tokens": [*tokens[:-1], "<|im_end|>"]}
+    settings = {"llama.rope.scale_linear": 4.0, "tokenizer.ggml.tokens": [*tokens[:-1], "<|eot_id|>"]}
     checkpoint = Checkpoint.open(str(make_gguf(tmp_path / "old.gguf", settings=settings)))
     assert checkpoint.config["rope_parameters"] == {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}
-    assert checkpoint.stop_token_ids == (2, 0, 319) and Tokenizer.load(checkpoint.folder).encode("<|im_end|>") == [319]
+    assert checkpoint.stop_token_ids == (2, 0, 319) and Tokenizer.load(checkpoint.folder).encode("<|eot_id|>") == [319]
 
 
 def test_side_files_are_chosen_only_by_name():

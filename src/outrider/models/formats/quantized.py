@@ -84,7 +84,7 @@ class Quantization:
                 continue
             stem = re.sub(r"(?<=\.)q(?=weight$)|(?<=\.weight)_packed$|_blocks$", "", name)
             layer, is_scaled = (
-                _Layer(stem, left, left[name].file),
+                _QuantizedLayer(stem, left, left[name].file),
                 f"{name}_scale" in left or f"{name}_scale_inv" in left,
             )
             with layer.checked():
@@ -98,7 +98,7 @@ class Quantization:
                     weights[stem] = self._scaled(layer)
         return left | weights
 
-    def _packed_integers(self, layer: "_Layer") -> TensorInfo:
+    def _packed_integers(self, layer: "_QuantizedLayer") -> TensorInfo:
         """AWQ packs along the outputs and GPTQ along the inputs. Both have the inputs first."""
         stem = layer.stem.removesuffix(".weight")
         packed, zeros, scales = (layer.take(f"{stem}.{part}") for part in ("qweight", "qzeros", "scales"))
@@ -120,7 +120,7 @@ class Quantization:
 
         return layer.integers(bits, (num_outputs, num_inputs), num_groups, read, groups, self._config.get("group_size"))
 
-    def _compressed(self, layer: "_Layer") -> TensorInfo:
+    def _compressed(self, layer: "_QuantizedLayer") -> TensorInfo:
         packed, scales = layer.take(f"{layer.stem}_packed"), layer.take(f"{layer.stem}_scale")
         if packed.dtype is torch.uint8:
             shape = packed.shape[0], 2 * packed.shape[1]
@@ -145,7 +145,7 @@ class Quantization:
 
         return layer.integers(bits, (num_outputs, num_inputs), math.prod(scales.shape[1:]), read, groups)
 
-    def _scaled(self, layer: "_Layer") -> TensorInfo:
+    def _scaled(self, layer: "_QuantizedLayer") -> TensorInfo:
         """A byte for each weight, or ModelOpt's two 4-bit floats."""
         values = layer.take(layer.stem)
         scales = layer.take_if_there(f"{layer.stem}_scale_inv") or layer.take(f"{layer.stem}_scale")
@@ -179,7 +179,7 @@ class _Part:
         self.shape, self.dtype, self.load = info.shape, info.dtype, partial(load_tensor, name, info)
 
 
-class _Layer:
+class _QuantizedLayer:
     """Takes one layer's tensors out of those that are left, and describes its weight."""
 
     def __init__(self, stem: str, left: dict[str, TensorInfo], file: Path) -> None:
@@ -284,7 +284,7 @@ class _Layer:
         return self.matrix("affine8" if bits > 4 else kind, shape, blocks, None if is_sorted else order.int())
 
 
-def _gpt_oss_experts(layer: _Layer) -> TensorInfo:
+def _gpt_oss_experts(layer: _QuantizedLayer) -> TensorInfo:
     """[experts, outputs, blocks, 16] bytes, for a weight that has its inputs before its outputs."""
     blocks, scales = layer.take(f"{layer.stem}_blocks"), layer.take(f"{layer.stem}_scales")
     count, num_outputs, num_blocks, width = blocks.shape

@@ -104,7 +104,7 @@ def _target_layer(attention: Any, shape: CacheShape) -> int:
     return index
 
 
-class _Layer(NamedTuple):
+class _AssistantLayer(NamedTuple):
     kind: str  # Transformers' layer type, which decides the RoPE settings
     target_layer: int
     norms: Sequence[Norm]  # before and after attention, and before and after the MLP
@@ -172,9 +172,9 @@ class Assistant:
             for state, best in zip(hidden, chosen, strict=True)
         ]
 
-    def _read_layer(self, index: int) -> _Layer:
+    def _read_layer(self, index: int) -> _AssistantLayer:
         prefix, places = f"model.layers.{index}", ("input", "post_attention", "pre_feedforward", "post_feedforward")
-        return _Layer(
+        return _AssistantLayer(
             kind=self._source.config.text_config.layer_types[index],
             target_layer=self._source.target_layers[index],
             norms=[self._read_norm(f"{prefix}.{place}_layernorm") for place in places],
