@@ -1,12 +1,14 @@
 """A tape stores raw addresses, so everything that it points at must stay alive."""
 
 import weakref
+from functools import partial
 
 import pytest
 import torch
 
 from outrider.ops import Norm, kernel_sets
 from outrider.ops.cpu import MAX_ROWS, CpuOps
+from outrider.ops.native import core
 
 WIDTH = 64
 
@@ -71,3 +73,27 @@ def test_layers_share_the_workspace(ops, layer):
 
     ops.replay({}, "key", run, (x,))
     assert len(addresses) <= 2
+
+
+@pytest.mark.skipif(not core.THREADED, reason="needs OpenMP")
+def test_a_replay_opens_one_parallel_region_and_gives_the_same_bits(ops, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    wide, start, tapes, results, regions = (
+        ops.pack([torch.randn(512, 512) / 30], "float32"),
+        torch.randn(3, 512),
+        {},
+        [],
+        [],
+    )
+
+    def run(x):
+        for _ in range(10):
+            ops.linear(ops.linear(x, wide), wide, add_to=x)
+        return x
+
+    for x in (start.clone(), start.clone()):
+        before = core.num_regions()
+        results.append(ops.replay(tapes, "key", partial(run, x), (x,)))
+        regions.append(core.num_regions() - before)
+    assert regions == [20, 1] and torch.equal(*results)
