@@ -143,3 +143,18 @@ def test_a_shared_lm_head_is_pruned_unless_the_text_is_made_of_rare_tokens(tmp_p
     (whole, whole_bytes), (pruned, pruned_bytes) = runs
     assert pruned_bytes < whole_bytes and torch.equal(pruned[-1], whole[-1])
     assert len(pruned[0]) == 100 and (pruned[0] - whole[0][:100]).norm() < 0.03 * whole[0][:100].norm()
+
+
+@pytest.mark.parametrize("kind", ["eagle", "eagle3"])
+def test_a_large_stepwise_head_runs_in_int4_with_its_lm_head(tmp_path, monkeypatch, kind):
+    target = make_model(tmp_path / "target", num_hidden_layers=3)
+    head, runs = make_head(tmp_path / "head", kind, target), []
+    monkeypatch.setattr(loader, "_counts", lambda prior, count: torch.zeros(count))
+    for least in (1 << 30, 0):
+        monkeypatch.setattr(loader, "_INT4_HEAD_BYTES", least)
+        llm = LLM(target, drafter=head, num_speculative_tokens=1, quantization="int8")
+        with draft_logits() as rows:
+            tokens = answer(llm, PROMPT, greedy(6)).token_ids
+        runs.append((tokens, next(iter(rows.values())), drafter_of(llm).learned[0].streamed_bytes))
+    (tokens, logits, size), (same_tokens, rounded, smaller) = runs
+    assert tokens == same_tokens and smaller < 0.6 * size and 0 < (rounded - logits).norm() < 0.4 * logits.norm()

@@ -31,12 +31,10 @@ _RECENT, _MOST_RARE = 48, 4  # With more rare tokens than this among the recent 
 class FrequentTokens:
     """The rows of the target's LM head for the most frequent tokens. The whole one can outweigh a head ten times."""
 
-    def __init__(self, ops: Ops, table: Tensor, whole: PackedLinear, counts: Tensor) -> None:
+    def __init__(self, ops: Ops, table: Tensor, whole: PackedLinear, counts: Tensor, weight_type: str) -> None:
         self.token_ids = counts.argsort(descending=True, stable=True)[:NUM_SHARED].sort().values
-        self.weights, self._known = (
-            ops.pack([table.index_select(0, self.token_ids)], "int8"),
-            set(self.token_ids.tolist()),
-        )
+        self.weights = ops.pack([table.index_select(0, self.token_ids)], weight_type)
+        self._known = set(self.token_ids.tolist())
         self.saved_bytes = whole.data.nbytes - self.weights.data.nbytes
 
     def suits(self, request: RequestView) -> bool:

@@ -50,6 +50,7 @@ UNIVERSAL = "universal"
 _MATCHING = ("lookup", "ngram", "suffix")
 _DRAFT_MODEL_TYPE = "int8"
 _TEXT_REQUESTS = 8  # The universal drafter has pages for so many of the longest texts, and for more short ones.
+_INT4_HEAD_BYTES = 8 << 20  # A smaller head's pass is mostly overhead.
 _INT4_SIZE_RATIO = 4  # A draft model runs in int4 if the target has at least this many times its weights.
 
 
@@ -240,9 +241,9 @@ class DrafterLoader:
         name, own_cache = source.name, KvCache(ops, self._cache_shape(source), num_pages)
         reader = DraftProbsReader(ops, target.vocab_size, exact=isinstance(source, ModelSource) and source.is_target)
         if isinstance(source, AssistantSource):
-            return AssistantDrafter(name, source.load(ops, target, self._weight_type), own_cache, reader)
+            return AssistantDrafter(name, source.load(ops, target, self._head_type(source, ops)), own_cache, reader)
         if not isinstance(source, ModelSource):
-            head = source.load(ops, target, self._weight_type)  # A head is too small for int4 to save much.
+            head = source.load(ops, target, weight_type := self._head_type(source, ops))
             if isinstance(head, BlockHead):
                 depth = max(map(len, self.speculation.shape or ()), default=0)
                 if depth > head.num_drafts and len(self.speculation.drafters) == 1:
@@ -252,10 +253,14 @@ class DrafterLoader:
             else:
                 drafter = EagleDrafter(name, head, own_cache, reader)
             is_shared = not isinstance(source, HeadSource) or LM_HEAD not in source.own_tables()
-            is_large = isinstance(ops, CpuOps) and target.vocab_size > 1.5 * draft_heads.NUM_SHARED
-            if is_shared and is_large and (counts := _counts(prior(), target.vocab_size)) is not None:
+            saves = isinstance(ops, CpuOps) and (
+                weight_type == "int4" or target.vocab_size > 1.5 * draft_heads.NUM_SHARED
+            )
+            if is_shared and saves and (counts := _counts(prior(), target.vocab_size)) is not None:
                 table = stored_table(self._target.checkpoint, self._target.spec, LM_HEAD)
-                drafter.prune(FrequentTokens(ops, table, target.head, counts))
+                drafter.prune(
+                    FrequentTokens(ops, table, target.head, counts, "int4" if weight_type == "int4" else "int8")
+                )
             return drafter
         model = target if source.is_target else source.loader.load(ops, self._type_of(source, ops))
         size, pruned_head = min(model.vocab_size, target.vocab_size), None
@@ -264,6 +269,14 @@ class DrafterLoader:
         if gpu and not own_cache.shape.has_state:
             model = gpu.capture_model(model, own_cache)
         return DraftModelDrafter(name, model, pruned_head, own_cache, reader, source.spec.max_positions)
+
+    def _head_type(self, source: Source, ops: Ops) -> str:
+        """A stepwise head's passes have few rows, so int4 halves their time. It costs about 1% of the tokens a step."""
+        assert not isinstance(source, ModelSource)
+        is_stepwise = not (isinstance(source, HeadSource) and source.kind == "dflash")
+        may_round = self._weight_type != "float32" and not source.checkpoint.is_quantized and uses_cpu_ops(ops.device)
+        is_large = source.weight_bytes("int8") >= _INT4_HEAD_BYTES
+        return "int4" if is_stepwise and may_round and is_large else self._weight_type
 
     def _type_of(self, source: ModelSource, ops: Ops) -> str:
         """int4 shortens passes, and hardly adds to a much smaller model's errors. It has been timed on CPUs only."""

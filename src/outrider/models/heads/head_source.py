@@ -20,7 +20,6 @@ from outrider.models.rope import RopeSpec
 from outrider.models.spec import ModelSpec
 from outrider.ops import Ops
 from outrider.ops.cpu import packed_bytes
-from outrider.ops.quantize import head_type
 from outrider.ops.stored import STORED, dense
 
 logger = logging.getLogger("outrider")
@@ -117,7 +116,7 @@ class HeadSource:
                 total += copies * packed_bytes(
                     info.shape[0],
                     info.shape[1],
-                    head_type(weight_type) if name == LM_HEAD else weight_type,
+                    weight_type,
                     self.checkpoint.bits.matrices,
                 )
         return total
@@ -133,7 +132,9 @@ class HeadSource:
             rope=self.rope,
             token_ids=None if self.token_ids is None else self.token_ids.to(ops.device),
             embed=target.embed if table is None else lambda tokens: table[tokens].float(),
-            lm_head=reader.linear("lm_head") if LM_HEAD in own else target.head,
+            lm_head=reader.linear("lm_head", weight_type=self._own_type(weight_type))
+            if LM_HEAD in own
+            else target.head,
             logit_scale=config.logit_scale,
             target_norm=target.final_norm,
             head_dim=config.decoder.head_dim,
