@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support.architectures import make_architecture
+from support.commands import outrider
 from support.scripted import BUSH, answer, draft_logits, greedy, ids, plain, random_tokens
 from support.tiny import make_model
 from transformers import AutoModelForCausalLM
@@ -69,7 +70,7 @@ def test_it_drafts_what_transformers_does_in_trees_batches_and_from_a_prefix_hit
 
 
 def test_vllms_method_mtp_names_it_and_planned_trees_keep_the_text(target, tmp_path):
-    config = {"method": "mtp", "model": str(make_assistant(tmp_path / "gemma-assistant", use_ordered_embeddings=True))}
+    config = {"method": "mtp", "model": str(make_assistant(tmp_path / "v1", use_ordered_embeddings=True))}
     options, params = {"quantization": "int8", "max_model_len": 128}, greedy(30, temperature=0.9, seed=1)
     with draft_logits() as rows:
         output = answer(
@@ -90,6 +91,13 @@ def test_vllms_method_mtp_names_it_and_planned_trees_keep_the_text(target, tmp_p
 def test_an_assistant_that_does_not_fit_is_refused(target, tmp_path, config, options, message):
     with pytest.raises(ValueError, match=message):
         LLM(target, drafter=make_assistant(tmp_path, **config), **options)
+
+
+def test_check_names_it_and_says_why_it_is_seldom_right(target, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("one two\n")
+    folder, flags = make_assistant(tmp_path / "a"), ("--raw", "--ignore-eos", "--max-tokens", "24", "--no-speed")
+    text = outrider("check", target, "--drafter", folder, "--prompts", prompts, *flags).out
+    assert "Gemma 4 assistant" in text and "another Gemma 4 checkpoint" in " ".join(text.split())
 
 
 def test_a_target_of_another_family_is_refused(tmp_path):

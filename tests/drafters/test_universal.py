@@ -125,6 +125,13 @@ def test_a_drafter_that_knows_the_text_drafts_the_targets_own_tokens(target, sma
     assert output.metrics.num_steps < len(wanted) / 4
 
 
+def test_a_drafter_with_hardly_any_context_still_runs(target, small, tmp_path):
+    config = shutil.copytree(small, tmp_path / "short") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 6}))
+    llm = LLM(target, drafter=config.parent, num_speculative_tokens=3)
+    assert token_ids(llm.generate(TEXTS, greedy(20))) == token_ids(plain(target).generate(TEXTS, greedy(20)))
+
+
 def test_a_sentencepiece_vocabulary_splits_any_bytes_without_adding_a_space(target, tmp_path):
     write_sentencepiece(tmp_path)
     vocabulary = TokenizerBridge(Tokenizer.load(target), tmp_path, False).draft
@@ -184,6 +191,10 @@ def test_auto_downloads_it_only_for_a_hub_id_and_then_uses_the_cached_copy(hub, 
         LLM("owner/target", drafter="lookup").info["drafters"] == LLM(target).info["drafters"] == ["lookup"] and not hub
     )
 
+    assert "universal once a run has downloaded" in outrider("info", "owner/target").out
+    (folder := tmp_path / "project").mkdir()
+    (folder / "random.py").write_text("raise SystemExit(1)")  # The download must not import the user's files.
+    monkeypatch.chdir(folder)
     llm = LLM("owner/target")
     early = token_ids(llm.generate(TEXTS, greedy(20)))
     assert caplog.text.count("in the background") == 1
@@ -228,6 +239,7 @@ def test_measured_costs_carry_over_to_the_next_engine(target, small, tmp_path, m
     for damaged in (
         "{",
         json.dumps(sample | {"planner": [[1], []], "drafter": [[-1, "x"]]}),
+        json.dumps(sample | {"planner": [[10**400], []], "drafter": []}),
         json.dumps(sample | {"format_version": 2}),
     ):
         path.write_text(damaged)

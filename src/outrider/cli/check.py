@@ -24,6 +24,7 @@ _KINDS = {
     "dflash": "DFlash head",
     "draft_model": "draft model",
     "mtp": "MTP layers",
+    "assistant": "Gemma 4 assistant",
 }
 
 
@@ -103,7 +104,7 @@ def _fit(drafter: dict[str, Any], target: dict[str, Any]) -> list[str]:
     if fit["taps"]:
         taps = ", ".join(map(str, fit["taps"]))
         lines.append(f"Taps: the stream after {taps} of the target's {target['num_layers']} layers")
-    if fit["taps"] and fit["kind"] != "mtp":
+    if fit["taps"] and fit["kind"] not in ("mtp", "assistant"):
         lines.append(f"Made for: {fit['trained_for'] or 'not recorded'}")
     return lines
 

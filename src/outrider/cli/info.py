@@ -33,7 +33,8 @@ def _as_text(report: dict[str, Any]) -> str:
         "With drafts": same,
         "Weights": report["weights"],
         "Kernels": f"{report['kernels']}, {terminal.counted(report['threads'], 'thread')}",
-        "Drafters": ", ".join(report["drafters"]) or "none",
+        "Drafters": (", ".join(report["drafters"]) or "none")
+        + (f", and universal once a run has downloaded {name}" if (name := report["drafter_to_download"]) else ""),
         "Drafts": "trees" if report["trees"] else "chains",
         "Prefix cache": "yes" if report["prefix_cache"] else "no",
         "Context": f"{length:,} tokens",

@@ -11,6 +11,7 @@ from typing import Any
 from outrider.config import checks
 from outrider.config.speculation import Shape, Speculation, fixed_shape
 from outrider.errors import InputError
+from outrider.files import read_optional_json
 
 logger = logging.getLogger("outrider")
 
@@ -214,7 +215,7 @@ def _drafter(config: dict[str, Any]) -> str:
             raise InputError("speculative_config names no drafter; give it a method, such as 'ngram', or a model")
         return _BUILT_IN_METHODS.get(model, model)
     if method == "mtp" or (isinstance(method, str) and method.endswith("_mtp")):
-        if model is not None and "assistant" in PurePosixPath(model).name.lower():  # a checkpoint of its own
+        if model is not None and _is_assistant(model):
             return model
         if model is not None:
             logger.warning(
@@ -293,6 +294,13 @@ def from_configs(speculative_config: object, kv_transfer_config: object) -> Extr
             uses_locks=checks.flag(f"{owner} use_synchronization_lock", extra.get("use_synchronization_lock", True)),
             num_threads=checks.integer(f"{owner} num_writer_threads", extra.get("num_writer_threads", 8), 1),
         )
+
+
+def _is_assistant(model: str) -> bool:
+    """Gemma 4's MTP layers are a checkpoint of their own. Nothing is fetched here, so a Hub id goes by its name."""
+    if config := read_optional_json(Path(model).expanduser() / "config.json"):
+        return str(config.get("model_type")).endswith("_assistant")
+    return "assistant" in PurePosixPath(model).name.lower()
 
 
 @checks.blaming("speculative_config")

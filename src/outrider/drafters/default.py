@@ -61,9 +61,9 @@ class LateDrafter(Drafter):
 
         try:
             none = subprocess.DEVNULL
-            command = [sys.executable, "-c", _DOWNLOAD, name]
+            command = [sys.executable, "-P", "-c", _DOWNLOAD, name]
             if subprocess.run(command, stdin=none, stdout=none, stderr=none, start_new_session=True).returncode:
-                raise ValueError("it could not be downloaded")
+                raise ValueError("it could not be downloaded; drafter 'universal' would show why")
             atexit.register(self._stop)
             with self._loading:
                 self._loaded = load(progress)

@@ -71,7 +71,7 @@ class DraftText:
         self.id, self.prediction, self.pages = request.id, list[int](), list[int]()
         self._bridge, self._cache, self._pool = bridge, cache, pool
         self._salt = request.salt if request.page_hashes else None  # None without prefix caching
-        self._window = min(WINDOW, max(max_positions - MAX_ROWS, max_positions // 2) // 4)
+        self._window = min(WINDOW, max(max_positions - MAX_ROWS, max_positions // 2, 16) // 4)
         self.tokens, self.tail = bridge.prompt(request.tokens[: request.num_prompt_tokens]) or [0], b""
         if (
             request.num_prompt_tokens > 1 < len(self.tokens)

@@ -190,7 +190,7 @@ class CostModel:
         """The machine may be busier now, so some of the first doubt comes back, and `scale` is measured anew."""
         state = np.array(costs[0], float).reshape(self._state.shape)
         covariance = np.array(costs[1], float).reshape(self._covariance.shape) + _RESTORED_DOUBT * self._covariance
-        if not (np.abs(state) < 50).all() or not np.isfinite(np.linalg.cholesky(covariance)).all():
+        if not (np.abs(state) < 50).all() or not (np.abs(np.linalg.cholesky(covariance)) < 50).all():
             raise ValueError("not the state of a filter")
         self._state, self._covariance = state, covariance
 

@@ -33,7 +33,8 @@ class SavedCosts:
         key = sha256(json.dumps([machine, settings]).encode()).hexdigest()[:32]
         self.path, self._parts, self._next_write = cache_folder() / "costs" / f"{key}.json", parts, 0.0
         self._saved: dict[str, Any] = {"format_version": _VERSION}
-        with suppress(ValueError, TypeError, LookupError):  # A missing or damaged file only means starting afresh.
+        # A missing or damaged file only means starting afresh.
+        with suppress(ValueError, TypeError, LookupError, ArithmeticError):
             if (saved := read_json(self.path))["format_version"] == _VERSION:
                 for name in parts.keys() & saved.keys():
                     parts[name].restore_costs(saved[name])

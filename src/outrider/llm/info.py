@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from outrider.config import EngineOptions
+from outrider.drafters.loader import UNIVERSAL
 from outrider.llm.build import ModelSetup, choose_engine_device, memory_needs, plan_with_default
 from outrider.llm.memory import checked_max_model_len, memory_report
 from outrider.models.loader import NativeLoader
@@ -50,6 +51,7 @@ def report(options: EngineOptions) -> dict[str, Any]:
         why_no_fit = str(error)
     return {
         **describe(setup, length, caches and setup.cache_shape.shares),
+        "drafter_to_download": None if UNIVERSAL in setup.drafters.names else setup.drafters.default,
         "why_inexact": setup.why_inexact,
         "memory": memory_report(options, needs, setup.device, length),
         "why_no_fit": why_no_fit,

@@ -19,7 +19,7 @@ from outrider.kv_cache import KvCache
 from outrider.llm.llm_engine import LLMEngine
 from outrider.models.heads import BlockHead, StepHead, head_config
 from outrider.models.heads.head_config import Eagle3Config, EagleConfig, recorded_taps
-from outrider.models.sources import HeadSource, ModelSource, Source
+from outrider.models.sources import AssistantSource, HeadSource, ModelSource, Source
 from outrider.models.spec import ModelSpec
 from outrider.ops.devices import using
 from outrider.outputs import CompletionOutput
@@ -316,6 +316,9 @@ def default_diagnosis(source: Source, coverage: float | None, target: str) -> di
     elif isinstance(source, ModelSource):
         cause, finding = "another_family", "probably a model of another family"
         remedy = "use a smaller model that was trained and tuned as the target was"
+    elif isinstance(source, AssistantSource):
+        cause, finding = "another_target", "probably made for another Gemma 4 checkpoint"
+        remedy = "use the assistant that was published for this model, or 'lookup' alone"
     elif not isinstance(source, HeadSource):
         cause, finding = "another_target", "the model was probably tuned without its MTP layers"
         remedy = "use 'lookup' alone, or a head that was trained for this model"

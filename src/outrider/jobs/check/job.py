@@ -32,7 +32,7 @@ from outrider.jobs.check.speed import (
 )
 from outrider.jobs.prompts import Template
 from outrider.llm.llm_engine import LLMEngine
-from outrider.models.sources import HeadSource, ModelSource
+from outrider.models.sources import AssistantSource, HeadSource, ModelSource
 from outrider.models.spec import ModelSpec
 from outrider.outputs import CompletionOutput
 from outrider.text.prompt_files import PromptRow
@@ -174,7 +174,11 @@ def describe_drafter(llm: LLMEngine, name: str) -> dict[str, Any]:
         own["trained_for"] = source.trained_for
     else:
         size = source.num_parameters
-        own = {"kind": "mtp", "layout": source.checkpoint.config.get("model_type"), "taps": [target.num_layers]}
+        own = {
+            "kind": "assistant" if isinstance(source, AssistantSource) else "mtp",
+            "layout": source.checkpoint.config.get("model_type"),
+            "taps": [target.num_layers],
+        }
         own |= {"rope_base": target.rope_base, "vocab_size": target.vocab_size, "trained_for": None}
     return own | {"num_parameters": size, "size_ratio": size / target.num_parameters}
 
