@@ -99,6 +99,7 @@ def test_what_text_cannot_show_comes_as_json(model):
     assert len(record["prompt_logprobs"]) == len(record["prompt_token_ids"])
 
 
+@pytest.mark.slow
 def test_limits_that_the_user_did_not_set_are_announced(model):
     command = ("generate", model, "Hi", "--ignore-eos", "--drafter", "none")
     assert "Stopped at 1,024 tokens" in outrider(*command).err

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from outrider import LLM
 
-pytestmark = pytest.mark.usefixtures("no_prior")
+pytestmark = [pytest.mark.usefixtures("no_prior"), pytest.mark.slow]
 
 OPTIONS = {"dtype": "float32", "max_model_len": 128}
 PROMPT = ids(random_tokens(50, 0, 96))

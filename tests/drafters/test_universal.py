@@ -60,6 +60,7 @@ def test_the_text_stays_bit_identical_through_any_bytes(target, small, options, 
     assert learned._pool.num_touched and learned._pool.num_available == learned._pool.num_pages
 
 
+@pytest.mark.slow
 def test_each_row_has_the_logits_of_its_own_text_after_reuse_hits_and_cuts(target, small, monkeypatch):
     monkeypatch.setattr(text_cache, "WINDOW", 40)
     model, real, checked = AutoModelForCausalLM.from_pretrained(small), UniversalDrafter._run, []

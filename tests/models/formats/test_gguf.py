@@ -259,6 +259,7 @@ def test_a_damaged_file_gets_one_message(model, tmp_path, damage, message):
     assert message in err and str(file) in err and "; " in err and err.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_a_fuzzed_header_opens_or_is_a_value_error(model, tmp_path):
     rng, file, opened = random.Random(0), tmp_path / "fuzzed.gguf", 0
     sources = [path.read_bytes() for path in (model, SAMPLES / "qwen3_5_moe_text.gguf", SAMPLES / "deepseek_v3.gguf")]

@@ -197,6 +197,7 @@ def test_what_cannot_be_read_is_refused_by_name(folder, config, named):
     assert named in (message := refusal("generate", folder, "hi")) and "; use the original model" in message
 
 
+@pytest.mark.slow
 def test_a_layer_with_fuzzed_tensors_loads_or_is_a_value_error(folder):
     integers(folder, "gptq", desc_act=True)
     whole, rng, loaded = load_file(folder / "model.safetensors"), random.Random(0), 0
