@@ -39,7 +39,7 @@ from outrider.server.http_server import Server
 
 NOT_RUN = {
     r"^(pip |python -m build$)": "installs or compiles",
-    r"^(pytest|\.ci/run)\b": "runs these tests",
+    r"^(OMP_NUM_THREADS=1 )?(pytest|\.ci/run)\b": "runs these tests",
     r"^git diff$": "needs a change to describe; the next command is given one",
     r" --ray |^serve run |serve\.run\(": "starts or joins a Ray cluster",
     r"^torchrun ": "listens beyond loopback, or needs a second machine",
@@ -129,7 +129,7 @@ def parse_command(words):
             project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
             for extras in re.findall(r"\[(.*?)\]", " ".join(arguments)):
                 assert set(extras.split(",")) <= project["optional-dependencies"].keys()
-        case ["pytest" | ".ci/run", *_]:
+        case ["pytest" | ".ci/run", *_] | ["OMP_NUM_THREADS=1", "pytest", *_]:
             assert all((ROOT / word.partition("::")[0]).exists() for word in words if "/" in word)
         case _:
             assert words[0] in ("git", "lm_eval") or words == ["python", "-m", "build"], "no parser for this program"
