@@ -42,7 +42,7 @@ class AssistantDrafter(LearnedDrafter):
 
     def expand(self, work: Sequence[ExpandRequest], count: int) -> list[list[DraftProbs]]:
         rows = [(request, path) for request, paths in work for path in paths]
-        if rows[0][1]:
+        if all(path for _, path in rows):
             states = torch.stack([self._outputs[request.id][path[:-1]] for request, path in rows])
         else:  # A step's first pass runs every root, and nothing else.
             states = self._assistant.features(torch.stack([self._last[request.id][1] for request, _ in rows]))

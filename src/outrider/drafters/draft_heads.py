@@ -173,7 +173,8 @@ class EagleDrafter(_HeadDrafter):
 
     def expand(self, work: Sequence[ExpandRequest], count: int) -> list[list[DraftProbs]]:
         segments, inputs, rows, end = [], [], list[int](), 0
-        from_target = not work[0][1][0]  # a step's first pass runs every root, and nothing else
+        _, first_paths = work[0]
+        from_target = first_paths[0] == ()  # A step's first pass runs every root, and nothing else.
         for request, nodes in work:
             kv = self._kv_states[request.id]
             if from_target:

@@ -56,7 +56,7 @@ class LearnedDrafter:
         return None
 
     def attach(self, target_cache: KvCache) -> None:
-        """As in `Drafter`."""
+        """Called once with the target's KV cache, for a drafter that attends to it."""
 
     def add_target_states(self, target_states: Sequence[TargetStates]) -> None:
         """Called after every step if it has `taps`."""

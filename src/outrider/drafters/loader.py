@@ -271,7 +271,7 @@ class DrafterLoader:
         return DraftModelDrafter(name, model, pruned_head, own_cache, reader, source.spec.max_positions)
 
     def _head_type(self, source: Source, ops: Ops) -> str:
-        """A stepwise head's passes have few rows, so int4 halves their time. It costs about 1% of the tokens a step."""
+        """A stepwise head's passes are bound by memory, and int4 halves their bytes for 1% fewer tokens a step."""
         assert not isinstance(source, ModelSource)
         is_stepwise = not (isinstance(source, HeadSource) and source.kind == "dflash")
         may_round = self._weight_type != "float32" and not source.checkpoint.is_quantized and uses_cpu_ops(ops.device)

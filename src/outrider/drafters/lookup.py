@@ -99,7 +99,7 @@ def _salt(request: RequestView) -> int:
 
 
 class LookupDrafter(MatchingDrafter):
-    """In every default. A small online-trained scorer merges matches, the target's top tokens and a phrase prior."""
+    """A small online-trained scorer merges matches, the target's top tokens and a phrase prior."""
 
     calibrated = True
     num_top_tokens = _NUM_TOP_TOKENS

@@ -10,12 +10,13 @@ from outrider.batch import Batch
 from outrider.interfaces import Model
 from outrider.kv_cache import CacheShape, KvCache
 from outrider.models.checkpoint import Checkpoint
+from outrider.models.heads.head_source import own_type
 from outrider.models.loader import ModelLoader
 from outrider.models.sharding import ShardingError, ShardSpec
 from outrider.ops import Norm, Ops, PackedLinear
 from outrider.ops.cpu import packed_bytes
 from outrider.ops.quantize import head_type
-from outrider.ops.stored import STORED, dense
+from outrider.ops.stored import dense
 
 _EMBEDDING, _LM_HEAD, _ORDERING = "model.embed_tokens.weight", "lm_head.weight", "masked_embedding.token_ordering"
 _REMEDY = "use the assistant that was published for this model"
@@ -79,16 +80,15 @@ class AssistantSource:
     def weight_bytes(self, weight_type: str) -> int:
         matrices, bits = (shape for shape in self._shapes.values() if len(shape) == 2), self.checkpoint.bits.matrices
         table_bytes = 0 if self.clusters is None else self.checkpoint.tensors[self.lm_head_name].num_bytes
-        return table_bytes + sum(packed_bytes(*shape, self._own_type(weight_type), bits) for shape in matrices)
+        return table_bytes + sum(
+            packed_bytes(*shape, own_type(self.checkpoint, weight_type), bits) for shape in matrices
+        )
 
     def load(self, ops: Ops, target: Model, weight_type: str) -> "Assistant":
-        return Assistant(self, ops, target, self._own_type(weight_type))
+        return Assistant(self, ops, target, own_type(self.checkpoint, weight_type))
 
     def for_shard(self, shard: ShardSpec) -> "AssistantSource":
         raise ShardingError("an assistant is not divided")
-
-    def _own_type(self, weight_type: str) -> str:
-        return "int8" if weight_type == STORED and not self.checkpoint.is_quantized else weight_type
 
 
 def _target_layer(attention: Any, shape: CacheShape) -> int:

@@ -107,7 +107,7 @@ class HeadSource:
 
     def weight_bytes(self, weight_type: str) -> int:
         """An estimate of the loaded head's memory. It counts copies of the target's tables, which `load` drops."""
-        total, weight_type = 0, self._own_type(weight_type)
+        total, weight_type = 0, own_type(self.checkpoint, weight_type)
         for name, info in self.checkpoint.tensors.items():
             if name == EMBEDDING:
                 total += info.shape[0] * info.shape[1] * 2 if weight_type.endswith("16") else info.num_bytes
@@ -122,8 +122,8 @@ class HeadSource:
         return total
 
     def load(self, ops: Ops, target: Model, weight_type: str) -> StepHead | BlockHead:
-        config = self.config
-        reader = WeightReader(self.checkpoint, config.decoder, ops, self._own_type(weight_type))
+        config, weight_type = self.config, own_type(self.checkpoint, weight_type)
+        reader = WeightReader(self.checkpoint, config.decoder, ops, weight_type)
         own = self.own_tables()
         table = reader.embedding("embed_tokens") if EMBEDDING in own else None
         binding = TargetBinding(
@@ -132,9 +132,7 @@ class HeadSource:
             rope=self.rope,
             token_ids=None if self.token_ids is None else self.token_ids.to(ops.device),
             embed=target.embed if table is None else lambda tokens: table[tokens].float(),
-            lm_head=reader.linear("lm_head", weight_type=self._own_type(weight_type))
-            if LM_HEAD in own
-            else target.head,
+            lm_head=reader.linear("lm_head", weight_type=weight_type) if LM_HEAD in own else target.head,
             logit_scale=config.logit_scale,
             target_norm=target.final_norm,
             head_dim=config.decoder.head_dim,
@@ -147,10 +145,6 @@ class HeadSource:
         if isinstance(config, Eagle3Config):
             return Eagle3Head(config, reader, binding)
         return EagleHead(config, reader, binding)
-
-    def _own_type(self, weight_type: str) -> str:
-        """Beside a quantised target, a head in floats runs in int8."""
-        return "int8" if weight_type == STORED and not self.checkpoint.is_quantized else weight_type
 
     def own_tables(self) -> list[str]:
         """The names of its embedding and LM head, but for those that it shares with the target."""
@@ -170,6 +164,11 @@ class HeadSource:
         own, theirs = self.checkpoint.load(name), self.target.load(target_name)
         pairs = zip(own.split(_COMPARED_ROWS), theirs.split(_COMPARED_ROWS), strict=True)
         return not all(torch.equal(dense(rows), dense(other).to(rows.dtype)) for rows, other in pairs)
+
+
+def own_type(checkpoint: Checkpoint, weight_type: str) -> str:
+    """Beside a quantised target, a head in floats runs in int8."""
+    return "int8" if weight_type == STORED and not checkpoint.is_quantized else weight_type
 
 
 def target_table(checkpoint: Checkpoint, spec: ModelSpec, which: str) -> Tensor:
