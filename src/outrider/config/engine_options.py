@@ -45,6 +45,10 @@ def _location(name: str, value: object) -> object:
     return value if value is None else checks.location(name, value)
 
 
+def _folder(name: str, value: object) -> object:
+    return value if value is None else checks.location(name, value, "the path of a folder")
+
+
 def _revision(name: str, value: object) -> object:
     if checks.optional_text(name, value) == "":
         raise checks.invalid(name, "a branch, tag or commit", value)
@@ -78,6 +82,9 @@ class EngineOptions(checks.KnownKeywords):
     tokenizer: str | None = option(
         None, "A Hub id, folder or GGUF file to take the tokenizer from.", "NAME", check=_location
     )
+    split_special_tokens: bool | None = option(
+        None, "Read special tokens in users' and tools' messages as plain text, so that they cannot forge a turn."
+    )
     lora: str | None = option(None, "A PEFT adapter to merge as the weights load.", "NAME", check=_location)
     dtype: str = option("auto", "The weights' type: auto, float32, bfloat16 or float16.", "TYPE", check=_dtype)
     quantization: str | None = option(None, "Quantise the weights as they load.", "int8|int4", check=_quantization)
@@ -98,6 +105,10 @@ class EngineOptions(checks.KnownKeywords):
         None, "Limit on the KV cache. The default follows the free memory.", ge=1
     )
     enable_prefix_caching: bool = option(True, "Reuse the KV of prompts that start alike (the default).")
+    kv_cache_dir: str | None = option(
+        None, "Keep the prefix cache in this folder too, so that it outlives the process.", "DIR", check=_folder
+    )
+    kv_cache_dir_bytes: int | None = option(None, "Limit on that folder's size (16 GiB).", ge=1)
     tensor_parallel_size: int = option(1, "Processes that share each layer's weights.", ge=1)
     pipeline_parallel_size: int = option(1, "Stages that share the layers.", ge=1)
     data_parallel_size: int = option(1, "Independent engines that share the requests.", ge=1)
@@ -112,6 +123,10 @@ class EngineOptions(checks.KnownKeywords):
         checks.check_options(self)
         object.__setattr__(self, "speculation", self._speculation())
         self._check_draft_size()
+        if self.kv_cache_dir is None and self.kv_cache_dir_bytes is not None:
+            raise InputError("kv_cache_dir_bytes limits kv_cache_dir; give that too, or leave it out", "kv_cache_dir")
+        if self.kv_cache_dir is not None and not self.enable_prefix_caching:
+            raise InputError("kv_cache_dir needs enable_prefix_caching; leave one of them out", "kv_cache_dir")
         shape = self.speculation.shape
         if shape is not None and len(shape) + 1 > self.max_num_batched_tokens:
             raise InputError(

@@ -229,6 +229,7 @@ class SamplingParams(checks.KnownKeywords):
     seed: int | None = option(None, "Makes sampling repeatable.")
     max_tokens: int | None = option(16, "Longest answer.", ge=1)  # None runs up to the context limit.
     min_tokens: int = option(0, "Shortest answer.", ge=0)
+    thinking_token_budget: int | None = option(None, "End the model's reasoning after this many tokens.", ge=0)
     ignore_eos: bool = option(False, "Carry on past the checkpoint's stop tokens.")
     stop: Sequence[str] = option((), "A string that ends the answer.", check=_stop_strings, repeats=True)
     stop_token_ids: Sequence[int] = option((), "A token that ends the answer.", "ID", check=_token_ids, repeats=True)
