@@ -5,7 +5,6 @@ import ipaddress
 import re
 import time
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI
@@ -14,23 +13,14 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from outrider import __version__
 from outrider.server.api_errors import ApiError, as_api_error, json_response
+from outrider.server.page import add_page
 from outrider.server.protocol import Body, ChatRequest, CompletionRequest, DetokenizeRequest, Object, TokenizeRequest
 from outrider.server.service import Service
 
-STATIC = Path(__file__).parent / "static"
-
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
-    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "no-referrer",
-    "Cache-Control": "no-cache",
-}
 _ERRORS: dict[int | str, Object] = {"4XX": {"description": "An error object, with message, type, param and code."}}
 
 _HOST = re.compile(r"(?:\[(.+)\]|([^:]+))(?::\d*)?")
@@ -52,13 +42,6 @@ class _HandlerResponse(Response):
             await as_api_error(error).response()(scope, receive, send)
 
 
-class _Page(StaticFiles):
-    async def get_response(self, path: str, scope: Scope) -> Response:
-        response = await super().get_response(path, scope)
-        response.headers.update(_PAGE_HEADERS)
-        return response
-
-
 def create_app(service: Service, *, on_loopback: bool) -> FastAPI:
     app = FastAPI(title="Outrider", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
     post_routes: list[tuple[str, type[Body], Handler]] = [
@@ -72,7 +55,7 @@ def create_app(service: Service, *, on_loopback: bool) -> FastAPI:
         _add_post(app, path, kind, handler)
     _add_models(app, service)
     _add_status(app, service)
-    _add_page(app)
+    add_page(app, service)
     _, schemas = models_json_schema(
         [(kind, "validation") for _, kind, _ in post_routes], ref_template="#/components/schemas/{model}"
     )
@@ -135,15 +118,6 @@ def _add_status(app: FastAPI, service: Service) -> None:
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         return Response(service.metrics.render(), media_type="text/plain; version=0.0.4; charset=utf-8")
-
-
-def _add_page(app: FastAPI) -> None:
-    page = _Page(directory=STATIC)
-    app.mount("/static", page)
-
-    @app.get("/", include_in_schema=False)
-    async def index(request: Request) -> Response:
-        return await page.get_response("index.html", request.scope)
 
 
 async def _show_error(request: Request, error: Exception) -> Response:
