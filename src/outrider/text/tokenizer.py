@@ -3,19 +3,24 @@
 import codecs
 import json
 import re
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from outrider.errors import InputError
+from outrider.text.stop_strings import StopStrings
 
 if TYPE_CHECKING:
     from outrider.text.tokenizer_files import TokenizerSettings
 
 _TEXTS_PER_CALL = 1024  # an Encoding takes far more memory than its ids, so few are kept at once
 _LONG = 4096  # From this many characters or ids on, use the batch calls: only they release the GIL.
+_BYTES_PER_TOKEN = 5  # Up to this many for each token of a limit, a text is tokenized whole at once.
+_PART = 2**15  # A longer text is first counted in parts of this many characters.
+_CUT_TOKENS = 64  # A cut changes only the tokens next to it. This many of each part are therefore not counted.
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level BPE spells a printable Latin-1 byte as itself, and the others in order from U+0100.
@@ -28,6 +33,23 @@ _MAX_UNSURE = 3  # An unfinished character has up to three bytes, and some decod
 # first of them starts in the middle of another character.
 _CONTEXT = 12
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_stop_strings = lru_cache(8)(StopStrings)  # The answers of one request share their automaton.
+
+
+class TooLong(InputError):
+    """A text has more tokens than the context holds. `num_tokens` is a lower bound of their number."""
+
+    def __init__(self, num_tokens: int, limit: int, field: str | None = None) -> None:
+        name = "the conversation" if field == "messages" else field or "the prompt"
+        super().__init__(
+            f"{name} is too long: it has at least {num_tokens} tokens, and this model's maximum context length is "
+            f"{limit} tokens; shorten it, or raise max_model_len if the model allows",
+            field,
+        )
+        self.num_tokens, self.limit = num_tokens, limit
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.num_tokens, self.limit, self.field)
 
 
 def check_text(text: object, field: str | None = None) -> str:
@@ -76,9 +98,33 @@ class Tokenizer:
 
         return cls(*load_tokenizer(Path(folder), trust_remote_code))
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """The ids of `text`, with the model's BOS or the like unless `add_special_tokens` is false."""
-        if len(check_text(text)) >= _LONG and not self._on_transformers:
+    def encode(self, text: str, *, add_special_tokens: bool = True, limit: int | None = None) -> list[int]:
+        """The ids of `text`, with the model's BOS or the like unless `add_special_tokens` is false.
+
+        More than `limit` ids raise `TooLong`. A text far over the limit is tokenized only about as far as the limit.
+        """
+        check_text(text)
+        if limit is not None:
+            self.check_length(text, limit)
+        ids = self._encode(text, add_special_tokens)
+        if limit is not None and len(ids) > limit:
+            raise TooLong(len(ids), limit)
+        return ids
+
+    def check_length(self, text: str, limit: int) -> None:
+        """Raise `TooLong` if a start of `text` is already over `limit` tokens. A text slightly over it may pass."""
+        if len(text) <= _PART or len(check_text(text).encode()) <= _BYTES_PER_TOKEN * limit:
+            return
+        num_tokens = 0
+        for start in range(0, len(text), _PART):
+            count = len(self._encode(text[start : start + _PART], False))
+            # The sixteenth allows for repeated text, in which a cut can shift every token of the part.
+            num_tokens += max(0, count - count // 16 - _CUT_TOKENS)
+            if num_tokens > limit:
+                raise TooLong(num_tokens, limit)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) >= _LONG and not self._on_transformers:
             return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         encoded = self._backend.encode(text, add_special_tokens=add_special_tokens)
         return encoded if self._on_transformers else encoded.ids
@@ -180,6 +226,9 @@ class IncrementalDetokenizer:
 
     A byte that is not part of a character becomes U+FFFD. `Tokenizer.decode` gives the same text, with one exception:
     under byte fallback it also replaces the valid characters in a run of byte tokens that holds an invalid one.
+
+    A special token that a stop string spells out counts towards a match, even if it is skipped in the text. With
+    `starts_text`, as for a chat reply, the answer is decoded without its prompt, so SentencePiece's first space goes.
     """
 
     def __init__(
@@ -190,46 +239,53 @@ class IncrementalDetokenizer:
         stop: Sequence[str] = (),
         include_stop: bool = False,
         skip_special_tokens: bool = True,
+        starts_text: bool = False,
     ) -> None:
-        self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        if "" in self._stops:
+        strings = (stop,) if isinstance(stop, str) else tuple(stop)
+        if "" in strings:
             raise InputError("stop holds an empty string, which would match at once; remove it", "stop")
-        self._initials = {string[0] for string in self._stops}
-        self._include_stop = include_stop
-        self._decoder = _TokenDecoder(tokenizer, prompt_token_ids, skip_special_tokens)
+        self._stops = _stop_strings(strings)
+        self._state = self._stops.start
+        self._tokenizer, self._skip, self._include_stop = tokenizer, skip_special_tokens, include_stop
+        self._decoder = _TokenDecoder(tokenizer, () if starts_text else prompt_token_ids, skip_special_tokens)
         self._safe: list[str] = []
         self._num_taken = 0  # entries of `_safe`
-        self._held = ""  # the longest end of the text that may yet become a stop string
+        # The characters at the end of the text that may yet become a stop string, with "" for each skipped one.
+        self._held = deque[str]()
         self._matched: str | None = None
         self._ended = False
 
     @property
     def text(self) -> str:
         """All text so far. Each read joins it anew; use `take` once per token."""
-        return "".join(self._safe) + self._held
+        return "".join(self._safe) + "".join(self._held)
 
     def push(self, token: int, *, check_stop: bool = True) -> str | None:
         """Add a token, and return the stop string if one has matched. Tokens after the end are ignored."""
         if self._ended:
             return self._matched
         new = self._decoder.push(token)
-        if not self._stops:
+        if not self._stops.start.strings:
             self._safe.append(new)
             return None
-        text = self._held + new
-        if check_stop and (match := self._earliest_match(text)):
-            start, self._matched = match
-            self._end(text[:start] + (self._matched if self._include_stop else ""))
-            return self._matched
-        start = self._partial_match(text)
-        self._safe.append(text[:start])
-        self._held = text[start:]
-        return None
+        skipped = self._skipped_text(token)
+        matches = []
+        for letter in new or skipped:
+            self._held.append(letter if new else "")
+            self._state = self._stops.after(self._state, letter)
+            if check_stop and (match := self._state.match):
+                matches.append((len(self._held) - len(match), match))
+        if matches:
+            start, self._matched = min(matches)
+            self._end(self._release(start) + (self._matched if self._include_stop else ""))
+        else:
+            self._safe.append(self._release(len(self._held) - self._state.num_held))
+        return self._matched
 
     def finish(self) -> None:
         """End the answer, and release what was held back. An unfinished character becomes U+FFFD."""
         if not self._ended:
-            self._end(self._held + self._decoder.flush())
+            self._end("".join(self._held) + self._decoder.flush())
 
     def take(self) -> str:
         """The text that is safe to show and was not taken before."""
@@ -238,21 +294,18 @@ class IncrementalDetokenizer:
 
     def _end(self, rest: str) -> None:
         self._safe.append(rest)
-        self._held = ""
+        self._held.clear()
         self._ended = True
 
-    def _earliest_match(self, text: str) -> tuple[int, str] | None:
-        # A match must end in the new text: one that ended sooner was passed over with `check_stop` false.
-        found = ((text.find(string, max(0, len(self._held) - len(string) + 1)), string) for string in self._stops)
-        return min((match for match in found if match[0] >= 0), default=None)
+    def _release(self, count: int) -> str:
+        return "".join([self._held.popleft() for _ in range(count)])
 
-    def _partial_match(self, text: str) -> int:
-        for start, letter in enumerate(text):
-            if letter in self._initials:
-                end = text[start:]
-                if any(len(string) > len(end) and string.startswith(end) for string in self._stops):
-                    return start
-        return len(text)
+    def _skipped_text(self, token: int) -> str:
+        """The text of a special token that is skipped, if a stop string contains it."""
+        if not (self._skip and token in self._tokenizer.special_ids):
+            return ""
+        text = self._tokenizer.decode([token], skip_special_tokens=False)
+        return text if self._stops.contain(text) else ""
 
 
 class _TokenDecoder:

@@ -8,6 +8,7 @@ from functools import lru_cache
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from outrider.config import StructuredOutputsParams
+from outrider.errors import InputError
 from outrider.text.grammar.matcher import LlguidanceMatcher, MatcherState
 from outrider.text.grammar.sources import LONGEST_FAILURE, GrammarError, build
 from outrider.text.grammar.trial import TooComplexError, TrialPool
@@ -113,8 +114,22 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._vocabulary, self._vocab_size = vocabulary_of(tokenizer, vocab_size), vocab_size
-        self._trials = TrialPool(self._vocabulary, markers_of(tokenizer, self._vocabulary))
+        self._markers = markers_of(tokenizer, self._vocabulary)
+        self._trials = TrialPool(self._vocabulary, self._markers)
         self.compile = lru_cache(_MOST_CACHED)(self._compile)
+
+    def close(self) -> None:
+        self._trials.close()
+
+    def after(self, params: StructuredOutputsParams, prefix: str) -> Grammar:
+        """The constraint on the rest of a text that starts with `prefix`."""
+        start, tokens = self.compile(params)._start.deep_copy(), self._vocabulary.greedy_tokenize(prefix)
+        if start.try_consume_tokens(tokens) < len(tokens):
+            raise InputError(
+                "the message that continue_final_message continues does not fit structured_outputs; correct it",
+                "messages",
+            )
+        return Grammar(start, self._vocabulary, self._vocab_size)
 
     def _compile(self, params: StructuredOutputsParams) -> Grammar:
         try:

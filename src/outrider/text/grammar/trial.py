@@ -10,6 +10,7 @@ import pickle
 import random
 import subprocess
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -25,6 +26,7 @@ TRIAL_SECONDS = 5.0
 
 _WALK_TOKENS = 16
 _MOST_IDLE = 2
+_MOST_BUSY = 4  # Each holds a copy of the vocabulary.
 
 
 class TooComplexError(ValueError):
@@ -32,31 +34,49 @@ class TooComplexError(ValueError):
 
 
 class TrialPool:
-    """Starts and reuses the subprocesses. Threads that call it at once each get their own."""
+    """Starts and reuses the subprocesses. Threads that call it at once each get their own, up to a limit."""
 
     def __init__(self, vocabulary: LLTokenizer, markers: Mapping[str, int]) -> None:
         self._setup = pickle.dumps((_table_of(vocabulary), markers))
         self._idle: list[_TrialProcess] = []
+        self._started = weakref.WeakSet[_TrialProcess]()
+        self._turns, self._lock = threading.Semaphore(_MOST_BUSY), threading.Lock()
+        self._closed = False
+
+    def close(self) -> None:
+        """End every subprocess, and keep none idle from now on."""
+        with self._lock:
+            self._closed = True
+            for helper in self._started:  # The thread that waits for a busy one closes its pipes.
+                helper.process.kill()
+                helper.process.wait()
+            self._idle.clear()
 
     def source_of(self, params: StructuredOutputsParams) -> str:
         """The text of a grammar that is safe to build. A ValueError says what is wrong, without naming the field."""
-        helper = self._take()
-        reply = helper.ask(pickle.dumps((params, TRIAL_SECONDS)))
+        with self._turns:
+            helper = self._take()
+            reply = helper.ask(pickle.dumps((params, TRIAL_SECONDS)))
+            with self._lock:
+                if reply is not None and not self._closed and len(self._idle) < _MOST_IDLE:
+                    self._idle.append(helper)
+                else:
+                    helper.close()
+        if reply is None and self._closed:
+            raise RuntimeError("the engine was closed while a constraint was compiled")
         if reply is None:
             raise TooComplexError(f"it needs more than {TRIAL_SECONDS:g} seconds, or too deep a stack")
-        if len(self._idle) < _MOST_IDLE:
-            self._idle.append(helper)
         if isinstance(reply, ValueError):
             raise ValueError(str(reply))  # Raising `reply` itself would make a cycle that keeps the process alive.
         return reply
 
     def _take(self) -> "_TrialProcess":
-        with suppress(IndexError):
-            while True:
+        with self._lock:
+            while self._idle:
                 if (helper := self._idle.pop()).process.poll() is None:
                     return helper
-        helper = _TrialProcess()
-        if helper.ask(self._setup) is None:
+            self._started.add(helper := _TrialProcess())
+        if helper.ask(self._setup) is None and not self._closed:
             raise RuntimeError(f"the grammar helper did not start; check that {sys.executable} can import outrider")
         return helper
 
@@ -71,7 +91,7 @@ class _TrialProcess:
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             start_new_session=True,  # Ctrl-C is for the parent, which may go on to drain
         )
-        self._close = weakref.finalize(self, _end, self.process)
+        self.close = weakref.finalize(self, _end, self.process)
 
     def ask(self, message: bytes) -> Any:
         """The reply, or None if the process has died."""
@@ -79,8 +99,8 @@ class _TrialProcess:
         try:
             _send(self.process.stdin, message)
             return pickle.load(self.process.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            self._close()
+        except (OSError, EOFError, ValueError, pickle.UnpicklingError):  # ValueError is that of a closed pipe
+            self.close()
             return None
 
 
