@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from torch import Tensor
 
+__all__ = ["CompletionOutput", "Logprob", "Metrics", "RequestOutput", "Step"]  # The rest is private.
+
 
 @dataclass(slots=True)
 class Logprob:
@@ -91,6 +93,8 @@ class OutputDelta:
     last_step: Step | None = None
     last_step_seconds: float = 0.0
     metrics: Metrics = field(default_factory=Metrics)
+    # The steps that checked drafts, by the number of drafts that they accepted.
+    acceptance_histogram: dict[int, int] = field(default_factory=dict)
     queue_seconds: float = 0.0
     num_cached_tokens: int = 0
     finish_reason: str | None = None  # "stop", "length" or "error".
@@ -114,6 +118,7 @@ class OutputDelta:
         self.steps += later.steps
         self.prompt_logprobs = self.prompt_logprobs or later.prompt_logprobs
         self.metrics, self.queue_seconds = later.metrics, later.queue_seconds
+        self.acceptance_histogram = later.acceptance_histogram
         self.num_cached_tokens, self.hidden_states = later.num_cached_tokens, later.hidden_states
         self.finish_reason, self.stop_reason, self.error = later.finish_reason, later.stop_reason, later.error
 

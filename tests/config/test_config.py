@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from outrider.config import MAX_LOGPROBS, EngineOptions, SamplingParams, Speculation
+from outrider.config import MAX_LOGPROBS, EngineOptions, RequestOutputKind, SamplingParams, Speculation
 from outrider.errors import InputError
 
 CHAIN = ((0,), (0, 0), (0, 0, 0))
+DELTA = RequestOutputKind.DELTA
 
 
 def speculation(**options):
@@ -39,7 +40,7 @@ def test_sampling_values_are_normalised_and_survive_copying():
     [
         ("n", [1, 1024], [0, 1025, 1.0, True, None]),
         ("temperature", [0, 5.0], [-0.1, float("nan"), float("inf"), 10**400, "1", False]),
-        ("top_p", [1e-9, 1], [0, 1.01]),
+        ("top_p", [0, 1e-9, 1], [-0.1, 1.01]),
         ("top_k", [-1, 0, 10**6], [-2, 2.5]),
         ("min_p", [0, 1], [-0.1, 1.1]),
         ("seed", [-1, 2**80], [1.5, "1"]),
@@ -67,6 +68,75 @@ def test_sampling_ranges(name, good, bad):
     for value in bad:
         with pytest.raises(ValueError, match=rf"\b{name}\b"):
             SamplingParams(**{name: value})
+
+
+def test_an_assignment_is_checked_and_a_bad_one_changes_nothing():
+    params = SamplingParams()
+    params.stop, params.min_tokens, params.max_tokens, params.structured_outputs = "end", 20, 30, {"regex": "a+"}
+    params.output_kind, params.detokenize = 1, True
+    expected = SamplingParams(
+        stop=["end"], min_tokens=20, max_tokens=30, structured_outputs={"regex": "a+"}, output_kind=DELTA
+    )
+    for name, value in [("top_p", 2), ("stop", [""]), ("output_kind", 3), ("max_token", 5), ("best_of", 4)]:
+        with pytest.raises(InputError, match=name):
+            setattr(params, name, value)
+    assert params == expected == pickle.loads(pickle.dumps(params)) == dataclasses.replace(params)
+    assert params.output_kind is DELTA and hash(params) == hash(expected)
+
+
+def test_a_clone_shares_long_lists_and_nothing_that_can_change():
+    params = SamplingParams(stop_token_ids=range(100_000), logit_bias={1: 2})
+    clone = params.clone()
+    params.logit_bias[1], params.n = 500, 3
+    assert clone.stop_token_ids is params.stop_token_ids and (clone.logit_bias, clone.n) == ({1: 2.0}, 1)
+    with pytest.raises(InputError, match="logit_bias"):
+        params.clone()
+
+
+def test_a_frozen_subclass_works():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Tagged(SamplingParams):
+        tag: str = ""
+
+    assert Tagged(tag="a", stop="end").clone() == Tagged(tag="a", stop=["end"])
+
+
+@pytest.mark.parametrize(
+    "name", ["max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", "kv_cache_dir_bytes"]
+)
+def test_sizes_take_suffixes(name):
+    sizes = {"8k": 8000, "8K": 8192, "32.3k": 32300, "2m": 2 * 10**6, "2M": 2**21, "1.5g": 15 * 10**8, " 77 ": 77}
+    for text, size in sizes.items():
+        assert getattr(EngineOptions("model", kv_cache_dir="cache", **{name: text}), name) == size
+    for bad in ("1.5K", "1.5", "0", "0.0001k", "-8k", "k", "8kb", "", "9" * 5000, 0, 8.0, True):
+        with pytest.raises(InputError, match=f"{name} must be an integer of at least 1"):
+            EngineOptions("model", kv_cache_dir="cache", **{name: bad})
+
+
+def test_vllm_keywords_that_ask_for_what_is_done_anyway_pass_in_silence(caplog):
+    same = {"enable_chunked_prefill": True, "disable_log_stats": False, "block_size": "16", "download_dir": None}
+    assert EngineOptions("model", **same, max_num_seqs=None, max_model_len=-1) == EngineOptions("model")
+    assert SamplingParams(detokenize=True, logits_processors=None) == SamplingParams()
+    assert not caplog.text
+    assert EngineOptions("model", swap_space=4) == EngineOptions("model")
+    assert "swap_space=4 has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("enable_chunked_prefill", False),
+        ("disable_log_stats", "perhaps"),
+        ("cpu_offload_gb", 4),
+        ("load_format", "dummy"),
+        ("hf_overrides", {"rope_theta": 1}),
+        ("pooler_config", {}),
+    ],
+)
+def test_other_vllm_keywords_are_refused_by_name(name, value):
+    with pytest.raises(InputError, match=name) as raised:
+        EngineOptions("model", **{name: value})
+    assert raised.value.field == name
 
 
 def test_a_prediction_needs_speculation():
@@ -107,7 +177,7 @@ def test_engine_values_are_normalised():
             "differs from that in speculative_config",
         ),
         ({"max_num_seqs": 0}, "max_num_seqs"),
-        ({"kv_cache_memory_bytes": "1G"}, "kv_cache_memory_bytes"),
+        ({"kv_cache_memory_bytes": "lots"}, "kv_cache_memory_bytes"),
         ({"drafter": []}, "drafter must be"),
         ({"drafter": None}, "drafter must be"),
         ({"drafter": ["auto", "lookup"]}, "'lookup' twice"),
@@ -216,7 +286,7 @@ def test_bad_vllm_configs(config, message):
 @pytest.mark.parametrize(
     ("kind", "options", "field"),
     [
-        (SamplingParams, {"top_p": 0}, "top_p"),
+        (SamplingParams, {"top_p": -1}, "top_p"),
         (SamplingParams, {"stop": [""]}, "stop"),
         (SamplingParams, {"stop_token_ids": [-1]}, "stop_token_ids"),
         (SamplingParams, {"logit_bias": {5: 500}}, "logit_bias[5]"),

@@ -2,7 +2,13 @@
 
 from outrider.config.checks import UnknownOptionError
 from outrider.config.engine_options import EngineOptions
-from outrider.config.sampling_params import MAX_CHOICES, MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
+from outrider.config.sampling_params import (
+    MAX_CHOICES,
+    MAX_LOGPROBS,
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 from outrider.config.speculation import MAX_TREE_NODES, Shape, Speculation
 
 __all__ = [
@@ -10,6 +16,7 @@ __all__ = [
     "MAX_LOGPROBS",
     "MAX_TREE_NODES",
     "EngineOptions",
+    "RequestOutputKind",
     "SamplingParams",
     "Shape",
     "Speculation",

@@ -10,12 +10,14 @@ import difflib
 import math
 import numbers
 import os
+import re
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from fractions import Fraction
 from functools import cache
 from types import NoneType, UnionType
-from typing import Any, NamedTuple, Self, get_args
+from typing import Any, ClassVar, NamedTuple, Self, get_args
 
 from outrider.errors import InputError
 
@@ -63,9 +65,13 @@ def options_of(owner: type) -> dict[str, Option]:
 
 def check_options(instance: Any) -> None:
     """Check each option of a frozen dataclass, and store its value in the checked form."""
-    for name, declared in options_of(instance.__class__).items():
-        with blaming(name):
-            object.__setattr__(instance, name, _checked(name, getattr(instance, name), declared))
+    for name in options_of(instance.__class__):
+        set_option(instance, name, getattr(instance, name))
+
+
+def set_option(instance: Any, name: str, value: object) -> None:
+    with blaming(name):
+        object.__setattr__(instance, name, _checked(name, value, options_of(instance.__class__)[name]))
 
 
 def _checked(name: str, value: object, declared: Option) -> object:
@@ -102,9 +108,11 @@ def top_level(field: str | None) -> str:
 class KnownKeywords:
     """Base of a dataclass whose constructor answers an unknown keyword with the nearest known one."""
 
+    _other_keywords: ClassVar[Collection[str]] = ()  # `vllm_keywords.taking` sets it.
+
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
         known = [field.name for field in dataclasses.fields(cls) if field.init]  # type: ignore[arg-type]
-        refuse_unknown(cls.__name__, keywords, known)
+        refuse_unknown(cls.__name__, (name for name in keywords if name not in cls._other_keywords), known)
         return super().__new__(cls)
 
 
@@ -124,6 +132,22 @@ def integer(name: str, value: object, low: int | None = None, high: int | None =
     if isinstance(value, numbers.Integral) and not isinstance(value, bool) and _within(int(value), low, high):
         return int(value)
     raise invalid(name, f"an integer{_bounds(low, high)}", value)
+
+
+def size(name: str, value: object) -> int:
+    """A positive integer, or its text. As in vLLM, k, m, g and t are powers of 1,000, and their capitals of 1,024."""
+    if not isinstance(value, str):
+        return integer(name, value, 1)
+    if found := re.fullmatch(r"([0-9]{1,30}(?:\.[0-9]{1,30}(?=[kmgt]))?)([kmgtKMGT]?)", value.strip()):
+        digits, suffix = found.groups()
+        unit = (1000 if suffix.islower() else 1024) ** ("kmgt".index(suffix.lower()) + 1) if suffix else 1
+        if (result := int(Fraction(digits) * unit)) >= 1:
+            return result
+    raise invalid(name, "an integer of at least 1, or a size such as 8k (8,000), 8K (8,192) or 1.5g", value)
+
+
+def optional_size(name: str, value: object) -> int | None:
+    return None if value is None else size(name, value)
 
 
 def json_integer(digits: str) -> int:

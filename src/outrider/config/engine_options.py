@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any
 
-from outrider.config import checks
+from outrider.config import checks, vllm_keywords
 from outrider.config.checks import option
 from outrider.config.speculation import MAX_TREE_NODES, Speculation, from_options
 from outrider.config.vllm import from_speculative_config
@@ -55,6 +55,12 @@ def _revision(name: str, value: object) -> object:
     return value
 
 
+def _max_model_len(name: str, value: object) -> int | None:
+    """vLLM's "auto" and -1 ask for the longest that fits, which is the default here."""
+    return None if str(value).strip().lower() in ("auto", "-1") else checks.optional_size(name, value)
+
+
+@vllm_keywords.taking(vllm_keywords.ENGINE_KEYWORDS, vllm_keywords.ENGINE_NONE_IS_DEFAULT)
 @dataclass(frozen=True)
 class EngineOptions(checks.KnownKeywords):
     """Everything that is fixed when an engine starts. The flags in cli/flags.py are derived from these fields.
@@ -98,17 +104,19 @@ class EngineOptions(checks.KnownKeywords):
         "NAME",
         check=partial(checks.choice, choices=("auto", "native", "transformers")),
     )
-    max_model_len: int | None = option(None, "Longest prompt plus answer. The default is the model's limit.", ge=1)
+    max_model_len: int | None = option(
+        None, "Longest prompt plus answer. The default is the model's limit.", check=_max_model_len
+    )
     max_num_seqs: int = option(64, "Most requests in one pass ({default}).", ge=1)
-    max_num_batched_tokens: int = option(512, "Most rows in one pass ({default}).", ge=1)
+    max_num_batched_tokens: int = option(512, "Most rows in one pass ({default}).", check=checks.size)
     kv_cache_memory_bytes: int | None = option(
-        None, "Limit on the KV cache. The default follows the free memory.", ge=1
+        None, "Limit on the KV cache. The default follows the free memory.", check=checks.optional_size
     )
     enable_prefix_caching: bool = option(True, "Reuse the KV of prompts that start alike (the default).")
     kv_cache_dir: str | None = option(
         None, "Keep the prefix cache in this folder too, so that it outlives the process.", "DIR", check=_folder
     )
-    kv_cache_dir_bytes: int | None = option(None, "Limit on that folder's size (16 GiB).", ge=1)
+    kv_cache_dir_bytes: int | None = option(None, "Limit on that folder's size (16 GiB).", check=checks.optional_size)
     tensor_parallel_size: int = option(1, "Processes that share each layer's weights.", ge=1)
     pipeline_parallel_size: int = option(1, "Stages that share the layers.", ge=1)
     data_parallel_size: int = option(1, "Independent engines that share the requests.", ge=1)

@@ -1,13 +1,13 @@
 """The options of one request: how to sample, when to stop, and the form that the answer must take."""
 
-# ruff: noqa: RUF009 (`option` returns a dataclass field)
-
 import json
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, fields
-from typing import Any
+from enum import IntEnum
+from typing import Any, Self, TypeVar, dataclass_transform
 
-from outrider.config import checks
+from outrider.config import checks, vllm_keywords
 from outrider.config.checks import option
 from outrider.errors import InputError
 
@@ -21,6 +21,16 @@ MAX_LOGPROBS = 20
 MAX_LOGIT_BIAS = 100
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_CHARACTERS = 256
+
+_Class = TypeVar("_Class", bound=type)
+
+
+class RequestOutputKind(IntEnum):
+    """What each of `AsyncLLM`'s outputs holds."""
+
+    CUMULATIVE = 0  # All of the answers so far.
+    DELTA = 1  # What is new since the previous output.
+    FINAL_ONLY = 2  # The whole answers, in one output.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,6 +180,9 @@ def _bad_words(name: str, value: object) -> tuple[object, ...]:
 
 def _token_ids(name: str, value: object) -> tuple[int, ...]:
     tokens = () if value is None else checks.items(name, value, "a list of token ids")
+    ids: Any = tokens
+    if set(map(type, ids)) == {int} and min(ids) >= 0:  # A long list is checked without a call for each id.
+        return ids
     return tuple(checks.integer(f"each id in {name}", token, 0) for token in tokens)
 
 
@@ -213,9 +226,41 @@ def _logit_bias(name: str, value: object) -> dict[int, float] | None:
     return biases
 
 
-@dataclass(frozen=True, kw_only=True)
+def _output_kind(value: object) -> RequestOutputKind | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int) or value not in tuple(RequestOutputKind):
+        raise checks.invalid("output_kind", "a RequestOutputKind", value)
+    return RequestOutputKind(value)
+
+
+def _assign(params: "SamplingParams", name: str, value: object) -> None:
+    if name in checks.options_of(params.__class__):
+        checks.set_option(params, name, value)
+    elif name == "output_kind":
+        object.__setattr__(params, name, _output_kind(value))
+    elif name in vllm_keywords.SAMPLING_KEYWORDS:
+        vllm_keywords.check_keyword(name, value, vllm_keywords.SAMPLING_KEYWORDS[name])
+    else:
+        if type(params) is SamplingParams:  # A subclass may have attributes of its own.
+            checks.refuse_unknown("SamplingParams", [name], [field.name for field in fields(params)])
+        object.__setattr__(params, name, value)
+
+
+@dataclass_transform(kw_only_default=True)
+def _assignable(owner: _Class) -> _Class:
+    """A dataclass that checks what is assigned. It is declared frozen for its hash, and for frozen subclasses."""
+    made: Any = dataclass(frozen=True, kw_only=True)(owner)
+    made.__setattr__ = _assign
+    return made
+
+
+@vllm_keywords.taking(vllm_keywords.SAMPLING_KEYWORDS)
+@_assignable
 class SamplingParams(checks.KnownKeywords):
     """How to decode one request, with vLLM's names, defaults and ranges. Lists are stored as tuples.
+
+    A field can be set later, and is checked then. A request works on a copy, which later changes do not reach.
 
     Each field is declared once, here. Its flag (cli/flags.py) and its request field (server/protocol.py) are derived
     from the declaration. docs/python.md describes them all.
@@ -223,7 +268,7 @@ class SamplingParams(checks.KnownKeywords):
 
     n: int = option(1, "Number of answers to each prompt.", ge=1, le=MAX_CHOICES)
     temperature: float = option(1.0, "Sample at this temperature; 0 is greedy.", ge=0)
-    top_p: float = option(1.0, "Keep the likeliest tokens whose probabilities add up to this.", gt=0, le=1)
+    top_p: float = option(1.0, "Keep the likeliest tokens whose probabilities add up to this.", ge=0, le=1)
     top_k: int = option(0, "Keep this many tokens.", ge=-1)  # 0 and -1 keep all.
     min_p: float = option(0.0, "Drop tokens less likely than this fraction of the top token.", ge=0, le=1)
     seed: int | None = option(None, "Makes sampling repeatable.")
@@ -264,16 +309,30 @@ class SamplingParams(checks.KnownKeywords):
     hidden_state_layers: Sequence[int] | None = option(
         None, "Return these layers' hidden states, in this order.", check=_layer_ids, has_flag=False
     )
+    # Only `AsyncLLM` reads it, so it has no flag and no request field. None is CUMULATIVE.
+    output_kind: RequestOutputKind | None = None
 
     def __post_init__(self) -> None:
         checks.check_options(self)
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise InputError(
-                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}); "
-                "lower the first or raise the second",
-                "min_tokens",
-            )
-        if self.prediction is not None and not self.speculate:
-            raise InputError(
-                "prediction is a source of drafts, but speculate is False; leave one of them out", "prediction"
-            )
+        _assign(self, "output_kind", self.output_kind)
+        check_together(self)
+
+    def clone(self) -> Self:
+        """An independent copy. It shares the tuples, so its cost does not grow with them."""
+        other = copy(self)
+        checks.set_option(other, "logit_bias", self.logit_bias)  # The caller may have changed this dict in place.
+        return other
+
+
+def check_together(params: SamplingParams) -> None:
+    """Check fields against each other. An assignment leaves this to the request, so that any order of them works."""
+    if params.max_tokens is not None and params.min_tokens > params.max_tokens:
+        raise InputError(
+            f"min_tokens ({params.min_tokens}) is above max_tokens ({params.max_tokens}); "
+            "lower the first or raise the second",
+            "min_tokens",
+        )
+    if params.prediction is not None and not params.speculate:
+        raise InputError(
+            "prediction is a source of drafts, but speculate is False; leave one of them out", "prediction"
+        )
