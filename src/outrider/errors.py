@@ -28,3 +28,7 @@ class CheckpointError(InputError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.name, self.problem)
+
+
+class PromptTooLongError(InputError):
+    """A prompt leaves no room for an answer. Each HTTP API has its own words for that, which agents react to."""

@@ -1,6 +1,6 @@
 """What the engine asks of models and drafters, and what it shows them."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -10,7 +10,7 @@ from outrider.batch import Batch, ImageEmbeddings, Tree
 from outrider.config import SamplingParams, Shape
 from outrider.kv_cache import KvCache
 from outrider.ops import PackedLinear, TopTokens
-from outrider.penalties import Bans
+from outrider.penalties import LogitAdjuster
 
 
 class AuxHiddenStates(NamedTuple):
@@ -64,8 +64,13 @@ class Model(Protocol):
 
 @runtime_checkable
 class VisionModel(Protocol):
-    def read_images(self, tokens: list[int], inputs: Mapping[str, Any], digest: bytes) -> ImageEmbeddings:
-        """Encode a prompt's images. `inputs` is what the model's processor made of them."""
+    def read_images(
+        self, tokens: list[int], inputs: Mapping[str, Any], digest: bytes, pause: Callable[[], None]
+    ) -> ImageEmbeddings:
+        """Encode a prompt's images. `inputs` is what the model's processor made of them.
+
+        `pause` is called between the encoder's layers, and may run passes of this model.
+        """
 
 
 class GrammarCursor(Protocol):
@@ -127,7 +132,7 @@ class RequestView(Protocol):
     max_length: int
     params: SamplingParams
     stop_tokens: frozenset[int]
-    bans: Bans  # from `params.bad_words`
+    adjust_logits: LogitAdjuster
     constraint: GrammarMatcher | None  # from `params.structured_outputs`; drafters use only its `ahead`
     noise_key: int  # with a position and a token id, it fixes the sampling noise
     salt: bytes  # nothing may be shared between requests whose salts differ

@@ -178,7 +178,7 @@ class KvCache:
         self._window_heads: list[KvHeads] = []
         kinds = [(width, apart) for (_, width), apart in zip(shape.layers, self.in_window_pages, strict=True)]
         layers: dict[int, KvHeads] = {}
-        for head_dim, apart in set(kinds):
+        for head_dim, apart in sorted(set(kinds)):
             counts = {index: shape.layers[index][0] for index, kind in enumerate(kinds) if kind == (head_dim, apart)}
             # Each head's pages are contiguous, which attention reads fastest. That rules out huge pages: the first
             # token would touch two megabytes for every head of every layer.
@@ -190,6 +190,16 @@ class KvCache:
             for index, heads in zip(counts, data.split_with_sizes(list(counts.values())), strict=True):
                 layers[index] = KvHeads(heads, head_dim)
         self.layers = [layers[index] for index in range(len(layers))]
+
+    def page(self, number: int) -> list[Tensor]:
+        """Views of all that a page holds."""
+        return [heads.data[:, number] for heads in self._all_heads]
+
+    def window_page(self, number: int) -> list[Tensor]:
+        return [heads.data[:, number] for heads in self._window_heads]
+
+    def saved_state(self, number: int) -> list[Tensor]:
+        return [self.recurrent.saved_state(number)] if self.recurrent else []
 
     def window_batch(self, batch: Batch) -> Batch:
         """The batch as the layers that are `in_window_pages` see it."""

@@ -1,6 +1,7 @@
 """Logit bias, penalties and banned tokens, which the target and the drafters both apply before sampling."""
 
 from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -23,39 +24,53 @@ class Bans:
         return [token for tail in tails for token in self._endings.get(tail, ())]
 
 
-def adjusts_logits(params: SamplingParams, num_generated: int) -> bool:
-    penalties = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
-    bans = params.allowed_token_ids or params.bad_words or num_generated < params.min_tokens
-    return bool(penalties or params.logit_bias or bans)
+class LogitAdjuster:
+    """Applies one set of options. Lists of ids become tensors once, for all the tokens of all the prompts."""
 
+    def __init__(self, params: SamplingParams, stop_tokens: Collection[int], bans: Bans, vocab_size: int) -> None:
+        self._params, self._stop_tokens, self._bans, self._vocab_size = params, stop_tokens, bans, vocab_size
 
-def adjusted(
-    logits: Tensor,
-    params: SamplingParams,
-    tokens: Sequence[int],
-    num_prompt_tokens: int,
-    stop_tokens: Collection[int],
-    bans: Bans | None = None,
-) -> Tensor:
-    """The logits of the token after `tokens`, with bias, penalties and bans applied in vLLM's order."""
-    num_generated = len(tokens) - num_prompt_tokens
-    if not adjusts_logits(params, num_generated):
+    def applies(self, num_generated: int) -> bool:
+        params = self._params
+        penalties = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+        bans = params.allowed_token_ids or params.bad_words or num_generated < params.min_tokens
+        return bool(penalties or params.logit_bias or bans)
+
+    def __call__(self, logits: Tensor, tokens: Sequence[int], num_prompt_tokens: int) -> Tensor:
+        """The logits of the token after `tokens`, with bias, penalties and bans applied in vLLM's order."""
+        params, num_generated, device = self._params, len(tokens) - num_prompt_tokens, logits.device
+        if not self.applies(num_generated):
+            return logits
+        logits = logits + self._bias.to(device) if params.logit_bias else logits.clone()
+        if (penalty := params.repetition_penalty) != 1:
+            seen = torch.tensor(list(set(tokens)), device=device)
+            values = logits[seen]
+            logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
+        if num_generated and (params.presence_penalty or params.frequency_penalty):
+            seen, counts = torch.tensor(tokens[num_prompt_tokens:]).unique(return_counts=True)
+            logits[seen] -= (counts.float() * params.frequency_penalty + params.presence_penalty).to(device)
+        if params.allowed_token_ids:
+            logits.masked_fill_(self._is_forbidden.to(device), -torch.inf)
+        if banned := self._bans.after(tokens, num_generated):
+            logits[banned] = -torch.inf
+        if num_generated < params.min_tokens:
+            logits.masked_fill_(self._is_stop.to(device), -torch.inf)
         return logits
-    logits = logits.clone()
-    if params.logit_bias:
-        logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
-    if params.repetition_penalty != 1:
-        seen = torch.tensor(list(set(tokens)), device=logits.device)
-        values = logits[seen]
-        logits[seen] = torch.where(values > 0, values / params.repetition_penalty, values * params.repetition_penalty)
-    if num_generated and (params.presence_penalty or params.frequency_penalty):
-        seen, counts = torch.tensor(tokens[num_prompt_tokens:]).unique(return_counts=True)
-        logits[seen] -= (counts.float() * params.frequency_penalty + params.presence_penalty).to(logits.device)
-    if params.allowed_token_ids:
-        allowed = torch.tensor(params.allowed_token_ids, device=logits.device)
-        logits = torch.full_like(logits, -torch.inf).index_copy_(0, allowed, logits[allowed])
-    if bans is not None and (banned := bans.after(tokens, num_generated)):
-        logits[banned] = -torch.inf
-    if num_generated < params.min_tokens:
-        logits[list(stop_tokens)] = -torch.inf
-    return logits
+
+    @cached_property
+    def _bias(self) -> Tensor:
+        bias, given = torch.zeros(self._vocab_size, dtype=torch.float32), self._params.logit_bias or {}
+        bias[list(given)] = bias.new_tensor(list(given.values()))
+        return bias
+
+    @cached_property
+    def _is_forbidden(self) -> Tensor:
+        return ~self._mask(self._params.allowed_token_ids or ())
+
+    @cached_property
+    def _is_stop(self) -> Tensor:
+        return self._mask(self._stop_tokens)
+
+    def _mask(self, tokens: Iterable[int]) -> Tensor:
+        mask = torch.zeros(self._vocab_size, dtype=torch.bool)
+        return mask.index_fill_(0, torch.tensor(list(tokens), dtype=torch.int64), True)

@@ -108,6 +108,11 @@ class RecurrentCache:
             self._states.release([sequence.slot])
             self._log.release(sequence.log)
 
+    def saved_state(self, number: int) -> Tensor:
+        """A view of one of the scheduler's saved states, valid until the next call of any method."""
+        slot = self._saved_slot(number)
+        return self._states.data[slot]
+
     def _resume(self, segment: Segment) -> _Sequence:
         """The request's sequence, started anew if the segment is the first of its text or follows a prefix hit."""
         sequence = self.sequences.get(segment.owner)

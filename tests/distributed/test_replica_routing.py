@@ -137,3 +137,26 @@ def test_each_replica_takes_its_own_gpus_and_threads(model, monkeypatch):
     assert rest["threads"] == 4
     with pytest.raises(ValueError, match="need 6 GPUs from cuda:3"):
         dp_client.ReplicaManager(options, torch.device("cuda:3"), LLMEngine)
+
+
+def test_a_new_client_does_not_wait_behind_one_that_fills_the_replicas(staged):
+    stage = staged(capacity=2)
+    for seed in range(6):
+        stage.submit(random_tokens(20, seed))
+    for _ in range(4):
+        stage.next_order()
+    newcomer = stage.runner.prepare(ids([5]), greedy(3))
+    newcomer.client = 1
+    stage.router.submit(newcomer, stage.deliveries.put)
+    assert stage.next_order()[1].generation_id == newcomer.id
+
+
+def test_a_replica_that_falls_silent_shows_as_a_stall(staged, monkeypatch):
+    monkeypatch.setattr("outrider.distributed.dp_router.perf_counter", lambda: 0.0)
+    stage = staged()
+    assert stage.router.stalled_seconds() == 0
+    monkeypatch.setattr("outrider.distributed.dp_router.perf_counter", lambda: 100.0)
+    stage.connections[0].send(ReplicaOutput([], EngineStats()))
+    assert stage.router.stalled_seconds() > 90
+    stage.connections[1].send(ReplicaOutput([], EngineStats()))
+    wait_until(lambda: stage.router.stalled_seconds() == 0, "the heartbeat")

@@ -59,7 +59,7 @@ def image_processor_of(llm):
 
 
 def grammar_compiler_of(llm):
-    return input_processor_of(llm)._constraint_compiler._compiler
+    return input_processor_of(llm).rules.constraints._compiler
 
 
 def seeds_of(llm):

@@ -21,7 +21,6 @@ from outrider.kv_cache import KvCache
 from outrider.ops import Ops
 from outrider.ops.devices import synchronize
 from outrider.ops.native import core
-from outrider.penalties import adjusts_logits
 
 _DECAY = 0.998  # Counts decay at each step towards an optimistic prior, so every size is retried.
 _PRIOR_TRIES = 2.0  # The weight of that prior.
@@ -259,11 +258,9 @@ class GraphRunner(ModelRunner):
 
 
 def _needs_host(request: Request) -> bool:
-    """Whether the host must sample, because each token needs penalties, a grammar's mask or logprobs."""
-    params = request.params
-    return (
-        adjusts_logits(params, request.num_generated) or request.constraint is not None or params.logprobs is not None
-    )
+    """Whether the host must sample, because each token needs penalties, a mask, a budget or logprobs."""
+    is_limited = request.constraint is not None or (request.reasoning is not None and not request.reasoning.is_over)
+    return is_limited or request.adjust_logits.applies(request.num_generated) or request.params.logprobs is not None
 
 
 def _reads_images(request: Request) -> bool:

@@ -90,6 +90,9 @@ class DPClient:
     def stats(self) -> EngineStats:
         return self.router.stats()
 
+    def stalled_seconds(self) -> float:
+        return self.router.stalled_seconds()
+
     def failure(self) -> str | None:
         return None if (fault := self.router.failure) is None else fault.text
 

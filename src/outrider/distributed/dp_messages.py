@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import lru_cache
 from queue import SimpleQueue
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +17,8 @@ from outrider.errors import InputError, ModelError
 from outrider.outputs import EngineStats, OutputDelta
 from outrider.text.image_processor import ImageInputs
 
+HEARTBEAT_SECONDS = 1.0  # A replica reports at least this often between steps, and checks its own workers.
+
 
 class LoadWeights(NamedTuple):
     """Every replica has budgeted its memory, so the weights may now take some."""
@@ -25,7 +28,10 @@ class AddRequest(NamedTuple):
     generation_id: int
     tokens: list[int]
     params: str  # See `pack_params`.
-    max_tokens: int  # Another replica may have less memory, and all must stop at the same length.
+    seed: int
+    start: tuple[Any, ...]  # An `AnswerStart`.
+    client: int
+    max_length: int  # Another replica may have less memory, and all must stop at the same length.
     images: ImageInputs | None  # See `pack_images`.
     num_known_states: int  # Rows that the client has, and so neither sends nor gets back.
     streams: bool
@@ -96,11 +102,12 @@ def unpack_delta(delta: OutputDelta) -> OutputDelta:
     return delta if delta.hidden_states is None else replace(delta, hidden_states=torch.as_tensor(delta.hidden_states))
 
 
-def pack_params(params: SamplingParams, seed: int) -> str:
+def pack_params(params: SamplingParams) -> str:
     """As text, since a replica could not import a subclass from the caller's script."""
-    return json.dumps(asdict(params) | {"seed": seed})
+    return json.dumps(asdict(params))
 
 
+@lru_cache(maxsize=4)  # A request's prompts then share one object, which is checked and compiled once.
 def unpack_params(text: str) -> SamplingParams:
     return SamplingParams(**json.loads(text))
 

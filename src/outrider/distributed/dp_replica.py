@@ -17,6 +17,7 @@ import torch
 
 from outrider.config import EngineOptions, SamplingParams
 from outrider.distributed.dp_messages import (
+    HEARTBEAT_SECONDS,
     AbortRequest,
     AddRequest,
     Connection,
@@ -38,8 +39,6 @@ from outrider.distributed.worker_group import WorkerGroup
 from outrider.outputs import EngineStats, OutputDelta
 
 _log = logging.getLogger("outrider")
-
-_IDLE_SECONDS = 1.0  # Between checks of its own workers.
 
 
 class ReplicaOptions(NamedTuple):
@@ -93,7 +92,7 @@ class Replica:
         self._lock = threading.Lock()  # Keeps an abort from passing the submission that it is for.
         self._generations: dict[int, Any] = {}  # By the client's id. None while its grammar compiles.
         self._outbox: list[OutputDelta] = []
-        self._sent_stats = EngineStats()
+        self._sent_stats, self._sent_at = EngineStats(), 0.0
         self.connection = Connection(client, self._receive)
 
     def serve(self, open_engine: Callable[[], Any]) -> None:
@@ -105,7 +104,7 @@ class Replica:
                 if not self._is_dismissed:
                     self._load(llm)
                 if not self._is_dismissed:
-                    llm.loop.serve(self._report, _IDLE_SECONDS)
+                    llm.loop.serve(self._report, HEARTBEAT_SECONDS)
         except Exception as error:
             if (fault := Fault.of(error)).kind is RuntimeError:
                 _log.error("a replica has failed:\n%s", traceback.format_exc().rstrip())
@@ -147,8 +146,8 @@ class Replica:
         if (llm := self._llm) is None:  # The engine has failed, and the client has been told.
             return
         try:
-            params = replace(params, max_tokens=message.max_tokens)
-            generation = llm.prepare({"prompt_token_ids": message.tokens}, params)
+            generation = llm.prepare({"prompt_token_ids": message.tokens}, params, *message.start)
+            generation.seed, generation.max_length, generation.client = message.seed, message.max_length, message.client
             generation.id, generation.images = message.generation_id, message.images and unpack_images(message.images)
             if message.num_known_states:  # Only their number matters to the engine.
                 generation.known_states = torch.empty(message.num_known_states, 0)
@@ -162,7 +161,7 @@ class Replica:
             self.connection.send(ReplicaOutput(list(map(pack_delta, deltas)), self._sent_stats))
 
     def _report(self) -> None:
-        """Send the step's deltas, if there are any or if requests have started or ended."""
+        """Send the step's deltas, if there are any, if requests have started or ended, or as a heartbeat."""
         stats, deltas = self._loop.stats(), self._outbox.copy()
         self._outbox.clear()
         if not stats.num_running and (why := self._llm.failure()):
@@ -172,6 +171,6 @@ class Replica:
                 generation.apply(delta)  # Only to count the answers that have ended.
                 if generation.finished:
                     self._generations.pop(generation.id, None)
-        if deltas or stats[:2] != self._sent_stats[:2]:
-            self._sent_stats = stats
+        if deltas or stats[:2] != self._sent_stats[:2] or perf_counter() - self._sent_at >= HEARTBEAT_SECONDS:
+            self._sent_stats, self._sent_at = stats, perf_counter()
             self.connection.send(ReplicaOutput(list(map(pack_delta, deltas)), stats))

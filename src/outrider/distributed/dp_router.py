@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from outrider.batch import PAGE_SIZE
 from outrider.config import SamplingParams
 from outrider.distributed.dp_messages import (
+    HEARTBEAT_SECONDS,
     AbortRequest,
     AddRequest,
     Connection,
@@ -46,6 +47,10 @@ class Submitted(Protocol):
     max_length: int
     arrival: float
     streams: bool
+    client: int
+
+    @property
+    def start(self) -> tuple[Any, ...]: ...
 
     @property
     def num_known_states(self) -> int: ...
@@ -92,8 +97,8 @@ class ReplicaLoad:
 
 
 def choose(replicas: Sequence[ReplicaLoad], keys: Sequence[int]) -> ReplicaLoad:
-    """At least one replica must have room. Ties are broken in rotation."""
-    with_room = (replica for replica in replicas if replica.has_room)
+    """Among those with room, if any has. Ties are broken in rotation."""
+    with_room = [replica for replica in replicas if replica.has_room] or replicas
     best = min(
         with_room, key=lambda replica: (replica.work - _HIT_WEIGHT * replica.num_cached(keys), replica.last_turn)
     )
@@ -134,11 +139,13 @@ class Router:
         self._placed: dict[int, RemoteRequest] = {}
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._is_closed = False
+        self._heard_at: dict[int, float] = {}  # From each replica that has loaded.
+        self._packed: tuple[SamplingParams | None, str] = None, ""  # The latest, which a request's prompts share.
         self.connections = [Connection(peer, partial(self._queue, self._receive, i)) for i, peer in enumerate(peers)]
         threading.Thread(target=self._run, name="outrider-router", daemon=True).start()
 
     def submit(self, generation: Submitted, deliver: Deliver) -> None:
-        self._queue(self._backlog.__setitem__, generation.id, (generation, deliver))
+        self._queue(self._submit, generation, deliver)
 
     def abort(self, generation_id: int) -> None:
         self._queue(self._abort, generation_id)
@@ -154,6 +161,20 @@ class Router:
         num_open = sum(replica.num_answers for replica in self.loads)
         num_open += sum(generation.params.n for generation, _ in list(self._backlog.values()))
         return total._replace(num_waiting=max(num_open - total.num_running, 0))
+
+    def stalled_seconds(self) -> float:
+        now = perf_counter()
+        return max(now - min(self._heard_at.copy().values(), default=now) - 2 * HEARTBEAT_SECONDS, 0.0)
+
+    def _submit(self, generation: Submitted, deliver: Deliver) -> None:
+        """A new client does not wait behind one that holds several places. The replica's scheduler makes it room."""
+        places = Counter[int]()
+        for request in self._placed.values():
+            places[request.generation.client] += len(request.answers)
+        if generation.client not in places and max(places.values(), default=0) > 1:
+            self._place(generation, deliver)
+        else:
+            self._backlog[generation.id] = generation, deliver
 
     def _queue(self, action: Callable[..., None], *arguments: Any) -> None:
         self._inbox.put(partial(action, *arguments))
@@ -171,6 +192,8 @@ class Router:
         self._placed.clear()
 
     def _receive(self, index: int, message: Any) -> None:
+        if isinstance(message, ReplicaOutput | Ready):
+            self._heard_at[index] = perf_counter()
         if isinstance(message, ReplicaOutput):
             self._deliver(index, message)
         elif isinstance(message, Warned):
@@ -216,17 +239,21 @@ class Router:
         replica.num_routed += params.n
         replica.work += work[0] + work[1] * params.n
         replica.remember(pages)
-        waited, packed = perf_counter() - generation.arrival, pack_params(params, generation.seed)
+        if self._packed[0] is not params:
+            self._packed = params, pack_params(params)
         self.connections[replica.index].send(
             AddRequest(
                 generation.id,
                 tokens,
-                packed,
-                max_tokens,
+                self._packed[1],
+                generation.seed,
+                tuple(generation.start),
+                generation.client,
+                generation.max_length,
                 images,
                 generation.num_known_states,
                 generation.streams,
-                waited,
+                perf_counter() - generation.arrival,
             )
         )
 

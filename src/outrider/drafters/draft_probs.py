@@ -9,7 +9,6 @@ from torch import Tensor
 from outrider.interfaces import GrammarCursor, RequestView
 from outrider.ops import Ops
 from outrider.ops.native import core
-from outrider.penalties import adjusted, adjusts_logits
 
 # A drafter's probabilities for its likeliest next tokens. The remainder of 1 is the probability that all are wrong.
 DraftProbs = dict[int, float]
@@ -39,10 +38,10 @@ class DraftProbsReader:
         params, known = request.params, request.tokens
         if token_ids is None:
             logits = logits[:, : self._vocab_size].contiguous()
-        if adjusts_logits(params, len(known) - request.num_prompt_tokens):
+        if request.adjust_logits.applies(len(known) - request.num_prompt_tokens):
             rows = zip(self._to_full_vocab(logits, token_ids), paths, strict=True)
-            history = request.num_prompt_tokens, request.stop_tokens, request.bans if params.bad_words else None
-            logits = torch.stack([adjusted(row, params, [*known, *path], *history) for row, path in rows])
+            adjust, start = request.adjust_logits, request.num_prompt_tokens
+            logits = torch.stack([adjust(row, [*known, *path], start) for row, path in rows])
             token_ids = None
         logits = _masked(logits, token_ids, request, paths)
         sampled = params.temperature > NEARLY_GREEDY

@@ -13,7 +13,6 @@ from outrider.errors import InputError, ModelError
 from outrider.interfaces import GrammarCursor, GrammarMatcher
 from outrider.ops import Ops
 from outrider.outputs import Logprob
-from outrider.penalties import adjusted
 
 
 def accept(ops: Ops, request: Request, tree: Tree, logits: Tensor, sampled: list[int] | None = None) -> list[int]:
@@ -38,7 +37,10 @@ def accept(ops: Ops, request: Request, tree: Tree, logits: Tensor, sampled: list
 
 
 def _sample(ops: Ops, request: Request, row: Tensor) -> int:
-    scores = adjusted(row, request.params, request.tokens, request.num_prompt_tokens, request.stop_tokens, request.bans)
+    forced = None if request.reasoning is None else request.reasoning.forced
+    if forced is not None and (request.constraint is None or request.constraint.fits(forced)):
+        return forced
+    scores = request.adjust_logits(row, request.tokens, request.num_prompt_tokens)
     if request.constraint is not None:
         return sample_within(request.constraint, ops, request, scores)
     return ops.sample(scores, request.params, request.noise_key, len(request.tokens))

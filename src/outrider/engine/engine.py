@@ -15,7 +15,6 @@ from outrider.engine.planner import Planner, StepTime
 from outrider.engine.request import Request, select_states
 from outrider.engine.saved_costs import SavedCosts
 from outrider.engine.scheduler import Scheduler
-from outrider.errors import InputError
 from outrider.interfaces import AuxHiddenStates, Drafter, StepResult, TargetStates
 from outrider.outputs import EngineStats, OutputDelta
 
@@ -52,10 +51,7 @@ class Engine:
             return self._deltas([item.request for item in state.work])
 
     def add(self, request: Request) -> None:
-        longest = max(map(len, request.images.blocks), default=0) if request.images else 0
-        if longest > self.scheduler.max_rows:
-            raise InputError(f"an image's {longest} tokens must run in one pass; raise max_num_batched_tokens to that")
-        self.scheduler.waiting.append(request)
+        self.scheduler.add(request)
 
     def abort(self, request: Request) -> None:
         """End a request without a delta. One that is in flight keeps its pages until the pass that writes them ends."""

@@ -1,5 +1,6 @@
 """The engine's state for one answer."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
@@ -12,9 +13,10 @@ from torch import Tensor
 
 from outrider.batch import PAGE_SIZE, ImageEmbeddings, Tree
 from outrider.config import SamplingParams
+from outrider.engine.reasoning_budget import ReasoningBudget
 from outrider.interfaces import AuxHiddenStates, GrammarMatcher
 from outrider.outputs import Logprob, Metrics, OutputDelta, Piece, Step
-from outrider.penalties import Bans
+from outrider.penalties import LogitAdjuster
 
 _ids = count()
 
@@ -67,11 +69,14 @@ class Request:
 
     generation_id: int
     index: int  # Among the generation's choices.
+    client: int  # Shared by the requests of one call. The scheduler is fair among clients.
     streams: bool  # Whether every step gives a delta, or only the last.
     tokens: list[int]  # The prompt, then the answer so far.
     params: SamplingParams
     max_length: int  # Of prompt and answer together.
     stop_tokens: frozenset[int]
+    named_stop_tokens: frozenset[int]  # Those of `stop_token_ids`.
+    adjust_logits: LogitAdjuster
     noise_key: int
     salt: bytes
     prediction: list[int]
@@ -79,7 +84,7 @@ class Request:
     arrival: float  # By `time.perf_counter`.
     prompt_logprobs: list[dict[int, Logprob] | None] | None  # Starts as [None] if they are wanted.
     images: ImageEmbeddings | None = None
-    bans: Bans = field(default_factory=Bans)
+    reasoning: ReasoningBudget | None = None
     constraint: GrammarMatcher | None = None
     hidden_states: HiddenStates | None = None
 
@@ -90,6 +95,8 @@ class Request:
     saves: tuple[tuple[int, int], ...] = ()
     page_hashes: list[bytes] = field(default_factory=list)
     num_admissions: int = 0
+    num_uncached: int | None = None  # The scheduler's estimate, from before the first admission.
+    has_preempted: bool = False  # Whether another request has had to make room for this one in the batch.
     num_committed: int = 0  # Tokens whose keys and values are in the cache.
     num_cached_tokens: int | None = None  # The length of the prefix hit at the first admission.
     queue_seconds: float | None = None
@@ -107,6 +114,7 @@ class Request:
         self._detokenizer = self.new_detokenizer()
         self._last_step: Step | None = None
         self._last_step_seconds = 0.0
+        self._acceptance_histogram = Counter[int]()
         self._reported = 0, 0, 0  # The tokens, pieces and steps that deltas have held.
 
     @property
@@ -145,10 +153,12 @@ class Request:
         self.tokens.append(token)
         if token in self.stop_tokens:
             self.finish_reason = "stop"
-            self.stop_reason = token if token in self.params.stop_token_ids else None
+            self.stop_reason = token if token in self.named_stop_tokens else None
             return
         if self.constraint is not None:
             self.constraint.advance(token)
+        if self.reasoning is not None:
+            self.reasoning.advance(token)
         stop = self._detokenizer.push(token, check_stop=may_stop)
         self._take_text(drafted)
         if stop is not None:
@@ -169,6 +179,8 @@ class Request:
         metrics.num_steps += 1
         metrics.num_draft_tokens += len(tree) - 1
         metrics.num_accepted_tokens += len(accepted)
+        if len(tree) > 1:
+            self._acceptance_histogram[len(accepted)] += 1
         if self.params.trace:
             self.steps.append(self._last_step)
 
@@ -197,6 +209,7 @@ class Request:
             last_step=self._last_step,
             last_step_seconds=self._last_step_seconds,
             metrics=copy(self.metrics),
+            acceptance_histogram=dict(self._acceptance_histogram),
             queue_seconds=self.queue_seconds or 0.0,
             num_cached_tokens=self.num_cached_tokens or 0,
             prompt_logprobs=None if start else self.prompt_logprobs,
@@ -225,6 +238,8 @@ class Request:
         self._detokenizer, self.pieces = self.new_detokenizer(), []
         if self.constraint is not None:
             self.constraint.restart()
+        if self.reasoning is not None:
+            self.reasoning.restart()
         for token in answer:
             self.append(token, drafted=False)
 

@@ -1,16 +1,21 @@
 """Which requests run in a step, and which pages of the KV cache they hold.
 
-Requests are served in order of arrival, with chunked prefill, prefix hits and preemption.
+Requests are served in order of arrival, with chunked prefill, prefix hits and preemption. So that no client starves
+another, the oldest prompt is sure of only half a step's rows, and other clients' shorter prompts may have the rest.
 """
 
 from array import array
-from collections import deque
+from collections import Counter, deque
 from hashlib import sha256
+from itertools import islice
+from operator import attrgetter
 
 from outrider.batch import PAGE_SIZE, pages_for
+from outrider.engine.disk_cache import DiskCache, Pools
 from outrider.engine.request import Request
 from outrider.engine.saved_states import SavedStates
 from outrider.engine.window_pages import WindowPages
+from outrider.errors import InputError
 from outrider.interfaces import Drafter
 from outrider.kv_cache import PagePool
 
@@ -30,6 +35,10 @@ def _chunk_size(request: Request, most: int) -> int:
     return end - request.num_committed
 
 
+def _longest_block(request: Request) -> int:
+    return max(map(len, request.images.blocks), default=0) if request.images else 0
+
+
 class Scheduler:
     def __init__(
         self,
@@ -39,7 +48,11 @@ class Scheduler:
         prefix_caching: bool,
         windows: WindowPages | None = None,
         saved_states: SavedStates | None = None,
+        shared_rows: int | None = None,
     ) -> None:
+        """`shared_rows` is the longest chunk of a prompt while another client waits for the step's token."""
+        self.disk: DiskCache | None = None
+        self._shared_rows = shared_rows or max_rows
         self.pool, self.windows, self.saved_states = pool, windows, saved_states
         self.max_rows = max_rows
         self.waiting: deque[Request] = deque()
@@ -49,32 +62,96 @@ class Scheduler:
         self.max_running = min(max_num_seqs, max_rows)
         self.prefix_caching = prefix_caching
 
+    def add(self, request: Request) -> None:
+        if (longest := _longest_block(request)) > self.max_rows:
+            raise InputError(f"an image's {longest} tokens must run in one pass; raise max_num_batched_tokens to that")
+        self.waiting.append(request)
+
     def schedule(self, draft_rows: int, drafter: Drafter | None, num_stages: int = 1) -> list[tuple[Request, int]]:
         """Each request to run, and how many of its known tokens. Decoding requests come first.
 
         Prompts leave `draft_rows` rows free for each request that speculates. The requests are spread evenly over
         `num_stages` steps, so that a pipeline has work for every stage.
         """
-        preempted = self._make_room()
+        may_admit = not self._make_room()
+        if may_admit and len(self.running) >= self.max_running:
+            self._make_place()
         free = (
             [request for request in self.running if request not in self.in_flight] if self.in_flight else self.running
         )
         most = -(-min(len(self.running) + len(self.waiting), self.max_running) // num_stages)
-        work = [(request, 1) for request in free if request.is_decoding][:most]
-        rows = self.max_rows - sum(1 + draft_rows * request.params.speculate for request, _ in work)
-        prefilling = deque(request for request in free if not request.is_decoding)
-        while rows > 0 and len(work) < most:
-            request = prefilling.popleft() if prefilling else None if preempted else self._admit(drafter)
-            # With no room for an image, nothing more is admitted, so the rows come free as answers end.
-            if request is None or not (count := _chunk_size(request, rows)):
-                break
-            work.append((request, count))
-            rows -= count
-        self.in_flight.update(request for request, _ in work)
+        work = dict.fromkeys([request for request in free if request.is_decoding][:most], 1)
+        rows = self.max_rows - sum(1 + draft_rows * request.params.speculate for request in work)
+        if (prefilling := [request for request in free if not request.is_decoding]) or (self.waiting and may_admit):
+            self._add_prompts(work, prefilling, rows, most, drafter, may_admit)
+        self.in_flight.update(work)
         if self.saved_states is not None:
-            for request, count in work:
+            for request, count in work.items():
                 self.saved_states.schedule(request, count)
-        return work
+        return list(work.items())
+
+    def _add_prompts(
+        self,
+        work: dict[Request, int],
+        prefilling: list[Request],
+        rows: int,
+        most: int,
+        drafter: Drafter | None,
+        may_admit: bool,
+    ) -> None:
+        """Fill `rows` with chunks: up to half from prompts that overtake the oldest, and the rest in order."""
+        oldest = min([*prefilling, *islice(self.waiting, may_admit)], key=attrgetter("id"))
+        if oldest not in prefilling and all(other.client != oldest.client for other in self.running):
+            # It has the first claim on memory, since later requests could take that as fast as it comes free.
+            if may_admit := rows > 0 and len(work) < most and self._admit(oldest, drafter):
+                prefilling.append(oldest)
+            may_admit |= self._has_room(oldest, [])
+        room = rows // 2
+        for request in self._overtaking(oldest, [*prefilling, *(self.waiting if may_admit else ())]):
+            if not room > 0 or len(work) + 1 >= most + (oldest not in prefilling):
+                break
+            if (request in prefilling or self._admit(request, drafter)) and (count := _chunk_size(request, room)):
+                work[request], room, rows = count, room - count, rows - count
+        if any(other.client != oldest.client and count == other.num_pending for other, count in work.items()):
+            rows = min(rows, max(self._shared_rows, sum(work.values()), _longest_block(oldest)))
+        in_order = deque(sorted((request for request in prefilling if request not in work), key=attrgetter("id")))
+        while rows > 0 and len(work) < most:
+            if not in_order and may_admit and self.waiting and self._admit(self.waiting[0], drafter):
+                in_order.append(self.running[-1])
+            # With no room for an image, nothing more is admitted, so the rows come free as answers end.
+            if not in_order or not (count := _chunk_size(in_order[0], rows)):
+                break
+            work[in_order.popleft()], rows = count, rows - count
+
+    def _overtaking(self, oldest: Request, prompts: list[Request]) -> list[Request]:
+        """Each other client's first prompt, if it has less to do than the oldest's client. The shortest come first."""
+        first = {request.client: request for request in reversed(prompts) if request.client != oldest.client}
+        if not first:
+            return []
+        has_more = any(other.client == oldest.client and other is not oldest for other in self.waiting)
+        limit, places = self._num_to_run(oldest), Counter(request.client for request in self.running)
+        found = [
+            other for other in first.values() if has_more or other.has_preempted or self._num_to_run(other) < limit
+        ]
+        return sorted(found, key=lambda request: (places[request.client] > 1, self._num_to_run(request)))
+
+    def _num_to_run(self, request: Request) -> int:
+        if request.pages:
+            return request.num_pending
+        if request.num_uncached is None:
+            request.num_uncached = len(request.tokens) - PAGE_SIZE * len(self.pool.find(self._skippable(request)))
+        return request.num_uncached
+
+    def _make_place(self) -> None:
+        """If one client has several places in a full batch and another waits with none, preempt one for it."""
+        places = Counter(request.client for request in self.running)
+        [(client, count)] = places.most_common(1)
+        newcomers = (other for other in self.waiting if other.client not in places and not other.has_preempted)
+        if count > 1 and (newcomer := next(newcomers, None)):
+            victim = next(request for request in reversed(self.running) if request.client == client)
+            if victim not in self.in_flight:
+                newcomer.has_preempted = True
+                self._preempt(victim)
 
     def must_preempt(self) -> bool:
         """Whether `schedule` would take a request's pages away, which must not happen to one in flight."""
@@ -102,6 +179,8 @@ class Scheduler:
             self.windows.commit(request, filled)
         if self.saved_states is not None:
             self.saved_states.commit(request)
+        if self.disk is not None and filled:
+            self.disk.save(self._pools, request.page_hashes[:full], first)
 
     def remove(self, request: Request) -> None:
         if request in self.running:
@@ -109,6 +188,10 @@ class Scheduler:
         elif request in self.waiting:
             self.waiting.remove(request)
         self._release(request)
+        if self.disk is not None and request.num_committed:
+            self.disk.save(self._pools, request.page_hashes, 0, is_last=True)
+            if not (self.running or self.waiting):  # The process may end as soon as the answer is delivered.
+                self.disk.store.flush()
 
     def reset(self) -> None:
         """Forget all that is cached. Running requests start again from their tokens."""
@@ -132,39 +215,48 @@ class Scheduler:
             if self.reserve(self.running[index], needed) == needed:
                 index += 1
                 continue
-            victim = self.running[-1]
-            self._release(victim)
-            victim.num_committed = 0
-            self.waiting.appendleft(victim)
-            self.running.pop()  # last, so that an interrupt finds it in one queue at least
-            self.num_preemptions += 1
+            self._preempt(self.running[-1])
         return self.num_preemptions > before
 
-    def _admit(self, drafter: Drafter | None) -> Request | None:
-        if not self.waiting or len(self.running) >= self.max_running:
-            return None
-        request = self.waiting[0]
-        hashes = self._hashes(request)[: request.num_skippable // PAGE_SIZE] if self.prefix_caching else []
+    def _preempt(self, victim: Request) -> None:
+        self._release(victim)
+        victim.num_committed = 0
+        self.waiting.appendleft(victim)
+        self.running.remove(victim)  # last, so that an interrupt finds it in one queue at least
+        self.num_preemptions += 1
+
+    def _has_room(self, request: Request, shared: list[int]) -> bool:
+        available = self.pool.num_available - self.pool.count_idle(shared)
+        return len(self.running) < self.max_running and pages_for(len(request.tokens)) - len(shared) <= available
+
+    def _admit(self, request: Request, drafter: Drafter | None) -> bool:
+        """Move a waiting request into the batch with the longest prefix hit that it can have, unless it must wait."""
+        if len(self.running) >= self.max_running:
+            return False
+        hashes, num_on_disk = self._skippable(request), 0
+        if self.disk is not None and self._has_room(request, self.pool.find(hashes)):
+            if (known := self.disk.restore(self._pools, hashes)) is None:
+                return False
+            num_on_disk = known
         shared = self.pool.find(hashes)
         if len(shared) < len(hashes) and self._is_being_computed(len(shared), hashes[len(shared)]):
-            return None
-        num_cached = len(shared)
+            return False
+        num_cached = max(len(shared), num_on_disk)
         if num_cached and self.saved_states is not None and self.saved_states.is_coming(hashes[:num_cached]):
-            return None
+            return False
         if shared and drafter is not None and request.params.speculate:
             del shared[drafter.usable_prefix(shared, hashes) :]
         del hashes[len(shared) :]
         while hashes and not all(part.covers(hashes) for part in (self.saved_states, self.windows) if part):
             del hashes[-1], shared[-1]
-        if pages_for(len(request.tokens)) - len(shared) > self.pool.num_available - self.pool.count_idle(shared):
-            return None
+        if not self._has_room(request, shared):
+            return False
         self.running.append(request)
-        self.waiting.popleft()
         first_chunk = min(len(request.tokens) - len(shared) * PAGE_SIZE, self.max_rows)
         if self.windows is not None and not self.windows.admit(request, hashes, first_chunk):
-            self.waiting.appendleft(request)
             self.running.pop()
-            return None
+            return False
+        self.waiting.remove(request)
         self.pool.share(shared)
         if self.saved_states is not None:
             self.saved_states.admit(request, hashes, num_cached)
@@ -173,7 +265,7 @@ class Scheduler:
         self.reserve(request, request.num_pending)
         if request.num_cached_tokens is None:
             request.num_cached_tokens = request.num_committed
-        return request
+        return True
 
     def _is_being_computed(self, index: int, page_hash: bytes) -> bool:
         """Whether a running prompt is about to fill this very page, which is then worth waiting a step for."""
@@ -191,6 +283,14 @@ class Scheduler:
     def _keep_pages(self, request: Request, count: int) -> None:
         self.pool.release(request.pages[count:])
         del request.pages[count:]
+
+    @property
+    def _pools(self) -> Pools:
+        return Pools(self.pool, self.windows, self.saved_states)
+
+    def _skippable(self, request: Request) -> list[bytes]:
+        """The hashes of the pages that a prefix hit may cover."""
+        return self._hashes(request)[: request.num_skippable // PAGE_SIZE] if self.prefix_caching else []
 
     @staticmethod
     def _hashes(request: Request) -> list[bytes]:

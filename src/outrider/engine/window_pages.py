@@ -20,11 +20,11 @@ class WindowPages:
 
     def covers(self, hashes: Sequence[bytes]) -> bool:
         """Whether a prefix hit of these pages is possible."""
-        return all(map(self.pool.has, hashes[self._first_seen(len(hashes) * PAGE_SIZE) :]))
+        return all(map(self.pool.has, hashes[self.first_seen(len(hashes) * PAGE_SIZE) :]))
 
     def admit(self, request: Request, hashes: Sequence[bytes], num_rows: int) -> bool:
         """Share a prefix hit's pages, unless they would leave no room for `num_rows` more."""
-        first = self._first_seen(len(hashes) * PAGE_SIZE)
+        first = self.first_seen(len(hashes) * PAGE_SIZE)
         shared = self.pool.find(hashes[first:])
         if pages_for(num_rows) > self.pool.num_available - self.pool.count_idle(shared):
             return False
@@ -34,7 +34,7 @@ class WindowPages:
 
     def commit(self, request: Request, filled: Sequence[tuple[int, bytes]]) -> None:
         """Share the `filled` pages, given by index and hash, and free those behind the window or of rejected drafts."""
-        pages, first = request.window_pages, self._first_seen(request.num_committed)
+        pages, first = request.window_pages, self.first_seen(request.num_committed)
         for index, page_hash in filled:
             self.pool.publish(pages[index], page_hash)
         self.pool.release(pages[self._first_held[request] : first][::-1])  # The earliest is evicted first.
@@ -49,6 +49,6 @@ class WindowPages:
     def emptied(self) -> "WindowPages":
         return WindowPages(self.pool.emptied(), self._window)
 
-    def _first_seen(self, position: int) -> int:
+    def first_seen(self, position: int) -> int:
         """The first page that a row at this position attends to."""
         return max(position + 1 - self._window, 0) // PAGE_SIZE

@@ -25,6 +25,7 @@ from outrider.engine.scheduler import Scheduler
 from outrider.engine.window_pages import WindowPages
 from outrider.interfaces import Model
 from outrider.kv_cache import CacheShape, KvCache, PagePool
+from outrider.llm.cache_identity import check_disk_cache, open_disk_cache
 from outrider.llm.memory import NULL_PAGES, GpuBudget, MemoryBudget, MemoryNeeds, plan_memory, warn_of_limits
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.loader import ModelLoader, NativeLoader, Progress
@@ -37,6 +38,7 @@ from outrider.text.tokenizer_bridge import TokenizerBridge
 
 _log = logging.getLogger("outrider")
 
+_SHARED_ROWS = 64  # On the CPU, a chunk of this size reads a prompt nearly as fast as a longer one.
 _LEAST_TIMED_BYTES = 32 << 20  # A smaller model learns its costs in milliseconds, so they are not saved.
 
 
@@ -170,6 +172,8 @@ class EngineBuilder:
             self._gpu = GpuBudget(options, self.device, loader.spec, needs, drafters.weight_bytes)
         else:
             warn_of_limits(options, needs, self.memory)
+        if options.kv_cache_dir is not None:
+            check_disk_cache(options, cache_shape, self.caches_prefixes)
 
     def share_gpu(self, num_engines: int) -> None:
         if self._gpu is not None:
@@ -198,6 +202,12 @@ class EngineBuilder:
 
     def build_engine(self, model: Model, ops: Ops, drafters: DrafterLoader, tokenizer: Tokenizer) -> Engine:
         """An engine with its own caches and drafter. Several can share one loaded model."""
+        engine = self._assemble(model, ops, drafters, tokenizer)
+        if self._options.kv_cache_dir is not None:
+            engine.scheduler.disk = open_disk_cache(self._options, self._loader, self._weight_type, ops, engine.cache)
+        return engine
+
+    def _assemble(self, model: Model, ops: Ops, drafters: DrafterLoader, tokenizer: Tokenizer) -> Engine:
         options, memory, shape = self._options, self.memory, self.cache_shape
         scheduler, max_rows, tree = self._build_scheduler(), options.max_num_batched_tokens, drafters.speculation.shape
         planner = AdaptivePlanner(model.experts) if tree is None else FixedPlanner(tree)
@@ -251,7 +261,8 @@ class EngineBuilder:
         if self.caches_prefixes and self._whole_shape.recurrent:
             saved_states = SavedStates(PagePool(memory.num_saved_states, memory.num_saved_states))
         pool, max_rows = PagePool(memory.num_pages, memory.num_warm_pages), self._options.max_num_batched_tokens
-        return Scheduler(pool, memory.max_num_seqs, max_rows, self.caches_prefixes, windows, saved_states)
+        shared_rows = _SHARED_ROWS if self.device.type == "cpu" else None
+        return Scheduler(pool, memory.max_num_seqs, max_rows, self.caches_prefixes, windows, saved_states, shared_rows)
 
 
 def plan_with_default(

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from time import sleep
+from time import monotonic, sleep
 
+from outrider.batch import ImageEmbeddings
 from outrider.engine.engine import Engine
 from outrider.engine.request import Request
 from outrider.llm.input_processor import InputProcessor
@@ -20,6 +21,10 @@ from outrider.outputs import Deliver, EngineStats, OutputDelta
 CLOSED = "this LLM is closed; create a new one"
 
 _HANDOVER_SECONDS = 2e-4  # Long enough for a waiting thread to wake and take the lock.
+
+
+class _Withdrawn(BaseException):
+    """Stops the encoding of images that nobody waits for any more."""
 
 
 class EngineLoop:
@@ -32,6 +37,9 @@ class EngineLoop:
         self._lock = threading.Lock()  # Held by the thread whose turn it is.
         self._waiting_threads: set[int] = set()
         self._is_stopped = False
+        self._to_encode: dict[int, tuple[Generation, Deliver]] = {}  # Those with images, in order of arrival.
+        self._after_step: Callable[[], None] = lambda: None
+        self._step_started: float | None = None
 
     @property
     def engine(self) -> Engine:
@@ -40,7 +48,7 @@ class EngineLoop:
         return engine
 
     def submit(self, generation: Generation, deliver: Deliver) -> None:
-        self._inbox.put(partial(self._add, generation, deliver))
+        self._inbox.put(partial(self._receive, generation, deliver))
 
     def finish_early(self, generation: Generation) -> None:
         """End a generation's answers at their next token, as `max_tokens` would."""
@@ -54,13 +62,13 @@ class EngineLoop:
         """
         if (engine := self._engine) is None:
             return
-        self._inbox.put(partial(self._remove, generation.id, generation.params.n))
+        self._inbox.put(partial(self._withdraw, generation.id, generation.params.n))
         if self._lock.acquire(blocking=False):
             try:
                 with suppress(ChildProcessError):  # A worker has died, which the next caller will hear of.
                     self._step(only_inbox=True)
                     while engine.is_aborting:
-                        self._step()
+                        self._step(encodes=False)
             finally:
                 self._lock.release()
 
@@ -83,8 +91,9 @@ class EngineLoop:
         `after_step` is also called after every `idle_seconds` of sleep.
         """
         with self._lock:
+            self._after_step = after_step
             while not self._is_stopped:
-                if not self._open and not self.engine.is_aborting:
+                if not (self._open or self._to_encode or self.engine.is_aborting):
                     with suppress(Empty):
                         self._action = self._inbox.get(timeout=idle_seconds)
                 self._step()
@@ -97,23 +106,56 @@ class EngineLoop:
     def stats(self) -> EngineStats:
         return self.engine.stats()
 
+    def stalled_seconds(self) -> float:
+        started = self._step_started
+        return 0.0 if started is None else monotonic() - started
+
     def close(self) -> None:
         """A step on another thread keeps the engine alive until that step ends."""
-        self._engine, self._open = None, {}
+        self._engine, self._open, self._to_encode = None, {}, {}
 
-    def _step(self, only_inbox: bool = False) -> None:
+    def _step(self, only_inbox: bool = False, encodes: bool = True) -> None:
         """Carry out what clients have asked, run one step, and deliver its deltas. The caller holds the lock."""
-        engine = self.engine
+        engine, self._step_started = self.engine, monotonic()
         try:
             while self._action or not self._inbox.empty():
                 self._action = self._action or self._inbox.get()
                 self._action()
                 self._action = None
             if not only_inbox:
+                for generation_id in list(self._to_encode) if encodes else ():
+                    self._encode(generation_id)
                 self._deliver(engine.step())
         except BaseException:
             engine.recover([request for request, _ in self._open.values()])
             raise
+        finally:
+            self._step_started = None
+
+    def _encode(self, generation_id: int) -> None:
+        """Encode a generation's images and add it. That can take seconds, of which other clients' steps get half."""
+        if (entry := self._to_encode.get(generation_id)) is None:
+            return
+        (generation, deliver), engine, resumed = entry, self.engine, monotonic()
+
+        def pause() -> None:
+            nonlocal resumed
+            deadline = 2 * monotonic() - resumed
+            self._step(only_inbox=True)
+            while any(request.client != generation.client for request, _ in self._open.values()):
+                self._step(encodes=False)
+                self._after_step()
+                if monotonic() > deadline:
+                    break
+            self._after_step()
+            self._step_started = resumed = monotonic()
+            if generation_id not in self._to_encode or self._is_stopped:
+                raise _Withdrawn
+
+        read = partial(self._input_processor.read_images, generation, engine.model, engine.ops.device, pause)
+        with suppress(_Withdrawn):
+            self._add(generation, deliver, read)
+        self._to_encode.pop(generation_id, None)
 
     def _deliver(self, deltas: list[OutputDelta]) -> None:
         by_client: dict[Deliver, list[OutputDelta]] = {}
@@ -126,13 +168,19 @@ class EngineLoop:
             if delta.finish_reason:
                 self._open.pop((delta.generation_id, delta.index), None)
 
-    def _add(self, generation: Generation, deliver: Deliver) -> None:
+    def _receive(self, generation: Generation, deliver: Deliver) -> None:
+        if generation.images is None:
+            self._add(generation, deliver, lambda: None)
+        else:
+            self._to_encode[generation.id] = generation, deliver
+
+    def _add(self, generation: Generation, deliver: Deliver, read_images: Callable[[], ImageEmbeddings | None]) -> None:
         engine, count = self.engine, generation.params.n
         self._remove(generation.id, count)  # What an interrupted attempt may have left.
-        if generation.finished:  # It was aborted while it waited in the inbox.
+        if generation.finished:  # It was aborted while it waited.
             return
         try:
-            for request in self._input_processor.make_requests(generation, engine.model, engine.ops.device):
+            for request in self._input_processor.make_requests(generation, read_images()):
                 self._open[generation.id, request.index] = request, deliver
                 engine.add(request)
         except ChildProcessError:
@@ -140,6 +188,10 @@ class EngineLoop:
         except Exception as error:
             self._remove(generation.id, count)
             deliver(OutputDelta.failures(generation.id, count, error))
+
+    def _withdraw(self, generation_id: int, count: int) -> None:
+        self._to_encode.pop(generation_id, None)
+        self._remove(generation_id, count)
 
     def _remove(self, generation_id: int, count: int) -> None:
         for key in [(generation_id, index) for index in range(count)]:

@@ -1,8 +1,8 @@
 """Turns prompts into checked `Generation`s, and each of those into the engine's `Request`s."""
 
 import operator
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache, partial
 from hashlib import sha256
 from typing import Any
 
@@ -10,22 +10,23 @@ import torch
 
 from outrider.batch import ImageEmbeddings
 from outrider.config import SamplingParams
+from outrider.engine.reasoning_budget import ReasoningBudget, ReasoningMarks
 from outrider.engine.request import HiddenStates, Request
-from outrider.errors import InputError
+from outrider.errors import InputError, PromptTooLongError
 from outrider.interfaces import Model, VisionModel
 from outrider.llm.output_processor import Generation
-from outrider.llm.structured_output import ConstraintCompiler, Constraints
+from outrider.llm.rules import AnswerStart, RulesCompiler, check_ids
 from outrider.ops.devices import using
-from outrider.penalties import Bans
-from outrider.text.conversation import encode_conversation
+from outrider.text.conversation import check_messages, encode_conversation, text_of
 from outrider.text.image_processor import ImageInputs, ImageProcessor, ImageSources
-from outrider.text.tokenizer import IncrementalDetokenizer, Tokenizer, check_text
+from outrider.text.replies.events import Thinking
+from outrider.text.tokenizer import IncrementalDetokenizer, Tokenizer
 
 Prompt = str | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 
 _MOST_CHARACTERS_PER_TOKEN = 256
-_UNCONSTRAINED = Constraints(None, Bans())
+_TAIL_TOKENS = 4096  # Of a prompt, which are searched for reasoning that it has opened.
 
 
 def split_images(prompt: Prompt) -> tuple[Prompt, ImageSources]:
@@ -50,7 +51,7 @@ def encode_prompt(tokenizer: Tokenizer, prompt: object, max_model_len: int) -> t
         prompt = prompt["prompt"]
     if isinstance(prompt, str):
         check_text_length(len(prompt), max_model_len)
-        return prompt, tokenizer.encode(prompt) if prompt else []
+        return prompt, tokenizer.encode(prompt, limit=max_model_len)
     if isinstance(prompt, Mapping) and list(prompt) == ["prompt_token_ids"]:
         try:
             ids = list(prompt["prompt_token_ids"])
@@ -69,11 +70,29 @@ def check_text_length(num_characters: int, max_model_len: int, field: str | None
     """Refuse text that is far too long for the model, without the wait of tokenizing it."""
     if num_characters > _MOST_CHARACTERS_PER_TOKEN * max_model_len:
         name = "the conversation" if field == "messages" else field or "the prompt"
-        raise InputError(
-            f"{name} has {num_characters} characters, far more than max_model_len ({max_model_len} tokens) "
-            "can hold; shorten it",
+        raise (InputError if field == "prediction" else PromptTooLongError)(
+            f"{name} has {num_characters} characters, far more than max_model_len can hold: the maximum context "
+            f"length is {max_model_len} tokens; shorten it",
             field,
         )
+
+
+def check_prompt(tokens: list[int], min_tokens: int, vocab_size: int, max_model_len: int) -> None:
+    if not tokens:
+        raise InputError("the prompt is empty; give at least one token")
+    if len(tokens) >= max_model_len:
+        raise PromptTooLongError(
+            f"the prompt is too long: this model's maximum context length is {max_model_len} tokens (max_model_len), "
+            f"and its {len(tokens)} tokens leave no room for an answer; shorten it, or raise max_model_len if the "
+            "model allows"
+        )
+    if len(tokens) + min_tokens > max_model_len:
+        raise InputError(
+            f"min_tokens ({min_tokens}) and the prompt's {len(tokens)} tokens exceed max_model_len "
+            f"({max_model_len}); lower min_tokens or shorten the prompt",
+            "min_tokens",
+        )
+    check_ids("prompt_token_ids", tokens, vocab_size)
 
 
 def check_layers(name: str, layers: Sequence[int], num_layers: int | None) -> None:
@@ -93,44 +112,8 @@ def check_layers(name: str, layers: Sequence[int], num_layers: int | None) -> No
             )
 
 
-def check_request(
-    tokens: list[int], params: SamplingParams, stop_tokens: frozenset[int], vocab_size: int, max_model_len: int
-) -> None:
-    """Check what `SamplingParams` cannot check alone: lengths and token ids, against the model's limits."""
-    if not tokens:
-        raise InputError("the prompt is empty; give at least one token")
-    if len(tokens) >= max_model_len:
-        raise InputError(
-            f"the prompt is too long: its {len(tokens)} tokens leave no room for an answer within max_model_len "
-            f"({max_model_len}); shorten it, or raise max_model_len if the model allows"
-        )
-    if len(tokens) + params.min_tokens > max_model_len:
-        raise InputError(
-            f"min_tokens ({params.min_tokens}) and the prompt's {len(tokens)} tokens exceed max_model_len "
-            f"({max_model_len}); lower min_tokens or shorten the prompt",
-            "min_tokens",
-        )
-    for name, ids in (
-        ("prompt_token_ids", tokens),
-        ("stop_token_ids", params.stop_token_ids),
-        ("logit_bias", params.logit_bias),
-        ("allowed_token_ids", params.allowed_token_ids),
-    ):
-        for token in ids or ():
-            if not 0 <= token < vocab_size:
-                raise InputError(
-                    f"{name} holds token id {token}, which is out of range; use 0 to {vocab_size - 1}", name
-                )
-    if params.min_tokens and params.allowed_token_ids and stop_tokens.issuperset(params.allowed_token_ids):
-        raise InputError(
-            "allowed_token_ids holds only stop tokens, which min_tokens forbids; allow another token",
-            "allowed_token_ids",
-        )
-    check_text_length(len(params.prediction or ""), max_model_len, "prediction")
-
-
 class InputProcessor:
-    """Tokenizes prompts, and checks them and their options against the model. Only `make_requests` needs weights."""
+    """Tokenizes prompts, and checks them and their options against the model. Only `read_images` needs weights."""
 
     def __init__(
         self,
@@ -141,18 +124,24 @@ class InputProcessor:
         max_model_len: int,
         end_tokens: Iterable[int | None],
         num_tapped_layers: int | None = None,
+        split_special_tokens: bool = False,
+        own_thinking: Callable[[], Thinking | None] = lambda: None,
     ) -> None:
+        """`own_thinking` gives the marks around the model's reasoning. It is called only for a thinking budget."""
         self.num_tapped_layers = num_tapped_layers
         self.tokenizer, self._image_processor = tokenizer, image_processor
         self._vocab_size, self._max_model_len = vocab_size, max_model_len
+        self._split_special_tokens, self._own_thinking = split_special_tokens, cache(own_thinking)
         self.end_tokens = frozenset(token for token in end_tokens if token is not None and token < vocab_size)
-        self._constraint_compiler = ConstraintCompiler(tokenizer, vocab_size)
+        self.rules = RulesCompiler(tokenizer, vocab_size, self.end_tokens)
 
-    def prepare(self, prompt: Prompt, params: SamplingParams, drafters: Collection[str]) -> Generation:
+    def prepare(
+        self, prompt: Prompt, params: SamplingParams, drafters: Collection[str], start: AnswerStart
+    ) -> Generation:
         prompt, images = split_images(prompt)
         text, tokens = encode_prompt(self.tokenizer, prompt, self._max_model_len)
         if not images:
-            return self._checked(text, tokens, None, params, drafters)
+            return self._checked(text, tokens, None, params, drafters, start)
         if self._image_processor is None:
             raise InputError(
                 "multi_modal_data holds an image, but this model takes only text; leave it out", "multi_modal_data"
@@ -161,31 +150,48 @@ class InputProcessor:
             raise InputError(
                 "multi_modal_data needs the prompt as text, with the model's mark for each image", "multi_modal_data"
             )
-        return self._checked(
-            text, *self._image_processor.encode(text, images, add_special_tokens=True), params, drafters
-        )
+        tokens, inputs = self._image_processor.encode(text, images, add_special_tokens=True)
+        return self._checked(text, tokens, inputs, params, drafters, start)
 
     def prepare_chat(
         self, messages: Messages, params: SamplingParams, drafters: Collection[str], **template_options: Any
     ) -> Generation:
-        return self._checked(None, *self.encode_chat(messages, **template_options), params, drafters)
+        tokens, images = self.encode_chat(messages, **template_options)
+        start = AnswerStart(is_reply=True)
+        if template_options.get("continue_final_message"):
+            prefill = text_of(check_messages(messages[-1:], images=[])[0])
+            start = AnswerStart(prefill if params.structured_outputs else "", is_reply=not prefill)
+        return self._checked(None, tokens, images, params, drafters, start)
 
-    def encode_chat(self, messages: Messages, **template_options: Any) -> tuple[list[int], ImageInputs | None]:
-        """The one entry from a conversation to token ids. `template_options` are those of `encode_conversation`."""
+    def encode_chat(
+        self, messages: Messages, *, limit: int | None = None, **template_options: Any
+    ) -> tuple[list[int], ImageInputs | None]:
+        """The one entry from a conversation to token ids. `template_options` are those of `encode_conversation`.
+
+        Text of more than `limit` tokens, by default `max_model_len`, is refused without tokenizing all of it.
+        """
+        limit = limit or self._max_model_len
         if isinstance(messages, list | tuple):
             contents = [message.get("content") for message in messages if isinstance(message, Mapping)]
             length = sum(len(content) for content in contents if isinstance(content, str))
-            check_text_length(length, self._max_model_len, "messages")
+            check_text_length(length, limit, "messages")
         return encode_conversation(self.tokenizer, messages, self._image_processor, **template_options)
 
-    def make_requests(self, generation: Generation, model: Model, device: torch.device) -> list[Request]:
-        """One request for each choice. Images are encoded here, so this runs on the engine's thread between steps."""
-        params, prompt = generation.params, generation.prompt_token_ids
-        prediction = self.tokenizer.encode(params.prediction, add_special_tokens=False) if params.prediction else []
-        salt = sha256(ascii(params.cache_salt).encode()).digest()
-        images = self._read_images(generation, model, device, salt)
-        stop_tokens, layers = self._stop_tokens(params), params.hidden_state_layers
-        grammar, bans = generation.constraints
+    def read_images(
+        self, generation: Generation, model: Model, device: torch.device, pause: Callable[[], None]
+    ) -> ImageEmbeddings:
+        """This runs on the engine's thread, and calls `pause` often."""
+        images = generation.images
+        assert images is not None and self._image_processor is not None and isinstance(model, VisionModel)
+        with using(device, "while images were encoded"):
+            inputs, digest = self._image_processor.inputs(images), generation.rules.salt + images.digest
+            return model.read_images(generation.prompt_token_ids, inputs, digest, pause)
+
+    def make_requests(self, generation: Generation, images: ImageEmbeddings | None) -> list[Request]:
+        """One request for each choice."""
+        rules, prompt = generation.rules, generation.prompt_token_ids
+        params, layers = rules.params, rules.params.hidden_state_layers
+        marks, budget = self._reasoning_marks(generation), params.thinking_token_budget or 0
         new_detokenizer = partial(
             IncrementalDetokenizer,
             self.tokenizer,
@@ -193,40 +199,42 @@ class InputProcessor:
             stop=params.stop,
             include_stop=params.include_stop_str_in_output,
             skip_special_tokens=params.skip_special_tokens,
+            starts_text=generation.start.is_reply,
         )
         return [
             Request(
                 generation_id=generation.id,
                 index=choice,
+                client=generation.client,
                 streams=generation.streams,
                 tokens=prompt.copy(),
                 params=params,
                 max_length=generation.max_length,
-                stop_tokens=stop_tokens,
+                stop_tokens=rules.stop_tokens,
+                named_stop_tokens=rules.named_stop_tokens,
+                adjust_logits=rules.adjust_logits,
                 noise_key=int.from_bytes(sha256(f"{generation.seed:x} {choice}".encode()).digest()[:8], "little"),
-                salt=salt,
-                prediction=[token for token in prediction if token < self._vocab_size],
+                salt=rules.salt,
+                prediction=rules.prediction,
                 new_detokenizer=new_detokenizer,
                 arrival=generation.arrival,
                 prompt_logprobs=[None] if params.prompt_logprobs is not None and choice == 0 else None,
                 images=images,
-                bans=bans,
-                constraint=None if grammar is None else grammar.matcher(stop_tokens),
+                reasoning=None if marks is None else ReasoningBudget(marks, budget, self.tokenizer.spell),
+                constraint=None if rules.grammar is None else rules.grammar.matcher(rules.stop_tokens),
                 hidden_states=None if layers is None else HiddenStates(layers, generation.num_known_states),
             )
             for choice in range(params.n)
         ]
 
-    def _read_images(
-        self, generation: Generation, model: Model, device: torch.device, salt: bytes
-    ) -> ImageEmbeddings | None:
-        if (images := generation.images) is None:
+    def _reasoning_marks(self, generation: Generation) -> ReasoningMarks | None:
+        if generation.params.thinking_token_budget is None or (thinking := generation.start.thinking) is None:
             return None
-        assert self._image_processor is not None and isinstance(model, VisionModel)
-        with using(device, "while images were encoded"):
-            return model.read_images(
-                generation.prompt_token_ids, self._image_processor.inputs(images), salt + images.digest
-            )
+        prompt = self.tokenizer.decode(generation.prompt_token_ids[-_TAIL_TOKENS:], skip_special_tokens=False)
+        if (thinking := thinking.after(prompt)) is None:
+            return None
+        closing = self.tokenizer.encode(thinking.end, add_special_tokens=False)
+        return ReasoningMarks(thinking.start, thinking.end, thinking.is_open, closing)
 
     def _checked(
         self,
@@ -235,20 +243,17 @@ class InputProcessor:
         images: ImageInputs | None,
         params: SamplingParams,
         drafters: Collection[str],
+        start: AnswerStart,
     ) -> Generation:
-        check_request(tokens, params, self._stop_tokens(params), self._vocab_size, self._max_model_len)
+        check_prompt(tokens, params.min_tokens, self._vocab_size, self._max_model_len)
         if params.hidden_state_layers is not None:
             check_layers("hidden_state_layers", params.hidden_state_layers, self.num_tapped_layers)
         if params.prediction is not None:
-            check_text(params.prediction, "prediction")
+            check_text_length(len(params.prediction), self._max_model_len, "prediction")
             if "lookup" not in drafters:
                 raise InputError(
                     "prediction needs the 'lookup' drafter; add it to drafter, or leave prediction out", "prediction"
                 )
-        constraints = _UNCONSTRAINED
-        if params.structured_outputs is not None or params.bad_words:
-            constraints = self._constraint_compiler.make(params, self._stop_tokens(params))
-        return Generation(self.tokenizer, text, tokens, params, images, constraints)
-
-    def _stop_tokens(self, params: SamplingParams) -> frozenset[int]:
-        return frozenset(params.stop_token_ids).union(() if params.ignore_eos else self.end_tokens)
+        if params.thinking_token_budget is not None and start.thinking is None:
+            start = start._replace(thinking=self._own_thinking())
+        return Generation(self.tokenizer, text, tokens, params, images, self.rules.of(params, start.prefill), start)

@@ -1,12 +1,14 @@
 """`LLMEngine` joins an input processor to an engine loop. Every entry point goes through it."""
 
 import gc
+import logging
 import random
 from collections import deque
 from collections.abc import Generator, Iterable
 from contextlib import closing, nullcontext
 from copy import copy
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, NamedTuple, Self
@@ -25,12 +27,27 @@ from outrider.llm.info import describe
 from outrider.llm.input_processor import InputProcessor, Messages, Prompt
 from outrider.llm.memory import checked_max_model_len
 from outrider.llm.output_processor import Generation
+from outrider.llm.rules import AnswerStart
 from outrider.models.loader import NativeLoader, Progress
 from outrider.ops.devices import CPU
 from outrider.outputs import Deliver, OutputDelta, Piece
 from outrider.text.image_processor import ImageProcessor
 from outrider.text.replies import ReplyFormat
+from outrider.text.replies.events import Thinking
 from outrider.text.tokenizer import Tokenizer
+
+_log = logging.getLogger("outrider")
+
+
+def _seed_source(seed: int | None) -> random.Random:
+    """Without a seed it keeps no state, which forked processes would share."""
+    return random.SystemRandom() if seed is None else random.Random(seed)
+
+
+def _own_thinking(folder: Path) -> Thinking | None:
+    if (thinking := ReplyFormat.detect(folder).thinking) is None:
+        _log.warning("this model marks no reasoning, so thinking_token_budget has nothing to limit")
+    return thinking
 
 
 class LLMEngine(ModelSetup):
@@ -52,7 +69,7 @@ class LLMEngine(ModelSetup):
         self.builder: EngineBuilder | None = None
         self.replicas: DPClient | None = None
         self._loop: EngineLoop | DPClient | None = None
-        self._seeds = random.Random(options.seed)
+        self._seeds = _seed_source(options.seed)
         self._owns_workers = True
         if not check_only:
             join_torchrun(options.data_parallel_size * options.num_ranks)
@@ -106,7 +123,7 @@ class LLMEngine(ModelSetup):
     def with_drafters(self, drafters: DrafterLoader) -> Self:
         """Another engine on the same weights, with its own caches and drafter. It is loaded if this one is."""
         other = copy(self)
-        other.drafters, other._seeds = drafters, random.Random(self.options.seed)
+        other.drafters, other._seeds = drafters, _seed_source(self.options.seed)
         if self._loop is not None:
             assert self.builder is not None
             engine = self.builder.build_engine(self.engine.model, self.engine.ops, drafters, self.tokenizer)
@@ -148,6 +165,10 @@ class LLMEngine(ModelSetup):
         workers = self.replicas or (self.builder and self.builder.shards)
         return workers.failure() if workers else None
 
+    def stalled_seconds(self) -> float:
+        """How long the engine, or the slowest replica, has been at one step. Any thread may ask."""
+        return 0.0 if (loop := self._loop) is None else loop.stalled_seconds()
+
     def check_open(self) -> None:
         if isinstance(loop := self.loop, DPClient):
             loop.check()
@@ -158,15 +179,25 @@ class LLMEngine(ModelSetup):
             self.builder.shards.close()
         if loop is not None:
             loop.close()
+        if self._owns_workers:
+            self.input_processor.rules.constraints.close()
         if not isinstance(self.loader, NativeLoader):
             gc.collect()  # Transformers' modules refer to each other in cycles.
         if self.device.type == "cuda" and torch.cuda.is_initialized():
             gc.collect()
             torch.cuda.empty_cache()
 
-    def prepare(self, prompt: Prompt, params: SamplingParams) -> Generation:
-        """Check a prompt that needs no chat template."""
-        return self.input_processor.prepare(prompt, params, self.drafters.speculation.drafters)
+    def prepare(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        grammar_prefix: str = "",
+        is_reply: bool = False,
+        thinking: Thinking | None = None,
+    ) -> Generation:
+        """Check a prompt that needs no chat template. The last three arguments are those of `AnswerStart`."""
+        start = AnswerStart(grammar_prefix, is_reply, thinking)
+        return self.input_processor.prepare(prompt, params, self.drafters.speculation.drafters, start)
 
     def prepare_chat(self, messages: Messages, params: SamplingParams, **template_options: Any) -> Generation:
         return self.input_processor.prepare_chat(
@@ -185,8 +216,9 @@ class LLMEngine(ModelSetup):
                 f"a prompt has {length} tokens, but the KV cache that fits this GPU holds {limit}; "
                 "shorten it, raise gpu_memory_utilization, or stop what else is using the GPU"
             )
-        generation.seed = self._seeds.getrandbits(128) if params.seed is None else params.seed
-        generation.max_length = min(length + (params.max_tokens or limit), limit)
+        if not generation.max_length:  # A replica gets both from the process that routes to it.
+            generation.seed = self._seeds.getrandbits(128) if params.seed is None else params.seed
+            generation.max_length = min(length + (params.max_tokens or limit), limit)
         generation.streams, generation.arrival = streams, arrival or perf_counter()
         self.loop.submit(generation, deliver)
 
@@ -231,6 +263,8 @@ class LLMEngine(ModelSetup):
             max_model_len=length,
             end_tokens=(*self.checkpoint.stop_token_ids, self.tokenizer.eos_token_id),
             num_tapped_layers=spec.num_layers if spec.has_taps else None,
+            split_special_tokens=bool(self.options.split_special_tokens),
+            own_thinking=partial(_own_thinking, self.checkpoint.tokenizer_folder),
         )
 
 
@@ -247,7 +281,7 @@ class SyncClient:
         self._llm, self._mailbox = llm, SimpleQueue[list[OutputDelta]]()
 
     def submit(self, generation: Generation, *, streams: bool = False, arrival: float | None = None) -> None:
-        self.active[generation.id] = generation
+        self.active[generation.id], generation.client = generation, id(self)
         self._llm.submit(generation, self._mailbox.put, streams=streams, arrival=arrival)
 
     def poll(self) -> Polled:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from outrider.config import SamplingParams
-from outrider.llm.structured_output import Constraints
+from outrider.llm.rules import AnswerStart, Rules
 from outrider.outputs import CompletionOutput, OutputDelta, RequestOutput
 from outrider.text.image_processor import ImageInputs
 from outrider.text.tokenizer import Tokenizer
@@ -30,14 +30,16 @@ class Generation:
     prompt_token_ids: list[int]
     params: SamplingParams
     images: ImageInputs | None
-    constraints: Constraints  # Compiled beforehand, so that the engine never waits for a grammar.
+    rules: Rules  # Compiled beforehand, so that the engine never waits for a grammar.
+    start: AnswerStart
     known_states: Tensor | None = None  # Hidden states of the prompt's first tokens, which a prefix hit may then skip.
     id: int = field(default_factory=lambda: next(_ids))
-    # `LLMEngine.submit` sets these.
+    # These are set when it is submitted.
     seed: int = 0
     max_length: int = 0
     arrival: float = 0.0
     streams: bool = False
+    client: int = 0
 
     def __post_init__(self) -> None:
         self.answers = [OutputDelta(generation_id=self.id, index=index) for index in range(self.params.n)]

@@ -138,12 +138,26 @@ class TransformersModel:
             positions = {"position_ids": zeros} if self.layout.takes_positions else {}
             return [self.module(input_ids=zeros, use_cache=False, **positions).logits[0].float().contiguous()]
 
-    def read_images(self, tokens: list[int], inputs: Mapping[str, Any], digest: bytes) -> ImageEmbeddings:
+    def read_images(
+        self, tokens: list[int], inputs: Mapping[str, Any], digest: bytes, pause: Callable[[], None]
+    ) -> ImageEmbeddings:
+        paged = self.configs[0]._attn_implementation if self.configs else ""
+
+        def between_layers(*_: object) -> None:
+            stop = self._decoder.__dict__.pop("forward")  # The model must be as it is outside `reach`.
+            try:
+                with attention.selected(self.configs, paged):
+                    pause()
+            finally:
+                self._decoder.__dict__["forward"] = stop
+
         def reach(**given: Any) -> dict[str, Any]:
             with attention.selected(self.configs, attention.SURVEY):
                 return self.reach_decoder(lambda *args, **kwargs: kwargs, **given, use_cache=False)
 
-        with torch.inference_mode(), self._features.keyed(digest):
+        with torch.inference_mode(), self._features.keyed(digest), ExitStack() as hooks:
+            for part in vision.encoder_parts(self.module, self._decoder):
+                hooks.enter_context(part.register_forward_pre_hook(between_layers))
             windows = {call.window for call in self.layout.calls} or {0}
             found = vision.read(reach, tokens, inputs, digest, windows, self.context.ops.device)
         if self.layout.cache_name and (found.blocks or found.extras):

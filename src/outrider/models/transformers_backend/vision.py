@@ -56,6 +56,13 @@ class ImageFeatureCache:
         return features
 
 
+def encoder_parts(model: nn.Module, decoder: nn.Module) -> list[nn.Module]:
+    """The children of each layer outside the decoder, such as a vision layer's attention and its MLP."""
+    own = set(decoder.modules())
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList) and module not in own]
+    return list({part for stack in stacks for layer in stack for part in layer.children()} - own)
+
+
 def read(
     reach: Callable[..., dict[str, Any]],
     tokens: list[int],
