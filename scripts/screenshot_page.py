@@ -15,12 +15,12 @@ PROMPT = "What is the difference between a list and a tuple in Python?"
 MOST_BYTES = 250_000
 PATIENCE_MS = 300_000
 
-# Of the trees that need no scrolling, this picks one with a long accepted path and many branches.
+# Of the trees that fit without wrapping, this picks one with a long accepted path and many branches.
 CHOOSE_STEP = """() => {
   const tree = document.querySelector("#tree");
   const score = (run) => {
     run.click();
-    if (tree.scrollWidth > tree.clientWidth || tree.scrollHeight > tree.clientHeight) return -1;
+    if (tree.querySelector(".join") || inspector.scrollHeight > inspector.clientHeight) return -1;
     return tree.querySelectorAll(".node.accepted").length * tree.querySelectorAll(".node.rejected").length;
   };
   const runs = [...document.querySelectorAll(".reply [data-step]")];

@@ -3,6 +3,7 @@
 export class Answer {
   /** Entry 0 is the prompt's pass, which gives the first token and has no tree. */
   steps = [];
+  fragments = [];
   text = { reasoning: "", content: "" };
   numTokens = 0;
   numAccepted = 0;
@@ -10,6 +11,26 @@ export class Answer {
   metrics = null;
   #start = null;
   #unplaced = [];
+
+  /** The answer that `toStored` gave. */
+  static fromStored({ steps, finishReason, decodeSeconds, fragments, numTokens }) {
+    const answer = Object.assign(new Answer(), { steps, finishReason, numTokens });
+    answer.metrics = { decode_seconds: decodeSeconds };
+    answer.numAccepted = steps.reduce((sum, step) => sum + step.numAccepted, 0);
+    answer.fragments = fragments.map(([channel, step, text, drafted]) => ({ channel, step, text, drafted }));
+    for (const { channel, text } of answer.fragments) answer.text[channel] += text;
+    return answer;
+  }
+
+  /** Without its steps, which take most of the room, an answer keeps only its text. */
+  toStored(withSteps) {
+    const { finishReason, numTokens, seconds: decodeSeconds } = this;
+    const steps = withSteps ? this.steps.map(({ fragments, seconds, ...step }) => step) : [];
+    const fragments = withSteps
+      ? this.fragments.map(({ channel, step, text, drafted }) => [channel, step, text, drafted])
+      : Object.entries(this.text).flatMap(([channel, text]) => (text ? [[channel, 0, text, false]] : []));
+    return { steps, finishReason, decodeSeconds, fragments, numTokens };
+  }
 
   /** Takes an event, and returns the fragments of text that it adds. */
   add(event) {
@@ -30,6 +51,7 @@ export class Answer {
     const now = performance.now();
     this.#start ??= now;
     this.steps.push({ tree, own, numTokens, numAccepted, fragments, seconds: (now - this.#start) / 1000 });
+    this.fragments.push(...fragments);
     this.numTokens += numTokens;
     this.numAccepted += numAccepted;
     this.finishReason = choice.finish_reason;

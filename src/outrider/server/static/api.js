@@ -7,6 +7,10 @@ export class ApiError extends Error {
   }
 }
 
+const BASE_MAX_TOKENS = 256; // a base model seldom ends its text
+const MARKDOWN_TIMEOUT_MS = 10_000;
+const THINKING_VARIABLES = ["enable_thinking", "thinking"];
+
 let key = "";
 let hasTemplate = true;
 
@@ -21,6 +25,32 @@ export const newSeed = () => crypto.getRandomValues(new Uint32Array(1))[0] >>> 1
 
 export async function modelName() {
   return (await (await call("v1/models")).json()).data[0].id;
+}
+
+/**
+ * The template's variable that switches thinking, and whether it is on by default; or null if there is none.
+ * A variable counts if it changes the prompt.
+ */
+export async function findThinkingSwitch() {
+  const promptWith = async (variables) => {
+    const body = { messages: [{ role: "user", content: "Hello" }], chat_template_kwargs: variables };
+    return String((await (await call("v1/chat/completions/render", body)).json()).token_ids);
+  };
+  try {
+    for (const variable of THINKING_VARIABLES) {
+      const [on, off] = [await promptWith({ [variable]: true }), await promptWith({ [variable]: false })];
+      if (on !== off) return { variable, isOn: (await promptWith({})) !== off };
+    }
+  } catch (error) {
+    if (lacksTemplate(error)) hasTemplate = false;
+  }
+  return null;
+}
+
+const lacksTemplate = (error) => error.status === 400 && error.message.includes("has no chat template");
+
+export async function parseMarkdown(text) {
+  return (await (await call("page/markdown", { text }, AbortSignal.timeout(MARKDOWN_TIMEOUT_MS))).json()).blocks;
 }
 
 /** Yields the events of one traced answer: one for the first token, then one for each step. */
@@ -39,7 +69,7 @@ export async function* stream(request, signal) {
       if (isWhole) continue;
       const event = JSON.parse(block.slice("data: ".length));
       if (event.error) throw new ApiError(event.error.message, event.error.code);
-      yield event;
+      if (event.outrider) yield event;
     }
   }
   if (!isWhole) throw new ApiError("The connection closed before the answer ended.");
@@ -51,11 +81,11 @@ async function open({ messages, ...options }, signal) {
     try {
       return await call("v1/chat/completions", { ...body, messages }, signal);
     } catch (error) {
-      if (error.status !== 400 || !error.message.includes("has no chat template")) throw error;
+      if (!lacksTemplate(error)) throw error;
       hasTemplate = false;
     }
   }
-  return call("v1/completions", { ...body, prompt: asText(messages) }, signal);
+  return call("v1/completions", { max_tokens: BASE_MAX_TOKENS, ...body, prompt: asText(messages) }, signal);
 }
 
 /** A base model's answer continues its prompt, so nothing goes between the two. */

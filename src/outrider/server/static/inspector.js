@@ -1,10 +1,11 @@
 // The panel with one answer's speed and its chosen step.
 
 import { drawBars, stepAt } from "./bars.js";
-import { byId, count, figure } from "./dom.js";
+import { byId, count, dim, figure } from "./dom.js";
 import { drawTree } from "./tree.js";
 
 const REDRAW_MS = 150; // the browser may share its cores with the model
+const TREE_INSET = 20; // the padding of `#tree` in the style sheet, on both sides
 
 let shown = null; // the answer and its runs
 let chosen = null; // null follows the newest step
@@ -17,9 +18,24 @@ export function follow(turn) {
   draw();
 }
 
-/** On a small screen, leaves the room to a race until the panel next has news. */
-export function yieldRoom() {
-  byId("inspector").classList.add("yielding");
+/** On a small screen, the panel is one line of figures until it is opened. */
+export function setOpen(isOpen) {
+  byId("inspector").classList.toggle("open", isOpen);
+  byId("show-steps").setAttribute("aria-expanded", isOpen);
+  byId("show-steps").textContent = isOpen ? "Close" : "Steps";
+}
+
+/** Returns whether there was an open panel to close. */
+export function close() {
+  const wasOpen = byId("inspector").matches(".open") && byId("show-steps").offsetParent !== null;
+  if (wasOpen && byId("inspector").contains(document.activeElement)) byId("show-steps").focus();
+  setOpen(false);
+  return wasOpen;
+}
+
+/** Outlines the chosen step again, in a turn whose text was drawn anew. */
+export function outline(turn) {
+  if (turn === shown) turn.runs.choose(chosen);
 }
 
 export function refresh() {
@@ -43,7 +59,9 @@ export function choose(turn, step) {
 
 function move(turn, by) {
   if (!turn?.answer.steps.length) return;
-  choose(turn, turn === shown ? current() + by : 0)?.scrollIntoView({ block: "nearest" });
+  const run = choose(turn, turn === shown ? current() + by : 0);
+  run?.closest("details")?.setAttribute("open", "");
+  run?.scrollIntoView({ block: "nearest" });
 }
 
 const current = () => chosen ?? (shown?.answer.steps.length ?? 0) - 1;
@@ -52,7 +70,7 @@ export function listenForArrows(turnAround) {
   document.addEventListener("keydown", (event) => {
     const by = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
     const { target } = event;
-    const hasOwnUse = target.matches("input, #tree") || (target.matches("textarea") && target.value);
+    const hasOwnUse = target.matches("input:not([type=checkbox]), pre, .table") || (target.matches("textarea") && target.value);
     if (!by || hasOwnUse || event.altKey || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
     move(turnAround(target) ?? shown, by);
@@ -65,7 +83,7 @@ function draw() {
   const { steps = [], tokensPerSecond, tokensPerStep, numAccepted, numTokens } = shown?.answer ?? {};
   const index = current();
   const step = steps[index];
-  byId("inspector").className = shown ? "active" : "";
+  byId("inspector").classList.toggle("active", Boolean(shown));
   byId("speed").textContent = figure(tokensPerSecond, 1);
   byId("per-step").textContent = figure(tokensPerStep, 2);
   byId("share").textContent = figure((100 * numAccepted) / numTokens, 0, "%");
@@ -73,14 +91,18 @@ function draw() {
   byId("step-heading").setAttribute("aria-live", chosen === null ? "off" : "polite");
   byId("step-title").textContent = !step ? "Draft tree" : index ? `Step ${index} of ${steps.length - 1}` : "First token";
   byId("step-summary").textContent = summary(step);
-  byId("previous").disabled = index <= 0;
-  byId("next").disabled = index >= steps.length - 1;
-  if (step !== drawn) {
-    drawn = step;
-    byId("tree").replaceChildren(...(step ? [drawTree(step)] : []));
-    byId("tree").scrollTo(0, 0);
-  }
+  dim(byId("previous"), index <= 0);
+  dim(byId("next"), index >= steps.length - 1);
+  if (step !== drawn) showTree(step);
   drawBars(byId("bars"), steps, index);
+}
+
+function showTree(step) {
+  const [box, { scrollTop }] = [byId("tree"), byId("inspector")];
+  drawn = step;
+  box.replaceChildren(); // Emptied, the box has the size that the panel can give it without scrolling.
+  if (step && box.clientWidth) box.append(drawTree(step, box.clientWidth - TREE_INSET, box.clientHeight - TREE_INSET));
+  byId("inspector").scrollTop = scrollTop;
 }
 
 function summary(step) {
@@ -91,6 +113,9 @@ function summary(step) {
   return `${step.numAccepted} of ${count(numDrafts, "draft")} accepted: ${count(step.numTokens, "token")} from one pass.`;
 }
 
+new ResizeObserver(() => showTree(drawn)).observe(byId("inspector"), { box: "border-box" });
+byId("show-steps").addEventListener("click", () => setOpen(!byId("inspector").matches(".open")));
+byId("prompt").addEventListener("focus", () => setOpen(false)); // A phone's keyboard needs the room.
 byId("previous").addEventListener("click", () => move(shown, -1));
 byId("next").addEventListener("click", () => move(shown, 1));
 byId("bars").addEventListener("click", ({ clientX }) => {

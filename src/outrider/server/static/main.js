@@ -1,49 +1,112 @@
 // The conversation, and the rule that only one request runs at a time.
 
 import { continuesText, newSalt, newSeed } from "./api.js";
+import * as composer from "./composer.js";
 import { connect, report } from "./connection.js";
 import { byId } from "./dom.js";
 import * as inspector from "./inspector.js";
-import { readSettings } from "./settings.js";
+import { scrollToEnd } from "./scroll.js";
+import { closeSettings, readSettings } from "./settings.js";
+import { load, save } from "./storage.js";
 import { Turn } from "./turn.js";
-
-const [prompt, transcript] = [byId("prompt"), byId("transcript")];
 
 let turns = [];
 // Without a salt, the drafts that the page shows could quote other people's requests.
 let salt = newSalt();
 let running = null;
+let cleared = null; // the turns and the salt that Undo brings back
 
 async function send() {
-  const settings = !running && prompt.value.trim() && readSettings();
-  if (!settings) return;
-  const { system, ...sampling } = settings;
-  const messages = [
-    ...(system.trim() ? [{ role: "system", content: system }] : []),
-    ...turns.flatMap((turn) => turn.messages),
-    { role: "user", content: prompt.value },
-  ];
-  const turn = new Turn({ messages, ...sampling, seed: newSeed(), cache_salt: salt });
-  turn.raceButton.addEventListener("click", () => runAlone((signal) => turn.race(signal)));
-  prompt.value = "";
-  setTurns([...turns, turn]);
-  byId("turns").append(turn.element);
-  transcript.scrollTop = transcript.scrollHeight;
-  await runAlone((signal) => turn.write(signal));
-  byId("base-note").hidden = !continuesText();
-  if (!turn.answer.steps.length && turns.includes(turn)) takeBack(turn);
+  const text = composer.typed();
+  const turn = text.trim() && newTurn(text);
+  if (!turn) return;
+  const answered = ask(turn, turns);
+  composer.setTyped(""); // Only now, when the turn is stored.
+  await answered;
+  // A message with no answer goes back to the box, unless that would overwrite newer text.
+  if (turn.isAnswered || !turns.includes(turn) || composer.typed()) return;
+  composer.setTyped(text);
+  setTurns(without(turn));
 }
 
-function takeBack(turn) {
-  turn.element.remove();
-  setTurns(turns.filter((each) => each !== turn));
-  prompt.value ||= turn.prompt;
-  inspector.follow(turns.at(-1) ?? null);
+/** Asks again with the present settings. The old answer comes back if no new one starts. */
+async function retry(old) {
+  const [before, turn] = [turns, newTurn(old.prompt)];
+  if (!turn) return;
+  composer.takeFocus();
+  await ask(turn, without(old));
+  if (turn.isAnswered || !old.isAnswered) return;
+  if (turns.includes(turn)) setTurns(before);
+  else if (cleared?.turns.includes(turn)) cleared.turns = before;
 }
+
+/** Null while a request runs or a setting is wrong. */
+function newTurn(prompt) {
+  const settings = !running && readSettings();
+  return settings ? wire(new Turn(prompt, { ...settings, seed: newSeed(), cache_salt: salt })) : null;
+}
+
+function wire(turn) {
+  turn.raceButton.addEventListener("click", () => runAlone((signal) => turn.race(historyOf(turn), signal)));
+  turn.retryButton.addEventListener("click", () => retry(turn));
+  return turn;
+}
+
+async function ask(turn, earlier) {
+  setCleared(null);
+  setTurns([...earlier, turn]);
+  inspector.setOpen(false);
+  scrollToEnd();
+  await runAlone((signal) => turn.write(historyOf(turn), signal));
+  byId("base-note").hidden = !continuesText();
+  store();
+}
+
+const without = (turn) => turns.filter((each) => each !== turn);
+
+const historyOf = (turn) => turns.slice(0, turns.indexOf(turn)).flatMap((each) => each.messages);
 
 function setTurns(value) {
+  showTurns(value);
+  store();
+}
+
+function showTurns(value) {
+  for (const turn of turns) if (!value.includes(turn)) turn.element.remove();
   turns = value;
+  turns.forEach((turn, i) => {
+    const there = byId("turns").children[i] ?? null;
+    if (there !== turn.element) byId("turns").insertBefore(turn.element, there);
+    turn.setBusy(Boolean(running));
+  });
   byId("welcome").hidden = turns.length > 0;
+  const last = turns.findLast((turn) => turn.answer.steps.length) ?? null;
+  inspector.follow(last);
+  if (last) inspector.settle(last);
+}
+
+/** Where the browser has no room for every step, the older answers are stored without theirs, and then all. */
+function store() {
+  const storeWithSteps = (numTurns) =>
+    save("conversation", { salt, turns: turns.map((turn, i) => turn.toStored(i >= turns.length - numTurns)) });
+  byId("storage-note").hidden = [turns.length, 1, 0].some(storeWithSteps);
+}
+
+function restore() {
+  const stored = load("conversation");
+  if (!stored) return;
+  try {
+    showTurns(stored.turns.map((turn) => wire(Turn.fromStored(turn))));
+    salt = stored.salt;
+  } catch {
+    showTurns([]);
+    report(new Error("The stored conversation is damaged, so a new one starts."));
+  }
+}
+
+/** One at a time, and first the newest, which is in view. */
+async function formatAll() {
+  for (const turn of [...turns].reverse()) await turn.format();
 }
 
 async function runAlone(work) {
@@ -61,48 +124,54 @@ async function runAlone(work) {
 
 function setRunning(controller) {
   running = controller;
-  if (document.activeElement === byId(running ? "send" : "stop")) transcript.focus({ preventScroll: true });
-  byId("send").hidden = Boolean(running);
-  byId("stop").hidden = !running;
-  // Unlike `disabled`, this leaves the keyboard's focus on the button.
-  for (const turn of turns) turn.raceButton.setAttribute("aria-disabled", Boolean(running));
+  composer.setBusy(Boolean(running));
+  for (const turn of turns) turn.setBusy(Boolean(running));
 }
+
+const stop = () => running?.abort();
 
 function clear() {
-  running?.abort();
+  report(null);
+  if (!turns.length) return;
+  stop();
+  setCleared({ turns, salt });
   salt = newSalt();
   setTurns([]);
-  byId("turns").replaceChildren();
-  inspector.follow(null);
-  report(null);
+  byId("announcement").textContent = "The conversation was cleared. Undo is above the message box.";
 }
 
-/** Keeps the end of the transcript in view as it grows, unless the reader has scrolled away from it. */
-function followGrowth() {
-  let height = 0;
-  new ResizeObserver(() => {
-    if (transcript.scrollTop + transcript.clientHeight >= height - 40) transcript.scrollTop = transcript.scrollHeight;
-    height = transcript.scrollHeight;
-  }).observe(byId("turns"));
+function undo() {
+  salt = cleared.salt;
+  setTurns(cleared.turns);
+  composer.takeFocus();
+  setCleared(null);
+  scrollToEnd();
+  formatAll();
 }
 
-byId("composer").addEventListener("submit", (event) => {
-  event.preventDefault();
-  send();
-});
-prompt.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  send();
-});
+function setCleared(value) {
+  cleared = value;
+  byId("cleared").hidden = !value;
+  byId("announcement").textContent = "";
+}
+
+composer.listen({ send, stop });
 byId("examples").addEventListener("click", ({ target }) => {
-  if (!target.value) return;
-  prompt.value = target.value;
-  send();
+  const turn = target.value && newTurn(target.value);
+  if (!turn) return;
+  composer.takeFocus();
+  ask(turn, turns);
 });
-byId("stop").addEventListener("click", () => running?.abort());
-document.addEventListener("keydown", ({ key, isComposing }) => key === "Escape" && !isComposing && running?.abort());
+document.addEventListener("keydown", ({ key, isComposing }) => {
+  if (key === "Escape" && !isComposing) closeSettings() || inspector.close() || stop();
+});
 byId("clear").addEventListener("click", clear);
+byId("undo").addEventListener("click", undo);
+byId("markdown").addEventListener("change", formatAll);
+document.addEventListener("connected", formatAll);
+// An answer is stored when it ends. These store one that is under way, since a hidden page may never run again.
+document.addEventListener("visibilitychange", () => running && store());
+window.addEventListener("pagehide", () => running && store());
 inspector.listenForArrows((element) => turns.find((turn) => turn.element.contains(element)));
-followGrowth();
+restore();
 connect();

@@ -3,26 +3,21 @@
 import { html } from "./dom.js";
 
 export class Runs {
-  #channels = { reasoning: html("div", { class: "text" }), content: html("div", { class: "text content" }) };
-  #reasoning = html(
+  content = html("div", { class: "text content" });
+  #reasoningText = html("div", { class: "text" });
+  reasoning = html(
     "details",
     { class: "reasoning", open: "", hidden: "" },
     html("summary", {}, "Reasoning"),
-    this.#channels.reasoning,
+    this.#reasoningText,
   );
-  element = html("div", { class: "runs" }, this.#reasoning, this.#channels.content);
+  element = html("div", { class: "runs" }, this.reasoning, this.content);
 
   add(fragments) {
-    for (const { channel, step, text, drafted } of fragments) {
-      const parent = this.#channels[channel];
-      if (parent.lastChild?.dataset.step !== String(step)) parent.append(html("span", { "data-step": step }));
-      const run = parent.lastChild;
-      if (!drafted) run.append(text);
-      else if (run.lastChild?.nodeName === "MARK") run.lastChild.append(text);
-      // A mark that starts with a word's space seems to cling to the word before.
-      else if (/^ \S/.test(text)) run.append(" ", html("mark", {}, text.slice(1)));
-      else run.append(html("mark", {}, text));
-      if (channel === "reasoning") this.#reasoning.hidden = false;
+    for (const fragment of fragments) {
+      const isReasoning = fragment.channel === "reasoning";
+      appendRun(isReasoning ? this.#reasoningText : this.content, fragment);
+      if (isReasoning) this.reasoning.hidden = false;
     }
   }
 
@@ -35,7 +30,18 @@ export class Runs {
   }
 
   clear() {
-    for (const channel of Object.values(this.#channels)) channel.replaceChildren();
-    this.#reasoning.hidden = true;
+    this.content.replaceChildren();
+    this.#reasoningText.replaceChildren();
+    this.reasoning.hidden = true;
   }
+}
+
+export function appendRun(parent, { step, text, drafted }) {
+  if (parent.lastChild?.dataset?.step !== String(step)) parent.append(html("span", { "data-step": step }));
+  const run = parent.lastChild;
+  if (!drafted) run.append(text);
+  else if (run.lastChild?.nodeName === "MARK") run.lastChild.append(text);
+  // A mark that starts with a word's space seems to cling to the word before.
+  else if (/^ \S/.test(text)) run.append(" ", html("mark", {}, text.slice(1)));
+  else run.append(html("mark", {}, text));
 }
