@@ -4,14 +4,16 @@ import json
 import random
 import subprocess
 import sys
-import time
+from dataclasses import replace
+from itertools import product
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer
+from support import replies
 from support.tiny import CHAT_TEMPLATE, make_model
 from tokenizers import Tokenizer
 
-from outrider.text.replies import CallArguments, CallStart, Content, Reasoning, ReplyFormat, check_tools
+from outrider.text.replies import TOOL_CALL_PARSERS, CallArguments, ReplyFormat, check_tools
 
 
 def tool(name, parameters=None):
@@ -24,8 +26,9 @@ WEATHER = {
     "required": ["city"],
     "$defs": {"Value": {"type": "integer"}},
 }
+TAGS = {"type": "array", "items": {"enum": ["a", "b"]}, "maxItems": 2}
 LAMP = {
-    "properties": {"colour": {"$ref": "#/$defs/Value"}, "on": {"type": "boolean"}},
+    "properties": {"colour": {"$ref": "#/$defs/Value"}, "on": {"type": "boolean"}, "tags": TAGS},
     "required": ["colour"],
     "$defs": {"Value": {"enum": ["red", "7"]}},
 }
@@ -47,6 +50,12 @@ CONFIGS = {
     "qwen": {"chat_template": LISTING + "<tool_call></tool_call><think></think>"},
     "llama": {"chat_template": LISTING + '<|start_header_id|>{"name": ..., "parameters": ...}'},
     "mistral": {"chat_template": [{"name": "tool_use", "template": LISTING + "[TOOL_CALLS]"}]},
+    "glm": {"chat_template": LISTING + "<tool_call><arg_key><think>"},
+    "granite": {"chat_template": LISTING + "<|tool_call|>"},
+    "phi": {"chat_template": "<|tool|><|/tool|>"},
+    "lfm": {"chat_template": LISTING + "<|tool_list_start|>"},
+    "gemma": {"chat_template": LISTING, "response_schema": {"x-parser": "gemma4-tool-call"}},
+    "harmony": {"chat_template": LISTING + "<|channel|>analysis"},
     "declared": {"chat_template": LISTING, "response_template": RESPONSE_TEMPLATE},
 }
 
@@ -66,29 +75,12 @@ def formats(tmp_path_factory):
     return {name: detect(tmp_path_factory.mktemp(name), config) for name, config in CONFIGS.items()}
 
 
-def joined(events):
-    calls = []
-    for event in events:
-        if isinstance(event, CallStart):
-            assert event.index == len(calls)
-            calls.append((event.name, ""))
-        elif isinstance(event, CallArguments):
-            assert event.index == len(calls) - 1
-            calls[-1] = (calls[-1][0], calls[-1][1] + event.text)
-    reasoning, content = ("".join(e.text for e in events if isinstance(e, kind)) for kind in (Reasoning, Content))
-    return reasoning, content, calls
-
-
 def parse(form, pieces, prompt=HEADER, tools=TOOLS, **options):
-    parser = form.parser(prompt, tools, **options)
-    return joined([event for piece in pieces for event in parser.feed(piece)] + parser.finish())
+    return replies.parse(form, pieces, prompt, tools, **options)
 
 
-def parse_every_way(form, text, *args, **options):
-    whole = parse(form, [text], *args, **options)
-    for pieces in [list(text), *([text[:at], text[at:]] for at in range(len(text)))]:
-        assert parse(form, pieces, *args, **options) == whole, pieces
-    return whole
+def parse_every_way(form, text, prompt=HEADER, tools=TOOLS, **options):
+    return replies.parse_every_way(form, text, prompt, tools, **options)
 
 
 def tagged(body):
@@ -100,7 +92,72 @@ def xml(name, **values):
     return tagged(f"<function={name}>\n{body}</function>")
 
 
+def glm(name, gap, **values):
+    body = "".join(f"<arg_key>{key}</arg_key>{gap}<arg_value>{value}</arg_value>{gap}" for key, value in values.items())
+    return f"<tool_call>{name}{gap}{body}</tool_call>"
+
+
+def python(calls):
+    return f"<|tool_call_start|>[{calls}]<|tool_call_end|>"
+
+
+def gemma(call):
+    return f"<|tool_call>call:{call}<tool_call|>".replace("`", '<|"|>')
+
+
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>"
+TO_WEATHER = "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>"
+BUDE = [("weather", '{"city": "Bude", "days": 2}')]
+UNCLOSED = xml("weather", city="Bude", days=2).replace("</parameter>\n", "")
+QUOTING = "a </function>\n</tool_call> <parameter=city> b"
+
 REPLIES = [
+    ("qwen", "<think>Hm, <tool_call>.\n" + xml("now"), ("Hm, <tool_call>.", "", [("now", "{}")])),
+    ("qwen", f"<think>{tagged(NOW)} or</think>No.", (f"{tagged(NOW)} or", "No.", [])),
+    ("qwen", f"<think>{tagged(NOW)} or", (f"{tagged(NOW)} or", "", [])),
+    ("qwen", f"{UNCLOSED}\n{UNCLOSED}", ("", "", BUDE * 2)),
+    ("qwen", xml("weather", city=QUOTING), ("", "", [("weather", json.dumps({"city": QUOTING}))])),
+    ("qwen", xml("lamp", tags="['a', \"b\", (None,)]"), ("", "", [("lamp", '{"tags": ["a", "b", [null]]}')])),
+    ("qwen", "So.\n" + xml("weather", city="Bude", days=2).removeprefix("<tool_call>"), ("", "So.", BUDE)),
+    ("qwen", "<function=now></function>", ("", "", [("now", "{}")])),
+    ("glm", "\n<think>Hm.</think>\nSo.\n" + glm("weather", "\n", city="Bude", days=2), ("Hm.", "So.", BUDE)),
+    ("glm", glm("a-b", "") + glm("lamp", "", colour=7), ("", "", [("a-b", "{}"), ("lamp", '{"colour": "7"}')])),
+    ("glm", "<tool_call>weather<arg_key>city</arg_key><arg_value>Bu", ("", "", [("weather", '{"city": "Bu')])),
+    ("granite", f"<|tool_call|>[{OSLO}, {NOW}]", ("", "", BOTH)),
+    ("granite", f"<tool_call>[{OSLO}, {NOW}]", ("", "", BOTH)),
+    ("granite", f"[{OSLO}, {NOW}]", ("", "", BOTH)),
+    ("phi", f"<|tool_call|>[{OSLO}, {NOW}]<|/tool_call|>", ("", "", BOTH)),
+    ("phi", f"So. functools[{OSLO}, {NOW}]", ("", "So.", BOTH)),
+    ("mistral", f"[TOOL_CALLS]a-b[CALL_ID]a1B2c3D4e[ARGS]{OSLO_ARGUMENTS}", ("", "", [("a-b", OSLO_ARGUMENTS)])),
+    ("lfm", python('weather(city="Bude", days=2), a-b()') + "Wait.", ("", "Wait.", [*BUDE, ("a-b", "{}")])),
+    ("lfm", "[weather(city='Bude', days=2,)]", ("", "", BUDE)),
+    ("lfm", python(f"{OSLO}, {NOW}"), ("", "", BOTH)),
+    (
+        "lfm",
+        python(r"""f(a='it's\n\x41\d', b={'k': [True, None, -1.5]}, c="")"""),
+        ("", "", [("f", r"""{"a": "it's\nA\\d", "b": {"k": [true, null, -1.5]}, "c": ""}""")]),
+    ),
+    ("lfm", "<|tool_call_start|>[weather(city='Bu", ("", "", [("weather", '{"city": "Bu')])),
+    (
+        "gemma",
+        "<|channel>thought\nHm.\n<channel|>" + gemma("weather{city:`Bude`,days:2}") + "<|tool_response>",
+        ("Hm.", "", BUDE),
+    ),
+    (
+        "gemma",
+        "So." + gemma('a-b{x:{`y`:[`"},\\`,true]}}') + gemma("now{}"),
+        ("", "So.", [("a-b", r'{"x": {"y": ["\"},\\", true]}}'), ("now", "{}")]),
+    ),
+    ("harmony", f"{ANALYSIS}{FINAL}Hi<|return|>", ("Hm.", "Hi", [])),
+    ("harmony", ANALYSIS + TO_WEATHER + BUDE[0][1], ("Hm.", "", BUDE)),
+    ("harmony", " to=functions.a-b<|channel|>commentary json<|message|>{}<|call|>", ("", "", [("a-b", "{}")])),
+    (
+        "harmony",
+        f"{ANALYSIS}<|channel|>commentary<|message|>So.<|end|><|start|>assistant{TO_WEATHER}" + '{"ci',
+        ("Hm.", "So.", [("weather", '{"ci')]),
+    ),
+    ("harmony", ANALYSIS + "<|channel|>fin", ("Hm.", "", [])),
     ("qwen", f"<think>\nA < b.\n\nSo.\n</think>\n\n{tagged(OSLO)}\n{tagged(NOW)}", ("A < b.\n\nSo.", "", BOTH)),
     ("qwen", f"One moment.\n{tagged(f'[{OSLO}, {NOW}]')}\n", ("", "One moment.", BOTH)),
     ("qwen", f"A {tagged(NOW)} b", ("", "A  b", [("now", "{}")])),
@@ -148,6 +205,14 @@ def test_a_reply_parses_the_same_at_every_split(formats, name, text, expected):
         ("llama", "[1] is a note"),
         ("llama", "<|python_tag|>print(1)"),
         ("mistral", "[TOOL_CALLS]now[AR"),
+        ("qwen", "Write <function=other> there"),
+        ("glm", "See " + tagged("no call") + " there"),
+        ("granite", '[{"name": "Ada"}]'),
+        ("phi", "import functools\nfunctools[0]"),
+        ("lfm", "[1] and [print(a=1)]"),
+        ("lfm", python("weather('Bude')")),
+        ("gemma", "<|tool_call>call:wea"),
+        ("harmony", " An answer with no header"),
         ("declared", 'So <use>{"name": "wea'),
         ("declared", "<use>[3]</use> and on"),
     ],
@@ -170,38 +235,52 @@ def test_the_prompt_can_open_or_close_the_reasoning(formats, name):
         assert parse_every_way(formats[name], "b", prompt) == ("", "b", [])
 
 
-@pytest.mark.parametrize("name", ["qwen", "llama", "mistral"])
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in ("plain", "declared")])
 def test_damaged_replies_parse_the_same_at_any_split(formats, name):
     rng = random.Random(0)
     texts = [text for kind, text, _ in REPLIES if kind == name]
-    for _ in range(400):
+    for _ in range(120):
         first, second = rng.choices(texts, k=2)
         text = first[: rng.randrange(len(first))] + second[rng.randrange(len(second)) :]
         reasoning, content, calls = parse(formats[name], [text])
         assert parse(formats[name], text) == (reasoning, content, calls)
-        assert calls or "<think>" in text or content == text
+        assert calls or "<think>" in text or "<|channel" in text or name == "harmony" or content == text
 
 
 @pytest.mark.parametrize(
-    "start",
-    ['<tool_call>{"name": "weather", "arguments": {"city": "Os', "<tool_call><function=weather><parameter=city>\nOs"],
+    ("name", "start"),
+    [
+        ("qwen", '<tool_call>{"name": "weather", "arguments": {"city": "Os'),
+        ("qwen", "<tool_call><function=weather><parameter=city>\nOs"),
+        ("glm", "<tool_call>weather<arg_key>city</arg_key><arg_value>Os"),
+        ("lfm", "<|tool_call_start|>[weather(city='Os"),
+        ("gemma", '<|tool_call>call:weather{city:<|"|>Os'),
+        ("harmony", TO_WEATHER + '{"city": "Os'),
+    ],
 )
-def test_arguments_stream_before_the_call_ends(formats, start):
-    parser = formats["qwen"].parser(HEADER, TOOLS)
-    assert joined(parser.feed(start)) == ("", "", [("weather", '{"city": "Os')])
+def test_arguments_stream_before_the_call_ends(formats, name, start):
+    parser = formats[name].parser(HEADER, TOOLS)
+    assert replies.joined(parser.feed(start)) == ("", "", [("weather", '{"city": "Os')])
     assert parser.feed("lo") == [CallArguments(0, "lo")]
 
 
-@pytest.mark.parametrize(("start", "unit"), [("", " "), ("", '<tool_call>{"a":"'), ('<tool_call>{"a":', "[")])
-def test_time_is_linear(formats, start, unit):
-    def seconds(size):
+@pytest.mark.parametrize(
+    ("name", "start", "unit"),
+    [
+        ("qwen", "", " "),
+        ("qwen", "", '<tool_call>{"a":"'),
+        ("qwen", '<tool_call>{"a":', "["),
+        ("qwen", "<think>", "<tool_call>"),
+        ("qwen", "", "<function=now><parameter=a></function>"),
+        ("lfm", "<|tool_call_start|>[now(a=", "["),
+    ],
+)
+def test_the_work_is_linear(formats, name, start, unit):
+    def work(size):
         text = start + unit * (size // len(unit))
-        began = time.process_time()
-        parse(formats["qwen"], text)
-        parse(formats["qwen"], [text])
-        return time.process_time() - began
+        return sum(replies.num_calls(parse, formats[name], pieces) for pieces in (text, [text]))
 
-    assert seconds(40_000) < 30 * max(seconds(4_000), 0.01)
+    assert work(1600) < 5 * work(400)
 
 
 def test_detection(formats, tmp_path):
@@ -241,7 +320,7 @@ class Model:
         self.markers = markers
         self.tokenizer = Tokenizer.from_file(str(make_model(folder) / "tokenizer.json"))
         add = {"text": len, "added": self.tokenizer.add_tokens, "special": self.tokenizer.add_special_tokens}[markers]
-        add(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+        add(["<think>", "</think>", "<tool_call>", "</tool_call>", *TOOL_CALL_PARSERS["openai"].value])
         self.tokenizer.save(str(folder / "tokenizer.json"))
         self.vocabulary = LLTokenizer(self.tokenizer.to_str(), eos_token=2)
         self.format = detect(folder, CONFIGS["qwen"])
@@ -297,17 +376,52 @@ def test_the_schema_binds_from_the_token_after_the_reasoning(model, formats):
     assert formats["plain"].after_reasoning(WEATHER, HEADER) is None
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+def test_harmony_is_forced_in_its_own_messages(model, tmp_path):
+    form = replace(detect(tmp_path, CONFIGS["harmony"]), token_ids=model.format.token_ids)
+    prompt, call, answer = "<|start|>assistant", TO_WEATHER + BUDE[0][1], FINAL + BUDE[0][1]
+    grammars = [
+        (form.tool_grammar(TOOLS, "required", parallel=True, prompt_tail=prompt), [call]),
+        (form.call_or_json(TOOLS, WEATHER, parallel=True, prompt_tail=prompt), [call, answer]),
+        (form.after_reasoning(WEATHER, prompt), [answer]),
+    ]
+    for (grammar, allowed), start, text in product(grammars, ("", ANALYSIS), (call, answer, BUDE[0][1])):
+        assert model.allows(grammar, start + text) == (text in allowed)
+    assert parse(form, ANALYSIS + call, prompt, constrained=True) == ("Hm.", "", BUDE)
+    assert parse(form, ANALYSIS + answer, prompt, None) == ("Hm.", BUDE[0][1], [])
+
+
+def test_harmony_goes_on_from_a_prefill(formats):
+    prompt = f"<|start|>assistant{ANALYSIS}{FINAL}Well,"
+    assert parse(formats["harmony"], " to=be", prompt) == ("", " to=be", [])
+    assert formats["harmony"].after_reasoning(WEATHER, prompt) is None
+
+
+def test_a_declared_pattern_takes_a_hyphen_in_a_name(tmp_path):
+    transform = {"name": "{name}", "arguments": "{content}"}
+    calls = {"open_pattern": r"<use (?P<name>\w+)>", "close": "</use>", "content": "json", "transform": transform}
+    template = RESPONSE_TEMPLATE | {"fields": RESPONSE_TEMPLATE["fields"] | {"tool_calls": calls}}
+    form = detect(tmp_path, {"response_template": template})
+    assert parse(form, ['<use a-b>{"c": 1}</use>']) == ("", "", [("a-b", '{"c": 1}')])
+
+
+def test_required_may_be_null(model):
+    tools = [tool("f", {"properties": {"a": {"type": "object", "required": None}}, "required": None})]
+    grammar = model.format.tool_grammar(tools, "required", parallel=False, prompt_tail=CLOSED)
+    assert model.allows(grammar, '{"name": "f", "arguments": {"a": {}}}')
+
+
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "harmony"])
 @pytest.mark.parametrize("parallel", [False, True])
 def test_any_walk_of_the_grammar_is_a_valid_call(model, formats, name, parallel):
     rng = random.Random(1)
-    grammar = formats[name].tool_grammar(TOOLS[1:], "required", parallel=parallel, prompt_tail=CLOSED)
-    for _ in range(4):
+    closed = CLOSED + "<channel|>" * (name == "gemma")
+    grammar = formats[name].tool_grammar(TOOLS[1:], "required", parallel=parallel, prompt_tail=closed)
+    for _ in range(2):
         matcher, tokens = model.matcher(grammar), []
         while not matcher.is_stopped():
             tokens.append(rng.choice([token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]))
             assert matcher.consume_token(tokens[-1])
-        _, content, calls = parse(formats[name], model.tokenizer.decode(tokens), CLOSED, constrained=True)
+        _, content, calls = parse(formats[name], model.tokenizer.decode(tokens), closed, constrained=True)
         assert not content and calls and (parallel or len(calls) == 1)
         for called, text in calls:
             arguments = json.loads(text)

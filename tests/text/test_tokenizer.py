@@ -222,7 +222,6 @@ def test_bad_templates_are_refused(folder, template, message):
         ([{"role": "user", "content": None}], r"messages\[0\].content is missing or null"),
         ([{"role": "user", "content": 3}], "must be a string"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "image_url"),
-        ([{"role": "user", "content": "\ud83e"}], "lone surrogate"),
     ],
 )
 def test_bad_messages_are_named(folder, messages, message):

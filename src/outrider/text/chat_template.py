@@ -123,4 +123,26 @@ def _compile(template: str) -> Template:
         namespace=_PublicNamespace,
         dict=_DictMaker(),
     )
-    return environment.from_string(template)
+    tree = environment.parse(template)
+    for loop in tree.find_all(nodes.For):
+        _end_search_early(loop)
+    return environment.from_string(tree)
+
+
+def _end_search_early(loop: nodes.For) -> None:
+    """Add a `break` to a loop that a flag has turned into one that does nothing.
+
+    Plain Jinja has no `break`, so Gemma 4's and GPT-OSS's templates search the whole conversation for each message.
+    """
+    if loop.else_ or loop.test or not isinstance(loop.target, nodes.Name):
+        return
+    changing = ("loop", loop.target.name)
+    match loop.body:
+        case [nodes.If(test=nodes.Not(node=nodes.Getattr(node=nodes.Name(name=name))), elif_=[], else_=[]) as step]:
+            step.else_ = [] if name in changing else [nodes.Break(lineno=step.lineno)]
+        case [nodes.If(test=nodes.Getattr(node=nodes.Name(name=name)), body=[]) as step]:
+            step.body = [] if name in changing else [nodes.Break(lineno=step.lineno)]
+        case [
+            nodes.If(body=[nodes.Assign(target=nodes.NSRef(name=name), node=nodes.Const())], elif_=[], else_=[]) as step
+        ]:
+            step.body += [] if name in changing else [nodes.Break(lineno=step.lineno)]

@@ -1,11 +1,9 @@
-"""What a reply parser reports, and the markers around a model's reasoning."""
+"""What a reply parser reports."""
 
-import re
 from dataclasses import dataclass
 from typing import Protocol
 
-_ASSISTANT_HEADER = re.compile(r"assistant\W{0,8}$", re.IGNORECASE)
-_TURN_MARKER = re.compile(r"<[|｜]|</s>|\[/INST\]")
+from outrider.text.markers import Thinking as Thinking
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,23 +107,3 @@ def _hold_trailing_space(text: str, held: list[str]) -> str:
     released = "".join(held) + body
     held[:] = [text[len(body) :]]
     return released
-
-
-@dataclass(frozen=True)
-class Thinking:
-    """The markers around a model's reasoning. `is_open` means that the prompt has already written `start`."""
-
-    start: str = "<think>"
-    end: str = "</think>"
-    is_open: bool = False
-
-    def after(self, prompt_tail: str) -> "Thinking | None":
-        """These markers as they stand after a prompt. None if the prompt has already closed the reasoning."""
-        if prompt_tail.rstrip().endswith(self.end):
-            return None
-        before, found, rest = prompt_tail.rpartition(self.start)
-        # A marker that a user's message merely mentions opens nothing.
-        is_prefill = _ASSISTANT_HEADER.search(before[-32:]) and not _TURN_MARKER.search(rest)
-        if not found or (rest.strip() and not is_prefill):
-            return self
-        return None if self.end in rest else Thinking(self.start, self.end, is_open=True)

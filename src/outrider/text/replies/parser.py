@@ -1,36 +1,36 @@
-"""The reply parsers: for the formats that are known by name, and for a tokenizer's own `response_template`."""
+"""The reply parser for the formats that are known by name."""
 
-import json
-import re
-from enum import Enum
-from typing import Any
+from outrider.text.markers import CallStyle, Thinking
+from outrider.text.replies.events import CallArguments, CallStart, Content, Event, EventWriter
+from outrider.text.replies.harmony import open_header, read_harmony
+from outrider.text.replies.json_calls import read_json_calls, read_mistral_call
+from outrider.text.replies.literal_calls import read_gemma_call, read_python_calls
+from outrider.text.replies.reader import Read, Reader
+from outrider.text.replies.tools import Schema
+from outrider.text.replies.xml_calls import read_glm_call, read_xml_call
 
-from outrider.text.replies.calls import Read, Reader, read_json_calls, read_value, read_xml_call
-from outrider.text.replies.events import Event, EventWriter, Thinking
-from outrider.text.replies.tools import NAME_CHARACTERS, Schema, Tool
+_TAG, _FUNCTION = "<tool_call>", "<function="
 
-_NAME = re.compile(f"{NAME_CHARACTERS}*")
-
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-CALLS_FIELD = "tool_calls"
-
-_MALFORMED = (ValueError, KeyError, TypeError, SyntaxError, RecursionError)
-
-
-class CallStyle(Enum):
-    """How a model writes calls. The value holds the markers, the opening one first."""
-
-    TAGGED = ("<tool_call>", "</tool_call>")
-    LLAMA = ("<|python_tag|>",)
-    MISTRAL = ("[TOOL_CALLS]", "[ARGS]")
-    FORCED = ()
+# For each style, the markers that can open a call, each with the marker that closes it.
+_MARKERS: dict[CallStyle | None, dict[str, str]] = {
+    CallStyle.TAGGED: {_TAG: "</tool_call>", _FUNCTION: "</tool_call>"},
+    CallStyle.GLM: {_TAG: "</tool_call>"},
+    CallStyle.LLAMA: {"<|python_tag|>": ""},
+    CallStyle.MISTRAL: {"[TOOL_CALLS]": ""},
+    CallStyle.GRANITE: {"<|tool_call|>": "", _TAG: "</tool_call>"},
+    CallStyle.PHI: {"<|tool_call|>": "<|/tool_call|>", "functools": "", _TAG: "</tool_call>"},
+    CallStyle.PYTHONIC: {"<|tool_call_start|>": "<|tool_call_end|>", "<|python_start|>": "<|python_end|>"},
+    CallStyle.GEMMA: {"<|tool_call>": "<tool_call|>"},
+}
+_MAY_START_WITH_JSON = (CallStyle.LLAMA, CallStyle.GRANITE, CallStyle.PHI, CallStyle.FORCED)
 
 
 class MarkerParser:
-    """Parses the formats that are known by name: optional reasoning, and then content with calls in it."""
+    """Parses optional reasoning, and then content with calls in it."""
 
     def __init__(self, thinking: Thinking | None, style: CallStyle | None, schemas: dict[str, Schema]) -> None:
         self._style = style
+        self._markers = _MARKERS.get(style, {})
         self._schemas = schemas
         self._reader = Reader()
         self._out = EventWriter(expects_calls=style is not None)
@@ -53,142 +53,90 @@ class MarkerParser:
         if thinking:
             yield from reader.space()
             if (yield from reader.take(thinking.start)) or thinking.is_open:
-                out.start_reasoning()
-                yield from reader.until(thinking.end, out.reasoning)
-                reader.release()
-        if self._style in (CallStyle.LLAMA, CallStyle.FORCED):
+                yield from self._read_reasoning(thinking.end)
+        if self._style in _MAY_START_WITH_JSON:
             yield from read_json_calls(reader, out, self._schemas)
+        elif self._style is CallStyle.PYTHONIC:
+            yield from read_python_calls(reader, out, self._schemas)
         out.content(reader.release())
-        marker = self._style.value[0] if self._style and self._style.value else None
-        while (yield from reader.until(marker, out.content)):
-            if self._style is CallStyle.TAGGED:
-                yield from self._read_tagged()
-            elif self._style is CallStyle.MISTRAL:
-                yield from self._read_mistral()
-            else:
-                yield from read_json_calls(reader, out)
+        while marker := (yield from reader.until(tuple(self._markers), out.content)):
+            num_calls = out.num_calls
+            yield from self._read_calls(marker)
+            if out.num_calls > num_calls:
+                yield from self._pass_closing(self._markers[marker])
             out.content(reader.release())
 
-    def _read_tagged(self) -> Read[None]:
-        """Read the inside of <tool_call>, as XML or JSON. Models trained on one form sometimes write the other."""
+    def _read_reasoning(self, end: str) -> Read[None]:
+        """Read to the end of the reasoning. A call within it counts only if the reply ends with that call."""
         reader, out = self._reader, self._out
-        num_calls = out.num_calls
+        out.start_reasoning()
+        held = [(yield from reader.until((end, *self._markers), out.reasoning))]
+        if held[0] in self._markers:
+            is_closed = yield from reader.until((end,), held.append)
+            text = "".join(held)
+            if is_closed or not self._report_final_calls(text):
+                out.reasoning(text)
+        reader.release()
+
+    def _report_final_calls(self, text: str) -> bool:
+        parser = MarkerParser(None, self._style, self._schemas)
+        events = parser.feed(text) + parser.finish()
+        first = next((index for index, event in enumerate(events) if isinstance(event, CallStart)), None)
+        if first is None or any(isinstance(event, Content) for event in events[first:]):
+            return False
+        for event in events:
+            if isinstance(event, CallStart):
+                self._out.start_call(event.name)
+            else:
+                (self._out.arguments if isinstance(event, CallArguments) else self._out.reasoning)(event.text)
+        return True
+
+    def _read_calls(self, marker: str) -> Read[None]:
+        """Read what follows an opening marker. Models that were trained on one form sometimes write another."""
+        reader, out, style = self._reader, self._out, self._style
+        if marker == _FUNCTION:
+            reader.unread(marker)
+            yield from read_xml_call(reader, out, self._schemas, any_name=False)
+            return
         yield from reader.space()
-        if (yield from reader.peek()) == "<":
-            while (yield from read_xml_call(reader, out, self._schemas)):
+        first = yield from reader.peek()
+        if marker == _TAG and first == "<":
+            while (yield from read_xml_call(reader, out, self._schemas, any_name=True)):
                 yield from reader.space()
                 if (yield from reader.take_closing("</tool_call>")):
                     reader.release()
+                    reader.unread("</tool_call>")
                     return
+        elif style is CallStyle.MISTRAL:
+            yield from read_mistral_call(reader, out)
+        elif style is CallStyle.GEMMA:
+            yield from read_gemma_call(reader, out)
+        elif style is CallStyle.GLM and first not in ("{", "["):
+            yield from read_glm_call(reader, out, self._schemas)
+        elif style is CallStyle.PYTHONIC and first != "{":
+            is_python = yield from read_python_calls(reader, out)
+            # LFM2 writes its list in JSON if it is asked to.
+            if not is_python and (yield from reader.peek()) == "{" and (yield from read_json_calls(reader, out)):
+                yield from reader.take("]")
+                reader.release()
         else:
             yield from read_json_calls(reader, out)
-        if out.num_calls > num_calls:
-            yield from reader.space()
-            leftover = reader.release()
-            if (yield from reader.take_closing("</tool_call>")):
-                reader.release()
-                leftover = leftover.strip()
-            out.content(leftover)
 
-    def _read_mistral(self) -> Read[None]:
-        reader, out = self._reader, self._out
+    def _pass_closing(self, closing: str) -> Read[None]:
+        reader = self._reader
         yield from reader.space()
-        name = yield from reader.word(_NAME)
-        if not name:
-            yield from read_json_calls(reader, out)
-            return
-        yield from reader.take("[ARGS]")
-        yield from reader.space()
-        if (yield from reader.peek()) == "{":
-            out.start_call(name)
-            yield from read_value(reader, out.arguments)
+        leftover = reader.release()
+        if closing and (yield from reader.take_closing(closing)):
+            leftover = leftover.strip()
+            if self._style is CallStyle.GEMMA:
+                yield from reader.take("<|tool_response>")  # With this the model hands over to the tools.
             reader.release()
+        self._out.content(leftover)
 
 
-class TemplateParser:
-    """Parses by a `response_template`, through Transformers. Text streams, but a call is reported only once closed."""
+class HarmonyParser(MarkerParser):
+    """Parses a reply whose reasoning, content and calls are separate messages."""
 
-    def __init__(self, template: dict[str, Any], prompt_tail: str, tools: list[Tool] | None) -> None:
-        fields = {
-            name: field | {"optional": True}
-            for name, field in template["fields"].items()
-            if tools or name != CALLS_FIELD
-        }
-        self._template = template | {"fields": fields or {"content": {"content": "text"}}}
-        self._tools = tools
-        self._out = EventWriter(expects_calls=CALLS_FIELD in fields)
-        self._unreported: list[str] = []
-        self._finished = False
-        try:
-            self._parser = self._start(prompt_tail)
-        except _MALFORMED:  # a broken call in the prompt is no fault of the reply
-            self._parser = self._start("")
-        if any(event["field"] in REASONING_FIELDS for event in self._parser.initial_events):
-            self._out.start_reasoning()
-
-    def feed(self, text: str) -> list[Event]:
-        # Feed one character at a time, since Transformers drops all events of a feed that meets a malformed call.
-        for character in text:
-            self._unreported.append(character)
-            try:
-                self._report(self._parser.feed(character))
-            except _MALFORMED:
-                self._fall_back()
-        return self._out.drain()
-
-    def finish(self) -> list[Event]:
-        self._finished = True
-        try:
-            self._report(self._parser.finalize()[1])
-        except _MALFORMED:
-            self._fall_back()
-        self._out.finish()
-        return self._out.drain()
-
-    def _start(self, prefix: str) -> Any:
-        from transformers.utils.chat_parsing import ResponseParser
-
-        return ResponseParser(self._template, prefix=prefix, tools=self._tools)
-
-    def _fall_back(self) -> None:
-        """After a malformed call, report its text as content and start a new parser."""
-        self._out.content("".join(self._unreported))
-        self._unreported.clear()
-        self._parser = self._start("")
-
-    def _report(self, events: list[dict[str, Any]]) -> None:
-        for event in events:
-            field = event["field"]
-            if field in REASONING_FIELDS:
-                self._out.start_reasoning()
-            if event["type"] == "region_chunk" and field != CALLS_FIELD:
-                (self._out.reasoning if field in REASONING_FIELDS else self._out.content)(event["text"])
-                self._unreported = list("".join(self._unreported).partition(event["text"])[2])
-            elif event["type"] == "region_close":
-                if field == CALLS_FIELD:
-                    self._report_calls(event["value"])
-                self._pass_closing_marker(self._template["fields"][field])
-
-    def _pass_closing_marker(self, field: dict[str, Any]) -> None:
-        """Drop a closed field's text from `_unreported`, so that a later fallback does not repeat it."""
-        if "open" not in field and "open_pattern" not in field:
-            return  # The next field's opening marker closed this one, and a fallback must still report it.
-        # A pattern is known to have ended only one character later.
-        is_late = "close_pattern" in field and not self._finished
-        self._unreported = self._unreported[-1:] if is_late else []
-
-    def _report_calls(self, value: Any) -> None:
-        calls = [_name_and_arguments(call) for call in (value if isinstance(value, list) else [value])]
-        if not calls:
-            raise ValueError("the list of calls is empty")
-        for name, arguments in calls:
-            self._out.start_call(name)
-            self._out.arguments(arguments)
-
-
-def _name_and_arguments(call: Any) -> tuple[str, str]:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise ValueError("the call has no name")
-    arguments = function.get("arguments", function.get("parameters")) or {}
-    return function["name"], arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    def __init__(self, prompt_tail: str, *, calls: bool, reasons: bool) -> None:
+        super().__init__(None, CallStyle.HARMONY if calls else None, {})
+        self._steps = read_harmony(self._reader, self._out, open_header(prompt_tail), calls=calls, reasons=reasons)

@@ -7,9 +7,20 @@ from typing import Any
 
 from outrider.errors import InputError
 from outrider.files import read_optional_json
-from outrider.text.conversation import template_reads
-from outrider.text.replies.events import ReplyParser, Thinking
-from outrider.text.replies.parser import CALLS_FIELD, REASONING_FIELDS, CallStyle, MarkerParser, TemplateParser
+from outrider.text.adaptation import takes_tools
+from outrider.text.markers import (
+    GEMMA_THINKING,
+    HARMONY_THINKING,
+    MISTRAL_THINKING,
+    CallStyle,
+    Thinking,
+    style_of,
+    thinking_of,
+)
+from outrider.text.replies.events import ReplyParser
+from outrider.text.replies.harmony import harmony_rules
+from outrider.text.replies.parser import HarmonyParser, MarkerParser
+from outrider.text.replies.template_parser import CALLS_FIELD, REASONING_FIELDS, TemplateParser
 from outrider.text.replies.tools import (
     Schema,
     Tool,
@@ -20,7 +31,9 @@ from outrider.text.replies.tools import (
     json_rule,
     parameter_schemas,
 )
+from outrider.text.template_probe import template_reads
 
+# The names are vLLM's. The first one of each format is the one that is reported.
 TOOL_CALL_PARSERS = {
     "hermes": CallStyle.TAGGED,
     "qwen3_coder": CallStyle.TAGGED,
@@ -28,13 +41,34 @@ TOOL_CALL_PARSERS = {
     "llama3_json": CallStyle.LLAMA,
     "llama4_json": CallStyle.LLAMA,
     "mistral": CallStyle.MISTRAL,
+    "granite": CallStyle.GRANITE,
+    "granite4": CallStyle.TAGGED,
+    "glm45": CallStyle.GLM,
+    "glm47": CallStyle.GLM,
+    "lfm2": CallStyle.PYTHONIC,
+    "pythonic": CallStyle.PYTHONIC,
+    "llama4_pythonic": CallStyle.PYTHONIC,
+    "openai": CallStyle.HARMONY,
+    "phi4_mini_json": CallStyle.PHI,
+    "gemma4": CallStyle.GEMMA,
     "none": None,
 }
 REASONING_PARSERS = {
     "qwen3": Thinking(),
     "deepseek_r1": Thinking(),
-    "mistral": Thinking("[THINK]", "[/THINK]"),
+    "deepseek_v3": Thinking(),
+    "glm45": Thinking(),
+    "glm47": Thinking(),
+    "nemotron_v3": Thinking(),
+    "olmo3": Thinking(),
+    "mistral": MISTRAL_THINKING,
+    "gemma4": GEMMA_THINKING,
+    "openai_gptoss": HARMONY_THINKING,
     "none": None,
+}
+_THINKING_OF_STYLE: dict[CallStyle | None, Thinking] = {
+    CallStyle.GEMMA: GEMMA_THINKING,
+    CallStyle.HARMONY: HARMONY_THINKING,
 }
 
 
@@ -67,9 +101,12 @@ class ReplyFormat:
         _check_choice("reasoning_parser", reasoning_parser, REASONING_PARSERS)
         config = read_optional_json(folder / "tokenizer_config.json")
         text = chat_template or template_text(folder, config)
-        style = TOOL_CALL_PARSERS[tool_call_parser] if tool_call_parser else _style_of(text)
-        thinking = REASONING_PARSERS[reasoning_parser] if reasoning_parser else _thinking_of(text)
+        style = _chosen_style(tool_call_parser, text, config)
+        thinking = thinking_of(text) or _THINKING_OF_STYLE.get(style)
+        thinking = REASONING_PARSERS[reasoning_parser] if reasoning_parser else thinking
         response_template = None if tool_call_parser or reasoning_parser else config.get("response_template")
+        if style in (CallStyle.GEMMA, CallStyle.HARMONY) or (style is CallStyle.TAGGED and "<function=" in text):
+            response_template = None  # The parsers by name stream these formats' arguments, and bear their slips.
         if response_template:
             _check_response_template(response_template, folder)
             thinking = _declared_thinking(response_template) or thinking
@@ -77,7 +114,7 @@ class ReplyFormat:
         markers = [*(style.value if style else ()), *((thinking.start, thinking.end) if thinking else ())]
         special = [token["content"] for token in tokens if token.get("special")]
         return cls(
-            template_takes_tools=template_reads(text, "tools"),
+            template_takes_tools=takes_tools(text),
             needs_special_tokens=bool(response_template) or any(t in marker for t in special for marker in markers),
             style=style,
             thinking=thinking,
@@ -114,8 +151,16 @@ class ReplyFormat:
         """A parser for one reply. Without `tools`, calls stay content. `constrained` is for `tool_grammar`'s text."""
         if self.response_template and not constrained:
             return TemplateParser(self.response_template, prompt_tail, tools)
+        thinking = self._thinking_after(prompt_tail)
+        reasons_in_harmony = self.thinking is not None and self.thinking.is_harmony
+        if (
+            (thinking and thinking.is_harmony)
+            if constrained
+            else (reasons_in_harmony or self.style is CallStyle.HARMONY)
+        ):
+            return HarmonyParser(prompt_tail, calls=bool(tools), reasons=reasons_in_harmony)
         style = CallStyle.FORCED if constrained else self.style
-        return MarkerParser(self._thinking_after(prompt_tail), style if tools else None, parameter_schemas(tools or []))
+        return MarkerParser(thinking, style if tools else None, parameter_schemas(tools or []))
 
     def tool_grammar(self, tools: list[Tool], tool_choice: Any, *, parallel: bool, prompt_tail: str) -> str:
         """A Lark grammar that forces a call. A named tool is called exactly once, whatever `parallel` says."""
@@ -126,23 +171,29 @@ class ReplyFormat:
                 'tool_choice forces no call, so it has no grammar; use "required" or name a tool', "tool_choice"
             )
         schemas = parameter_schemas(tools)
-        rules = call_rules(
-            {name: schemas[name]} if name else schemas,
-            self._arguments_key,
-            several=parallel and name is None,
-        )
-        return grammar(rules, self._thinking_after(prompt_tail), self.token_ids)
+        return self._grammar({name: schemas[name]} if name else schemas, None, parallel and not name, prompt_tail)
 
     def call_or_json(self, tools: list[Tool], json_schema: Schema, *, parallel: bool, prompt_tail: str) -> str:
         """A Lark grammar for calls or else JSON of this schema. Its text is parsed as `tool_grammar`'s is."""
-        calls, *rules = call_rules(parameter_schemas(tools), self._arguments_key, several=parallel, beside_json=True)
-        rules = [f"{calls} | document", json_rule("document", json_schema), *rules]
-        return grammar(rules, self._thinking_after(prompt_tail), self.token_ids)
+        return self._grammar(parameter_schemas(tools), json_schema, parallel, prompt_tail)
 
     def after_reasoning(self, json_schema: Schema, prompt_tail: str) -> str | None:
         """A Lark grammar for free reasoning and then JSON. None if no reasoning can follow this prompt."""
+        return self._grammar({}, json_schema, False, prompt_tail) if self._thinking_after(prompt_tail) else None
+
+    def _grammar(self, schemas: dict[str, Schema], json_schema: Schema | None, several: bool, prompt_tail: str) -> str:
+        """Reasoning, if any can follow, and then calls to the tools of `schemas` or JSON of `json_schema`."""
         thinking = self._thinking_after(prompt_tail)
-        return grammar([json_rule("answer", json_schema)], thinking, self.token_ids) if thinking else None
+        if thinking and thinking.is_harmony:
+            rules = harmony_rules(schemas, json_schema, self.token_ids)
+        elif json_schema is None:
+            rules = call_rules(schemas, self._arguments_key, several=several)
+        elif schemas:
+            calls, *rules = call_rules(schemas, self._arguments_key, several=several, beside_json=True)
+            rules = [f"{calls} | document", json_rule("document", json_schema), *rules]
+        else:
+            rules = [json_rule("answer", json_schema)]
+        return grammar(rules, thinking, self.token_ids)
 
     @property
     def _arguments_key(self) -> str:
@@ -168,19 +219,13 @@ def _check_response_template(template: Any, folder: Path) -> None:
         ) from error
 
 
-def _style_of(template: str) -> CallStyle | None:
-    if "<tool_call>" in template:
-        return CallStyle.TAGGED
-    if "[TOOL_CALLS]" in template:
-        return CallStyle.MISTRAL
-    if "<|python_tag|>" in template or ("<|start_header_id|>" in template and '"parameters' in template):
-        return CallStyle.LLAMA
-    return None
-
-
-def _thinking_of(template: str) -> Thinking | None:
-    known = (thinking for thinking in REASONING_PARSERS.values() if thinking)
-    return next((thinking for thinking in known if thinking.start in template or thinking.end in template), None)
+def _chosen_style(tool_call_parser: str | None, template: str, config: dict[str, Any]) -> CallStyle | None:
+    own = style_of(template)
+    if tool_call_parser is None:
+        return own or (CallStyle.GEMMA if "gemma4-tool-call" in str(config.get("response_schema")) else None)
+    chosen = TOOL_CALL_PARSERS[tool_call_parser]
+    # Phi-4-mini is prompted in its own format whatever the parser, and its parser reads Hermes's calls too.
+    return own if own is CallStyle.PHI and chosen is CallStyle.TAGGED else chosen
 
 
 def _declared_thinking(response_template: dict[str, Any]) -> Thinking | None:

@@ -7,18 +7,20 @@ from typing import Any
 
 from outrider.errors import InputError
 from outrider.text.grammar.sources import SPACED, pieces_of, spell
-from outrider.text.replies.events import Thinking
+from outrider.text.markers import Thinking
+from outrider.text.messages import without_null_keywords
 
 Tool = dict[str, Any]
 Schema = dict[str, Any]
 
 MAX_TOOLS = 512  # a grammar has an alternative for each, and llguidance fails near 2,000
 NAME_CHARACTERS = r"[A-Za-z0-9_.:-]"
+NAME_RUN = re.compile(NAME_CHARACTERS + "*")
 
 _NAME = re.compile(NAME_CHARACTERS + "{1,128}")
 _SHAPE = '{"type": "function", "function": {"name": ...}}'
 
-_COMPOSING_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
+_COMPOSING_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "propertyNames", "minProperties"}
 
 
 def check_tools(tools: Any, tool_choice: Any) -> None:
@@ -51,7 +53,8 @@ def chosen_name(tool_choice: Any) -> str | None:
 
 def parameter_schemas(tools: list[Tool]) -> dict[str, Schema]:
     """Each tool's schema by its name. A tool that declares none takes no arguments."""
-    return {tool["function"]["name"]: tool["function"].get("parameters") or {"properties": {}} for tool in tools}
+    functions = (tool["function"] for tool in tools)
+    return {f["name"]: without_null_keywords(f.get("parameters")) or {"properties": {}} for f in functions}
 
 
 def _function(value: Any) -> dict[str, Any] | None:
@@ -73,10 +76,10 @@ def _check_tool(tool: Any, field: str) -> str:
         return name
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
         raise _invalid(f"{field}.parameters", 'does not describe an object; use a schema of "type": "object"')
-    if not isinstance(schema.get("properties", {}), dict):
+    if not isinstance(schema.get("properties"), dict | None):
         raise _invalid(f"{field}.parameters.properties", "is not an object; map each name to its schema")
-    required = schema.get("required", [])
-    if not isinstance(required, list) or not all(isinstance(key, str) for key in required):
+    required = schema.get("required")
+    if not isinstance(required, list | None) or not all(isinstance(key, str) for key in required or ()):
         raise _invalid(f"{field}.parameters.required", "is not a list of strings; list the required names")
     return name
 
@@ -103,9 +106,13 @@ def call_rules(
             key, value, second = (json.dumps(json.dumps(word)) for word in ("name", name, arguments_key))
             head = f'"{{" {key} /: ?/ {value} /, ?/ {second} /: ?/'
         rules.append(f'call_{index}: {head} arguments_{index} "}}"')
-        # Each schema is a document of its own, so its references keep their root.
-        rules.append(json_rule(f"arguments_{index}", _closed(schema)))
+        rules.append(arguments_rule(index, schema))
     return rules
+
+
+def arguments_rule(index: int, schema: Schema) -> str:
+    # Each schema is a document of its own, so its references keep their root.
+    return json_rule(f"arguments_{index}", _closed(schema))
 
 
 def json_rule(name: str, schema: Schema) -> str:
@@ -119,9 +126,10 @@ def grammar(answer_rules: list[str], thinking: Thinking | None, token_ids: Mappi
     if thinking is None:
         return "\n".join(["start: answer", *answer_rules])
     opening = "" if thinking.is_open else spell(pieces_of(thinking.start, token_ids))
+    gap = spell(pieces_of("<|start|>assistant", token_ids)) if thinking.is_harmony else r"/\n{1,2}/?"
     rules = [
         "start: reasoning answer" if thinking.is_open else "start: reasoning? answer",
-        rf"reasoning: {opening} thought /\n{{1,2}}/?",
+        f"reasoning: {opening} thought {gap}",
     ]
     end = "".join(f"\\x{{{ord(character):x}}}" for character in thinking.end)
     spelling = spell(pieces_of(thinking.end, token_ids))
