@@ -79,6 +79,16 @@ STREAM_MARKDOWN = """async source => {
   await second.format();
   return streamed.querySelector("td") && streamed.innerHTML === whole.innerHTML;
 }"""
+FORMAT_TWICE = """async text => {
+  const {Markdown} = await import("./static/markdown.js");
+  const element = document.createElement("div"), markdown = new Markdown(element, () => {}), fetch = window.fetch;
+  markdown.add({step: 0, text});
+  await markdown.format();
+  window.fetch = () => Promise.reject(new TypeError("Failed to fetch"));
+  await markdown.format();
+  window.fetch = fetch;
+  return element.textContent;
+}"""
 LIMIT_STORAGE = """() => {
   const {setItem} = Storage.prototype, room = localStorage["outrider.v1.conversation"].length;
   Storage.prototype.setItem = function (name, text) {
@@ -338,7 +348,7 @@ def test_markup_stays_text_and_reasoning_stands_apart(page):
 def test_markdown_is_formatted_coloured_and_copied(browser, server):
     with visiting(browser, server, refusals=[500], permissions=["clipboard-read", "clipboard-write"]) as page:
         sources = []
-        page.on("request", lambda r: sources.append(r.post_data_json["text"]) if "markdown" in r.url else None)
+        page.on("request", lambda r: sources.append(r.post_data_json["text"]) if "page/markdown" in r.url else None)
         traces = [event["outrider"] for event in events_of(ask(page, MARKDOWN, cache_salt=f"say:{MARKDOWN}"))]
         page.wait_for_selector(".markdown > p:not(.unparsed):has-text('The end.')")
         assert sources[-1] == MARKDOWN and len(sources) < len(traces) / 4
@@ -374,6 +384,8 @@ def test_markdown_is_formatted_coloured_and_copied(browser, server):
         assert page.evaluate(STREAM_MARKDOWN, MARKDOWN)
         assert any(not MARKDOWN.startswith(source) for source in sources)
 
+        # With the server lost, what is drawn stays. With the text refused, it is plain.
+        assert page.evaluate(FORMAT_TWICE, "**a**") == "a"
         page.route("**/page/markdown", lambda route: route.fulfill(status=500))
         ask(page, "again", cache_salt="say:**a**\n\nb")
         page.wait_for_selector("article:nth-child(2) .content > [data-step]")

@@ -50,7 +50,7 @@ export async function findThinkingSwitch() {
 const lacksTemplate = (error) => error.status === 400 && error.message.includes("has no chat template");
 
 export async function parseMarkdown(text) {
-  return (await (await call("page/markdown", { text }, AbortSignal.timeout(MARKDOWN_TIMEOUT_MS))).json()).blocks;
+  return (await call("page/markdown", { text }, AbortSignal.timeout(MARKDOWN_TIMEOUT_MS))).json();
 }
 
 /** Yields the events of one traced answer: one for the first token, then one for each step. */

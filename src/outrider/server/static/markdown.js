@@ -77,8 +77,11 @@ export class Markdown {
     const [job, from, to] = [++this.#job, numKept ? this.#starts[numKept] : 0, this.#letters.length];
     const source = this.#letters.slice(from).join("");
     this.#isStale = false;
-    const blocks = await parseMarkdown(source).catch(() => null);
+    const { blocks, error } = await parseMarkdown(source).catch((error) => ({ error }));
     if (job !== this.#job) return;
+    this.#timer = null;
+    // What is drawn stays when the server is lost, with the rest as plain text.
+    if (error && !error.status && this.#starts.length) return;
     if (!blocks) return this.showPlain();
     this.#element.classList.add("markdown");
     patch(this.#element, blocks.map((block) => this.#build(block, from)), numKept);
@@ -87,7 +90,6 @@ export class Markdown {
     if (this.#end && this.#end.nodeName !== "CODE" && source.endsWith(" ")) this.#appendText(this.#end, [" "], to - 1);
     this.#appendUnparsed(to);
     this.#onDraw();
-    this.#timer = null;
     this.#schedule();
   }
 
