@@ -1,20 +1,25 @@
 """Reading small files, checking a destination before a job starts, and writing and locking files atomically."""
 
 import fcntl
+import glob
 import json
 import os
 import re
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
 _LFS_POINTER = b"version https://git-lfs"
 _REMEDY = "correct it, or download the model again"
 
-# The temporary names that `atomic_path` and safetensors use.
-_UNFINISHED = re.compile(r"\.\w+\.[0-9a-f]{8}\.(safetensors|json|md|png)|\.tmp[0-9A-Za-z]{6}")
+# The temporary names that `atomic_path` uses. The second pattern adds those of its earlier versions and of safetensors.
+_TEMPORARY = re.compile(r"\..*\.[0-9a-f]{8}\.outrider(\.[^.]*)?")
+_UNFINISHED = re.compile(_TEMPORARY.pattern + r"|\.[\w-]+\.[0-9a-f]{8}\.(safetensors|json|md|png)|\.tmp[0-9A-Za-z]{6}")
+_ABANDONED_SECONDS = 3600
 
 
 def cache_folder() -> Path:
@@ -27,7 +32,8 @@ def cache_folder() -> Path:
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a temporary path to write, which replaces `path` only if the block succeeds."""
-    temporary = path.with_name(f".{path.stem}.{uuid.uuid4().hex[:8]}{path.suffix}")
+    _remove_abandoned(path.parent)
+    temporary = path.with_name(f".{path.stem}.{uuid.uuid4().hex[:8]}.outrider{path.suffix}")
     try:
         yield temporary
         with temporary.open("rb") as written:
@@ -37,10 +43,22 @@ def atomic_path(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def remove_leftovers(path: Path) -> None:
-    """Remove what a killed `atomic_path` left of this file, whose name may be a pattern."""
-    for leftover in path.parent.glob(f".{path.stem}.{'[0-9a-f]' * 8}{path.suffix}"):
-        leftover.unlink(missing_ok=True)
+@lru_cache(maxsize=256)
+def _remove_abandoned(folder: Path) -> None:
+    """Remove what killed processes left in a folder, once in a process. A recent file may have a writer at work."""
+    with suppress(OSError):
+        for name in filter(_TEMPORARY.fullmatch, os.listdir(folder)):
+            with suppress(OSError):
+                if time.time() - (folder / name).lstat().st_mtime > _ABANDONED_SECONDS:
+                    (folder / name).unlink()
+
+
+def remove_leftovers(path: Path, *, is_pattern: bool = False) -> None:
+    """Remove at once what a killed `atomic_path` left of this file. The caller must be its only writer."""
+    escape = str if is_pattern else glob.escape
+    for mark in (".outrider", ""):
+        for leftover in path.parent.glob(f".{escape(path.stem)}.{'[0-9a-f]' * 8}{mark}{escape(path.suffix)}"):
+            leftover.unlink(missing_ok=True)
 
 
 def try_lock(file: int | IO[Any]) -> bool:

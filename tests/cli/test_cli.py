@@ -1,27 +1,20 @@
 """Flags, mistakes, one prompt and chat. Commands run in this process, except where the process is what is tested."""
 
 import dataclasses
-import io
 import json
 import os
 import subprocess
 import sys
 
 import pytest
-from support.commands import outrider, press_ctrl_c, refusal, user
+from support.commands import Screen, outrider, press_ctrl_c, refusal, stream_instead, user
 from support.tiny import make_model
 
 from outrider import LLM, SamplingParams, __version__
 from outrider.cli import terminal
 from outrider.cli.flags import ENGINE_FLAGS, SAMPLING_FLAGS
 from outrider.config import EngineOptions
-from outrider.llm.llm_engine import LLMEngine
 from outrider.outputs import Piece
-
-
-class Screen(io.StringIO):
-    def isatty(self):
-        return True
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +40,7 @@ def test_every_option_has_a_flag():
     engine = {field.name for field in dataclasses.fields(EngineOptions) if field.init}
     sampling = {field.name for field in dataclasses.fields(SamplingParams)}
     assert engine - {"model", "seed"} == set(ENGINE_FLAGS)
-    assert sampling - {"hidden_state_layers"} == set(SAMPLING_FLAGS)
+    assert sampling - {"hidden_state_layers", "output_kind"} == set(SAMPLING_FLAGS)
 
 
 @pytest.mark.slow
@@ -154,11 +147,6 @@ def test_a_closed_pipe_is_quiet(model):
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True)
     os.close(writer)
     assert (done.returncode, done.stderr.splitlines()[1:]) == (141, [])
-
-
-def stream_instead(monkeypatch, pieces):
-    stream = LLMEngine.stream
-    monkeypatch.setattr(LLMEngine, "stream", lambda llm, generation: (pieces for _ in stream(llm, generation)))
 
 
 def test_model_text_cannot_control_a_terminal(model, monkeypatch):

@@ -20,6 +20,11 @@ class Result(NamedTuple):
     err: str
 
 
+class Screen(io.StringIO):
+    def isatty(self):
+        return True
+
+
 def outrider(*arguments, stdin="", out=None):
     out, err = out or io.StringIO(), io.StringIO()
     data = stdin if isinstance(stdin, bytes) else stdin.encode()
@@ -50,6 +55,11 @@ def press_ctrl_c(monkeypatch, *, at_step):
         return step(engine)
 
     monkeypatch.setattr(Engine, "step", counting)
+
+
+def stream_instead(monkeypatch, pieces):
+    stream = LLMEngine.stream
+    monkeypatch.setattr(LLMEngine, "stream", lambda llm, generation: (pieces for _ in stream(llm, generation)))
 
 
 def user(text):

@@ -6,7 +6,19 @@ from typing import Annotated, Any
 import typer
 
 from outrider.cli import terminal
-from outrider.cli.flags import SAMPLING_FLAGS, Flags, Model, Raw, System, flag_name, with_shared_flags
+from outrider.cli.flags import (
+    SAMPLING_FLAGS,
+    ChatTemplateKwargs,
+    Encoding,
+    Flags,
+    Model,
+    NoThink,
+    Raw,
+    System,
+    check_encoding_applies,
+    flag_name,
+    with_shared_flags,
+)
 from outrider.cli.startup import load_weights, open_llm_engine
 from outrider.cli.terminal import counted, number, sampling_of, table
 from outrider.config import EngineOptions, SamplingParams
@@ -42,6 +54,9 @@ def bench(
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a .png, .svg or .pdf chart.")] = None,
     raw: Raw = False,
     system: System = None,
+    no_think: NoThink = False,
+    chat_template_kwargs: ChatTemplateKwargs = None,
+    encoding: Encoding = None,
     flags: Flags,
 ) -> None:
     """Measure plain against speculative decoding.
@@ -49,19 +64,21 @@ def bench(
     The two take turns on each prompt, for 128 new tokens unless --max-tokens is given. The exit status is 1 if their
     tokens differ, except on a GPU without --batch-invariant.
     """
+    check_encoding_applies(encoding, prompts)
     if plot is not None:
         check_plot(plot, prompts)
     if row_costs:
         own = {"prompts": prompts, "limit": limit, "concurrency": concurrency, "system": system}
         own |= {"share_prefill": share_prefill or None, "raw": raw or None}
+        own |= {"no_think": no_think or None, "chat_template_kwargs": chat_template_kwargs}
         given = [name for name, value in own.items() if value is not None]
         if unused := given + [name for name in flags.given if name in (*SAMPLING_FLAGS, *_DRAFTING)]:
             raise ValueError(f"--row-costs generates no text, so {flag_name(unused[0])} does not apply; leave it out")
         report = _row_costs(flags.engine_options(model, drafter="none"))
     else:
         options, params = flags.engine_options(model), flags.sampling_params(default_max_tokens=_DEFAULT_MAX_TOKENS)
-        template = Template(raw=raw, system=system)
-        report = _compare(options, params, template, prompts, limit, concurrency or 1, share_prefill)
+        template = Template.from_flags(raw, system, no_think, chat_template_kwargs)
+        report = _compare(options, params, template, prompts, encoding, limit, concurrency or 1, share_prefill)
     terminal.write_report(report, as_json, format_report)
     if plot is not None:
         write_plot(report, plot)
@@ -88,13 +105,15 @@ def _compare(
     params: SamplingParams,
     template: Template,
     prompts: Path | None,
+    encoding: str | None,
     limit: int | None,
     concurrency: int,
     share_prefill: bool,
 ) -> dict[str, Any]:
     _check_comparison(options, params, concurrency, share_prefill)
-    rows = (built_in_rows() if prompts is None else read_prompts(prompts))[:limit]
+    rows = (built_in_rows() if prompts is None else read_prompts(prompts, encoding=encoding))[:limit]
     llm = open_llm_engine(options)
+    template.check(llm)
     from outrider.jobs.bench.comparison import Comparison
     from outrider.llm import progress_bar
 

@@ -6,11 +6,14 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from outrider.cli import terminal
-from outrider.cli.flags import Flags, Model, System, with_shared_flags
+from outrider.cli.answers import AnswerPrinter, cut_off_note, default_limit_note, fills_context, with_room_for_reasoning
+from outrider.cli.flags import ChatTemplateKwargs, Flags, Model, NoThink, System, with_shared_flags
 from outrider.cli.startup import load_weights, open_llm_engine
-from outrider.cli.terminal import DEFAULT_LIMIT_NOTE, DEFAULT_MAX_TOKENS, fills_context, speed_line, stream_answer
+from outrider.cli.terminal import DEFAULT_MAX_TOKENS, speed_line
 from outrider.config import SamplingParams
 from outrider.interrupts import deferred_interrupt
+from outrider.jobs.prompts import Template
+from outrider.jobs.reasoning import ReasoningReader
 
 if TYPE_CHECKING:
     from outrider.llm.llm_engine import LLMEngine
@@ -24,27 +27,28 @@ End a line with \\ to continue it. Ctrl-C stops an answer."""
 
 
 class ChatHistory:
-    def __init__(self, llm: "LLMEngine", params: SamplingParams, system: str | None) -> None:
+    def __init__(self, llm: "LLMEngine", params: SamplingParams, template: Template) -> None:
         self.llm = llm
-        self._params = params
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._params, self._template = params, template
         self._turns: list[dict[str, str]] = []
         self.prepare("Hi")  # a missing template or a bad option fails now, before the weights load
 
     def prepare(self, message: str) -> "Generation":
         """Check the next message. The history changes only through `remember`."""
         asked = {"role": "user", "content": message}
-        messages = [*self._opening, *self._turns, asked]
-        alone = self.llm.prepare_chat([*self._opening, asked], self._params)
+        messages, template = [*self._turns, asked], self._template
+        alone = template.prepare(self.llm, [asked], self._params)
         if not self._turns:
             return alone
-        length, limit = len(self.llm.input_processor.encode_chat(messages)[0]), self.llm.max_model_len
+        encode = self.llm.input_processor.encode_chat
+        tokens, _ = encode(template.conversation(messages), limit=False, chat_template_kwargs=template.variables)
+        length, limit = len(tokens), self.llm.max_model_len
         if length + max(self._params.min_tokens, 1) > limit:
             raise ValueError(
                 f"the context is full: with this message the conversation has {length:,} tokens, and the limit is "
                 f"{limit:,}; /clear starts again, and /undo drops the last exchange"
             )
-        return self.llm.prepare_chat(messages, self._params)
+        return template.prepare(self.llm, messages, self._params)
 
     def remember(self, message: str, answer: str) -> None:
         self._turns += [{"role": "user", "content": message}, {"role": "assistant", "content": answer}]
@@ -60,14 +64,28 @@ class ChatHistory:
 
 
 @with_shared_flags(without=("n", "logprobs", "prompt_logprobs", "trace"))
-def chat(model: Model, *, system: System = None, flags: Flags) -> None:
+def chat(
+    model: Model,
+    *,
+    system: System = None,
+    no_think: NoThink = False,
+    chat_template_kwargs: ChatTemplateKwargs = None,
+    flags: Flags,
+) -> None:
     """Hold a conversation, with accepted drafts in colour.
 
     Decoding is greedy unless --temperature is given, and an answer stops at 1,024 tokens unless --max-tokens is.
+    A model that reasons first gets 16,384.
     """
     options, params = flags.engine_options(model), flags.sampling_params(default_max_tokens=DEFAULT_MAX_TOKENS)
-    conversation = ChatHistory(open_llm_engine(options), params, system)
-    load_weights(conversation.llm)
+    template = Template.from_flags(False, system, no_think, chat_template_kwargs)
+    llm, limit_is_default = open_llm_engine(options), "max_tokens" not in flags.given
+    template.check(llm)
+    reader = ReasoningReader(llm, template)
+    params = with_room_for_reasoning(llm, template, reader, params) if limit_is_default else params
+    printer = AnswerPrinter(reader, params, terminal.GREEN)
+    conversation = ChatHistory(llm, printer.params, template)
+    load_weights(llm, reader.format)
     if sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  (gives `input` line editing and history)
@@ -83,7 +101,7 @@ def chat(model: Model, *, system: System = None, flags: Flags) -> None:
         elif message and re.fullmatch(r"/[a-z?]+", message):
             terminal.note(_HELP if message in ("/help", "/?") else f"{message} is not a command. These are:\n{_HELP}")
         elif message:
-            _answer(conversation, message, limit_is_default="max_tokens" not in flags.given)
+            _answer(conversation, message, reader, printer, limit_is_default=limit_is_default)
 
 
 def _read_message() -> str | None:
@@ -104,7 +122,9 @@ def _read_message() -> str | None:
     return "\n".join(line.removesuffix("\\") for line in lines).strip() if lines else None
 
 
-def _answer(conversation: ChatHistory, message: str, *, limit_is_default: bool) -> None:
+def _answer(
+    conversation: ChatHistory, message: str, reader: ReasoningReader, printer: AnswerPrinter, *, limit_is_default: bool
+) -> None:
     llm = conversation.llm
     try:
         generation = conversation.prepare(message)
@@ -112,18 +132,24 @@ def _answer(conversation: ChatHistory, message: str, *, limit_is_default: bool) 
         terminal.note(f"outrider: {error}")
         return
     with suppress(KeyboardInterrupt), deferred_interrupt() as interrupted:
-        stream_answer(llm, generation, draft_colour=terminal.GREEN, should_stop=interrupted.is_set)
+        printer.stream(llm, generation, interrupted.is_set)
     outputs = generation.result().outputs if generation.finished else []
     if not outputs or not outputs[0].token_ids:
         terminal.note("\nStopped before the answer began; the message is forgotten.", terminal.DIM)
         return
     [output] = outputs
-    conversation.remember(message, output.text)
+    # A template removes earlier reasoning by its markers, and the text lacks those that are special tokens.
+    is_unmarked = reader.format.needs_special_tokens and generation.params.structured_outputs is None
+    conversation.remember(
+        message, reader.split(generation.prompt_token_ids, vars(output))[1] if is_unmarked else output.text
+    )
     if output.finish_reason == "abort":
         terminal.note("Stopped.", terminal.DIM)
+    elif note := cut_off_note(llm, reader, generation):
+        terminal.note(note)
     elif fills_context(llm, generation, output):
         terminal.note(f"The context of {llm.max_model_len:,} tokens is full; /clear starts again.")
     elif limit_is_default and output.finish_reason == "length":
-        terminal.note(DEFAULT_LIMIT_NOTE)
+        terminal.note(default_limit_note(generation.params))
     line = f"{speed_line(outputs)}, {output.metrics.num_accepted_tokens:,} drafted"
     terminal.note(line + ("\n" if sys.stdin.isatty() else ""), terminal.DIM)

@@ -6,7 +6,17 @@ from typing import Annotated, Any
 import typer
 
 from outrider.cli import terminal
-from outrider.cli.flags import Flags, Model, Raw, System, with_shared_flags
+from outrider.cli.flags import (
+    ChatTemplateKwargs,
+    Encoding,
+    Flags,
+    Model,
+    NoThink,
+    Raw,
+    System,
+    check_encoding_applies,
+    with_shared_flags,
+)
 from outrider.cli.startup import load_weights, open_llm_engine
 from outrider.cli.terminal import counted, number, sampling_of, table
 from outrider.config import EngineOptions
@@ -41,6 +51,9 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Write the report as JSON.")] = False,
     raw: Raw = False,
     system: System = None,
+    no_think: NoThink = False,
+    chat_template_kwargs: ChatTemplateKwargs = None,
+    encoding: Encoding = None,
     flags: Flags,
 ) -> None:
     """Tell whether a drafter fits, is accepted, and pays.
@@ -53,13 +66,17 @@ def check(
         raise ValueError("there is no drafter to check; give --drafter a Hub id, a folder, lookup, ngram or suffix")
     if params.max_tokens is not None and params.max_tokens < _LEAST_TOKENS:
         raise ValueError(f"--max-tokens {params.max_tokens} leaves no room for a draft; raise it")
-    chain, template = _chain(options), Template(raw=raw, system=system)
-    rows = (built_in_rows() if prompts is None else read_prompts(prompts))[:limit]
+    chain, template = _chain(options), Template.from_flags(raw, system, no_think, chat_template_kwargs)
+    check_encoding_applies(encoding, prompts)
+    rows = (built_in_rows() if prompts is None else read_prompts(prompts, encoding=encoding))[:limit]
     llm = open_llm_engine(options)
+    template.check(llm)
     from outrider.jobs.check.job import CheckJob
     from outrider.llm import progress_bar
 
     job = CheckJob(llm, prompts or "the built-in prompts", rows, template, params, chain)
+    if job.num_duplicates:
+        terminal.note(f"Dropped {counted(job.num_duplicates, 'duplicate prompt')}.")
     load_weights(job.plain)
     report = job.run(progress_bar, diagnose=diagnose, speed=not no_speed)
     terminal.write_report(report, as_json, format_report)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from outrider.cli import terminal
-from outrider.cli.flags import Flags, Model, Raw, System, with_shared_flags
+from outrider.cli.flags import ChatTemplateKwargs, Encoding, Flags, Model, NoThink, Raw, System, with_shared_flags
 from outrider.cli.startup import Ray, RayCpus, open_for, ray_request, run_job
 from outrider.cli.terminal import DEFAULT_MAX_TOKENS
 from outrider.jobs.prompts import Template
@@ -42,6 +42,9 @@ def extract(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier extraction in --output.")] = False,
     raw: Raw = False,
     system: System = None,
+    no_think: NoThink = False,
+    chat_template_kwargs: ChatTemplateKwargs = None,
+    encoding: Encoding = None,
     ray: Ray = None,
     ray_cpus: RayCpus = None,
     flags: Flags,
@@ -52,10 +55,11 @@ def extract(
     --temperature is given, and up to 1,024 tokens unless --max-tokens is.
     """
     options, params = flags.engine_options(model), flags.sampling_params(default_max_tokens=DEFAULT_MAX_TOKENS)
-    template, layer_ids = Template(raw=raw, system=system), _layer_ids(layers)
+    template, layer_ids = Template.from_flags(raw, system, no_think, chat_template_kwargs), _layer_ids(layers)
     cluster = ray_request(ray, ray_cpus, flags)
-    rows = read_prompts(prompts, keep_answers=not regenerate)
+    rows = read_prompts(prompts, keep_answers=not regenerate, encoding=encoding)
     llm = open_for(cluster, options)
+    template.check(llm)
     from outrider.jobs.extract_job import ExtractJob
     from outrider.llm import progress_bar
 

@@ -10,11 +10,27 @@ import typer
 
 from outrider.config import EngineOptions, SamplingParams
 from outrider.config.checks import Option, options_of
+from outrider.config.vllm_keywords import ENGINE_KEYWORDS, VllmKeyword
 from outrider.errors import InputError
+
+
+def _checked_encoding(name: str | None) -> str | None:
+    try:
+        "a".encode("utf-8" if name is None else name)
+    except (LookupError, ValueError):
+        raise typer.BadParameter(f"{name!r} is not a text encoding; give one such as cp1250 or shift_jis") from None
+    return name
+
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id or a folder.", show_default=False)]
 Raw = Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")]
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message to put first.")]
+NoThink = Annotated[bool, typer.Option("--no-think", help="Have a model that reasons answer at once.")]
+ChatTemplateKwargs = Annotated[str | None, typer.Option(metavar="JSON", help="Variables for the chat template.")]
+Encoding = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The input file's encoding, such as cp1250.", callback=_checked_encoding),
+]
 
 SAMPLING_FLAGS = {name: option for name, option in options_of(SamplingParams).items() if option.has_flag}
 ENGINE_FLAGS = {name: option for name, option in options_of(EngineOptions).items() if option.has_flag}
@@ -35,7 +51,7 @@ class Flags:
     given: dict[str, Any]
 
     def engine_options(self, model: str, **fixed: Any) -> EngineOptions:
-        return EngineOptions(model, **self._among(ENGINE_FLAGS), **fixed)
+        return EngineOptions(model, **self._among(ENGINE_FLAGS), **self._among(ENGINE_KEYWORDS), **fixed)
 
     def sampling_params(self, *, default_max_tokens: int) -> SamplingParams:
         values = {name: _parsed(name, value) for name, value in self._among(SAMPLING_FLAGS).items()}
@@ -51,6 +67,11 @@ class Flags:
         return {name: value for name, value in self.given.items() if name in names}
 
 
+def check_encoding_applies(encoding: str | None, prompts: object) -> None:
+    if encoding is not None and not prompts:
+        raise ValueError("--encoding applies to a file, and this command reads none; leave it out")
+
+
 def with_shared_flags(
     *, without: Collection[str] = (), helps: Mapping[str, str] | None = None
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -64,6 +85,7 @@ def with_shared_flags(
         for name, option in table.items()
         if name not in without
     ]
+    shared += [_vllm_parameter(name, keyword) for name, keyword in ENGINE_KEYWORDS.items()]
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         def call(**values: Any) -> None:
@@ -92,7 +114,18 @@ def _parameter(name: str, heading: str, option: Option, text: str | None) -> ins
             text += " May repeat, or list ids with commas." if option.metavar == "ID" else " May repeat."
     metavar = option.metavar or _METAVARS.get(option.scalar, "TEXT")
     flag = typer.Option(*spellings, metavar=metavar, help=text, rich_help_panel=heading, show_default=False)
-    kind: Any = list[str] if option.repeats else option.scalar or str
+    # An option's own check reads the text, so that a size may be given as 8k.
+    kind: Any = list[str] if option.repeats else str if option.check and name in ENGINE_FLAGS else option.scalar or str
+    return _keyword_parameter(name, kind, flag)
+
+
+def _vllm_parameter(name: str, keyword: VllmKeyword) -> inspect.Parameter:
+    """A hidden flag for one of vLLM's options, whose value `EngineOptions` accepts or refuses by name."""
+    spelling = flag_name(name) + (f"/{flag_name(f'no_{name}')}" if keyword.is_switch else "")
+    return _keyword_parameter(name, bool if keyword.is_switch else str, typer.Option(spelling, hidden=True))
+
+
+def _keyword_parameter(name: str, kind: Any, flag: Any) -> inspect.Parameter:
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, flag]
     )

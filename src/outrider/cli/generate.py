@@ -1,27 +1,32 @@
 """`outrider generate`: one prompt, or a file of them as a batch job."""
 
 import json
-import sys
-from contextlib import ExitStack, closing
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from outrider.cli import terminal
-from outrider.cli.flags import Flags, Model, Raw, System, with_shared_flags
-from outrider.cli.startup import Ray, RayCpus, load_weights, open_for, open_llm_engine, ray_request, run_job
-from outrider.cli.terminal import DEFAULT_LIMIT_NOTE, DEFAULT_MAX_TOKENS, fills_context, speed_line, stream_answer
-from outrider.cluster.connection import ClusterRequest
-from outrider.config import EngineOptions, SamplingParams
-from outrider.jobs.batch_job import BatchJob, Journal, OrderedLines, Sink, check_output, needs_record, to_record
-from outrider.jobs.manifest import describe_run
+from outrider.cli.answers import AnswerPrinter, cut_off_note, default_limit_note, fills_context, with_room_for_reasoning
+from outrider.cli.flags import (
+    ChatTemplateKwargs,
+    Encoding,
+    Flags,
+    Model,
+    NoThink,
+    Raw,
+    System,
+    check_encoding_applies,
+    with_shared_flags,
+)
+from outrider.cli.generate_batch import OUTPUT_FORMATS, BatchFiles, answer_file
+from outrider.cli.prompt_input import note_unread_input, read_prompt
+from outrider.cli.startup import Ray, RayCpus, load_weights, note_missing_template, open_llm_engine, ray_request
+from outrider.cli.terminal import DEFAULT_MAX_TOKENS, speed_line
+from outrider.config import EngineOptions, SamplingParams, checks
+from outrider.jobs.batch_job import needs_record, to_record
 from outrider.jobs.prompts import Template
-from outrider.text.prompt_files import read_prompts
-
-if TYPE_CHECKING:
-    from outrider.llm.llm_engine import LLMEngine
+from outrider.jobs.reasoning import ReasoningReader
 
 
 @with_shared_flags()
@@ -29,11 +34,18 @@ def generate(
     model: Model,
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="The prompt; - reads standard input.")] = None,
     *,
+    files: Annotated[
+        list[str] | None,
+        typer.Option("--file", metavar="FILE", help="Text to send with the prompt; - is standard input. May repeat."),
+    ] = None,
     prompts: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Answer each prompt of a text, JSON, CSV or TSV file.")
     ] = None,
     output: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write those answers here. An interrupted run then resumes.")
+    ] = None,
+    output_format: Annotated[
+        str | None, typer.Option(metavar="jsonl|csv", help="Write them as JSON Lines (the default), or as a table.")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace another run's results in --output.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Write a JSON line, not streaming text.")] = False,
@@ -42,16 +54,23 @@ def generate(
     ] = None,
     raw: Raw = False,
     system: System = None,
+    no_think: NoThink = False,
+    chat_template_kwargs: ChatTemplateKwargs = None,
+    encoding: Encoding = None,
     ray: Ray = None,
     ray_cpus: RayCpus = None,
     flags: Flags,
 ) -> None:
     """Answer a prompt, or a file of prompts.
 
-    Decoding is greedy unless --temperature is given, and stops at 1,024 tokens unless --max-tokens is.
+    Decoding is greedy unless --temperature is given, and stops at 1,024 tokens unless --max-tokens is. A model that
+    reasons first gets 16,384.
     """
     options, params = flags.engine_options(model), flags.sampling_params(default_max_tokens=DEFAULT_MAX_TOKENS)
-    template, limit_is_default = Template(raw=raw, system=system), "max_tokens" not in flags.given
+    template, limit_is_default = (
+        Template.from_flags(raw, system, no_think, chat_template_kwargs),
+        "max_tokens" not in flags.given,
+    )
     if output is not None and prompts is None:
         raise ValueError("--output takes the answers to --prompts; for one prompt, redirect standard output")
     if output == Path("-"):
@@ -64,21 +83,26 @@ def generate(
     if ray is not None and prompts is None:
         raise ValueError("--ray shares the rows of --prompts among engines; for one prompt, leave it out")
     cluster = ray_request(ray, ray_cpus, flags)
-    if prompt is not None and prompts is None:
-        text = _read_stdin(keep_ending=raw) if prompt == "-" else prompt
+    if output_format is not None:
+        checks.choice("--output-format", output_format, OUTPUT_FORMATS)
+        if prompts is None or (as_json and output_format != "jsonl"):
+            raise ValueError("--output-format applies to the answers to --prompts, without --json; leave it out")
+    if files and prompts is not None:
+        raise ValueError("--file goes with one prompt, and not with --prompts; leave one of them out")
+    check_encoding_applies(encoding, prompts or files or prompt == "-")
+    if (prompt is not None or files) and prompts is None:
+        text = read_prompt(prompt, files or [], encoding, raw=raw)
+        note_unread_input([prompt if prompt == "-" else None, *(files or ()), *(images or ())])
         _answer_one(options, params, template, text, images or [], as_json or needs_record(params), limit_is_default)
     elif prompts is not None and prompt is None:
-        _answer_file(options, params, template, prompts, output, overwrite, limit_is_default, cluster)
+        source = Path("/dev/stdin") if prompts == Path("-") else prompts
+        batch = BatchFiles(source, encoding, output, output_format, overwrite)
+        answer_file(options, params, template, batch, limit_is_default, cluster)
     else:
-        raise ValueError('give either a prompt, as in: outrider generate MODEL "Hello", or --prompts FILE')
-
-
-def _read_stdin(*, keep_ending: bool) -> str:
-    try:
-        text = sys.stdin.buffer.read().decode("utf-8-sig") if sys.stdin else ""
-    except UnicodeDecodeError:
-        raise ValueError("standard input is not valid UTF-8; convert it") from None
-    return text if keep_ending else text.rstrip("\r\n")
+        raise ValueError(
+            'give either a prompt, as in: outrider generate MODEL "Hello", or --prompts FILE; '
+            "the prompt - reads standard input"
+        )
 
 
 def _image_parts(sources: list[str]) -> list[dict[str, Any]]:
@@ -87,11 +111,6 @@ def _image_parts(sources: list[str]) -> list[dict[str, Any]]:
     from outrider.text.images import open_image
 
     return [{"type": "image", "image": open_image(source, f"--image {source[:80]}")} for source in sources]
-
-
-def _note_missing_template(llm: "LLMEngine", template: Template) -> None:
-    if not template.raw and not template.applies_to(llm):
-        terminal.note("This model has no chat template, so it continues the text.", terminal.DIM)
 
 
 def _answer_one(
@@ -110,74 +129,25 @@ def _answer_one(
     if parts and not llm.loader.takes_images:
         raise ValueError(f"--image needs a vision-language model, and {options.model!r} takes only text; leave it out")
     message = {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
-    generation = template.prepare(llm, [message] if parts else text, params)
-    _note_missing_template(llm, template)
-    load_weights(llm)
+    template.check(llm)
+    reader = ReasoningReader(llm, template)
+    params = with_room_for_reasoning(llm, template, reader, params) if limit_is_default else params
+    printer = AnswerPrinter(reader, params)
+    generation = template.prepare(llm, [message] if parts else text, params if as_json else printer.params)
+    note_missing_template(llm, template)
+    load_weights(llm, reader.format)
     if as_json:
         for _ in llm.run([generation]):
             pass
     else:
-        stream_answer(llm, generation)
+        printer.stream(llm, generation)
     result = generation.result()
     if as_json:
         terminal.write(json.dumps(to_record(0, result)) + "\n")
-    if any(fills_context(llm, generation, output) for output in result.outputs):
+    if note := cut_off_note(llm, reader, generation):
+        terminal.note(note)
+    elif any(fills_context(llm, generation, output) for output in result.outputs):
         terminal.note(f"Stopped at the context limit of {llm.max_model_len:,} tokens.")
     elif limit_is_default and any(output.finish_reason == "length" for output in result.outputs):
-        terminal.note(DEFAULT_LIMIT_NOTE)
+        terminal.note(default_limit_note(params))
     terminal.note(speed_line(result.outputs), terminal.DIM)
-
-
-def _answer_file(
-    options: EngineOptions,
-    params: SamplingParams,
-    template: Template,
-    prompts: Path,
-    output: Path | None,
-    overwrite: bool,
-    limit_is_default: bool,
-    cluster: ClusterRequest | None,
-) -> None:
-    rows = read_prompts(prompts)
-    if output is not None:
-        check_output(output, prompts)
-    llm = open_for(cluster, options)
-    job = BatchJob(llm, prompts, rows, template, params)
-    _note_missing_template(llm, template)
-    with ExitStack() as stack:
-        if output is None:
-            sink: Sink = stack.enter_context(closing(OrderedLines(terminal.write)))
-            advice = "With --output, a run can be resumed."
-        else:
-            run = describe_run(llm, rows, template, params, job.image_digests)
-            sink = journal = stack.enter_context(closing(Journal(output, run, len(rows), overwrite=overwrite)))
-            advice = f"They are kept in {journal.path}, and the same command resumes."
-            if journal.is_complete:
-                terminal.note(f"{output} already holds these answers; --overwrite generates them again.")
-                return
-            if sink.done:
-                terminal.note(f"Resuming: {len(sink.done):,} of {len(rows):,} prompts are already answered.")
-        try:
-            if len(sink.done) < len(rows):
-                # On a terminal the answers themselves show progress, and a bar would be drawn over them.
-                show_bar = output is not None or not sys.stdout.isatty()
-                run_job(cluster, llm, partial(job.run, sink), sink.done, len(rows), "Generating", show_bar=show_bar)
-            sink.finish()
-        except KeyboardInterrupt:
-            terminal.note(f"Interrupted with {len(sink.done):,} of {len(rows):,} prompts answered. {advice}")
-            raise
-    _summarise(job, limit_is_default)
-
-
-def _summarise(job: BatchJob, limit_is_default: bool) -> None:
-    totals = job.totals
-    if totals.num_at_context_limit:
-        terminal.note(f"{terminal.counted(totals.num_at_context_limit, 'answer')} stopped at the context limit.")
-    if totals.num_at_max_tokens and limit_is_default:
-        terminal.note(f"{terminal.counted(totals.num_at_max_tokens, 'answer')}: {DEFAULT_LIMIT_NOTE}")
-    parts = [terminal.counted(totals.num_answers, "answer"), terminal.counted(totals.num_tokens, "token")]
-    if totals.num_answers:
-        parts.append(f"{totals.num_tokens / totals.seconds:.1f} tokens/s")
-    if totals.num_steps:
-        parts.append(f"{(totals.num_tokens - totals.num_answers) / totals.num_steps:.2f} tokens/step")
-    terminal.note(", ".join(parts), terminal.DIM)

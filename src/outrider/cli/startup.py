@@ -19,6 +19,7 @@ from outrider.cli.flags import Flags
 from outrider.cluster.connection import ClusterRequest, Placement, live_nodes
 from outrider.config import EngineOptions
 from outrider.interrupts import deferred_interrupt, exit_on_interrupt
+from outrider.jobs.prompts import Template
 from outrider.server.options import ServerOptions, address_of, is_loopback, listen
 
 if TYPE_CHECKING:
@@ -63,6 +64,11 @@ def load_weights(llm: "LLMEngine", reply_format: "ReplyFormat | None" = None) ->
     with progress_bar("Loading") as progress:
         llm.load(progress)
     terminal.note(one_line(llm.info(reply_format)), terminal.DIM)
+
+
+def note_missing_template(llm: "LLMEngine", template: Template) -> None:
+    if not template.raw and not template.applies_to(llm):
+        terminal.note("This model has no chat template, so it continues the text.", terminal.DIM)
 
 
 def ray_request(address: str | None, num_cpus: int | None, flags: Flags) -> ClusterRequest | None:

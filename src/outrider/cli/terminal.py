@@ -1,24 +1,20 @@
-"""Writing to the terminal: results, notes, tables, and an answer as it streams.
+"""Writing to the terminal: results, notes and tables.
 
 Text from a model or a file is never read as markup or as control sequences.
 """
 
+import errno
 import json
 import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Any, TextIO
+from contextlib import contextmanager
+from typing import Any, TextIO
 
 from outrider.outputs import CompletionOutput
 
-if TYPE_CHECKING:
-    from outrider.llm.llm_engine import LLMEngine
-    from outrider.llm.output_processor import Generation
-
 DEFAULT_MAX_TOKENS = 1024
-DEFAULT_LIMIT_NOTE = f"Stopped at {DEFAULT_MAX_TOKENS:,} tokens; --max-tokens raises the limit."
 
 GREEN, DIM = "32", "2"
 
@@ -30,7 +26,18 @@ _CONTROLS: dict[int, str] = {
 
 def write(text: str, colour: str | None = None) -> None:
     """Write a result to standard output. A pipe or a file gets the text exactly."""
-    _write(sys.stdout, text, colour)
+    try:
+        _write(sys.stdout, text, colour)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise OSError(f"cannot write to standard output ({cause_of(error)})") from None
+
+
+def cause_of(error: OSError) -> str:
+    """The system's own words for a failure, with the remedy if the disk is full."""
+    cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+    return f"{error.strerror}; free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else cause
 
 
 def note(text: str, colour: str | None = None) -> None:
@@ -95,27 +102,6 @@ def write_report(report: dict[str, Any], as_json: bool, as_text: Callable[[dict[
     write((json.dumps(report, indent=2) if as_json else as_text(report)) + "\n")
 
 
-def stream_answer(
-    llm: "LLMEngine",
-    generation: "Generation",
-    *,
-    draft_colour: str | None = None,
-    should_stop: Callable[[], bool] = lambda: False,
-) -> None:
-    """Write the answer to standard output, and end its last line."""
-    last = ""
-    try:
-        with closing(llm.stream(generation)) as steps:
-            for pieces in steps:
-                for piece in pieces:
-                    write(last := piece.text, draft_colour if piece.drafted else None)
-                if should_stop():
-                    break
-    finally:
-        if last and not last.endswith("\n"):
-            write("\n")
-
-
 def speed_line(outputs: list[CompletionOutput]) -> str:
     """The speed of one prompt's answers, which are decoded together."""
     num_tokens = sum(len(output.token_ids) for output in outputs)
@@ -127,8 +113,3 @@ def speed_line(outputs: list[CompletionOutput]) -> str:
     if num_steps and last > first:
         parts += [f"{num_decoded / (last - first):.1f} tokens/s", f"{num_decoded / num_steps:.2f} tokens/step"]
     return ", ".join([*parts, f"first token in {first:.2f} s"])
-
-
-def fills_context(llm: "LLMEngine", generation: "Generation", output: CompletionOutput) -> bool:
-    length = len(generation.prompt_token_ids) + len(output.token_ids)
-    return output.finish_reason == "length" and length >= llm.max_model_len

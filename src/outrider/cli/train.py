@@ -11,7 +11,18 @@ from typing import Annotated, Any
 import typer
 
 from outrider.cli import terminal
-from outrider.cli.flags import SAMPLING_FLAGS, Flags, Model, Raw, System, with_shared_flags
+from outrider.cli.flags import (
+    SAMPLING_FLAGS,
+    ChatTemplateKwargs,
+    Encoding,
+    Flags,
+    Model,
+    NoThink,
+    Raw,
+    System,
+    check_encoding_applies,
+    with_shared_flags,
+)
 from outrider.cli.startup import load_weights, open_llm_engine
 from outrider.config import EngineOptions
 from outrider.config.engine_options import PARALLEL_SIZES
@@ -93,18 +104,22 @@ def train(
     no_speed: Annotated[bool, _option(None, "Skip the final timing.", "--no-speed")] = False,
     raw: Raw = False,
     system: System = None,
+    no_think: NoThink = False,
+    chat_template_kwargs: ChatTemplateKwargs = None,
+    encoding: Encoding = None,
     flags: Flags,
 ) -> None:
     """Train a drafter for a model.
 
     The model writes answers, and an EAGLE-3 head learns to foretell them. DIR is then a valid --drafter.
     """
+    check_encoding_applies(encoding, prompts)
     options = TrainOptions(
         output=output,
         method=method,
         prompts=prompts,
         keep_answers=keep_answers,
-        template=Template(raw=raw, system=system),
+        template=Template.from_flags(raw, system, no_think, chat_template_kwargs),
         minutes=minutes,
         steps=steps,
         start_from=start_from,
@@ -115,11 +130,12 @@ def train(
         restart=restart,
         speed=not no_speed,
     )
-    _run(flags.engine_options(model, drafter="none"), options)
+    _run(flags.engine_options(model, drafter="none"), options, encoding)
 
 
-def _run(engine_options: EngineOptions, options: TrainOptions) -> None:
-    rows = [] if options.prompts is None else read_prompts(options.prompts, keep_answers=options.keep_answers)
+def _run(engine_options: EngineOptions, options: TrainOptions, encoding: str | None) -> None:
+    prompts = options.prompts
+    rows = [] if prompts is None else read_prompts(prompts, keep_answers=options.keep_answers, encoding=encoding)
     with exit_on_interrupt():
         from outrider.jobs.train.job import TrainJob
         from outrider.jobs.train.ranks import join_ranks, with_own_device
@@ -128,6 +144,7 @@ def _run(engine_options: EngineOptions, options: TrainOptions) -> None:
     gc.freeze()  # Garbage collection over the imports' objects would stall a timed step.
 
     llm = open_llm_engine(with_own_device(engine_options))
+    options.template.check(llm)
     llm.share_gpu(NUM_ENGINES if options.speed else 1)
     with ExitStack() as stack:
         with join_ranks(llm.device) as ranks:

@@ -1,11 +1,9 @@
 """The batch job, which answers a file of prompts with one JSON line each.
 
-Answers go to a `Sink`: `OrderedLines` for standard output, or a `Journal` for an output file, which can be resumed.
+Answers go to a `Sink`: `OrderedLines` for standard output, or for an output file the `Journal` of journal.py.
 """
 
-import hashlib
 import json
-import os
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
@@ -14,9 +12,10 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, Protocol
 
 from outrider.config import SamplingParams
-from outrider.files import atomic_path, check_destination
-from outrider.jobs.manifest import RunManifest, parse_object
+from outrider.jobs.answer_formats import AnswerFormat
+from outrider.jobs.journal import Journal, check_output
 from outrider.jobs.prompts import Template
+from outrider.jobs.reasoning import TAIL_TOKENS, ReasoningReader
 from outrider.jobs.rows import RemoteEngines, RowSteps, run_rows
 from outrider.outputs import CompletionOutput, Logprob, RequestOutput
 from outrider.text.prompt_files import PromptRow
@@ -26,9 +25,7 @@ if TYPE_CHECKING:
     from outrider.llm.output_processor import Generation
     from outrider.text.image_processor import ImageInputs
 
-FORMAT_VERSION = 1  # Of the journal.
-
-_REMEDY = "choose another --output, or add --overwrite"
+__all__ = ["BatchJob", "Journal", "OrderedLines", "Sink", "check_output", "needs_record", "to_record"]
 
 
 class Sink(Protocol):
@@ -54,6 +51,7 @@ class BatchTotals:
     num_steps: int = 0
     num_at_max_tokens: int = 0
     num_at_context_limit: int = 0
+    num_in_reasoning: int = 0  # Those of the two above that hold only reasoning.
     seconds: float = 0.0
 
     def add(self, other: "BatchTotals") -> None:
@@ -71,15 +69,15 @@ class AnswerLine:
 class AnswerTask:
     """Answers one prompt. Remote engines get token ids and not text, because a chat template can insert the date."""
 
-    params: SamplingParams
+    params: SamplingParams  # For the rows that bring none of their own.
 
     def concurrency(self, llm: "LLMEngine") -> int:
         return 2 * llm.options.max_num_seqs * llm.options.data_parallel_size
 
     def process(
-        self, llm: "LLMEngine", index: int, row: tuple[list[int], "ImageInputs | None"]
+        self, llm: "LLMEngine", index: int, row: tuple[list[int], "ImageInputs | None", SamplingParams | None]
     ) -> RowSteps[AnswerLine]:
-        generation = llm.prepare({"prompt_token_ids": row[0]}, self.params)
+        generation = llm.prepare({"prompt_token_ids": row[0]}, row[2] or self.params)
         generation.images = row[1]
         return (yield from _answer_row(llm, index, generation))
 
@@ -88,13 +86,31 @@ class BatchJob:
     """Answers a file of prompts. The constructor checks every row, which needs no weights."""
 
     def __init__(
-        self, llm: "LLMEngine", source: Path, rows: Sequence[PromptRow], template: Template, params: SamplingParams
+        self,
+        llm: "LLMEngine",
+        source: Path,
+        rows: Sequence[PromptRow],
+        template: Template,
+        params: SamplingParams,
+        reader: ReasoningReader | None = None,
     ) -> None:
-        self.totals = BatchTotals()
-        self._llm, self._source, self._rows, self._params = llm, source, rows, params
+        self.totals, self.params = BatchTotals(), params
+        self._llm, self._source, self._rows, self._reader = llm, source, rows, reader
         generations = template.prepare_rows(llm, source, rows, params)
         self.image_digests = b"".join(one.images.digest for one in generations if one.images)
         self._pending = dict(enumerate(generations))
+        # These are the ends of the prompts whose answers may hold reasoning. A grammar leaves no room for any.
+        self._tails = {
+            index: one.prompt_token_ids[-TAIL_TOKENS:]
+            for index, one in self._pending.items()
+            if reader is not None and reader.reasons and one.params.structured_outputs is None
+        }
+
+    def split(self, index: int, answer: Mapping[str, Any]) -> tuple[str, str]:
+        """The reasoning and the rest of one of a record's answers."""
+        if self._reader is None or index not in self._tails:
+            return "", answer["text"]
+        return self._reader.split(self._tails[index], answer)
 
     def run(self, sink: Sink, engines: RemoteEngines | None = None) -> Generator[None, None, None]:
         """Answer the prompts that `sink` lacks. Yields after each step, when all that has finished is in the sink."""
@@ -108,6 +124,7 @@ class BatchJob:
                     else:
                         lines[index] = result.line
                         self.totals.add(result.totals)
+                        self._count_cut_reasoning(index, result)
                 if lines:
                     sink.add(lines)
                 if failure:
@@ -115,13 +132,25 @@ class BatchJob:
                 self.totals.seconds = perf_counter() - started if engines is None else engines.seconds
                 yield
 
+    def _count_cut_reasoning(self, index: int, result: AnswerLine) -> None:
+        if (
+            self._reader
+            and index in self._tails
+            and result.totals.num_at_max_tokens + result.totals.num_at_context_limit
+        ):
+            record = json.loads(result.line)
+            for answer in record.get("outputs", [record]):
+                self.totals.num_in_reasoning += self._reader.is_cut_off(self._tails[index], answer)
+
     def _start(
         self, sink: Sink, engines: RemoteEngines | None
     ) -> Generator[dict[int, AnswerLine | ValueError], None, None]:
-        llm, task, pending = self._llm, AnswerTask(self._params), self._pending
+        llm, task, pending = self._llm, AnswerTask(self.params), self._pending
         missing = [index for index in pending if index not in sink.done]
         if engines is not None:
-            return engines.map(task, {i: (pending[i].prompt_token_ids, pending[i].images) for i in missing})
+            own = {i: pending[i].params for i in missing if self._rows[i].settings}
+            rows = {i: (pending[i].prompt_token_ids, pending[i].images, own.get(i)) for i in missing}
+            return engines.map(task, rows)
         # Each generation is popped, so that a finished answer does not stay in memory.
         return run_rows(llm, ((i, _answer_row(llm, i, pending.pop(i))) for i in missing), task.concurrency(llm))
 
@@ -181,9 +210,9 @@ def _logprobs(entry: dict[int, Logprob]) -> dict[str, Any]:
 class OrderedLines:
     """Writes each line as soon as those before it are written. Closing it writes the rest, with gaps."""
 
-    def __init__(self, write: Callable[[str], None]) -> None:
+    def __init__(self, write: Callable[[str], None], form: AnswerFormat) -> None:
         self.done: set[int] = set()
-        self._write = write
+        self._write, self._form, self._header = write, form, form.header
         self._held: dict[int, str] = {}
         self._next = 0
 
@@ -191,7 +220,7 @@ class OrderedLines:
         self.done.update(lines)
         self._held.update(lines)
         while self._next in self._held:
-            self._write(self._held.pop(self._next))
+            self._release(self._next)
             self._next += 1
 
     def finish(self) -> None:
@@ -199,114 +228,8 @@ class OrderedLines:
 
     def close(self) -> None:
         for index in sorted(self._held):
-            self._write(self._held.pop(index))
+            self._release(index)
 
-
-class Journal:
-    """The file beside a batch's output that keeps finished answers, so that a killed run can resume.
-
-    It is JSON Lines: the run manifest, then the output's own lines in the order that they finished. Once the output is
-    written, only the manifest stays, with the output's digest, so that a repeat of the run is recognised. Opening a
-    journal that holds another run's answers is refused, unless `overwrite` is set.
-
-    Attributes:
-        is_complete: The output already holds this run's answers, and there is nothing to do.
-    """
-
-    def __init__(self, output: Path, run: Mapping[str, Any], num_prompts: int, *, overwrite: bool) -> None:
-        self._output = Path(os.path.realpath(output))
-        self.path = _journal_path(self._output)
-        self.is_complete = False
-        self._manifest = RunManifest(self._output, run, FORMAT_VERSION, "outrider-journal")
-        self._num_prompts = num_prompts
-        self._offsets: dict[int, int] = {}
-        self._file = self.path.open("a+b")
-        try:
-            self._manifest.lock(self._file)
-            self._resume(overwrite)
-        except BaseException:
-            self._file.close()
-            raise
-
-    @property
-    def done(self) -> Collection[int]:
-        return self._offsets.keys()
-
-    def add(self, lines: Mapping[int, str]) -> None:
-        offset = self._file.seek(0, os.SEEK_END)
-        offsets = {}
-        for index, line in lines.items():
-            offsets[index] = offset
-            offset += self._file.write(line.encode())
-        self._file.flush()
-        os.fsync(self._file.fileno())
-        self._offsets |= offsets
-
-    def finish(self) -> None:
-        """Write the output whole, and only then drop the answers from the journal."""
-        with atomic_path(self._output) as temporary, temporary.open("wb") as written:
-            for index in range(self._num_prompts):
-                self._file.seek(self._offsets[index])
-                written.write(self._file.readline())
-        with atomic_path(self.path) as temporary:
-            header = self._manifest.to_json() | {"output_sha256": _digest(self._output)}
-            temporary.write_text(json.dumps(header) + "\n")
-        self.is_complete = True
-
-    def close(self) -> None:
-        if not self._offsets and not self.is_complete:
-            self.path.unlink(missing_ok=True)
-        self._file.close()
-
-    def _resume(self, overwrite: bool) -> None:
-        self._file.seek(0)
-        first = self._file.readline()
-        header = self._manifest.parse(first)
-        has_output = self._output.exists() and self._output.stat().st_size > 0
-        has_answers = bool(self._file.peek(1))
-        conflict = self._conflict(header) if first else None
-        if conflict is None and has_answers:
-            self._read_answers()
-        if not overwrite:
-            if conflict and (has_output or has_answers or not header):
-                raise ValueError(f"{conflict}; {_REMEDY}")
-            # An output is expected if the journal has all the answers: the run was killed in the middle of `finish`.
-            if has_output and len(self._offsets) < self._num_prompts:
-                if header.get("output_sha256") != _digest(self._output):
-                    if not first:
-                        self.path.unlink()
-                    raise ValueError(f"{self._output} exists, and is not what this run wrote; {_REMEDY}")
-                self.is_complete = True
-                return
-        if not self._offsets:
-            self._file.truncate(0)
-            self._file.write(json.dumps(self._manifest.to_json()).encode() + b"\n")
-            self._file.flush()
-
-    def _conflict(self, header: dict[str, Any]) -> str | None:
-        if not isinstance(header.get("run"), dict):
-            return f"{self.path} exists, and is not a journal"
-        return self._manifest.version_conflict(header, self.path) or self._manifest.run_conflict(header)
-
-    def _read_answers(self) -> None:
-        """Index the whole lines. A damaged line is answered again, and one that a kill cut short is removed."""
-        offset = self._file.tell()
-        while (line := self._file.readline()).endswith(b"\n"):
-            index = parse_object(line).get("index")
-            if type(index) is int and 0 <= index < self._num_prompts:
-                self._offsets[index] = offset
-            offset += len(line)
-        self._file.truncate(offset)
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def check_output(output: Path, prompts: Path) -> None:
-    check_destination("--output", _journal_path(check_destination("--output", output, prompts)), prompts)
-
-
-def _journal_path(output: Path) -> Path:
-    return output.with_name(output.name + ".journal")
+    def _release(self, index: int) -> None:
+        header, self._header = self._header, ""
+        self._write(header + self._form.render(index, self._held.pop(index)))

@@ -167,7 +167,7 @@ class ExtractFolder:
     def check_shards(self, num_rows: int, progress: Callable[[int, int], None]) -> None:
         """Add the valid shards to `done`. A bad one gets a warning, and is extracted again."""
         for name in (MANIFEST, *DATASET_FILES, "hidden_states/hs_*.safetensors"):
-            remove_leftovers(self.path / name)
+            remove_leftovers(self.path / name, is_pattern=True)
         for row in range(0 if self._overwrite else num_rows):
             if os.path.lexists(path := self.shard_path(row)):
                 if fault := find_fault(path, self._run_id):

@@ -109,7 +109,7 @@ def _prompt(llm: LLMEngine, row: PromptRow, template: Template, params: Sampling
 
 
 def _add_conversation(plan: ExtractPlan, llm: LLMEngine, row: PromptRow, template: Template) -> None:
-    tokens, mask = answer_mask(llm.input_processor, template.conversation(row.messages or []))
+    tokens, mask = answer_mask(llm.input_processor, template.conversation(row.messages or []), template.variables)
     limit = _longest(llm)
     if not (spans := spans_of(mask[:limit])):
         plan.skipped_lines.append(row.line)

@@ -16,12 +16,15 @@ if TYPE_CHECKING:
 _Messages = Sequence[Mapping[str, Any]]
 
 
-def answer_mask(input_processor: "InputProcessor", messages: _Messages) -> tuple[list[int], list[bool]]:
+def answer_mask(
+    input_processor: "InputProcessor", messages: _Messages, variables: dict[str, Any] | None = None
+) -> tuple[list[int], list[bool]]:
     """The conversation's ids, and for each whether it is part of an assistant's turn or the token that ends one.
 
     Role headers and whatever the template puts between turns are left out. So the mask may be all false.
+    `variables` go to the chat template.
     """
-    finder = _TurnFinder(input_processor)
+    finder = _TurnFinder(input_processor, variables)
     tokens = finder.encode(messages)
     mask = [False] * len(tokens)
     for index, message in enumerate(messages):
@@ -42,12 +45,15 @@ def spans_of(mask: Sequence[bool]) -> list[tuple[int, int]]:
 
 
 class _TurnFinder:
-    def __init__(self, input_processor: "InputProcessor") -> None:
+    def __init__(self, input_processor: "InputProcessor", variables: dict[str, Any] | None) -> None:
+        self._variables = variables
         self._input_processor, self._tokenizer = input_processor, input_processor.tokenizer
         self._ends = input_processor.end_tokens | {self._tokenizer.eos_token_id}
 
     def encode(self, messages: _Messages, *, to_answer: bool = False) -> list[int]:
-        return self._input_processor.encode_chat(messages, add_generation_prompt=to_answer)[0]
+        return self._input_processor.encode_chat(
+            messages, add_generation_prompt=to_answer, chat_template_kwargs=self._variables
+        )[0]
 
     def span(self, messages: _Messages, index: int, tokens: list[int]) -> tuple[int, int]:
         """The range of `tokens` that the assistant wrote in this turn."""

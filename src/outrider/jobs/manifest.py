@@ -19,19 +19,6 @@ from outrider.text.prompt_files import PromptRow
 
 if TYPE_CHECKING:
     from outrider.llm.llm_engine import LLMEngine
-    from outrider.models.checkpoint import Checkpoint
-
-_MODEL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.*",
-    "tokenizer_config.json",
-    "chat_template.*",
-    "*.safetensors",
-    "pytorch_model*.bin",
-    "mask_embedding.pt",
-)
-_NUM_SAMPLES, _SAMPLE_BYTES = 512, 4096
 
 
 class RunManifest:
@@ -102,9 +89,11 @@ def describe_run(
         prompts.update(json.dumps([row.text, row.messages], sort_keys=True).encode())
     options = llm.options
     settings = {"dtype": options.dtype, "quantization": options.quantization, "max_model_len": options.max_model_len}
-    settings |= asdict(template) | asdict(params)
+    settings |= {"split_special_tokens": options.split_special_tokens or None} | asdict(template) | asdict(params)
+    own = [row.settings for row in rows]
     return {
         "the prompts": prompts.hexdigest(),
+        "the rows' own settings": sha256(json.dumps(own, sort_keys=True).encode()).hexdigest() if any(own) else None,
         **describe_files(llm),
         "the drafting options": asdict(options.speculation),
         **as_flags(settings),
@@ -112,33 +101,20 @@ def describe_run(
 
 
 def describe_files(llm: "LLMEngine") -> dict[str, Any]:
+    from outrider.models.digests import files_digest  # It imports torch.
+
     return {
         "the model": model_digest(llm),
-        "the drafter's files": [_files_digest(source.checkpoint) for source in llm.drafters.sources] or None,
+        "the drafter's files": [files_digest(source.checkpoint) for source in llm.drafters.sources] or None,
     }
 
 
 def model_digest(llm: "LLMEngine") -> str:
+    from outrider.models.digests import files_digest, folder_digest
+
     checkpoint = llm.checkpoint
-    own = checkpoint.repository.commit or _files_digest(checkpoint)  # On the Hub, its weights may not be here yet.
+    own = checkpoint.repository.commit or files_digest(checkpoint)  # On the Hub, its weights may not be here yet.
     parts = [checkpoint.gguf.file.digest if checkpoint.gguf else own]
-    parts += [_folder_digest(checkpoint.adapter.repository.folder, ("adapter_*",))] if checkpoint.adapter else []
+    parts += [folder_digest(checkpoint.adapter.repository.folder, ("adapter_*",))] if checkpoint.adapter else []
     parts += [llm.tokenizer.fingerprint] * (checkpoint.tokenizer_folder != checkpoint.folder)
     return parts[0] if len(parts) == 1 else sha256(" ".join(parts).encode()).hexdigest()
-
-
-def _files_digest(checkpoint: "Checkpoint") -> str:
-    return checkpoint.gguf.file.digest if checkpoint.gguf else _folder_digest(checkpoint.folder)
-
-
-def _folder_digest(folder: Path, patterns: Sequence[str] = _MODEL_FILES) -> str:
-    digest = sha256()
-    for path in sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file()):
-        size = path.stat().st_size
-        digest.update(f"{path.name!a} {size}".encode())
-        # Only samples are hashed: reading all the weights is slow, and a file's date changes when it is copied.
-        with path.open("rb") as file:
-            for offset in range(0, size, max(size // _NUM_SAMPLES, _SAMPLE_BYTES)):
-                file.seek(offset)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()

@@ -1,11 +1,12 @@
 """Find the prompt in one row of a prompt file, whatever the row's shape."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from outrider.text.conversation import check_messages
 from outrider.text.image_processor import ImageSources
+from outrider.text.prompt_settings import REQUEST_SETTING_FIELDS, SETTING_FIELDS, is_missing, read_settings
 from outrider.text.tokenizer import check_text
 
 # The fields that can hold the prompt, in order of preference.
@@ -15,7 +16,10 @@ _CONTEXT_FIELDS = ("input", "context")
 _SYSTEM_FIELDS = ("system", "system_prompt")
 READ_FIELDS = frozenset((*PROMPT_FIELDS, *_CONTEXT_FIELDS, *_SYSTEM_FIELDS, "body", "category"))
 _MESSAGE_FIELDS = frozenset(("role", "content", "from", "value"))
-_BODY_FIELDS = ("model", "messages", "prompt", "input", "instructions")
+# The fields beside a file's list of rows that apply to each of them.
+SHARED_FIELDS = frozenset((*_CONTEXT_FIELDS, *_SYSTEM_FIELDS, "category", "sampling_params", *SETTING_FIELDS))
+_BODY_FIELDS = ("messages", "prompt", "input", "instructions", "system")
+_HARMLESS_FIELDS = ("model", "user", "metadata", "store", "stream")  # These cannot change an answer.
 _SPEAKERS = {
     "human": "user",
     "gpt": "assistant",
@@ -33,12 +37,22 @@ Messages = list[dict[str, Any]]
 
 @dataclass(frozen=True)
 class PromptRow:
-    """One prompt: either bare `text`, or `messages` that end with the turn to answer, unless answers are kept."""
+    """One prompt: either bare `text`, or `messages` that end with the turn to answer, unless answers are kept.
+
+    Attributes:
+        ids: The row's fields that identify it, such as `id` and `custom_id`.
+        settings: Its own fields of `SamplingParams`, and its `chat_template_kwargs`.
+        columns: All its fields, as the file spells them.
+    """
 
     line: int  # where the row starts, counted from 1
     messages: list[dict[str, Any]] | None
     text: str | None
     category: str | None
+    # These are filled only on request.
+    ids: dict[str, Any] = field(default_factory=dict, compare=False)
+    settings: dict[str, Any] = field(default_factory=dict, compare=False)
+    columns: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
 def field_name(key: str) -> str:
@@ -54,34 +68,68 @@ def is_conversation(value: object) -> bool:
     return names >= {"from", "value"} or ("role" in names and names.isdisjoint(PROMPT_FIELDS))
 
 
-def parse_row(line: int, value: object, *, keep_answers: bool = False) -> tuple[PromptRow, set[str]]:
-    """The row's prompt, and the names of the request options in it that a `PromptRow` cannot carry."""
+def has_prompt(value: object) -> bool:
+    """Whether `value` is an object with a field that can hold a prompt."""
+    return isinstance(value, dict) and any(field_name(key) in (*PROMPT_FIELDS, "body") for key in value)
+
+
+def parse_row(
+    line: int, value: object, shared: dict[str, Any], *, keep_answers: bool, keep_fields: bool
+) -> tuple[PromptRow, set[str]]:
+    """The row, and the names of the request options in it that are not applied. `shared` holds defaults for it."""
     if isinstance(value, str) or is_conversation(value):
         value = {"prompt": value}
     if not isinstance(value, dict):
         raise ValueError(f'a row cannot be {_excerpt(value)}; write a string or an object such as {{"prompt": "Hi"}}')
-    fields = _fields(value, READ_FIELDS)
-    category = str(fields["category"]).strip() if "category" in fields else None
-    unused = {"tools"} & fields.keys()
-    if isinstance(fields.get("body"), dict):
-        if not str(fields.get("url", "/completions")).lower().rstrip("/").endswith(("/completions", "/responses")):
-            raise ValueError(f"the request is for {fields['url']}, which generates no text; remove the row")
-        body = _fields(fields["body"], READ_FIELDS)
-        unused = body.keys() - _BODY_FIELDS
-        fields = {name: body[name] for name in _BODY_FIELDS if name in body}
-        if "input" in fields:  # the Responses API's names
-            fields = {"prompt": fields["input"], "system": fields.get("instructions")}
+    own, defaults = _fields(value, READ_FIELDS), _fields(shared, READ_FIELDS)
+    category = str(label).strip() if (label := (defaults | own).get("category")) is not None else None
+    ids = {name: item for name, item in own.items() if name in ("id", "uid", "uuid") or name.endswith("_id")}
+    fields, options, unused = _split_request(own, value)
+    _, default_options, unused_defaults = _split_request(defaults, shared)
     if "history" in fields:
         raise ValueError("earlier turns in 'history' are not read; put the whole conversation in 'messages'")
 
-    prompt = _prompt(fields, list(value), keep_answers)
-    if system := next((fields[name] for name in _SYSTEM_FIELDS if name in fields), None):
+    prompt = _prompt(defaults | fields, list(value), keep_answers)
+    has_system = not isinstance(prompt, str) and prompt[0]["role"] in ("system", "developer")
+    sources = (fields,) if has_system else (fields, defaults)
+    if system := next((source[name] for source in sources for name in _SYSTEM_FIELDS if source.get(name)), None):
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         opening = check_messages([{"role": "system", "content": system}])
         prompt = messages if messages[:1] == opening else opening + messages
-    if isinstance(prompt, str):
-        return PromptRow(line, None, prompt, category), unused
-    return PromptRow(line, prompt, None, category), unused
+    parts = (line, None, prompt, category) if isinstance(prompt, str) else (line, prompt, None, category)
+    unused |= unused_defaults
+    if not keep_fields:
+        return PromptRow(*parts), unused | options.keys() | default_options.keys()
+    return PromptRow(*parts, ids, read_settings(default_options) | read_settings(options), value), unused
+
+
+def _split_request(fields: dict[str, Any], row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
+    """The fields that hold the prompt, those that hold settings, and the names of options that cannot be applied."""
+    options, unused = _options(row, SETTING_FIELDS), {"tools", "tool_choice"} & fields.keys()
+    # A data set may keep the text that a row was made from as `seed`, and an earlier answer's `logprobs`.
+    for name in ("seed", "logprobs"):
+        if isinstance(item := options.get(name), list | dict) or (isinstance(item, str) and " " in item.strip()):
+            unused.add(name)
+            del options[name]
+    # OpenAI's batch files hold the request in `body`, and Anthropic's in `params`.
+    key = "params" if "body" not in fields and has_prompt(fields.get("params")) else "body"
+    for nested in (fields.get("sampling_params"), fields.get(key)):
+        if isinstance(nested, dict):
+            options |= _options(nested, REQUEST_SETTING_FIELDS)
+            unused |= _fields(nested, READ_FIELDS).keys() - {*REQUEST_SETTING_FIELDS, *_BODY_FIELDS, *_HARMLESS_FIELDS}
+    if not isinstance(fields.get(key), dict):
+        return fields, options, unused
+    if not str(fields.get("url", "/completions")).lower().rstrip("/").endswith(("/completions", "/responses")):
+        raise ValueError(f"the request is for {fields['url']}, which generates no text; remove the row")
+    body = {name: item for name, item in _fields(fields[key], READ_FIELDS).items() if name in _BODY_FIELDS}
+    if "input" in body:  # These are the Responses API's names.
+        body = {"prompt": body["input"], "system": body.get("instructions")}
+    return body, options, unused
+
+
+def _options(row: dict[str, Any], names: frozenset[str]) -> dict[str, Any]:
+    """The fields of these names that are set. White space counts as a value, since a stop string may be a newline."""
+    return {name: item for key, item in row.items() if (name := field_name(key)) in names and item not in (None, "")}
 
 
 def _excerpt(value: object) -> str:
@@ -94,7 +142,7 @@ def _fields(row: dict[str, Any], unique: frozenset[str]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in row.items():
         name = field_name(key)
-        if value is None or value == [] or (isinstance(value, str) and not value.strip()):
+        if is_missing(value) or value == [] or (isinstance(value, str) and not value.strip()):
             continue
         if fields.setdefault(name, value) is not value and name in unique and fields[name] != value:
             raise ValueError(f"{name!r} appears twice; keep one")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from outrider.files import atomic_path, check_destination
+from outrider.files import atomic_path, check_destination, remove_leftovers
 from outrider.outputs import Metrics
 
 _NUM_RESAMPLES = 2000
@@ -165,6 +165,7 @@ def write_plot(report: dict[str, Any], path: Path) -> None:
             fontsize=10,
         )
         (_draw_row_costs if report["kind"] == "row_costs" else _draw_comparison)(axes, report)
+        remove_leftovers(path.resolve())
         with atomic_path(path.resolve()) as temporary:
             figure.savefig(temporary, format=path.suffix[1:].lower())
 

@@ -50,6 +50,7 @@ class CheckJob:
 
     Attributes:
         plain: The engine without a drafter, to load before `run`. Every other engine shares its weights.
+        num_duplicates: Prompts dropped as repeats.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class CheckJob:
         self.plain = llm.with_drafters(llm.drafters.select(()))
         self._llm, self._template, self._params, self._chain = llm, template, params, chain
         self._prompts = prepare(llm, source, rows, template, params)
+        self.num_duplicates = len(rows) - len(self._prompts)
         brief = replace(params, seed=-1, max_tokens=_WARM_UP_TOKENS, min_tokens=0, ignore_eos=True)
         self._warm_up = CheckPrompt(template.prepare(llm, WARM_UP, brief).prompt_token_ids, brief)
         try:

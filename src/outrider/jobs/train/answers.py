@@ -74,7 +74,10 @@ def invented_prompts(llm: LLMEngine, options: TrainOptions) -> Iterator[Training
         if template.applies_to(llm):
             messages = template.conversation([{"role": "user", "content": opening}])
             tokens, _ = llm.input_processor.encode_chat(
-                messages, add_generation_prompt=False, continue_final_message=True
+                messages,
+                add_generation_prompt=False,
+                continue_final_message=True,
+                chat_template_kwargs=template.variables,
             )
             yield TrainingPrompt(key, tokens, opening)
         else:
@@ -87,7 +90,10 @@ def read_rows(
     """Split the rows into prompts to answer and given answers. Sorting by digest shuffles the file's order."""
     prompts, given, faults = [], [], []
     limit = min(options.recipe.max_length, llm.max_model_len)
-    for key, row in sorted({digest(row.text, row.messages): row for row in rows}.items()):
+    distinct = {digest(row.text, row.messages): row for row in rows}
+    if len(distinct) < len(rows):
+        _log.warning("rows that repeat another are used once: %d", len(rows) - len(distinct))
+    for key, row in sorted(distinct.items()):
         try:
             if options.keep_answers and (_has_answer(row) or (options.template.raw and row.text)):
                 given.append(_given(llm, options, digest("given", key), row, limit))
@@ -131,7 +137,7 @@ def _given(llm: LLMEngine, options: TrainOptions, key: str, row: PromptRow, limi
         messages = options.template.conversation(row.messages)
         if llm.input_processor.encode_chat(messages, add_generation_prompt=False)[1]:
             raise ValueError("it holds an image")
-        tokens, mask = answer_mask(llm.input_processor, messages)
+        tokens, mask = answer_mask(llm.input_processor, messages, options.template.variables)
     if not any(mask[2:limit]):
         raise ValueError(f"no answer lies within its first {limit} tokens (max_length)")
     spans = spans_of(mask[:limit])

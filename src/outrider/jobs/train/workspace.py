@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 
 from outrider.drafters.prior import PRIOR_FILE
 from outrider.files import make_folder, unfinished_files, write_text
@@ -35,7 +36,9 @@ class Workspace:
         model = model_digest(llm)
         root = options.answers or options.output
         # Answers of another model, template or length lie in another folder, so none is ever stale.
-        kind = digest(model, asdict(options.template), recipe.temperature, recipe.max_tokens, recipe.max_length)
+        splits = {"split_special_tokens": llm.options.split_special_tokens or None}
+        prompting = options.template.given() | {name: value for name, value in splits.items() if value}
+        kind = digest(model, prompting, recipe.temperature, recipe.max_tokens, recipe.max_length)
         self.store = AnswerStore(root / _SUBFOLDER / "answers" / kind)
         self.features_root = root / _SUBFOLDER / "features" / digest(model)
         flags = ("method", "keep_answers", "minutes", "steps", "seed")
@@ -45,7 +48,7 @@ class Workspace:
             "the prompts": digest(sorted({digest(row.text, row.messages) for row in rows})),
             "--from": options.start_from,
             "--answers": options.answers is not None,
-            **as_flags({name: getattr(options, name) for name in flags} | asdict(options.template)),
+            **as_flags({name: getattr(options, name) for name in flags} | asdict(options.template) | splits),
             **asdict(recipe),
         }
         self._manifest = RunManifest(options.output, identity, FORMAT_VERSION, run_key="identity")
@@ -60,7 +63,8 @@ class Workspace:
             make_folder(folder)
         with (self._folder / "lock").open("w") as lock:
             self._manifest.lock(lock)
-            stale = [*unfinished_files(self._folder), *unfinished_files(self._options.output)]
+            folders = (self._options.output, *(Path(folder) for folder, _, _ in os.walk(self._folder)))
+            stale = [path for folder in folders for path in unfinished_files(folder)]
             if self._options.restart or not self._manifest_path.exists():
                 stale += [self.state_path, *(self._options.output / name for name in _PRODUCTS)]
             for path in stale:
@@ -81,8 +85,8 @@ class Workspace:
             raise ValueError(f"--output {output} is neither empty nor a training run; choose another folder")
         if answers is not None and not any(self.store.folder.glob("shard-*.json")):
             raise ValueError(
-                f"--answers {answers} has none from this model with the same --raw, --system, temperature, max_tokens "
-                "and max_length; give the output folder of such a run"
+                f"--answers {answers} has none from this model with the same flags for the chat template, "
+                "temperature, max_tokens and max_length; give the output folder of such a run"
             )
 
     def _resume(self) -> None:
