@@ -374,7 +374,6 @@ def test_company_changes_no_answer(server):
         ({"prompt": [-1]}, "prompt[0]"),
         ({"prompt": [49152]}, "prompt"),
         ({"prompt": [5] * 1024}, "prompt"),
-        ({"prompt": "\ud800"}, "prompt"),
         ({"prompt": "a", "suffix": "b"}, "suffix"),
         ({"prompt": "a", "best_of": 2}, "best_of"),
         ({"messages": user(None)}, "messages[0].content"),

@@ -1,14 +1,18 @@
 """Real server processes for tests.
 
 Run as a program, this is `outrider` with a model that obeys a request's cache_salt: "say:TEXT" makes it write TEXT,
-"slow" stretches each step that the request is in, and "die" breaks the engine. A file of hidden states whose name
-starts with "full" meets a full disk, and one of 77 tokens takes half a second to write.
+"slow" stretches each step that the request is in, and "die" breaks the engine. "wait:PATH" holds up the step until that
+file exists, and "hang" for ever, where no signal handler can run. If the model's folder has turns.json, other requests
+get the reply in that list that is next in their conversation. A file of hidden states whose name starts with "full"
+meets a full disk, and one of 77 tokens takes half a second to write.
 """
 
+import ctypes
 import errno
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -66,7 +70,7 @@ class Reply:
 
     @property
     def events(self):
-        *events, done, end = self.text.split("\n\n")
+        *events, done, end = (block for block in self.text.split("\n\n") if not block.startswith(":"))
         assert (done, end) == ("data: [DONE]", "")
         return [json.loads(event.removeprefix("data: ")) for event in events]
 
@@ -118,11 +122,17 @@ def _obey_salts(folder):
 
     tokenizer, sample, step = Tokenizer.load(folder), accept._sample, loop.Engine.step
 
+    turns = json.loads(path.read_text()) if (path := folder / "turns.json").exists() else None
+
     def scripted_sample(ops, request, row):
         salt = request.params.cache_salt or ""
-        if not salt.startswith("say:"):
+        if salt.startswith("say:"):
+            text = salt[4:]
+        elif turns:
+            text = turns[tokenizer.decode(request.tokens, skip_special_tokens=False).count("<|im_start|>assistant") - 1]
+        else:
             return sample(ops, request, row)
-        return [*tokenizer.encode(salt[4:], add_special_tokens=False), tokenizer.eos_token_id][request.num_generated]
+        return [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id][request.num_generated]
 
     def scripted_step(engine):
         salts = {request.params.cache_salt for request in (*engine.scheduler.running, *engine.scheduler.waiting)}
@@ -130,6 +140,12 @@ def _obey_salts(folder):
             raise RuntimeError("scripted failure")
         if "slow" in salts:
             time.sleep(0.05)
+        if "hang" in salts:
+            signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT))
+            ctypes.CDLL(None).sleep(3600)
+        for salt in salts:
+            while salt and salt.startswith("wait:") and not os.path.exists(salt[5:]):
+                time.sleep(0.01)
         return step(engine)
 
     accept._sample, loop.Engine.step = scripted_sample, scripted_step

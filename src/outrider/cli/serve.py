@@ -10,8 +10,9 @@ import typer
 from outrider.cli import terminal
 from outrider.cli.flags import SAMPLING_FLAGS, Flags, Model, with_shared_flags
 from outrider.cli.startup import Ray, RayCpus, load_weights, open_llm_engine, ray_request, serve_on_ray
+from outrider.config.generation_config import DEFAULTED_FIELDS
 from outrider.config.vllm import from_configs
-from outrider.server.options import DEFAULTED_FIELDS, ServerOptions, address_of, is_loopback, listen
+from outrider.server.options import ServerOptions, address_of, is_loopback, listen, vllm_key_warning
 
 _PACKAGES = ("fastapi", "prometheus_client", "uvicorn")
 _HELPS = {
@@ -34,6 +35,12 @@ def serve(
     api_key: Annotated[list[str] | None, _flag("KEY", "Require a key. May repeat.", envvar="OUTRIDER_API_KEY")] = None,
     served_model_name: Annotated[list[str] | None, _flag("NAME", "The model's name in the API. May repeat.")] = None,
     chat_template: Annotated[str | None, _flag("FILE", "A Jinja file, or its text, to replace the model's.")] = None,
+    default_chat_template_kwargs: Annotated[
+        str | None, _flag("JSON", "Variables for the chat template, unless a request sets them.")
+    ] = None,
+    no_think: Annotated[
+        bool, _flag(None, "Answer without reasoning, unless a request asks for it.", "--no-think")
+    ] = False,
     trust_request_chat_template: Annotated[
         bool, _flag(None, "Let a request bring its own template.", "--trust-request-chat-template")
     ] = False,
@@ -46,6 +53,15 @@ def serve(
     allowed_hosts: Annotated[list[str] | None, _flag("HOST", "Accept this Host header. May repeat.")] = None,
     max_body_bytes: Annotated[int, _flag("N", "Largest request body.")] = ServerOptions.max_body_bytes,
     max_pending: Annotated[int, _flag("N", "Most answers running or queued.")] = ServerOptions.max_pending,
+    max_stored_bytes: Annotated[
+        int, _flag("N", "Memory for previous_response_id; 0 stores nothing.")
+    ] = ServerOptions.max_stored_bytes,
+    send_timeout: Annotated[
+        float, _flag("SECONDS", "End a request whose client reads nothing for this long.")
+    ] = ServerOptions.send_timeout,
+    stall_timeout: Annotated[
+        float, _flag("SECONDS", "/health fails while one step has taken longer.")
+    ] = ServerOptions.stall_timeout,
     shutdown_timeout: Annotated[float, _flag("SECONDS", "Longest drain.")] = ServerOptions.shutdown_timeout,
     kv_transfer_config: Annotated[
         str | None,
@@ -55,7 +71,7 @@ def serve(
     ray_cpus: RayCpus = None,
     flags: Flags,
 ) -> None:
-    """Serve the OpenAI API, with /health, /metrics and a web page.
+    """Serve OpenAI's and Anthropic's APIs, with /health, /metrics and a web page.
 
     Sampling flags set the defaults for requests that leave those fields out. Without them, the model's
     generation_config.json decides, and failing that the temperature is 1, as in the OpenAI API.
@@ -68,6 +84,7 @@ def serve(
         names=tuple(served_model_name or [model]),
         api_keys=tuple(api_key or ()),
         chat_template=_read_template(chat_template),
+        default_chat_template_kwargs=_template_defaults(default_chat_template_kwargs, no_think),
         trust_request_chat_template=trust_request_chat_template,
         tool_call_parser=tool_call_parser,
         reasoning_parser=reasoning_parser,
@@ -78,11 +95,16 @@ def serve(
         allowed_hosts=_listed("--allowed-hosts", allowed_hosts),
         max_body_bytes=max_body_bytes,
         max_pending=max_pending,
+        max_stored_bytes=max_stored_bytes,
+        send_timeout=send_timeout,
+        stall_timeout=stall_timeout,
         shutdown_timeout=shutdown_timeout,
         extraction=extraction,
     )
     if missing := [name for name in _PACKAGES if find_spec(name) is None]:
         raise ValueError(f"the server needs {', '.join(missing)}; install the extra: pip install 'outrider[serve]'")
+    if warning := vllm_key_warning(options):
+        terminal.note(f"outrider: warning: {warning}")
     if request := ray_request(ray, ray_cpus, flags):
         serve_on_ray(request, engine_options, options, host, port)
         return
@@ -110,6 +132,19 @@ def _listed(flag: str, values: list[str] | None) -> tuple[str, ...]:
     except ValueError:
         raise ValueError(f"{flag} is not a valid JSON list; give one value for each {flag}") from None
     return tuple(str(item).strip().lower() for items in lists for item in items)
+
+
+def _template_defaults(text: str | None, no_think: bool) -> dict[str, Any]:
+    try:
+        variables = {} if text is None else json.loads(text)
+    except (ValueError, RecursionError):
+        variables = None
+    if not isinstance(variables, dict):
+        example = '{"reasoning_effort": "low"}'
+        raise ValueError(f"--default-chat-template-kwargs takes a JSON object, as in '{example}', not {text!r:.200}")
+    if no_think and variables.get("enable_thinking"):
+        raise ValueError("--no-think contradicts enable_thinking in --default-chat-template-kwargs; leave one out")
+    return variables | ({"enable_thinking": False} if no_think else {})
 
 
 def _read_template(value: str | None) -> str | None:

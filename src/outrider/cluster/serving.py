@@ -20,10 +20,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from outrider.cluster.connection import ClusterRequest, Placement
 from outrider.cluster.node import NodeOptions
 from outrider.config import EngineOptions, checks
+from outrider.config.generation_config import DEFAULTED_FIELDS
 from outrider.llm.llm_engine import LLMEngine
 from outrider.server.app import create_app
 from outrider.server.http_server import SWITCH_SECONDS
-from outrider.server.options import DEFAULTED_FIELDS, ServerOptions
+from outrider.server.options import ServerOptions, vllm_key_warning
 from outrider.server.service import Service
 
 _LISTS = ("allowed_media_domains", "allowed_origins", "allowed_hosts")
@@ -55,7 +56,7 @@ class ServeReplica:
         return answer
 
     async def check_health(self) -> None:
-        self._service.check_alive()
+        self._service.check_health()
 
 
 def _keep_on_loopback() -> None:
@@ -104,12 +105,17 @@ def application(args: Mapping[str, Any]) -> Any:
     server = {name: given.pop(name) for name in _SERVER_FIELDS & given.keys()}
     for name in server.keys() & _LISTS:
         server[name] = tuple(item.strip().lower() for text in _texts(name, server[name]) for item in text.split(","))
+    variables = server.get("default_chat_template_kwargs", {})
+    if checks.flag("no_think", given.pop("no_think", False)) and isinstance(variables, dict):
+        server["default_chat_template_kwargs"] = {"enable_thinking": False} | variables
     options = ServerOptions(
         names=_texts("served_model_name", given.pop("served_model_name", str(given["model"]))),
         api_keys=_texts("api_key", given.pop("api_key", os.environ.get("OUTRIDER_API_KEY", "").split())),
         sampling={name: given.pop(name) for name in DEFAULTED_FIELDS if name in given},
         **server,
     )
+    if warning := vllm_key_warning(options):
+        logging.getLogger("outrider").warning(warning)
     if options.chat_template is not None and "{" not in options.chat_template:
         raise checks.invalid("chat_template", "the template's text, not a file", options.chat_template)
     num_cpus = given.pop("ray_cpus", None)

@@ -81,6 +81,9 @@ class HiddenStateWriter:
                 writing.add_done_callback(lambda _: self._threads.submit(_remove, request.path, _lock_of(request.path)))
             raise
 
+    def close(self) -> None:
+        self._threads.shutdown()
+
     def _write(self, request: SaveRequest, generation: Generation) -> None:
         data = self._serialised(generation, request.with_answer)
         try:

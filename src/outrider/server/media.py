@@ -3,6 +3,7 @@
 The bytes come from a data URL, or from a host that the operator allows. Nothing here opens a file.
 """
 
+import re
 import socket
 import threading
 from contextlib import suppress
@@ -11,8 +12,9 @@ from time import monotonic
 from urllib.parse import quote, urljoin, urlsplit
 
 from outrider.server.api_errors import ApiError
+from outrider.server.costs import MAX_MESSAGES
 from outrider.server.protocol import Message, Object
-from outrider.text.conversation import TEXT_KEYS, parse_tool_call
+from outrider.text.conversation import TEXT_KEYS, THINKING_TYPES, parse_tool_call
 from outrider.text.images import MAX_IMAGES, decode_data_url
 
 FETCH_SECONDS = 10.0
@@ -21,6 +23,8 @@ MAX_REDIRECTS = 3
 _IMAGE_TYPES = ("image_url", "image", "input_image")
 _PORTS = {"http": 80, "https": 443}
 _URL_CHARACTERS = "%/:?=&+,;@!$'()*[]~"
+# Claude Code starts its system prompt with this line, and changes it in every request. No prefix would ever be cached.
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE | re.IGNORECASE)
 
 
 class SafeMessages:
@@ -31,6 +35,8 @@ class SafeMessages:
     """
 
     def __init__(self, messages: list[Message]) -> None:
+        if len(messages) > MAX_MESSAGES:
+            raise ApiError(f"the conversation has more than {MAX_MESSAGES:,} messages; send fewer", "messages")
         self.remote_images: list[tuple[Object, str, str]] = []  # The part to fill, the URL, and the request's field.
         self.num_images = 0
         self.messages = [self._message(message, f"messages[{index}]") for index, message in enumerate(messages)]
@@ -46,6 +52,8 @@ class SafeMessages:
                 raise ApiError(f"{name}.{key} is not supported; use text, images and tool_calls", f"{name}.{key}")
         if isinstance(message.content, list):
             built["content"] = [self._part(part, f"{name}.content[{i}]") for i, part in enumerate(message.content)]
+        if message.role in ("system", "developer") and message.content:
+            built["content"] = _without_billing(built["content"])
         calls = enumerate(message.tool_calls or ())
         return built | {"tool_calls": [parse_tool_call(call, f"{name}.tool_calls[{i}]") for i, call in calls]}
 
@@ -57,6 +65,8 @@ class SafeMessages:
             if not isinstance(text := part.get(TEXT_KEYS[kind]), str):
                 raise ApiError(f"{name}.{TEXT_KEYS[kind]} must be a string", name)
             return {"type": "text", "text": text}
+        if kind in THINKING_TYPES:
+            return {"type": kind, kind: part.get(kind) or part.get("text")}
         if kind not in _IMAGE_TYPES:
             raise ApiError(f"{name} has type {kind[:40]!r}; use 'text' or 'image_url'", name)
         self.num_images += 1
@@ -70,6 +80,13 @@ class SafeMessages:
         image = {"type": "image", "image": b""}
         self.remote_images.append((image, url, name))
         return image
+
+
+def _without_billing(content: str | list[Object]) -> str | list[Object]:
+    if isinstance(content, str):
+        return _BILLING_LINE.sub("", content)
+    parts = [part | {"text": _BILLING_LINE.sub("", part["text"])} if "text" in part else part for part in content]
+    return [new for old, new in zip(content, parts, strict=True) if new == old or new["text"]]
 
 
 class ImageFetcher:

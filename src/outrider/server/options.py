@@ -1,6 +1,7 @@
 """The server's options, and its listening socket. This module imports without the `serve` extra."""
 
 import ipaddress
+import os
 import socket
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,10 +11,16 @@ from outrider.config import SamplingParams, checks
 from outrider.config.vllm import Extraction
 from outrider.errors import InputError
 
-# The sampling fields whose defaults come from the server's flags or the model's generation_config.json.
-DEFAULTED_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens")
-
 BACKLOG = 2048
+
+_REQUEST_VARIABLES = (
+    "messages",
+    "tools",
+    "add_generation_prompt",
+    "continue_final_message",
+    "chat_template",
+    "tokenize",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +30,7 @@ class ServerOptions:
     names: tuple[str, ...]
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     chat_template: str | None = None
+    default_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     trust_request_chat_template: bool = False
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
@@ -33,6 +41,9 @@ class ServerOptions:
     allowed_hosts: tuple[str, ...] = ()
     max_body_bytes: int = 32 << 20
     max_pending: int = 1024
+    max_stored_bytes: int = 64 << 20
+    send_timeout: float = 30.0
+    stall_timeout: float = 120.0
     shutdown_timeout: float = 30.0
     extraction: Extraction | None = None
 
@@ -42,6 +53,15 @@ class ServerOptions:
         checks.integer("--max-body-bytes", self.max_body_bytes, 1)
         checks.integer("--max-pending", self.max_pending, 1)
         checks.number("--shutdown-timeout", self.shutdown_timeout, 0)
+        checks.integer("--max-stored-bytes", self.max_stored_bytes, 0)
+        checks.number("--send-timeout", self.send_timeout, 0.1)
+        checks.number("--stall-timeout", self.stall_timeout, 0.1)
+        variables = self.default_chat_template_kwargs
+        if not isinstance(variables, dict):
+            raise checks.invalid("--default-chat-template-kwargs", 'a JSON object, as in {"a": 1}', variables)
+        for name in variables.keys() & _REQUEST_VARIABLES:
+            message = f"--default-chat-template-kwargs cannot set {name!r}; give it in each request"
+            raise InputError(message, "--default-chat-template-kwargs")
         if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in self.api_keys):
             raise InputError("--api-key is empty or cannot be sent in a header; use printable ASCII", "--api-key")
         if not all(self.names):
@@ -52,6 +72,14 @@ class ServerOptions:
         for origin in self.allowed_origins:
             if origin != "*" and not (urlsplit(origin).netloc and not urlsplit(origin).path):
                 raise checks.invalid("--allowed-origins", "* or an origin, as in https://example.com", origin)
+
+
+def vllm_key_warning(options: ServerOptions) -> str | None:
+    """What to tell an operator who has set vLLM's variable for the key, and may think that it guards this server."""
+    if not (key := os.environ.get("VLLM_API_KEY")) or key in options.api_keys:
+        return None
+    effect = "that key is refused" if options.api_keys else "this server asks for no key"
+    return f"VLLM_API_KEY is not read, so {effect}; set OUTRIDER_API_KEY, or pass --api-key"
 
 
 def listen(host: str, port: int) -> socket.socket:

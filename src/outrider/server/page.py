@@ -13,8 +13,9 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
 
 from outrider.server.api_errors import ApiError, json_response
+from outrider.server.bodies import parse_body, read_body
 from outrider.server.markdown import parse_markdown
-from outrider.server.protocol import Body, parse_body, read_body
+from outrider.server.protocol import Body
 from outrider.server.service import Service
 
 STATIC = Path(__file__).parent / "static"

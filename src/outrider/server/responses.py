@@ -1,4 +1,4 @@
-"""Writes a response's JSON from the engine's deltas: each choice, then usage and metrics, then the whole."""
+"""Writes a chat's or a completion's JSON from the engine's deltas: each choice, usage and metrics, and the whole."""
 
 import json
 import secrets
@@ -6,47 +6,90 @@ import string
 import time
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Protocol
 
 from outrider.llm.output_processor import Generation
 from outrider.outputs import OutputDelta
-from outrider.server.api_errors import to_json
+from outrider.server.api_errors import ApiError, to_json
 from outrider.server.logprobs import Entry, TextOffsets, TokenSpeller, chat_logprobs, prompt_logprobs, text_logprobs
 from outrider.server.preparation import PreparedRequest
 from outrider.server.protocol import ChatRequest, CompletionRequest, Object, StreamOptions
-from outrider.text.replies import CallStart, Content, Event, Reasoning, ReplyParser
+from outrider.text.replies import CallArguments, CallStart, Content, Event, Reasoning, ReplyParser
 
 _ID_LETTERS = string.ascii_letters + string.digits
 
 DONE = b"data: [DONE]\n\n"
+COMMENT = b": keep-alive\n\n"
 
 # A streamed choice is sent only if one of these holds something.
 _CONTENT_KEYS = ("delta", "text", "finish_reason", "logprobs", "token_ids", "prompt_logprobs")
 
 
+class Writer(Protocol):
+    """Writes one request's response in the shape of its API: with `whole`, or else as server-sent events."""
+
+    def whole(self) -> bytes: ...
+
+    def events(self, deltas: list[OutputDelta]) -> bytes:
+        """What these deltas add, and the stream's end once all answers have ended."""
+
+    def heartbeat(self) -> bytes:
+        """What keeps a silent stream open."""
+
+    def failure(self, error: ApiError) -> bytes:
+        """The end of a stream that has failed."""
+
+
+class ReplyReader:
+    """Turns the deltas of one answer to a chat into reasoning, content and calls, for all three APIs."""
+
+    def __init__(self, body: ChatRequest, parser: ReplyParser | None) -> None:
+        self._is_parallel, self._parser = body.parallel_tool_calls, parser
+        self._arguments: list[str] | None = None  # The pieces of the latest call's arguments.
+
+    def read(self, delta: OutputDelta) -> list[Event]:
+        text = delta.text
+        if self._parser is None:
+            return [Content(text)] if text else []
+        events = self._parser.feed(text) + (self._parser.finish() if delta.finish_reason else [])
+        kept = [e for e in events if self._is_parallel or isinstance(e, Content | Reasoning) or not e.index]
+        for event in kept:
+            if isinstance(event, CallStart):
+                self._arguments = []
+            elif isinstance(event, CallArguments) and self._arguments is not None:
+                self._arguments.append(event.text)
+        return kept
+
+    def finish_reason(self, delta: OutputDelta) -> str | None:
+        if self._arguments is None or delta.finish_reason != "stop":
+            return delta.finish_reason
+        if isinstance(delta.stop_reason, str):
+            try:
+                json.loads("".join(self._arguments))
+            except (ValueError, RecursionError):
+                return "stop"  # A stop string fell within the call, which a client must then not run.
+        return "tool_calls"
+
+
 class ChatChoice:
-    """Writes one choice of a chat completion from its deltas, parsing out reasoning and tool calls."""
+    """Writes one choice of a chat completion from its deltas."""
 
     def __init__(
         self, number: int, body: ChatRequest, speller: TokenSpeller, echo: str, parser: ReplyParser | None
     ) -> None:
-        self._number, self.num_tokens = number, 0
-        self._body, self._speller, self._echo, self._parser = body, speller, echo, parser
-        self._is_first, self._has_calls = True, False
-        self._arguments: list[str] = []  # The pieces of the latest call's arguments.
+        self._number, self._body, self._speller, self._echo = number, body, speller, echo
+        self._reader, self._is_first = ReplyReader(body, parser), True
 
     def write(self, delta: OutputDelta) -> Object:
         body = self._body
-        message = self._message(self._events(delta))
+        message = self._message(self._reader.read(delta))
         if self._is_first:
             message = {"role": "assistant", **message, "content": self._echo + message.get("content", "")}
             if not message["content"] and ("tool_calls" in message or ("reasoning" in message and not body.stream)):
                 message["content"] = None
         self._is_first = False
-        self.num_tokens += len(delta.token_ids)
         choice = _choice_fields(self._number, delta) | {"delta" if body.stream else "message": message}
-        if self._has_calls and delta.finish_reason == "stop" and not self._is_cut_off(delta):
-            choice["finish_reason"] = "tool_calls"
+        choice["finish_reason"] = self._reader.finish_reason(delta)
         if body.logprobs:
             choice["logprobs"] = chat_logprobs(
                 self._speller, delta.token_ids, delta.logprobs, body.top_logprobs, body.return_tokens_as_token_ids
@@ -54,22 +97,6 @@ class ChatChoice:
         if body.return_token_ids:
             choice["token_ids"] = delta.token_ids
         return choice
-
-    def _is_cut_off(self, delta: OutputDelta) -> bool:
-        """Whether a stop string fell within a call, which a client must then not run."""
-        if not isinstance(delta.stop_reason, str):
-            return False
-        try:
-            json.loads("".join(self._arguments))
-        except (ValueError, RecursionError):
-            return True
-        return False
-
-    def _events(self, delta: OutputDelta) -> list[Event]:
-        text = delta.text
-        if self._parser is None:
-            return [Content(text)] if text else []
-        return self._parser.feed(text) + (self._parser.finish() if delta.finish_reason else [])
 
     def _message(self, events: list[Event]) -> Object:
         message: Object = {}
@@ -80,17 +107,12 @@ class ChatChoice:
             elif isinstance(event, Reasoning):
                 if self._body.include_reasoning:
                     message["reasoning"] = message["reasoning_content"] = message.get("reasoning", "") + event.text
-            elif event.index and not self._body.parallel_tool_calls:
-                continue
             elif isinstance(event, CallStart):
                 function = {"name": event.name, "arguments": ""}
-                calls[event.index] = {"id": _call_id(), "type": "function", "function": function}
-                self._arguments = []
+                calls[event.index] = {"id": new_call_id(), "type": "function", "function": function}
             else:
                 calls.setdefault(event.index, {"function": {"arguments": ""}})["function"]["arguments"] += event.text
-                self._arguments.append(event.text)
         if calls:
-            self._has_calls = True
             message["tool_calls"] = [{"index": i, **call} if self._body.stream else call for i, call in calls.items()]
         return message
 
@@ -101,7 +123,7 @@ class TextChoice:
     def __init__(
         self, number: int, body: CompletionRequest, speller: TokenSpeller, echo: str, generation: Generation
     ) -> None:
-        self._number, self.num_tokens = number, 0
+        self._number = number
         self._body, self._speller, self._echo, self._generation = body, speller, echo, generation
         self._offsets = TextOffsets(speller, body.skip_special_tokens)
         self._is_first = True
@@ -122,7 +144,6 @@ class TextChoice:
         if body.prompt_logprobs is not None and self._is_first:
             choice["prompt_logprobs"] = prompt_logprobs(self._speller, prompt_scores(generation))
         self._is_first = False
-        self.num_tokens += len(delta.token_ids)
         return choice
 
     def _logprobs(self, delta: OutputDelta) -> Object:
@@ -148,18 +169,9 @@ def _choice_fields(number: int, delta: OutputDelta) -> Object:
     return choice
 
 
-def _call_id() -> str:
+def new_call_id() -> str:
     """A random id of nine letters and digits, the only form that Mistral's templates accept."""
     return "".join(secrets.choice(_ID_LETTERS) for _ in range(9))
-
-
-def usage(generations: Sequence[Generation], num_tokens: int) -> Object:
-    num_prompt_tokens = sum(len(generation.prompt_token_ids) for generation in generations)
-    return {
-        "prompt_tokens": num_prompt_tokens,
-        "completion_tokens": num_tokens,
-        "total_tokens": num_prompt_tokens + num_tokens,
-    }
 
 
 def usage_details(generations: Sequence[Generation], prediction: list[int] | None) -> Object:
@@ -222,13 +234,13 @@ def sse_event(value: Object) -> bytes:
 
 
 class ResponseWriter:
-    """Writes one request's response, with `whole` or as server-sent events with `events`."""
+    """The `Writer` of a chat or a completion."""
 
     def __init__(
         self,
         body: ChatRequest | CompletionRequest,
-        prepared: PreparedRequest,
         speller: TokenSpeller,
+        prepared: PreparedRequest,
         model: str,
         name: str,
     ) -> None:
@@ -249,32 +261,48 @@ class ResponseWriter:
             prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {"id": f"{prefix}-{name}", "object": kind, "created": int(time.time()), "model": model}
         self._is_first = True
-        self._kv_transfer_params: Object = {}
-
-    def set_hidden_states_path(self, path: Path) -> None:
-        self._kv_transfer_params = {"kv_transfer_params": {"hidden_states_path": str(path)}}
+        self._num_prompt_tokens = sum(len(generation.prompt_token_ids) for generation in self._generations)
+        self._num_tokens, self._only_scores = 0, isinstance(body, CompletionRequest) and body.max_tokens == 0
+        path = prepared.hidden_states_path
+        self._kv_transfer_params = {"kv_transfer_params": {"hidden_states_path": str(path)}} if path else {}
 
     def whole(self) -> bytes:
-        deltas = [answer for generation in self._generations for answer in generation.answers]
-        choices = [self._choices[delta.generation_id, delta.index].write(delta) for delta in deltas]
-        if self._body.trace:
-            choices = [choice | self._trace(delta) for choice, delta in zip(choices, deltas, strict=True)]
-        return to_json(
-            self._head | {"choices": choices} | self._first_fields() | self._last_fields(with_usage=True)
-        ).encode()
+        """Each choice is encoded by itself, since its objects take ten times the memory of its text."""
+        choices = [
+            to_json(self._choice(answer) | (self._trace(answer) if self._body.trace else {})).encode()
+            for generation in self._generations
+            for answer in generation.answers
+        ]
+        head, tail = to_json(self._head), to_json(self._first_fields() | self._last_fields(with_usage=True))
+        return b'%b,"choices":[%b],%b' % (head[:-1].encode(), b",".join(choices), tail[1:].encode())
 
     def events(self, deltas: list[OutputDelta]) -> bytes:
         """One event for each delta that adds something. Once all answers have ended, usage and [DONE] follow."""
-        chunks = [chunk for delta in deltas if (chunk := self._chunk(delta))]
+        written, last = [], None
+        for chunk in filter(None, map(self._chunk, deltas)):
+            written.append(sse_event(last) if last else b"")
+            last = chunk
         if not all(generation.finished for generation in self._generations):
-            return b"".join(map(sse_event, chunks))
+            return b"".join(written) + (sse_event(last) if last else b"")
+        assert last is not None
         if self._options.include_usage:
-            chunks.append(self._head | {"choices": []})
-        chunks[-1] |= self._last_fields(with_usage=bool(self._options.include_usage))
-        return b"".join(map(sse_event, chunks)) + DONE
+            written.append(sse_event(last))
+            last = self._head | {"choices": []}
+        last |= self._last_fields(with_usage=bool(self._options.include_usage))
+        return b"".join([*written, sse_event(last), DONE])
+
+    def heartbeat(self) -> bytes:
+        return COMMENT
+
+    def failure(self, error: ApiError) -> bytes:
+        return sse_event(error.body()) + DONE
+
+    def _choice(self, delta: OutputDelta) -> Object:
+        self._num_tokens += 0 if self._only_scores else len(delta.token_ids)
+        return self._choices[delta.generation_id, delta.index].write(delta)
 
     def _chunk(self, delta: OutputDelta) -> Object | None:
-        choice = self._choices[delta.generation_id, delta.index].write(delta)
+        choice = self._choice(delta)
         chunk = self._head | {"choices": [choice]}
         if self._body.trace:
             chunk |= self._trace(delta)
@@ -303,7 +331,11 @@ class ResponseWriter:
         return fields | {"metrics": response_metrics(self._generations)} | self._kv_transfer_params
 
     def _usage(self) -> Object:
-        return usage(self._generations, sum(choice.num_tokens for choice in self._choices.values()))
+        return {
+            "prompt_tokens": self._num_prompt_tokens,
+            "completion_tokens": self._num_tokens,
+            "total_tokens": self._num_prompt_tokens + self._num_tokens,
+        }
 
     def _trace(self, delta: OutputDelta) -> Object:
         steps = [

@@ -5,53 +5,58 @@ import logging
 import re
 import traceback
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
+from functools import partial
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from starlette.requests import Request
-from starlette.responses import Response
-from starlette.types import Receive, Send
+from starlette.types import Send
 
 from outrider.config import checks
-from outrider.errors import InputError, ModelError
+from outrider.errors import InputError, ModelError, PromptTooLongError
 from outrider.llm.async_llm import AsyncClient, DeltaStream
 from outrider.llm.llm_engine import LLMEngine
 from outrider.outputs import OutputDelta
-from outrider.server.api_errors import ApiError, as_api_error, json_response
+from outrider.server.api_errors import PROMPT_TOO_LONG, ApiError, as_api_error, to_json
+from outrider.server.apis.messages_reply import MessageWriter
+from outrider.server.apis.messages_request import CountTokensRequest, MessagesRequest, MessagesTranslation
+from outrider.server.apis.response_store import ResponseStore
+from outrider.server.apis.responses_reply import OutputWriter
+from outrider.server.apis.responses_request import ResponsesRequest, ResponsesTranslation
+from outrider.server.bodies import IgnoredFields, parse_body, read_body
+from outrider.server.capacity import Capacity
+from outrider.server.constraints import may_compile_grammar
+from outrider.server.exchange import Exchange
 from outrider.server.hidden_states import HiddenStateWriter
 from outrider.server.logprobs import TokenSpeller
 from outrider.server.media import ImageFetcher, SafeMessages
 from outrider.server.metrics import ServerMetrics
 from outrider.server.options import ServerOptions
-from outrider.server.preparation import PreparedRequest, RequestPreparer, may_compile_grammar, prompts_of
+from outrider.server.preparation import PreparedRequest, RequestPreparer, prompts_of
 from outrider.server.protocol import (
+    Body,
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
     GenerationRequest,
-    IgnoredFields,
     Message,
     ModelRequest,
     Object,
     TokenizeRequest,
-    parse_body,
-    read_body,
 )
-from outrider.server.responses import DONE, ResponseWriter, sse_event
+from outrider.server.responses import ResponseWriter, Writer
+
+HEARTBEAT_SECONDS = 3.0  # The longest that a stream is silent once the engine has its request.
 
 _log = logging.getLogger("outrider")
 
-T = TypeVar("T")
-M = TypeVar("M", bound=ModelRequest)
+_MANY = 16  # More prompts or deltas than this take long enough to hold up other requests.
 
-_STREAM_HEADERS = {
-    "Content-Type": "text/event-stream; charset=utf-8",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",
-}
+M = TypeVar("M", bound=ModelRequest)
+NewWriter = Callable[[PreparedRequest, str, str], Writer]  # The strings are the model's name and the request's id.
 
 
 class Service:
@@ -61,17 +66,17 @@ class Service:
         self.llm, self.options, self._name = llm, options, options.names[0]
         self.metrics = ServerMetrics(options.names[0], llm)
         self.client = AsyncClient(llm, self.metrics.count_delta)
+        self.stored = ResponseStore(options.max_stored_bytes)
         self._failure: str | None = None
         self._preparer, self._speller = RequestPreparer(llm, options), TokenSpeller(llm.tokenizer)
         self._ignored = IgnoredFields()
         self._states = None if options.extraction is None else HiddenStateWriter(llm, options.extraction)
-        self._workers = ThreadPoolExecutor(4, "outrider-prepare")
-        # Separate pools, so that a slow image host or a slow grammar delays only requests of its own kind.
-        self._compilers = ThreadPoolExecutor(2, "outrider-compile")
-        self._fetchers = ThreadPoolExecutor(8, "outrider-fetch")
-        self._writers = ThreadPoolExecutor(2, "outrider-write")
-        self._num_pending = 0
-        self.metrics.gauge("outrider:num_pending", "Answers that count against the limit.", lambda: self._num_pending)
+        self._capacity = capacity = Capacity(options.max_pending)
+        self._exchanges: set[Exchange] = set()
+        gauge = self.metrics.gauge
+        gauge("outrider:num_pending", "Answers that count against the limit.", lambda: capacity.num_pending)
+        gauge("outrider:request_bytes", "Memory that requests count against the limit.", lambda: capacity.num_bytes)
+        gauge("outrider:stored_response_bytes", "Memory in stored responses.", lambda: self.stored.num_bytes)
 
     @property
     def is_dead(self) -> bool:
@@ -92,6 +97,31 @@ class Service:
         if self._failure is not None:
             raise ApiError(self._failure, status=503)
 
+    def check_health(self) -> None:
+        """A stall fails no request, since the step may only be slow. Health returns when the step ends."""
+        self.check_alive()
+        if (seconds := self.llm.stalled_seconds()) > self.options.stall_timeout:
+            raise ApiError(
+                f"the engine has finished no step for {seconds:.0f} seconds; restart the server, "
+                "or raise --stall-timeout if a step can take that long",
+                status=503,
+            )
+
+    def give_up(self) -> None:
+        """Fail every request, running or still being prepared."""
+        stopping = partial(ApiError, "the server is stopping", status=503)
+        self.client.fail_all(stopping())
+        for exchange in self._exchanges:
+            if not exchange.is_submitted:
+                exchange.interrupt(stopping())
+
+    def close(self) -> None:
+        """Wait for the threads and the engine's processes to end, so that none is left to hold up the exit."""
+        self._capacity.close()
+        if self._states is not None:
+            self._states.close()
+        self.llm.close()
+
     def _fail(self, message: str, detail: str) -> None:
         if self._failure is None:
             self._failure = message
@@ -100,201 +130,242 @@ class Service:
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.options.names:
-            raise ApiError(f"model {name[:200]!r} is not served here; use {self._name!r}", "model", 404)
+            message = f"model {name[:200]!r} is not served here; use {self._name!r}"
+            raise ApiError(message, "model", 404, "model_not_found")
 
     async def chat(self, request: Request, send: Send) -> None:
-        arrival, body = perf_counter(), await self._body(request, ChatRequest)
-        async with _while_connected(request.receive):
-            with self._pending(body.n, "n"):
-                with _api_errors(body):
-                    messages = await self._messages(body.messages)
-                    prepared = await _run(self._pool_for(body), self._preparer.chat, body, messages)
-                await self._answer(request, send, body, prepared, arrival)
+        async with self._open(request, send, ChatRequest) as (exchange, body):
+            await self._chat(exchange, body, body, partial(ResponseWriter, body, self._speller))
+
+    async def responses(self, request: Request, send: Send) -> None:
+        async with self._open(request, send, ResponsesRequest) as (exchange, body):
+            with self._capacity.pending(1, "input"):
+                translation = await exchange.run(ResponsesTranslation, body, self.stored, self.options.max_body_bytes)
+            exchange.hold(translation.num_loaded_bytes)
+            new_writer = partial(OutputWriter, translation, self.stored, self._speller)
+            await self._chat(exchange, body, translation.chat, new_writer, translation.ignored)
+
+    async def messages(self, request: Request, send: Send) -> None:
+        async with self._open(request, send, MessagesRequest) as (exchange, body):
+            with self._capacity.pending(1, "messages"):
+                translation = await exchange.run(self._translate_messages, body)
+            await self._chat(exchange, body, translation.chat, partial(MessageWriter, translation), translation.ignored)
 
     async def completion(self, request: Request, send: Send) -> None:
-        arrival, body = perf_counter(), await self._body(request, CompletionRequest)
-        async with _while_connected(request.receive):
-            with self._pending(body.n * len(prompts_of(body)), "prompt"):
+        async with self._open(request, send, CompletionRequest) as (exchange, body):
+            num_prompts = len(prompts_of(body))
+            with self._capacity.pending(body.n * num_prompts, "prompt"):
                 with _api_errors(body):
-                    prepared = await _run(self._pool_for(body), self._preparer.completion, body)
-                await self._answer(request, send, body, prepared, arrival)
+                    pool = self._pool_for(body) or (self._capacity.large if num_prompts > _MANY else None)
+                    prepared = await exchange.run(self._preparer.completion, body, exchange.check_wanted, pool=pool)
+                await self._answer(exchange, body, body, prepared, partial(ResponseWriter, body, self._speller))
+
+    async def count_tokens(self, request: Request, send: Send) -> None:
+        async with self._open(request, send, CountTokensRequest) as (exchange, body):
+            with self._capacity.pending(1, "messages"), _api_errors(body):
+                translation = await exchange.run(self._translate_messages, body)
+                messages = await self._messages(exchange, translation.chat.messages)
+                tokens = await exchange.run(self._preparer.tokenize_chat, translation.chat, messages, False)
+                await self._send(exchange, body, lambda: {"input_tokens": len(tokens)}, translation.ignored)
 
     async def render(self, request: Request, send: Send) -> None:
-        body = await self._body(request, ChatRequest)
-        with self._pending(1, "messages"), _api_errors(body):
-            messages = await self._messages(body.messages)
-            tokens, _, _ = await _run(self._workers, self._preparer.chat_prompt, body, messages)
-            fields = {"model": body.model or self._name, "token_ids": tokens}
-            response = await _run(self._workers, json_response, fields, 200, self._ignored.headers(body))
-        await response(request.scope, request.receive, send)
+        async with self._open(request, send, ChatRequest) as (exchange, body):
+            with self._capacity.pending(1, "messages"), _api_errors(body):
+                tokens = await exchange.run(self._preparer.render, body, await self._messages(exchange, body.messages))
+                await self._send(exchange, body, lambda: {"model": body.model or self._name, "token_ids": tokens})
 
     async def tokenize(self, request: Request, send: Send) -> None:
-        body = await self._body(request, TokenizeRequest)
-        if (body.prompt is None) == (body.messages is None):
-            raise ApiError("give either prompt or messages", "prompt")
-        with self._pending(1, "prompt"), _api_errors(body):
-            if body.messages is None:
-                tokens = await _run(
-                    self._workers, self._preparer.encode, body.prompt, body.add_special_tokens is not False
-                )
-            else:
-                arguments = body, await self._messages(body.messages), bool(body.add_special_tokens)
-                tokens, _, _ = await _run(self._workers, self._preparer.encode_chat, *arguments)
-            response = await _run(self._workers, self._tokenized, body, tokens)
-        await response(request.scope, request.receive, send)
+        async with self._open(request, send, TokenizeRequest) as (exchange, body):
+            if (body.prompt is None) == (body.messages is None):
+                raise ApiError("give either prompt or messages", "prompt")
+            with self._capacity.pending(1, "prompt"), _api_errors(body):
+                if body.messages is None:
+                    tokens = await exchange.run(
+                        self._preparer.tokenize, body.prompt, body.add_special_tokens is not False
+                    )
+                else:
+                    arguments = body, await self._messages(exchange, body.messages), bool(body.add_special_tokens)
+                    tokens = await exchange.run(self._preparer.tokenize_chat, *arguments)
+                await self._send(exchange, body, partial(self._tokenized, body, tokens))
 
     async def detokenize(self, request: Request, send: Send) -> None:
-        body = await self._body(request, DetokenizeRequest)
-        with self._pending(1, "tokens"):
-            text = await _run(self._workers, self._decode, body.tokens)
-        await json_response({"prompt": text}, headers=self._ignored.headers(body))(request.scope, request.receive, send)
+        async with self._open(request, send, DetokenizeRequest) as (exchange, body):
+            with self._capacity.pending(1, "tokens"):
+                await self._send(exchange, body, lambda: {"prompt": self._preparer.detokenize(body.tokens)})
 
-    def _tokenized(self, body: TokenizeRequest, tokens: list[int]) -> Response:
+    @asynccontextmanager
+    async def _open(self, request: Request, send: Send, kind: type[M]) -> AsyncIterator[tuple[Exchange, M]]:
+        """Read a request, for a block that lasts while its client is there."""
+        with closing(Exchange(request, send, self._capacity, self.options.send_timeout)) as exchange:
+            with self._capacity.pending(1, "body"):
+                data = await read_body(request, self.options.max_body_bytes, exchange.hold)
+            self._exchanges.add(exchange)
+            try:
+                async with exchange.while_connected():
+                    with self._capacity.pending(1, "body"):
+                        body = await exchange.run(parse_body, data, kind)
+                    del data
+                    if not body.takes_any_model:
+                        self.check_model(body.model)
+                    yield exchange, body
+            finally:
+                self._exchanges.remove(exchange)
+
+    async def _send(
+        self, exchange: Exchange, body: Body, fields: Callable[[], Object], ignored: Sequence[str] = ()
+    ) -> None:
+        data = await exchange.run(lambda: to_json(fields()).encode())
+        exchange.hold(len(data))
+        await exchange.send_json(data, self._ignored.headers(body, ignored))
+
+    def _tokenized(self, body: TokenizeRequest, tokens: list[int]) -> Object:
         names = [self._speller.name(token, as_id=False) for token in tokens] if body.return_token_strs else None
-        fields = {"count": len(tokens), "max_model_len": self.llm.max_model_len, "tokens": tokens}
-        return json_response(fields | {"token_strs": names}, headers=self._ignored.headers(body))
+        return {"count": len(tokens), "max_model_len": self.llm.max_model_len, "tokens": tokens, "token_strs": names}
 
-    def _decode(self, tokens: list[int]) -> str:
-        size = max(self.llm.spec.vocab_size, self.llm.tokenizer.vocab_size)
-        if max(tokens, default=0) >= size:
-            raise ApiError(f"tokens holds id {max(tokens)}, which is out of range; use 0 to {size - 1}", "tokens")
-        return self.llm.tokenizer.decode(tokens, skip_special_tokens=False)
+    def _translate_messages(self, body: CountTokensRequest) -> MessagesTranslation:
+        thinks = any(map(self.options.default_chat_template_kwargs.get, ("enable_thinking", "thinking")))
+        translation = MessagesTranslation(body, thinks_by_default=thinks)
+        if body.model and body.model not in self.options.names:
+            translation.ignored.append("model")
+        return translation
 
-    async def _body(self, request: Request, kind: type[M]) -> M:
-        with self._pending(1, "n"):
-            body = await _run(self._workers, parse_body, await read_body(request, self.options.max_body_bytes), kind)
-        self.check_model(body.model)
-        return body
-
-    async def _messages(self, messages: list[Message]) -> list[Object]:
+    async def _messages(self, exchange: Exchange, messages: list[Message]) -> list[Object]:
         """The messages for `encode_chat`, with their images as bytes."""
-        safe = await _run(self._workers, SafeMessages, messages)
+        safe = await exchange.run(SafeMessages, messages)
         if safe.num_images and not self.llm.loader.takes_images:
             raise ApiError("messages hold an image, but this model takes only text; leave it out", "messages")
         if safe.remote_images:
             fetcher = ImageFetcher(self.options.allowed_media_domains, self.options.max_body_bytes)
-            await _run(self._fetchers, safe.fetch_images, fetcher)
+            await exchange.run(safe.fetch_images, fetcher, pool=self._capacity.fetchers)
+            exchange.hold(sum(len(part["image"]) for part, _, _ in safe.remote_images))
         return safe.messages
 
-    def _pool_for(self, body: GenerationRequest) -> ThreadPoolExecutor:
-        return self._compilers if may_compile_grammar(body) else self._workers
+    def _pool_for(self, body: GenerationRequest) -> ThreadPoolExecutor | None:
+        return self._capacity.compilers if may_compile_grammar(body) else None
 
-    @contextmanager
-    def _pending(self, count: int, name: str) -> Iterator[None]:
-        """Count this many answers against --max-pending during the block. `name` is the field to blame."""
-        limit = self.options.max_pending
-        if count > limit:
-            raise ApiError(f"the request asks for {count} answers, and --max-pending is {limit}; split it", name)
-        if self._num_pending + count > limit:
-            raise ApiError(f"the queue of {limit} answers is full; try again shortly", status=429)
-        self._num_pending += count
-        try:
-            yield
-        finally:
-            self._num_pending -= count
+    async def _chat(
+        self,
+        exchange: Exchange,
+        sent: ModelRequest,
+        body: ChatRequest,
+        new_writer: NewWriter,
+        ignored: Sequence[str] = (),
+    ) -> None:
+        """The one path of a conversation. `sent` is the body in its own API's form, and `body` its translation."""
+        with self._capacity.pending(body.n, "n"):
+            with _api_errors(sent):
+                arguments = body, await self._messages(exchange, body.messages), exchange.check_wanted
+                prepared = await exchange.run(self._preparer.chat, *arguments, pool=self._pool_for(body))
+            prepared.ignored[:0] = ignored
+            await self._answer(exchange, sent, body, prepared, new_writer)
 
     async def _answer(
         self,
-        request: Request,
-        send: Send,
-        body: ChatRequest | CompletionRequest,
+        exchange: Exchange,
+        sent: ModelRequest,
+        body: GenerationRequest,
         prepared: PreparedRequest,
-        arrival: float,
+        new_writer: NewWriter,
     ) -> None:
         """Run the prepared generations, and send their answers whole or as a stream."""
-        given = request.headers.get("x-request-id", "")
+        exchange.hold(prepared.num_bytes)
+        given = exchange.request.headers.get("x-request-id", "")
         name = body.request_id or (given if re.fullmatch(r"[!-~]{1,128}", given) else uuid.uuid4().hex)
+        if self._states and sent is not body:
+            raise ApiError(
+                "this server saves hidden states, and this API cannot name the file; use /v1/chat/completions"
+            )
         to_save = self._states and self._states.check(body, len(prepared.generations))
-        if not to_save and body.kv_transfer_params and body.kv_transfer_params.model_dump(exclude_none=True):
+        if to_save:
+            prepared.hidden_states_path, prepared.ignored = to_save.path, prepared.ignored + to_save.ignored
+        elif body.kv_transfer_params and body.kv_transfer_params.model_dump(exclude_none=True):
             message = "kv_transfer_params needs a server with the method extract_hidden_states; leave it out"
             raise ApiError(message, "kv_transfer_params")
-        ignored = prepared.ignored + (to_save.ignored if to_save else [])
-        headers = {"X-Request-Id": name} | self._ignored.headers(body, ignored)
-        stream, model = DeltaStream(prepared.generations, wakes_each_step=body.stream), body.model or self._name
-        writer = await _run(self._workers, ResponseWriter, body, prepared, self._speller, model, name)
+        ignored = [sent.renamed.get(field, field) for field in prepared.ignored]
+        headers = {"X-Request-Id": name} | self._ignored.headers(sent, ignored)
+        headers |= {"Request-Id": name} if isinstance(sent, MessagesRequest) else {}
+        model = sent.model if sent.model in self.options.names else self._name
+        writer = await exchange.run(new_writer, prepared, model, name)
+        stream = DeltaStream(prepared.generations, wakes_each_step=body.stream)
 
         async def take() -> list[OutputDelta]:
-            with _api_errors(body):
+            with _api_errors(sent):
                 deltas = await stream.take()
             if self._states and to_save and stream.finished:  # Before the last deltas, so that a failure is reported.
                 await self._states.save(to_save, *prepared.generations)
-                writer.set_hidden_states_path(to_save.path)
             return deltas
 
         self.check_alive()
         try:
-            with _api_errors(body):
-                self.client.submit(stream, arrival)
-            deltas = await take()  # The status waits for the first token, since the engine may yet refuse the request.
-            if not body.stream:
-                while not stream.finished:
-                    await take()
-                response = Response(await _run(self._writers, writer.whole), 200, headers, "application/json")
-                return await response(request.scope, request.receive, send)
-            raw = [(key.lower().encode(), value.encode()) for key, value in (_STREAM_HEADERS | headers).items()]
-            await send({"type": "http.response.start", "status": 200, "headers": raw})
-            return await self._send_events(send, stream, writer, deltas, take)
+            with _api_errors(sent):
+                self.client.submit(stream, exchange.arrival)
+            exchange.is_submitted = True
+            if body.stream:
+                return await self._send_events(exchange, stream, writer, take, headers)
+            while not stream.finished:
+                await take()
+            is_brief = exchange.is_small and prepared.generations[0].params.logprobs is None
+            data = await exchange.run(writer.whole, pool=None if is_brief else self._capacity.writers)
+            return await exchange.send_json(data, headers)
         finally:
             self.metrics.count_aborts(prepared.generations)
             self.client.release(stream)
 
     async def _send_events(
         self,
-        send: Send,
+        exchange: Exchange,
         stream: DeltaStream,
-        writer: ResponseWriter,
-        deltas: list[OutputDelta],
+        writer: Writer,
         take: Callable[[], Awaitable[list[OutputDelta]]],
+        headers: dict[str, str],
     ) -> None:
-        try:
-            # The first and last events can be slow to write (a prompt's logprobs, a prediction's usage), so they go to
-            # a thread.
-            data = await _run(self._writers, writer.events, deltas)
-            while not stream.finished:
-                if data:
-                    await send({"type": "http.response.body", "body": data, "more_body": True})
-                deltas = await take()
-                data = await _run(self._writers, writer.events, deltas) if stream.finished else writer.events(deltas)
-        except Exception as error:
-            data = sse_event(as_api_error(error).body()) + DONE
-        await send({"type": "http.response.body", "body": data})
+        """The status waits a little for the first token, since the engine may yet refuse the request."""
+        is_last = False
+        while not is_last:
+            try:
+                if await _is_set_within(stream.ready, exchange.last_sent + HEARTBEAT_SECONDS - perf_counter()):
+                    deltas = await take()
+                    is_last = stream.finished
+                    # An answer's first and last events can be slow to write (a prompt's logprobs, a prediction's
+                    # usage), and so can a backlog. They go to a thread.
+                    if is_last or len(deltas) > _MANY or not all(delta.start for delta in deltas):
+                        pool = None if exchange.is_small else self._capacity.writers
+                        data = await exchange.run(writer.events, deltas, pool=pool)
+                    else:
+                        data = writer.events(deltas)
+                else:
+                    data = writer.heartbeat()
+            except Exception as error:
+                if not exchange.has_started:
+                    raise
+                data, is_last = writer.failure(as_api_error(error)), True
+            await exchange.send_events(data, headers, is_last=is_last)
 
 
-async def _run(pool: ThreadPoolExecutor, function: Callable[..., T], *arguments: Any) -> T:
-    return await asyncio.get_running_loop().run_in_executor(pool, function, *arguments)
+async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:
+    try:
+        async with asyncio.timeout(seconds):
+            return await event.wait()
+    except TimeoutError:
+        return False
 
 
 @contextmanager
 def _api_errors(body: ModelRequest) -> Iterator[None]:
     """Turn the library's errors into the API's. One that names no field of this body is about the prompt."""
-    prompt_field = "prompt" if vars(body).get("messages") is None else "messages"
+    prompt_field = body.renamed.get("messages") or ("prompt" if vars(body).get("messages") is None else "messages")
     try:
         yield
+    except ApiError as error:
+        error.param = body.renamed.get(checks.top_level(error.param), error.param)
+        raise
     except ModelError as error:
         raise ApiError(str(error), status=500) from None
     except ValueError as error:
         field = error.field if isinstance(error, InputError) else None
-        is_in_body = checks.top_level(field) in type(body).model_fields
-        raise ApiError(str(error), field if is_in_body else prompt_field) from None
+        name = checks.top_level(field)
+        field = body.renamed.get(name, field if name in type(body).model_fields else prompt_field)
+        code = PROMPT_TOO_LONG if isinstance(error, PromptTooLongError) else None
+        raise ApiError(str(error), field, code=code) from None
     except RecursionError:
         raise ApiError(f"{prompt_field} hold JSON text that is nested too deeply; flatten it", prompt_field) from None
-
-
-@asynccontextmanager
-async def _while_connected(receive: Receive) -> AsyncIterator[None]:
-    """Cancel the block when the client leaves, and with it any work that still waits for a thread."""
-
-    async def watch(scope: asyncio.Timeout) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        scope.reschedule(0)
-
-    try:
-        async with asyncio.timeout(None) as scope:
-            watcher = asyncio.create_task(watch(scope))
-            try:
-                yield
-            finally:
-                watcher.cancel()
-    except TimeoutError:
-        raise ApiError("the client has left") from None
