@@ -259,6 +259,19 @@ def test_a_cache_without_a_listing_works_offline_only_if_it_can_run(hub):
         fetch(NAME)
 
 
+@pytest.mark.parametrize("file", ["generation_config.json", INDEX])
+def test_a_listed_cache_works_offline_without_an_optional_file(hub, monkeypatch, caplog, file):
+    expected, tree = fetch(NAME).tensors, [SimpleNamespace(path=path) for path in hub.files]
+    monkeypatch.setattr(huggingface_hub, "get_cached_repo_tree", Mock(return_value=tree), raising=False)
+    hub.error = ConnectionError("no route")
+    (hub.snapshot / file).unlink()
+    assert fetch(NAME).tensors == expected
+    assert f"runs without {file}" in caplog.text
+    (hub.snapshot / "tokenizer.json").unlink()
+    with pytest.raises(ValueError, match="no route"):
+        fetch(NAME)
+
+
 def test_a_repository_of_several_gguf_files_lists_them_before_any_download(hub):
     hub.files = ["README.md", "config.json", "model.Q8_0.gguf", "model.Q4_K_M.gguf"]
     with pytest.raises(ValueError, match="one of Q4_K_M, Q8_0, as in owner/model:Q4_K_M"):

@@ -1,7 +1,8 @@
 """A model's checkpoint in any format: its config, and its tensors with Transformers' names and shapes."""
 
+import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -13,12 +14,20 @@ from outrider.files import read_json
 from outrider.models.formats.lora import Adapter
 from outrider.models.formats.quantized import Quantization
 from outrider.models.hub import Repository, locate
+from outrider.models.spec import FAMILIES
+from outrider.models.tensor_names import unwrapped
 from outrider.models.weights import TensorInfo, find_weight_files, load_tensor, read_tensor_infos
 
 if TYPE_CHECKING:
     from outrider.config import EngineOptions
     from outrider.models.formats.gguf_model import GgufModel
 
+logger = logging.getLogger("outrider")
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_OLD_BUFFER = re.compile(
+    r"inv_freq|\.(cos|sin)_cached$|\.position_ids$|\.(attn|attention)\.(masked_)?bias$|_extra_state$"
+)
 _FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -67,6 +76,8 @@ class Checkpoint:
                 self.stored_type, self.bits = self.quantization.name, StoredBits(self.quantization.bits_per_weight)
         else:
             raise CheckpointError(self.name, "has no config.json; give a GGUF file, or a model saved by Transformers")
+        self._is_tied = self.config.get("tie_word_embeddings") is True  # An adapter may untie the two tables.
+        self._has_warned = False
         self.overrides: dict[str, Any] = adapter.overrides() if adapter else {}
         self.config |= self.overrides
         if adapter is not None and self.is_quantized:
@@ -126,7 +137,17 @@ class Checkpoint:
                     f"holds {name} as {info.dtype}, with no scales that its config.json describes; "
                     "use the config.json that was saved with it, which has a quantization_config",
                 )
+        if self._is_tied and _HEAD in tensors and self._lacks_embedding(tensors):
+            tensors[_EMBEDDING] = tensors.pop(_HEAD)  # Of a tied pair, safetensors' save_model keeps the head.
         self.tensors = self.adapter.merged(tensors) if self.adapter else tensors
+
+    def _lacks_embedding(self, tensors: dict[str, TensorInfo]) -> bool:
+        """Only for the native decoder's families. For the others, Transformers finds the embedding's name."""
+        is_native = self.config.get("model_type") in FAMILIES and "model.norm.weight" in tensors
+        return is_native and _EMBEDDING not in tensors
+
+    def _unwrapped(self, names: Collection[str]) -> dict[str, str]:
+        return unwrapped(names, has_own_code=bool(self.config.get("auto_map")))
 
     def _read_files(self) -> dict[str, TensorInfo]:
         files = find_weight_files(self.folder, self.repository.files)
@@ -146,7 +167,7 @@ class Checkpoint:
                         "remove the files that belong to another checkpoint"
                     )
                 tensors[name] = info
-        return tensors
+        return {name: tensors[stored] for stored, name in self._unwrapped(tensors).items()}
 
     def fetch_code(self) -> None:
         """Download the Python files that come with the model."""
@@ -155,7 +176,7 @@ class Checkpoint:
     def known_tensor_names(self) -> list[str] | None:
         """The tensors' names, from the shard index or from local files; None if only a download could tell."""
         if (index := self.folder / "model.safetensors.index.json").is_file():
-            return list(read_json(index).get("weight_map") or ())
+            return list(self._unwrapped(read_json(index).get("weight_map") or ()).values())
         files = find_weight_files(self.folder, self.repository.files)
         if self.gguf is None and not (files and all((self.folder / file).is_file() for file in files)):
             return None
@@ -200,14 +221,38 @@ class Checkpoint:
                 "use the config.json that was saved with these weights",
             )
 
+    def keep_only(self, expected: dict[str, tuple[int, ...]]) -> None:
+        """Reduce a whole model's tensors to the `expected` ones and its LM head, as Transformers would, and check them.
+
+        A model that was saved without its head has no "model." before its names, and gets it here.
+        """
+        names = {name: name for name in self.tensors}
+        names |= {name: own for name in names if (own := f"model.{name}") in expected and own not in names}
+        kept = {own: self.tensors[name] for name, own in names.items() if own in expected or own == _HEAD}
+        if missing := [name for name in expected if name not in kept]:
+            raise self.missing(missing)
+        self.warn_of_spare([name for name, own in names.items() if own not in kept])
+        self.tensors = kept
+        self.require(expected | ({_HEAD: expected[_EMBEDDING]} if _HEAD in kept else {}))
+
+    def warn_of_spare(self, names: list[str]) -> None:
+        """Name the tensors that the model has no place for, but for the buffers that older versions saved."""
+        names = [name for name in names if not _OLD_BUFFER.search(name) and not self.is_zero_bias(name)]
+        if names and not self._has_warned:
+            self._has_warned = True
+            logger.warning("model %r holds %s, which it does not use", self.name, _some(sorted(names)))
+
     def is_zero_bias(self, name: str) -> bool:
         """GPTQ's tools give every layer a bias, even in a model that has none."""
         return bool(self.quantization) and name.endswith(".bias") and name in self.tensors and not self.load(name).any()
 
     def missing(self, names: list[str]) -> ValueError:
-        return CheckpointError(
-            self.name, f"lacks {_some(names)}; check that its weights are complete and belong with its config.json"
-        )
+        remedy = "check that its weights are complete and belong with its config.json"
+        if any(".lora_A." in name for name in self.tensors):
+            remedy = "it holds a LoRA adapter that was never merged, so save it after PEFT's merge_and_unload()"
+        elif nested := [name for name in self.tensors if name.endswith(tuple(f".{own}" for own in names[:2]))]:
+            remedy = f"it holds {nested[0]}, so save the model itself, without what surrounds it"
+        return CheckpointError(self.name, f"lacks {_some(names)}; {remedy}")
 
     def _read_stop_token_ids(self) -> tuple[int, ...]:
         generation = self.folder / "generation_config.json"

@@ -227,7 +227,7 @@ class Decoder:
 
 
 def check_tensors(checkpoint: Checkpoint, spec: DecoderSpec) -> None:
-    checkpoint.require(spec.tensor_shapes(), ignore=[r"rotary_emb\.inv_freq$", r"^lm_head\.weight$"])
+    checkpoint.keep_only(spec.tensor_shapes())
 
 
 def check_shard(spec: DecoderSpec, shard: ShardSpec) -> None:

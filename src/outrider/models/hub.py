@@ -2,6 +2,7 @@
 
 import errno
 import glob
+import logging
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,6 +15,8 @@ from outrider.errors import CheckpointError
 from outrider.files import read_json
 from outrider.models.gguf_names import choose_file, mtp_file, parts_of
 from outrider.models.weights import find_weight_files
+
+logger = logging.getLogger("outrider")
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -139,14 +142,19 @@ def _on_hub(name: str, hub_id: str, wanted: str | None, revision: str | None, ne
     try:
         listing = _fetch_listing(hub_id, revision)
     except CheckpointError:
-        # With no listing, nothing is known to be missing, and a cache copied to an offline machine must work.
-        if folder and listing is None and wanted is None:
+        # A cache that was copied to an offline machine must work, if it has what the model cannot run without.
+        if folder and wanted is None:
             present = _present(folder)
             is_model = (
                 "config.json" in present and (_has_tokenizer(folder) or not needs_tokenizer) and _has_weights(folder)
             )
-            if is_model or any(file.endswith(".gguf") or file.startswith("adapter_model.") for file in present):
+            can_run = is_model or (ADAPTER_CONFIG in present and any(f.startswith("adapter_model.") for f in present))
+            if listing is None and (can_run or any(file.endswith(".gguf") for file in present)):
                 return found(folder, present)
+            if listing is not None and can_run:
+                absent = _absent(folder, _small_files(listing))
+                logger.warning("model %r runs without %s, which could not be fetched", name, ", ".join(absent))
+                return found(folder, [file for file in listing if file not in absent])
         raise
     files = needed(listing)
     if absent := [file for file in files if file not in listing]:

@@ -182,8 +182,9 @@ def _family(config: dict[str, Any]) -> str:
         cause = "model_type is missing" if family is None else f"the architecture {family!r} has no native decoder"
         raise ValueError(f"{cause}; use a model whose model_type is one of {', '.join(_DEFAULTS)}")
     classes = checks.items("architectures", config.get("architectures") or (), "a list of class names")
-    causal = {f"{name}forcausallm" for name in _DEFAULTS}
-    if classes and not any(str(name).lower() in causal for name in classes):
+    # A model may have been saved without its tied head, or as the subclass that FSDP makes.
+    causal = {f"{name}{kind}" for name in _DEFAULTS for kind in ("forcausallm", "model")}
+    if classes and not any(str(name).lower().removeprefix("fsdp") in causal for name in classes):
         raise ValueError(
             f"the architecture {classes[0]} is not a plain causal language model; "
             f"use a {family.capitalize()}ForCausalLM checkpoint"

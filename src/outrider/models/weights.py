@@ -47,6 +47,7 @@ class TensorInfo:
     file: Path
     offset: int | None = None  # of its first byte in a safetensors file; None in a PyTorch file
     compute: Callable[[], torch.Tensor] | None = None  # if it is not stored as it is, but made from what is
+    key: str | None = None  # its name in a PyTorch file, by which it is read even if it is renamed
 
     @property
     def num_bytes(self) -> int:
@@ -72,7 +73,9 @@ def read_tensor_infos(path: Path) -> dict[str, TensorInfo]:
     """The tensors in a weights file, once it is known to be whole. Reads none of their data."""
     check_present(path)
     if path.suffix != ".safetensors":
-        return {name: TensorInfo(tuple(t.shape), t.dtype, path) for name, t in _map_pytorch_file(path).items()}
+        return {
+            name: TensorInfo(tuple(t.shape), t.dtype, path, key=name) for name, t in _map_pytorch_file(path).items()
+        }
     try:
         # This validates the header against the file's size. The NumPy mode maps the file read-only; see `load_tensor`.
         with safe_open(path, "numpy") as file:
@@ -102,7 +105,7 @@ def load_tensor(name: str, info: TensorInfo) -> torch.Tensor:
     if info.compute is not None:
         return info.compute()
     if info.offset is None:
-        return _map_pytorch_file(info.file)[name].detach().contiguous()
+        return _map_pytorch_file(info.file)[info.key or name].detach().contiguous()
     if info.num_bytes == 0:
         return torch.empty(info.shape, dtype=info.dtype)
     with info.file.open("rb") as file:
@@ -140,6 +143,8 @@ def _map_pytorch_file(path: Path) -> dict[str, torch.Tensor]:
         tensors = None
     except (RuntimeError, OSError, EOFError) as error:
         raise ValueError(f"{path} is damaged; {_FETCH_AGAIN}") from error
+    if isinstance(tensors, dict):  # A module's extra state, such as Transformer Engine's, need not be a tensor.
+        tensors = {name: value for name, value in tensors.items() if not str(name).endswith("._extra_state")}
     if not isinstance(tensors, dict) or not all(isinstance(value, torch.Tensor) for value in tensors.values()):
         raise ValueError(f"{path} holds objects other than named tensors, which are not loaded; save it as safetensors")
     return tensors

@@ -17,10 +17,8 @@ from outrider.models.transformers_backend import attention
 from outrider.models.transformers_backend.lazy_weights import lazy_state_dict
 from outrider.models.transformers_backend.probe import describe
 
-_log = logging.getLogger("outrider")
-
 _WRITES_TEXT = re.compile(r"For(CausalLM|ConditionalGeneration|\w*Generation|VisionText2Text)|^(?!\w+For[A-Z])")
-_SPARE = re.compile(r"mtp|nextn|vis(ion|ual)|audio|projector|inv_freq|\.attn\.(masked_)?bias$")
+_SPARE = re.compile(r"mtp|nextn|vis(ion|ual)|audio|projector")
 
 
 @contextmanager
@@ -113,15 +111,9 @@ def load_module(
     if missing := sorted(report["missing_keys"]):
         raise checkpoint.missing(missing)
     depth = getattr(config.get_text_config(decoder=True), "num_hidden_layers", 0)
-    unused = [
-        name
-        for name in sorted(report["unexpected_keys"])
-        if not _SPARE.search(name) and not _is_mtp(name, depth, checkpoint) and not checkpoint.is_zero_bias(name)
-    ]
-    if unused and renamed is None:
-        _log.warning(
-            "model %r holds %d tensors that it does not use, such as %s", checkpoint.name, len(unused), unused[0]
-        )
+    if renamed is None:
+        unused = [name for name in report["unexpected_keys"] if not _SPARE.search(name)]
+        checkpoint.warn_of_spare([name for name in unused if not _is_mtp(name, depth, checkpoint)])
     return prepare(model)
 
 
