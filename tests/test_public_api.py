@@ -1,11 +1,14 @@
 """The public interface is what public_api.txt lists. Run as a program, this adds what is new to that file."""
 
 import dataclasses
+import enum
+import importlib
 import inspect
 import re
+from argparse import ArgumentParser
 from pathlib import Path
 from types import SimpleNamespace
-from typing import get_args
+from typing import get_args, is_typeddict
 from unittest import mock
 
 import pytest
@@ -20,6 +23,16 @@ HEADING = """\
 # Outrider's public interface. A line that changes or goes breaks somebody's program.
 # `python tests/test_public_api.py` adds what is new, and never removes a line.
 """
+VLLM_MODULES = (
+    "sampling_params",
+    "inputs",
+    "outputs",
+    "engine.arg_utils",
+    "v1.engine.async_llm",
+    "v1.metrics.reader",
+    "utils.argparse_utils",
+    "benchmarks.datasets",
+)
 SPECIAL_METHODS = ("__enter__", "__exit__", "__aenter__", "__aexit__", "__iter__", "__len__", "__getitem__", "__call__")
 
 
@@ -71,8 +84,20 @@ def describe_class(name, kind):
 
 def python_names():
     sections = {"outrider": list(outrider.__all__)}
-    for name in outrider.__all__:
-        sections |= describe_class(name, getattr(outrider, name))
+    values = {name: getattr(outrider, name) for name in outrider.__all__}
+    for path in VLLM_MODULES:
+        module = importlib.import_module(f"outrider.{path}")
+        sections[module.__name__] = list(module.__all__)
+        values |= {name: getattr(module, name) for name in module.__all__}
+    for name, value in values.items():
+        if is_typeddict(value):
+            sections[name] = [needs(value.__required_keys__), *map("key {}".format, value.__annotations__)]
+        elif isinstance(value, enum.EnumType):
+            sections[name] = [f"{member.name} = {member.value}" for member in value]
+        elif inspect.isfunction(value):
+            sections[name] = describe_parameters(parameters_of(value))
+        elif inspect.isclass(value) and value.__name__ == name and not issubclass(value, ArgumentParser):
+            sections |= describe_class(name, value)  # What a parser inherits differs between Python's versions.
     return sections
 
 

@@ -7,17 +7,17 @@ from contextlib import closing, contextmanager
 from time import perf_counter
 from typing import Any, Self
 
-from outrider.config import EngineOptions, SamplingParams
+from outrider.config import SamplingParams, checks
 from outrider.errors import InputError
+from outrider.llm.base import BaseLLM, snapshot
 from outrider.llm.input_processor import Messages, Prompt
-from outrider.llm.llm_engine import LLMEngine
 from outrider.llm.output_processor import Generation
 from outrider.outputs import RequestOutput
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class LLM:
+class LLM(BaseLLM):
     """A model with its drafter, cache and scheduler. Calls from several threads share its batches.
 
     Args:
@@ -28,23 +28,9 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._llm_engine = LLMEngine(EngineOptions(model, **options))  # type: ignore[arg-type]
+        super().__init__(model, **options)
         with progress_bar("Loading") as progress:
             self._llm_engine.load(progress)
-
-    @property
-    def info(self) -> dict[str, Any]:
-        """How the model runs: whether it is bit-identical, and its weights, kernels, drafters and parsers."""
-        return self._llm_engine.info()
-
-    @property
-    def max_model_len(self) -> int:
-        """The most tokens that a prompt and its answer may have together."""
-        return self._llm_engine.max_model_len
-
-    def get_tokenizer(self) -> Any:
-        """The tokenizer in use, as Transformers' object."""
-        return self._llm_engine.transformers_tokenizer
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: _Params = None, *, use_tqdm: bool = True
@@ -66,8 +52,16 @@ class LLM:
         continue_final_message: bool = False,
         chat_template: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_content_format: str = "auto",
     ) -> list[RequestOutput]:
-        """Answer one conversation, or a list of them. The template's options are Transformers'."""
+        """Answer one conversation, or a list of them. The template's options are Transformers'.
+
+        `tools` are shown to the model, in OpenAI's form. A call comes back as text, in the model's own format.
+        """
+        checks.choice("chat_template_content_format", chat_template_content_format, ["auto"])
+        if tools is not None:
+            chat_template_kwargs = _with_tools(chat_template_kwargs, tools)
 
         def prepare(conversation: Messages, params: SamplingParams) -> Generation:
             return self._llm_engine.prepare_chat(
@@ -115,11 +109,18 @@ class LLM:
         self.close()
 
     def _stream(self, generation: Generation) -> Generator[str, None, None]:
-        with closing(self._llm_engine.stream(generation)) as steps:
+        with self._counting([generation]), closing(self._llm_engine.stream(generation)) as steps:
             for pieces in steps:
                 if pieces:
                     yield "".join(piece.text for piece in pieces)
         generation.result()  # raises if the answer ended in an error
+
+    @contextmanager
+    def _counting(self, generations: Sequence[Generation]) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._totals.add(generations)
 
     def _complete(
         self, prepare: Callable[[Any, SamplingParams], Generation], items: Sequence[Any], given: _Params, show: bool
@@ -137,6 +138,7 @@ class LLM:
         results: dict[Generation, RequestOutput] = {}
         with (
             progress_bar("Generating", enabled=show and len(items) > 1) as progress,
+            self._counting(generations),
             closing(self._llm_engine.run(generations, arrival=arrival)) as steps,
         ):
             progress(0, len(items))
@@ -148,13 +150,26 @@ class LLM:
 
 
 def _one_each(given: _Params, count: int) -> Sequence[SamplingParams]:
+    """Snapshots of the given parameters. Prompts that shared one object share one snapshot."""
     if given is None or isinstance(given, SamplingParams):
-        return [given or SamplingParams()] * count
+        return [snapshot(given or SamplingParams())] * count
     if not isinstance(given, list | tuple) or not all(isinstance(params, SamplingParams) for params in given):
         raise ValueError("sampling_params must be a SamplingParams, or a list with one for each prompt")
     if len(given) != count:
         raise ValueError(f"sampling_params has {len(given)} entries for {count} prompts; give one, or one for each")
-    return given
+    snapshots = {key: snapshot(params) for key, params in {id(params): params for params in given}.items()}
+    return [snapshots[id(params)] for params in given]
+
+
+def _with_tools(variables: Mapping[str, Any] | None, tools: object) -> dict[str, Any]:
+    listed = checks.items("tools", tools, "a list of tools")
+    if not all(isinstance(tool, Mapping) for tool in listed):
+        raise checks.invalid("tools", "a list of dicts such as {'type': 'function', 'function': {'name': ...}}", tools)
+    if variables is not None and not isinstance(variables, Mapping):
+        raise checks.invalid("chat_template_kwargs", "a dict", variables)
+    if variables and variables.get("tools") is not None:
+        raise InputError("tools is also in chat_template_kwargs; give it once", "tools")
+    return {**(variables or {}), **({"tools": list(listed)} if listed else {})}
 
 
 @contextmanager

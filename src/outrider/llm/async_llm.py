@@ -10,13 +10,15 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iter
 from concurrent.futures import Future
 from contextlib import suppress
 from copy import copy
+from dataclasses import replace
 from time import perf_counter
 from typing import Any, Self
 
 import torch
 
-from outrider.config import EngineOptions, SamplingParams
+from outrider.config import RequestOutputKind, SamplingParams
 from outrider.errors import InputError
+from outrider.llm.base import BaseLLM, snapshot
 from outrider.llm.engine_loop import CLOSED
 from outrider.llm.input_processor import Messages, Prompt
 from outrider.llm.llm_engine import LLMEngine
@@ -75,6 +77,7 @@ class AsyncClient:
         self._streams.update(dict.fromkeys(stream.generations, stream))
         self.check()
         for generation in stream.generations.values():
+            generation.client = id(stream)
             self.llm.submit(generation, self._deliver, streams=True, arrival=arrival)
 
     def release(self, stream: DeltaStream) -> None:
@@ -115,7 +118,7 @@ def _set_all(events: list[asyncio.Event]) -> None:
         event.set()
 
 
-class AsyncLLM:
+class AsyncLLM(BaseLLM):
     """`LLM` for asyncio programs. The engine runs on a thread of its own, and all requests share its batches.
 
     Args:
@@ -126,7 +129,7 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._llm_engine = LLMEngine(EngineOptions(model, **options))  # type: ignore[arg-type]
+        super().__init__(model, **options)
         self._client = AsyncClient(self._llm_engine)
         self._streams: dict[str, DeltaStream] = {}  # By request id.
         self._aborted = weakref.WeakSet[DeltaStream]()
@@ -141,26 +144,24 @@ class AsyncLLM:
             self.close()
             raise
 
-    @property
-    def info(self) -> dict[str, Any]:
-        """How the model runs: whether it is bit-identical, and its weights, kernels, drafters and parsers."""
-        return self._llm_engine.info()
-
-    @property
-    def max_model_len(self) -> int:
-        """The most tokens that a prompt and its answer may have together."""
-        return self._llm_engine.max_model_len
-
-    async def generate(
+    def generate(
         self, prompt: Prompt | Messages, sampling_params: SamplingParams | None = None, request_id: str | None = None
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield the answers so far to a prompt or a conversation, whenever they have grown. The last is `finished`.
 
+        `sampling_params.output_kind` can ask for only what is new, or only the last output. The parameters are
+        copied at once, and the request starts when its first output is awaited.
+
         Cancelling the task, or closing the generator, aborts the request. `request_id` names it for `abort`, and must
         differ from those of other running requests.
         """
-        arrival, llm = perf_counter(), self._llm_engine
         params = SamplingParams() if sampling_params is None else sampling_params
+        return self._generate(prompt, snapshot(params) if isinstance(params, SamplingParams) else params, request_id)
+
+    async def _generate(
+        self, prompt: Prompt | Messages, params: SamplingParams, request_id: str | None
+    ) -> AsyncGenerator[RequestOutput, None]:
+        arrival, llm = perf_counter(), self._llm_engine
         if not isinstance(params, SamplingParams):
             raise InputError(
                 f"sampling_params must be a SamplingParams, not {type(params).__name__}", "sampling_params"
@@ -171,7 +172,8 @@ class AsyncLLM:
         if request_id in self._streams:
             raise InputError(f"request_id {request_id!r} belongs to a running request; choose another", "request_id")
         self._client.check()
-        stream = self._streams[request_id] = DeltaStream()
+        shown, is_streamed = None, params.output_kind != RequestOutputKind.FINAL_ONLY
+        stream = self._streams[request_id] = DeltaStream(wakes_each_step=is_streamed)
         try:
             # Tokenising a long text or compiling a grammar would hold up the event loop.
             prepare = llm.prepare if isinstance(prompt, str | Mapping) else llm.prepare_chat
@@ -182,10 +184,14 @@ class AsyncLLM:
                 if await stream.take() or stream in self._aborted:
                     if stream in self._aborted:
                         llm.abort(generation)
-                    yield generation.result(request_id)
+                    if generation.finished:  # A caller may read the metrics without closing the generator.
+                        self._release(stream)
+                    if generation.finished or is_streamed:
+                        before, shown = shown, generation.result(request_id)
+                        yield _news(shown, before) if params.output_kind == RequestOutputKind.DELTA else shown
         finally:
             del self._streams[request_id]
-            self._client.release(stream)
+            self._release(stream)
 
     def abort(self, request_id: str | Iterable[str]) -> Awaitable[None]:
         """End one or several requests. Each yields a last output with the `finish_reason` "abort".
@@ -205,6 +211,10 @@ class AsyncLLM:
         """Stop the engine after its current step, and free the weights. Running and later requests raise an error."""
         self._close()
 
+    def shutdown(self) -> None:
+        """vLLM's name for `close`."""
+        self.close()
+
     def __enter__(self) -> Self:
         return self
 
@@ -216,6 +226,35 @@ class AsyncLLM:
 
     async def __aexit__(self, *exception: object) -> None:
         await asyncio.to_thread(self.close)
+
+    def _release(self, stream: DeltaStream) -> None:
+        """Abort what is left of a request, and count it. A second call does nothing."""
+        self._client.release(stream)
+        self._totals.add(stream.generations.values())
+        stream.generations = {}
+
+
+def _news(now: RequestOutput, before: RequestOutput | None) -> RequestOutput:
+    """The answers that have changed since `before`, each with only what it has gained."""
+    answers = []
+    for answer in now.outputs:
+        old = (
+            before.outputs[answer.index]
+            if before
+            else replace(answer, text="", token_ids=[], steps=[], finish_reason=None)
+        )
+        start = len(old.token_ids)
+        if len(answer.token_ids) > start or answer.finish_reason != old.finish_reason:
+            gained: dict[str, Any] = {
+                "text": answer.text[len(old.text) :],
+                "token_ids": answer.token_ids[start:],
+                "logprobs": answer.logprobs and answer.logprobs[start:],
+                "steps": answer.steps and answer.steps[len(old.steps or ()) :],
+            }
+            answers.append(replace(answer, **gained))
+    return replace(
+        now, outputs=answers, prompt_logprobs=None if before and before.prompt_logprobs else now.prompt_logprobs
+    )
 
 
 class _Done:
