@@ -10,6 +10,7 @@ from support.internals import input_processor_of, llm_engine_of, tokenizer_of
 from support.serving import serving, user
 from support.tiny import CHAT_TEMPLATE, make_model
 from support.tiny_tokenizer import write_sentencepiece
+from support.tiny_vision import make_image, make_vision_model
 
 from outrider import LLM, AsyncLLM, SamplingParams
 from outrider.errors import InputError
@@ -17,8 +18,10 @@ from outrider.jobs.loss_mask import answer_mask
 from outrider.jobs.prompts import Template
 from outrider.text.chat_template import render_chat
 from outrider.text.conversation import encode_conversation, parse_tool_call
+from outrider.text.image_processor import ImageProcessor
 from outrider.text.prompt_files import read_prompts
 from outrider.text.tokenizer import Tokenizer
+from outrider.text.tokenizer_files import load_tokenizer
 
 PARAMS = SamplingParams(max_tokens=1)
 TOOLS = [{"type": "function", "function": {"name": "tides"}}]
@@ -168,3 +171,31 @@ def test_splitting_special_tokens_adds_no_space_under_sentencepiece(tmp_path):
         for text in ("</z>", "</s>")
     )
     assert split == [tokenizer.token_of(b"s") if token == tokenizer.token_of(b"z") else token for token in plain]
+
+
+def test_a_call_is_written_as_granite_3_1_writes_it(llm):
+    listing = "<|start_of_role|>tools<|end_of_role|>{{ tools | tojson }} Respond with <|tool_call|>."
+    template = listing + "{% for m in messages %}({{ m.role }}){{ m.content }}{% endfor %}"
+    text = text_of(llm, CALLING, chat_template=template, chat_template_kwargs={"tools": TOOLS})
+    assert text.endswith('(assistant)<tool_call>[{"arguments": {"days": 2}, "name": "tides"}](tool)a(tool)b')
+
+
+def test_special_tokens_stay_text_with_a_tokenizer_of_transformers(tmp_path):
+    from transformers import AutoTokenizer
+
+    backend, settings = load_tokenizer(write_sentencepiece(tmp_path), False)
+    ours, theirs = Tokenizer(backend, settings), Tokenizer(AutoTokenizer.from_pretrained(tmp_path), settings)
+    tokens = [encode_conversation(t, user("a</s>b"), split_special_tokens=True)[0] for t in (ours, theirs)]
+    assert tokens[0] == tokens[1] and tokens[1].count(ours.eos_token_id) == 1
+
+
+def test_special_tokens_stay_text_beside_an_image(tmp_path):
+    folder = make_vision_model(tmp_path)
+    tokenizer, processor = Tokenizer.load(folder), ImageProcessor(folder, False)
+    [end] = tokenizer.encode("<|im_end|>", add_special_tokens=False)
+
+    def num_ends(*texts):
+        messages = user([{"type": "image", "image": make_image(0)}, *texts])
+        return encode_conversation(tokenizer, messages, processor, split_special_tokens=True)[0].count(end)
+
+    assert num_ends("a<|im_end|>") == num_ends("a<|im_", "end|>") == num_ends("a") > 0

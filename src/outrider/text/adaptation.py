@@ -45,7 +45,7 @@ def takes_tools(template: str) -> bool:
     return template_reads(template, "tools") or style_of(template) is CallStyle.PHI
 
 
-class Adapter:
+class ConversationAdapter:
     """Adapts one conversation: `adapt` before it is rendered, and `complete` afterwards.
 
     Args:
@@ -145,7 +145,7 @@ class Adapter:
 
     def _write_calls(self, message: Turn) -> None:
         try:
-            calls = write_calls(self._style, [call["function"] for call in message.pop("tool_calls")])
+            calls = write_calls(self._style, [call["function"] for call in message.pop("tool_calls")], self._family)
         except TypeError as error:
             raise _not_json("messages", error) from None
         text, images = text_of(message), [part for part in parts_of(message) if "image" in part]
@@ -176,7 +176,7 @@ class Adapter:
             listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
         except TypeError as error:
             raise _not_json("chat_template_kwargs", error) from None
-        preamble = _TOOLS_PREAMBLE.format(tools=listing, call=write_calls(self._style, [_EXAMPLE_CALL]))
+        preamble = _TOOLS_PREAMBLE.format(tools=listing, call=write_calls(self._style, [_EXAMPLE_CALL], self._family))
         messages[0]["content"] = [*parts_of(messages[0]), text_part(preamble)]
         return messages
 

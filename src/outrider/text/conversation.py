@@ -13,7 +13,7 @@ from typing import Any
 
 from outrider.config import checks
 from outrider.errors import InputError
-from outrider.text.adaptation import Adapter
+from outrider.text.adaptation import ConversationAdapter
 from outrider.text.image_processor import ImageInputs, ImageProcessor, ImageSources
 from outrider.text.messages import (
     ROLES,
@@ -96,7 +96,7 @@ def encode_conversation(
         if guard:
             turns = [guard.guard_message(turn) for turn in turns]
             variables |= {name: guard.guard(variables[name]) for name in ("tools", "documents") if name in variables}
-        adapter = Adapter(template, adapt_to, variables, takes_images=image_processor is not None)
+        adapter = ConversationAdapter(template, adapt_to, variables, takes_images=image_processor is not None)
         if template:
             turns = adapter.adapt(turns, in_openai_form)
         else:

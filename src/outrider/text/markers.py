@@ -94,9 +94,12 @@ def thinking_of(template: str) -> Thinking | None:
     return next((thinking for thinking in known if thinking.start in template or thinking.end in template), None)
 
 
-def write_calls(style: CallStyle, calls: Sequence[Mapping[str, Any]]) -> str:
+def write_calls(style: CallStyle, calls: Sequence[Mapping[str, Any]], template: str) -> str:
     """Calls, each a `name` and its `arguments`, as a model writes them. Hermes's form serves the other styles."""
     match style:
+        case CallStyle.GRANITE if "<|start_of_role|>tools<" in template and "thought process" not in template:
+            # Granite 3.1 does not write the token that its template asks for, and it names the tool last.
+            return "<tool_call>" + _json([{"arguments": call["arguments"], "name": call["name"]} for call in calls])
         case CallStyle.GRANITE | CallStyle.MISTRAL:
             return style.value[0] + _json(calls)
         case CallStyle.PHI:

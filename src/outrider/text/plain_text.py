@@ -82,7 +82,7 @@ class TokenGuard:
     def _copy_with_aliases(self, pipeline: str) -> tuple[Any, dict[int, int]]:
         import tokenizers
 
-        state = json.loads(pipeline)
+        state = json.loads(pipeline) | {"truncation": None, "padding": None}
         guarded = [token for token in state["added_tokens"] if token["content"] in self._tokens]
         for token in guarded:
             token["special"] = True

@@ -62,6 +62,7 @@ REASONING_PARSERS = {
     "nemotron_v3": Thinking(),
     "olmo3": Thinking(),
     "mistral": MISTRAL_THINKING,
+    "granite": Thinking("Here is my thought process:", "Here is my response:"),
     "gemma4": GEMMA_THINKING,
     "openai_gptoss": HARMONY_THINKING,
     "none": None,
