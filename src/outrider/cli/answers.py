@@ -26,7 +26,7 @@ def with_room_for_reasoning(
     llm: "LLMEngine", template: Template, reader: ReasoningReader, params: SamplingParams
 ) -> SamplingParams:
     """The options with a longer default length, if the model will reason first."""
-    if not reader.reasons or not reader.can_follow(template.probe(llm)):
+    if template.no_think or not reader.reasons or not reader.can_follow(template.probe(llm)):
         return params
     budget = params.thinking_token_budget
     return replace(params, max_tokens=DEFAULT_MAX_TOKENS + (REASONING_TOKENS if budget is None else budget))

@@ -12,7 +12,7 @@ from outrider.cli.startup import load_weights, open_llm_engine
 from outrider.cli.terminal import DEFAULT_MAX_TOKENS, speed_line
 from outrider.config import SamplingParams
 from outrider.interrupts import deferred_interrupt
-from outrider.jobs.prompts import Template
+from outrider.jobs.prompts import ANY_LENGTH, Template
 from outrider.jobs.reasoning import ReasoningReader
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class ChatHistory:
         if not self._turns:
             return alone
         encode = self.llm.input_processor.encode_chat
-        tokens, _ = encode(template.conversation(messages), limit=False, chat_template_kwargs=template.variables)
+        tokens, _ = encode(template.conversation(messages), limit=ANY_LENGTH, chat_template_kwargs=template.variables)
         length, limit = len(tokens), self.llm.max_model_len
         if length + max(self._params.min_tokens, 1) > limit:
             raise ValueError(

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+from outrider.jobs.prompts import ANY_LENGTH
 from outrider.text.conversation import check_messages
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class _TurnFinder:
 
     def encode(self, messages: _Messages, *, to_answer: bool = False) -> list[int]:
         return self._input_processor.encode_chat(
-            messages, add_generation_prompt=to_answer, chat_template_kwargs=self._variables
+            messages, limit=ANY_LENGTH, add_generation_prompt=to_answer, chat_template_kwargs=self._variables
         )[0]
 
     def span(self, messages: _Messages, index: int, tokens: list[int]) -> tuple[int, int]:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("outrider")
 
+ANY_LENGTH = 2**31  # The `limit` of `encode_chat` for a conversation that may be longer than the context.
+
 _SWITCHES = ("enable_thinking", "thinking")  # Templates call their switch for reasoning by one of these names.
 _PROBE = [{"role": "user", "content": "Hello"}]
 
@@ -92,10 +94,8 @@ class Template:
 
     def probe(self, llm: "LLMEngine", /, **variables: Any) -> list[int]:
         """The tokens of a short conversation, with these variables in place of the flags' own."""
-        variables = self.variables | variables
-        return llm.input_processor.encode_chat(self.conversation(_PROBE), limit=False, chat_template_kwargs=variables)[
-            0
-        ]
+        messages, variables = self.conversation(_PROBE), self.variables | variables
+        return llm.input_processor.encode_chat(messages, limit=ANY_LENGTH, chat_template_kwargs=variables)[0]
 
     def prepare(self, llm: "LLMEngine", prompt: str | list[dict[str, Any]], params: SamplingParams) -> "Generation":
         if isinstance(prompt, str):

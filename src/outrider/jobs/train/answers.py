@@ -21,6 +21,7 @@ from torch import Tensor
 
 from outrider.config import SamplingParams
 from outrider.jobs.loss_mask import answer_mask, spans_of
+from outrider.jobs.prompts import ANY_LENGTH
 from outrider.jobs.train.corpus import Corpus, Sample, digest
 from outrider.jobs.train.features import FeatureCache, Features
 from outrider.jobs.train.ranks import Ranks
@@ -135,7 +136,7 @@ def _given(llm: LLMEngine, options: TrainOptions, key: str, row: PromptRow, limi
         mask = [True] * len(tokens)
     else:
         messages = options.template.conversation(row.messages)
-        if llm.input_processor.encode_chat(messages, add_generation_prompt=False)[1]:
+        if llm.input_processor.encode_chat(messages, limit=ANY_LENGTH, add_generation_prompt=False)[1]:
             raise ValueError("it holds an image")
         tokens, mask = answer_mask(llm.input_processor, messages, options.template.variables)
     if not any(mask[2:limit]):
