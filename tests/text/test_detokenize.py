@@ -1,10 +1,13 @@
 import random
+from functools import reduce
+from unittest.mock import Mock
 
 import pytest
 from support.tiny_tokenizer import write_sentencepiece
 from tokenizers import Tokenizer as Pipeline
 from tokenizers import decoders
 
+from outrider.text.stop_strings import StopStrings
 from outrider.text.tokenizer import IncrementalDetokenizer, Tokenizer
 
 
@@ -160,3 +163,45 @@ def test_unchecked_matches_stay_passed_over(smol):
 def test_empty_stop_string_is_refused(smol):
     with pytest.raises(ValueError, match="empty string"):
         IncrementalDetokenizer(smol, [], stop=[""])
+
+
+def test_a_text_of_its_own_loses_its_first_space(pieces):
+    prompt, ids = encode(pieces, "a"), encode(pieces, "a a")
+    assert run(pieces, ids, prompt)[0] == " a a"
+    assert run(pieces, ids, prompt, starts_text=True)[0] == pieces.decode(ids) == "a a"
+
+
+@pytest.mark.parametrize(
+    ("stop", "options", "text", "matched"),
+    [
+        (["<s>"], {}, "ab", "<s>"),
+        (["<s>"], {"include_stop": True}, "ab<s>", "<s>"),
+        (["<s>"], {"skip_special_tokens": False}, "ab", "<s>"),
+        (["b<s>c"], {}, "a", "b<s>c"),
+        (["b<s>x", "<s>cdx"], {}, "abcd", None),
+        (["s", "bc"], {}, "a", "bc"),
+    ],
+)
+def test_a_stop_string_may_spell_a_special_token(pieces, stop, options, text, matched):
+    ids = [pieces.token_of(piece) for piece in (b"a", b"b", b"<s>", b"c", b"d")]
+    assert ids[2] in pieces.special_ids and run(pieces, ids, stop=stop, **options)[:2] == (text, matched)
+
+
+def test_stop_strings_agree_with_a_plain_search():
+    rng = random.Random(0)
+    for _ in range(200):
+        strings = ["".join(rng.choices("ab", k=rng.randint(1, 6))) for _ in range(4)]
+        automaton, text = StopStrings(strings), ""
+        state = automaton.start
+        for letter in rng.choices("abc", [4, 4, 1], k=30):
+            state, text = automaton.after(state, letter), text + letter
+            assert state.match == max(filter(text.endswith, strings), key=len, default=None)
+            assert state.num_held == max(n for s in strings for n in range(len(s)) if text.endswith(s[:n]))
+
+
+def test_many_long_stop_strings_cost_one_search_a_character(monkeypatch):
+    automaton = StopStrings(["a" * 2000 + "b", *(f"a{number}" for number in range(10_000))])
+    searches = Mock(wraps=automaton._going_on)
+    monkeypatch.setattr(automaton, "_going_on", searches)
+    state = reduce(automaton.after, "a" * 3000 + "b", automaton.start)
+    assert len(state.match) == 2001 and searches.call_count < 2 * 3001

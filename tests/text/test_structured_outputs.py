@@ -1,9 +1,11 @@
 """Structured output and bad words: valid answers, equal to plain decoding, with drafts that obey the grammar."""
 
+import itertools
 import json
 import re
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from enum import StrEnum
@@ -33,8 +35,9 @@ from outrider import LLM, InputError, SamplingParams, StructuredOutputsParams
 from outrider.batch import Tree
 from outrider.cli.flags import Flags
 from outrider.engine.planner import FixedPlanner
+from outrider.llm.structured_output import ConstraintCompiler
 from outrider.text.grammar.compiler import vocabulary_of
-from outrider.text.grammar.matcher import LlguidanceMatcher
+from outrider.text.grammar.matcher import LlguidanceMatcher, TimeBudget
 from outrider.text.grammar.sources import build
 from outrider.text.grammar.trial import _walk
 from outrider.text.replies.events import Thinking
@@ -157,7 +160,7 @@ def test_illegal_drafts_change_nothing_and_are_never_run(folder, batch, wrong_at
     assert token_ids(results) == token_ids(expected) and capfd.readouterr().err == ""
     assert wrong_at == 1 or total(results, "num_accepted_tokens")
     for generation, result in zip(requests, results, strict=True):
-        matcher, [output] = generation.constraints.grammar.matcher(frozenset()), result.outputs
+        matcher, [output] = generation.rules.grammar.matcher(frozenset()), result.outputs
         known = 1
         for step in output.steps:
             paths = [output.token_ids[:known]]
@@ -321,12 +324,12 @@ def test_a_wider_model_and_a_tokenizer_that_llguidance_cannot_read(tmp_path):
                 {"json": "{"},
                 {"json": [1]},
                 {"json": {"type": "colour"}},
-                {"json": {"type": "array", "uniqueItems": True}},
+                {"json": {"type": "array", "contains": {"const": 1}}},
                 {"json": {"type": "integer", "minimum": 2, "maximum": 1}},
                 {"json": {"x-guidance": 1}},
                 {"json_object": True, "whitespace_pattern": "("},
                 {"regex": "(?=a)"},
-                {"regex": "a" * 300_000},
+                {"regex": "a" * 2_000_000},
                 {"regex": "\ud800"},
                 {"regex": "a{20000}"},
                 {"regex": "a", "disable_any_whitespace": True},
@@ -447,6 +450,116 @@ def test_a_dead_helper_is_replaced(llm):
         helper.process.kill()
         helper.process.wait()
     assert answer(llm, "go", shaped({"regex": "after"})).text == "after"
+
+
+def test_no_helper_outlives_close(llm):
+    compiler = ConstraintCompiler(tokenizer_of(llm), spec_of(llm).vocab_size)
+    compiler.make(shaped({"regex": "a"}), frozenset())
+    pool = compiler._compiler._trials
+    [helper] = pool._idle
+    with ThreadPoolExecutor(1) as threads:
+        slow = threads.submit(compiler.make, shaped({"regex": "a?" * 100_000}), frozenset())
+        while pool._idle:
+            time.sleep(0.01)
+        compiler.close()
+        assert helper.process.poll() is not None
+        with pytest.raises(RuntimeError, match="closed"):
+            slow.result()
+    assert not pool._idle
+
+
+@pytest.fixture
+def slow_clock(monkeypatch):
+    """Call it with the seconds that each piece of work on a grammar is to take."""
+
+    def install(seconds):
+        monkeypatch.setattr("outrider.text.grammar.matcher.thread_time", itertools.count(0, seconds).__next__)
+
+    return install
+
+
+def test_a_slow_grammar_ends_only_its_request(llm, slow_clock):
+    slow_clock(0.1)
+    params = [shaped({"regex": "[a-z]{200}"}), shaped(None, max_tokens=30, ignore_eos=True)]
+    slow, free = generations = [llm_engine_of(llm).prepare("go", each) for each in params]
+    list(llm_engine_of(llm).run(generations))
+    with pytest.raises(InputError, match=r"followed at token \d of .*more than 50 ms a token"):
+        slow.result()
+    assert len(free.result().outputs[0].token_ids) == 30 and is_idle(llm)
+
+
+def test_slow_drafts_are_dropped_and_change_nothing(folder, llm, slow_clock):
+    params = shaped({"regex": "[a-z]{60}"})
+    [expected], draws = alone(llm, ["go"], [params])
+    fast = speculating(folder, Chain(draws), 8)
+    slow_clock(0)
+    usual = answer(fast, "go", params)
+    slow_clock(0.015)
+    slowed = answer(fast, "go", params)
+    assert slowed.token_ids == usual.token_ids == expected.outputs[0].token_ids
+    assert slowed.metrics.num_draft_tokens < usual.metrics.num_draft_tokens / 2
+
+
+def test_one_pause_does_not_count_against_a_grammar(monkeypatch):
+    monkeypatch.setattr("outrider.text.grammar.matcher.thread_time", iter([0, 1, 1, 61, 61, 63]).__next__)
+    budget = TimeBudget(seconds_per_token=1)
+    for _ in range(3):
+        with budget:
+            pass
+    budget.add_token()
+    assert (budget.seconds, budget.excess) == (63, 2)
+
+
+@pytest.mark.parametrize("items", [{"enum": ["a", "aa", "b", "c"]}, {"type": "string", "maxLength": 2}])
+def test_a_model_that_would_repeat_items_cannot(folder, llm, items):
+    schema = {"type": "array", "items": items, "minItems": 4, "maxItems": 4, "uniqueItems": True}
+    bias = {encode(llm, letter)[0]: weight for letter, weight in (("a", 40), ('"', 30))}
+    params = [shaped({"json": schema}, logit_bias=bias, **fields) for fields in SAMPLING]
+    expected, draws = alone(llm, ["go"] * 4, params)
+    assert all(len(set(json.loads(result.outputs[0].text))) == 4 for result in expected)
+    assert token_ids(speculating(folder, Chain(draws), 6).generate(["go"] * 4, params)) == token_ids(expected)
+
+
+def continued(llm, prefill, form):
+    messages = [{"role": "user", "content": "go"}, {"role": "assistant", "content": prefill}]
+    [result] = llm.chat(messages, shaped(form), continue_final_message=True, add_generation_prompt=False)
+    return prefill + result.outputs[0].text
+
+
+@pytest.mark.parametrize(
+    "prefill", ["{", '{"the col', '{"the colour": "green and', '{\n  "the colour" : "red",\n  "count": 12']
+)
+def test_a_grammar_goes_on_from_a_prefill(llm, prefill):
+    assert fits_schema(continued(llm, prefill, {"json": SCHEMA}))
+
+
+def test_a_prefill_may_be_whole_or_hold_items_but_must_fit(llm):
+    assert continued(llm, "yes", {"choice": ["yes", "no"]}) == "yes"
+    pair = {"json": {"type": "array", "items": {"enum": [1, 2]}, "uniqueItems": True, "minItems": 2}}
+    assert [json.loads(continued(llm, f"[{first},", pair)) for first in (1, 2)] == [[1, 2], [2, 1]]
+    for prefill, form in (("Sure: {", {"json": SCHEMA}), ("[1,1]", pair), ("[1 2", {"json": {}})):
+        with pytest.raises(InputError, match=r"continue_final_message .* does not fit structured_outputs"):
+            continued(llm, prefill, form)
+
+
+def test_an_ordinary_added_token_can_be_a_label(tmp_path):
+    pipeline = Tokenizer.from_file(str(make_model(tmp_path / "narrow") / "tokenizer.json"))
+    pipeline.add_tokens(labels := ["<spam>", "<ham>"])
+    pipeline.save(str(make_model(tmp_path / "wide", vocab_size=pipeline.get_vocab_size()) / "tokenizer.json"))
+    llm = LLM(tmp_path / "wide", num_speculative_tokens=4)
+    for form, text in (
+        ({"choice": labels}, "{}"),
+        ({"choice": [f"it is {label}." for label in labels]}, "it is {}."),
+        ({"regex": "<[a-z]+>"}, "{}"),
+        ({"json": {"enum": labels}}, '"{}"'),
+        ({"grammar": 'start: "<spam>" | "<ham>"'}, "{}"),
+        ({"grammar": 'start: "=" (<spam> | <ham>)'}, "={}"),
+    ):
+        for label in labels:
+            output = answer(
+                llm, "go", shaped(form, logit_bias={pipeline.token_to_id(label): 100, encode(llm, " ")[0]: 50})
+            )
+            assert output.text == text.format(label) and pipeline.token_to_id(label) in output.token_ids
 
 
 def test_the_helper_starts_without_torch():

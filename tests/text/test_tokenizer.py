@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 from support.tiny_tokenizer import PLAIN_TEMPLATE, write_sentencepiece
 
 from outrider.text.conversation import encode_conversation
-from outrider.text.tokenizer import Tokenizer
+from outrider.text.tokenizer import Tokenizer, TooLong
 
 TEXTS = ["Why is the sky blue?", "  two  spaces\n\ttab 12345", "ő 鬱x 🦉🦉", "<s>a</s> <|im_end|> b", ""]
 CHAT = [
@@ -261,3 +262,19 @@ def test_encode_batch_lets_other_threads_run(folder):
         time.sleep(0.0005)
         ticks += 1
     assert ticks > 10
+
+
+@pytest.mark.parametrize("unit", ["a b ", "🦉", " "])
+def test_text_over_a_limit_is_refused_without_tokenizing_all_of_it(folder, unit, monkeypatch):
+    tokenizer, lengths = Tokenizer.load(folder), []
+    ids = tokenizer.encode(text := unit * 20_000)
+    monkeypatch.setattr("outrider.text.tokenizer._BYTES_PER_TOKEN", 0)  # so that text which fits is counted first too
+    monkeypatch.setattr("outrider.text.tokenizer._PART", 4999)
+    assert tokenizer.encode(text, limit=len(ids)) == ids
+    with pytest.raises(TooLong, match=f"at least {len(ids)} tokens.*maximum context length is {len(ids) - 1} tokens"):
+        tokenizer.encode(text, limit=len(ids) - 1)
+    real = tokenizer._encode
+    monkeypatch.setattr(tokenizer, "_encode", lambda part, add: lengths.append(len(part)) or real(part, add))
+    with pytest.raises(TooLong) as raised:
+        tokenizer.encode(text * 100, limit=len(ids))
+    assert sum(lengths) < 1.5 * len(text) and pickle.loads(pickle.dumps(raised.value)).num_tokens > len(ids)

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from outrider.errors import InputError
+from outrider.errors import InputError, PromptTooLongError
 from outrider.text.stop_strings import StopStrings
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 _stop_strings = lru_cache(8)(StopStrings)  # The answers of one request share their automaton.
 
 
-class TooLong(InputError):
+class TooLong(PromptTooLongError):
     """A text has more tokens than the context holds. `num_tokens` is a lower bound of their number."""
 
     def __init__(self, num_tokens: int, limit: int, field: str | None = None) -> None:

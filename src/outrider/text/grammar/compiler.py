@@ -1,20 +1,27 @@
 """Describes a tokenizer's vocabulary to llguidance, and compiles constraints for it."""
 
 import json
+import re
 from collections.abc import Collection
 from contextlib import suppress
-from functools import lru_cache
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from time import thread_time
 
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLTokenizer, TokenizerWrapper
 
 from outrider.config import StructuredOutputsParams
 from outrider.errors import InputError
 from outrider.text.grammar.matcher import LlguidanceMatcher, MatcherState
-from outrider.text.grammar.sources import LONGEST_FAILURE, GrammarError, build
-from outrider.text.grammar.trial import TooComplexError, TrialPool
+from outrider.text.grammar.sources import LONGEST_FAILURE, GrammarError, build, pieces_of
+from outrider.text.grammar.trial import TooComplexError, TrialPool, table_of
+from outrider.text.grammar.unique_items import UniqueItems, single_bytes
 from outrider.text.tokenizer import Tokenizer
 
 _MOST_CACHED = 64
+_MOST_PREFILL_SECONDS = 2.0
+# A JSON string, which may be unfinished, or else whitespace that separates no two values.
+_STRING_OR_SPACE = re.compile(r'("(?:\\.|[^"\\])*"?)|(?:^|(?<=[][{},:"]))[ \t\r\n]+|(?<!\s)[ \t\r\n]+(?=[]},:])')
 _SCHEMA_REMEDY = "correct the schema, remove the keyword that is not supported, and keep each $ref within the schema"
 _REMEDIES = {
     "json": _SCHEMA_REMEDY,
@@ -99,14 +106,28 @@ class _DecodedVocabulary:
         return tokens
 
 
+class _TagsAsText:
+    """A vocabulary in which some added tokens are plain text. llguidance takes any that is shaped <...> for special."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: LLTokenizer, ordinary: Collection[int]) -> None:
+        self._vocabulary = vocabulary
+        self.tokens, special, self.eos_token_id = table_of(vocabulary)
+        self.special_token_ids = [token for token in special if token not in ordinary]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._vocabulary.tokenize_bytes(text)
+
+
 class Grammar:
     """A compiled constraint. Requests share it, and each gets a copy of its starting state."""
 
-    def __init__(self, start: LLMatcher, vocabulary: LLTokenizer, vocab_size: int) -> None:
-        self._start, self._vocabulary, self._vocab_size = start, vocabulary, vocab_size
+    def __init__(self, start: MatcherState) -> None:
+        self.start = start
 
     def matcher(self, stop_tokens: Collection[int]) -> LlguidanceMatcher:
-        return LlguidanceMatcher(MatcherState(self._start, self._vocabulary, self._vocab_size, stop_tokens))
+        return LlguidanceMatcher(replace(self.start, stop_tokens=stop_tokens))
 
 
 class GrammarCompiler:
@@ -115,6 +136,7 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._vocabulary, self._vocab_size = vocabulary_of(tokenizer, vocab_size), vocab_size
         self._markers = markers_of(tokenizer, self._vocabulary)
+        self._ordinary_markers = set(self._markers.values()) - tokenizer.special_ids
         self._trials = TrialPool(self._vocabulary, self._markers)
         self.compile = lru_cache(_MOST_CACHED)(self._compile)
 
@@ -123,20 +145,54 @@ class GrammarCompiler:
 
     def after(self, params: StructuredOutputsParams, prefix: str) -> Grammar:
         """The constraint on the rest of a text that starts with `prefix`."""
-        start, tokens = self.compile(params)._start.deep_copy(), self._vocabulary.greedy_tokenize(prefix)
-        if start.try_consume_tokens(tokens) < len(tokens):
-            raise InputError(
-                "the message that continue_final_message continues does not fit structured_outputs; correct it",
-                "messages",
-            )
-        return Grammar(start, self._vocabulary, self._vocab_size)
+        start = self.compile(params).start
+        try:
+            return self._after(start, prefix)
+        except InputError:
+            if params.kind not in ("json", "json_object"):
+                raise
+        # A prefill may be indented, though the grammar allows the answer no such whitespace.
+        return self._after(start, _STRING_OR_SPACE.sub(r"\1", prefix))
+
+    def _after(self, start: MatcherState, prefix: str) -> Grammar:
+        state, deadline = start.copy(), thread_time() + _MOST_PREFILL_SECONDS
+        vocabulary, taken = state.vocabulary, list[int]()
+        for piece in pieces_of(prefix, self._markers):
+            if isinstance(piece, int) and state.fits(piece):
+                tokens = [piece]
+            else:
+                tokens = vocabulary.greedy_tokenize(piece if isinstance(piece, str) else vocabulary.decode_str([piece]))
+            for token in tokens:
+                taken.append(token)
+                if thread_time() > deadline:
+                    raise _prefill_error("takes too long to follow in", "shorten it, or simplify the constraint")
+                if not (state.fits(token) and state.advance(token)):
+                    text = vocabulary.decode_str(taken[-12:])[-60:]
+                    raise _prefill_error("does not fit", f"correct it at the end of {text!r}, or leave it out")
+        return Grammar(state)
+
+    @cached_property
+    def _text_vocabulary(self) -> LLTokenizer:
+        """The vocabulary in which a label such as <spam> can be written as the one token that the model knows it by."""
+        if not self._ordinary_markers:
+            return self._vocabulary
+        return LLTokenizer(TokenizerWrapper(_TagsAsText(self._vocabulary, self._ordinary_markers)))
 
     def _compile(self, params: StructuredOutputsParams) -> Grammar:
         try:
-            start = build(self._trials.source_of(params), self._vocabulary)
+            source = self._trials.source_of(params)
+            vocabulary = self._text_vocabulary if source.spells_tags else self._vocabulary
+            start, unique = build(source.text, vocabulary), None
+            if source.probing_text is not None:
+                unique = UniqueItems(build(source.probing_text, vocabulary), vocabulary, single_bytes(vocabulary))
         except ValueError as error:
             reason = str(error)[:LONGEST_FAILURE]
             remedy = "simplify it" if isinstance(error, TooComplexError) else _REMEDIES[params.kind]
             field = f"structured_outputs.{params.kind}"
             raise GrammarError(f"{field} does not compile ({reason}); {remedy}", field, reason) from None
-        return Grammar(start, self._vocabulary, self._vocab_size)
+        return Grammar(MatcherState(start, vocabulary, self._vocab_size, unique=unique))
+
+
+def _prefill_error(fault: str, remedy: str) -> InputError:
+    message = f"the message that continue_final_message goes on from {fault} structured_outputs; {remedy}"
+    return InputError(message, "messages")

@@ -3,16 +3,17 @@
 import json
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from outrider.config import StructuredOutputsParams
 from outrider.errors import InputError
+from outrider.text.grammar.schemas import simplified
 
 # At most one space after a separator and none elsewhere, since a small model will repeat whitespace for ever.
 SPACED = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -21,6 +22,9 @@ UNSPACED = {"whitespace_flexible": False, "whitespace_pattern": None, "item_sepa
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf")
 _TAG_FORM = 'it needs "structures", a list of {"begin", "schema", "end"}, and "triggers", a list of strings'
+
+# The parts of Lark that may hold one another's text: strings, comments, regexes, special tokens and inline schemas.
+_LARK_PART = re.compile(r'"(?:\\.|[^"\\])*"|(?:#|//)[^\n]*|/(?:\\.|[^/\\])+/|(?P<token><[^<>\s]+>)|(?P<json>%json\s*)')
 
 LONGEST_FAILURE = 300  # characters
 
@@ -54,9 +58,15 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def grammar_source(params: StructuredOutputsParams, markers: Mapping[str, int]) -> str:
+class GrammarSource(NamedTuple):
+    text: str
+    probing_text: str | None  # only where items must be unique; see unique_items.py
+    spells_tags: bool  # whether it has a < in its text, and names no special token
+
+
+def grammar_source(params: StructuredOutputsParams, markers: Mapping[str, int]) -> GrammarSource:
     if params.regex is not None:
-        return LLMatcher.grammar_from_regex(params.regex)
+        return GrammarSource(LLMatcher.grammar_from_regex(params.regex), None, "<" in params.regex)
     if params.choice is not None:
         # One terminal, since a rule may have only 2,000 alternatives.
         lark = "start: CHOICE\nCHOICE: " + " | ".join(map(literal, dict.fromkeys(params.choice)))
@@ -65,8 +75,46 @@ def grammar_source(params: StructuredOutputsParams, markers: Mapping[str, int]) 
     elif isinstance(params.structural_tag, str):
         lark = _tags(json.loads(params.structural_tag), params, markers)
     else:
-        return LLMatcher.grammar_from_json_schema(_schema(params.json or '{"type": "object"}', params))
-    return LLMatcher.grammar_from_lark(lark)
+        document = _schema(params.json or '{"type": "object"}', params)
+        texts = [_for_llguidance(json.loads(document), probing) for probing in _passes(document)]
+        return _source(list(map(LLMatcher.grammar_from_json_schema, texts)), "<" in texts[0])
+    parts = list(_lark_parts(lark))
+    texts = [
+        "".join(part if isinstance(part, str) else _for_llguidance(part, probing) for part, _ in parts)
+        for probing in _passes(lark)
+    ]
+    spells_tags = "<" in texts[0] and not any(is_token for _, is_token in parts)
+    return _source(list(map(LLMatcher.grammar_from_lark, texts)), spells_tags)
+
+
+def _passes(text: str) -> tuple[bool, ...]:
+    return (False, True) if "uniqueItems" in text or "minProperties" in text else (False,)
+
+
+def _source(texts: list[str], spells_tags: bool) -> GrammarSource:
+    return GrammarSource(texts[0], None if texts[-1] == texts[0] else texts[-1], spells_tags)
+
+
+def _lark_parts(lark: str) -> Iterator[tuple[str | dict[str, Any], bool]]:
+    """A grammar in parts, each with whether it names a special token. Inline schemas are parsed."""
+    start = 0
+    while found := _LARK_PART.search(lark, start):
+        yield lark[start : found.end()], found.lastgroup == "token"
+        start = found.end()
+        if found.lastgroup == "json" and lark.startswith("{", start):
+            schema, start = json.JSONDecoder().raw_decode(lark, start)
+            yield schema, False
+    yield lark[start:], False
+
+
+def _for_llguidance(schema: dict[str, Any], probing: bool) -> str:
+    options = schema.get("x-guidance", {})
+    try:
+        return json.dumps(simplified(schema, probing=probing) | {"x-guidance": options}, allow_nan=False)
+    except ValueError:
+        if isinstance(options, dict) and (options.get("lenient") or options.get("coerce_one_of")):
+            return json.dumps(schema)  # Its author has asked llguidance to pass over what it cannot enforce.
+        raise
 
 
 def _as_lark(grammar: str) -> str:

@@ -20,7 +20,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from outrider.config import StructuredOutputsParams
-from outrider.text.grammar.sources import build, grammar_source
+from outrider.text.grammar.sources import GrammarSource, build, grammar_source
 
 TRIAL_SECONDS = 5.0
 
@@ -37,7 +37,7 @@ class TrialPool:
     """Starts and reuses the subprocesses. Threads that call it at once each get their own, up to a limit."""
 
     def __init__(self, vocabulary: LLTokenizer, markers: Mapping[str, int]) -> None:
-        self._setup = pickle.dumps((_table_of(vocabulary), markers))
+        self._setup = pickle.dumps((table_of(vocabulary), markers))
         self._idle: list[_TrialProcess] = []
         self._started = weakref.WeakSet[_TrialProcess]()
         self._turns, self._lock = threading.Semaphore(_MOST_BUSY), threading.Lock()
@@ -52,8 +52,8 @@ class TrialPool:
                 helper.process.wait()
             self._idle.clear()
 
-    def source_of(self, params: StructuredOutputsParams) -> str:
-        """The text of a grammar that is safe to build. A ValueError says what is wrong, without naming the field."""
+    def source_of(self, params: StructuredOutputsParams) -> GrammarSource:
+        """A grammar that is safe to build. A ValueError says what is wrong, without naming the field."""
         with self._turns:
             helper = self._take()
             reply = helper.ask(pickle.dumps((params, TRIAL_SECONDS)))
@@ -114,7 +114,7 @@ def _send(pipe: IO[bytes], message: bytes) -> None:
     pipe.flush()
 
 
-def _table_of(vocabulary: LLTokenizer) -> tuple[list[bytes], list[int], int]:
+def table_of(vocabulary: LLTokenizer) -> tuple[list[bytes], list[int], int]:
     ids = range(vocabulary.vocab_size)
     special = list(filter(vocabulary.is_special_token, ids))
     return [vocabulary.decode_bytes([token]) for token in ids], special, vocabulary.eos_token
@@ -148,14 +148,16 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     """The subprocess's loop: answer each constraint with its grammar's text, or with a ValueError."""
     table, markers = pickle.load(requests)
     vocabulary = LLTokenizer(TokenizerWrapper(_ByteVocabulary(*table)))
-    reply: str | ValueError = "ready"
+    reply: GrammarSource | ValueError | str = "ready"
     while True:
         _send(replies, pickle.dumps(reply))
         params, seconds = pickle.load(requests)
         faulthandler.dump_traceback_later(seconds, exit=True)  # This timer fires even while the GIL is held.
         try:
             reply = grammar_source(params, markers)
-            start = build(reply, vocabulary)
+            if reply.probing_text is not None:
+                build(reply.probing_text, vocabulary)
+            start = build(reply.text, vocabulary)
             for pick in (lambda count: 0, random.Random(0).randrange):  # low ids are mostly single characters
                 _walk(start.deep_copy(), pick)
             del start
