@@ -11,7 +11,7 @@ from outrider.config import checks, vllm_keywords
 from outrider.config.checks import option
 from outrider.errors import InputError
 
-MAX_GRAMMAR_CHARACTERS = 2**18
+MAX_GRAMMAR_CHARACTERS = 2**20
 KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 
 _JSON_OPTIONS = ("disable_any_whitespace", "whitespace_pattern", "disable_additional_properties")
@@ -234,7 +234,7 @@ def _output_kind(value: object) -> RequestOutputKind | None:
     return RequestOutputKind(value)
 
 
-def _assign(params: "SamplingParams", name: str, value: object) -> None:
+def _assign(params: Any, name: str, value: object) -> None:
     if name in checks.options_of(params.__class__):
         checks.set_option(params, name, value)
     elif name == "output_kind":
