@@ -29,6 +29,7 @@ FILES = {
     "by-label.json": json.dumps({f"q{n}": {"prompt": p} for n, p in enumerate(PROMPTS)}, indent=1, ensure_ascii=False),
     "split.json": json.dumps({"columns": ["prompt"], "data": [[p] for p in PROMPTS]}, ensure_ascii=False),
     "rows.txt": "\n".join(json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in PROMPTS),
+    "phrases.txt": f"Row number;Prompt\n1;{FIRST}\n2;{SECOND}\n",
     "spreadsheet.txt": f"id\tprompt\n1\t{FIRST}\n2\t{SECOND}\n",
 }
 
@@ -108,6 +109,7 @@ def test_prose_is_not_mistaken_for_structure(read, first):
     [
         "Define these terms: input, output, prompt",
         "Compare input, output, prompt",
+        "Define the words input,output,prompt",
         "Which is longest? input,output,prompt",
         '{"a": 1} is this valid JSON?',
         '{"prompt": "a"} differs how from {"text": "a"}',

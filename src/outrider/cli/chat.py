@@ -81,7 +81,7 @@ def chat(
     template = Template.from_flags(False, system, no_think, chat_template_kwargs)
     llm, limit_is_default = open_llm_engine(options), "max_tokens" not in flags.given
     template.check(llm)
-    reader = ReasoningReader(llm, template)
+    reader = template.reader(llm)
     params = with_room_for_reasoning(llm, template, reader, params) if limit_is_default else params
     printer = AnswerPrinter(reader, params, terminal.GREEN)
     conversation = ChatHistory(llm, printer.params, template)

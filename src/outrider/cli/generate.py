@@ -26,7 +26,6 @@ from outrider.cli.terminal import DEFAULT_MAX_TOKENS, speed_line
 from outrider.config import EngineOptions, SamplingParams, checks
 from outrider.jobs.batch_job import needs_record, to_record
 from outrider.jobs.prompts import Template
-from outrider.jobs.reasoning import ReasoningReader
 
 
 @with_shared_flags()
@@ -130,7 +129,7 @@ def _answer_one(
         raise ValueError(f"--image needs a vision-language model, and {options.model!r} takes only text; leave it out")
     message = {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
     template.check(llm)
-    reader = ReasoningReader(llm, template)
+    reader = template.reader(llm)
     params = with_room_for_reasoning(llm, template, reader, params) if limit_is_default else params
     printer = AnswerPrinter(reader, params)
     generation = template.prepare(llm, [message] if parts else text, params if as_json else printer.params)

@@ -52,7 +52,7 @@ def answer_file(
     _check_format(files, rows, params)
     llm = open_for(cluster, options)
     template.check(llm)
-    reader = ReasoningReader(llm, template)
+    reader = template.reader(llm)
     longer = with_room_for_reasoning(llm, template, reader, params) if limit_is_default else params
     job = BatchJob(llm, files.prompts, rows, template, longer, reader)
     describe = partial(describe_run, llm, rows, template, images=job.image_digests)

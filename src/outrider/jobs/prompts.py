@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from outrider.config import SamplingParams
+from outrider.jobs.reasoning import ReasoningReader
 from outrider.text.prompt_files import PromptRow
 from outrider.text.prompt_settings import TEMPLATE_KWARGS
 
@@ -71,15 +72,16 @@ class Template:
     def applies_to(self, llm: "LLMEngine") -> bool:
         return not self.raw and (llm.tokenizer.has_chat_template or llm.loader.takes_images)
 
+    def reader(self, llm: "LLMEngine") -> ReasoningReader:
+        return ReasoningReader(llm, uses_template=self.applies_to(llm))
+
     def check(self, llm: "LLMEngine") -> None:
         """Refuse a flag that this model's template would ignore. What it heeds is found by rendering a short chat."""
         if not self.variables:
             return
         if not self.applies_to(llm):
             raise ValueError(f"{self._flags[-1]} needs a chat template, and this model has none; leave it out")
-        from outrider.jobs.reasoning import ReasoningReader
-
-        reader = ReasoningReader(llm, self)
+        reader = self.reader(llm)
         plain = replace(self, no_think=None, chat_template_kwargs=None)
         for name, value in (self.chat_template_kwargs or {}).items():
             if not reader.format.template_reads(name) and plain.probe(llm, **{name: value}) == plain.probe(llm):

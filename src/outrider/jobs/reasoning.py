@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 from outrider.text.replies import Content, Reasoning, ReplyFormat, ReplyParser
 
 if TYPE_CHECKING:
-    from outrider.jobs.prompts import Template
     from outrider.llm.llm_engine import LLMEngine
 
 TAIL_TOKENS = 64  # So much of a prompt's end holds the header of the turn to answer.
@@ -15,10 +14,10 @@ TAIL_TOKENS = 64  # So much of a prompt's end holds the header of the turn to an
 class ReasoningReader:
     """Reads the replies of one model. A prompt is given as its tokens, or as the last `TAIL_TOKENS` of them."""
 
-    def __init__(self, llm: "LLMEngine", template: "Template") -> None:
+    def __init__(self, llm: "LLMEngine", *, uses_template: bool) -> None:
         self.format = ReplyFormat.detect(llm.checkpoint.tokenizer_folder)
         self._tokenizer = llm.tokenizer
-        self.reasons = template.applies_to(llm) and self.format.reasoning_parser_name is not None
+        self.reasons = uses_template and self.format.reasoning_parser_name is not None
 
     def can_follow(self, prompt: Sequence[int]) -> bool:
         """Whether the reply to this prompt may open with reasoning."""

@@ -96,11 +96,12 @@ def parse_row(
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         opening = check_messages([{"role": "system", "content": system}])
         prompt = messages if messages[:1] == opening else opening + messages
-    parts = (line, None, prompt, category) if isinstance(prompt, str) else (line, prompt, None, category)
+    turns, text = (None, prompt) if isinstance(prompt, str) else (prompt, None)
     unused |= unused_defaults
     if not keep_fields:
-        return PromptRow(*parts), unused | options.keys() | default_options.keys()
-    return PromptRow(*parts, ids, read_settings(default_options) | read_settings(options), value), unused
+        return PromptRow(line, turns, text, category), unused | options.keys() | default_options.keys()
+    settings = read_settings(default_options) | read_settings(options)
+    return PromptRow(line, turns, text, category, ids, settings, value), unused
 
 
 def _split_request(fields: dict[str, Any], row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], set[str]]:

@@ -64,11 +64,17 @@ def _as_header(index: int, line: str, delimiters: str) -> TableHeader | None:
 
 def is_certain(lines: list[str], header: TableHeader) -> bool:
     """Whether a header of several columns cannot be a line of prose, which may hold ", text," by chance."""
-    if header.delimiter != "\t" and f"{header.delimiter} " in lines[header.index].strip():
-        cells = _cells(lines[header.index], header.delimiter)
-        return header.num_known * 2 > len(cells) and all(len(cell.split()) <= 1 for cell in cells)
-    mostly_known = header.num_known * 2 > len(header.names) and header.delimiter == "\t"
-    return mostly_known or not any(re.search(r"[?!]|:_\D", name) or name.count("_") > 3 for name in header.names)
+    line, delimiter = lines[header.index].strip(), header.delimiter
+    is_mostly_known = header.num_known * 2 > len(header.names)
+    most_words = max(len(cell.split()) for cell in _cells(line, delimiter))
+    if delimiter != "\t" and f"{delimiter} " in line:
+        return is_mostly_known and most_words <= 1
+    if most_words <= 1:
+        return True
+    # A title such as "Row number" is a phrase too, so the next row must bear it out.
+    below = next((lines[index] for index in range(header.index + 1, len(lines)) if lines[index].strip()), "")
+    is_borne_out = len(_cells(below, delimiter)) == len(header.names) or below.count('"') % 2 == 1
+    return is_borne_out and (delimiter == "\t" or (most_words <= 3 and not re.search(r"[?!:] ", line)))
 
 
 def lines_above(lines: list[str], header: TableHeader) -> list[int]:
