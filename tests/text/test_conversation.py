@@ -136,14 +136,15 @@ def test_a_template_without_a_system_role_gets_it_in_the_first_turn(llm):
 @pytest.mark.parametrize(
     ("step", "expected"),
     [
-        ("{% if not ns.done %}{{ m.content }}{% set ns.done = m.content == 'b' %}{% endif %}", "ab"),
-        ("{% if ns.done %}{% else %}{{ m.content }}{% set ns.done = m.content == 'b' %}{% endif %}", "ab"),
+        ("{% if not ns.done %}{{ m.content }}{% set ns.done = m.content == 'b' %}{% endif %}", "ab!"),
+        ("{% if ns.done %}{% else %}{{ m.content }}{% set ns.done = m.content == 'b' %}{% endif %}", "ab!"),
+        ("{% if m.hidden %}{% set ns.done = true %}{% endif %}", "!"),
         ("{% if not m.hidden %}{{ m.content }}{% endif %}", "ac"),
         ("{% if loop.first %}{% else %}{{ m.content }}{% endif %}", "bc"),
     ],
 )
 def test_a_loop_ends_early_only_if_nothing_can_follow(step, expected):
-    template = "{% set ns = namespace(done=false) %}{% for m in messages %}" + step + "{% endfor %}"
+    template = "{% set ns = namespace(done=false) %}{% for m in messages %}" + step + "{% endfor %}{{ '!' if ns.done }}"
     messages = [{"content": text, "hidden": text == "b"} for text in "abc"]
     assert render_chat(template, messages, {}, add_generation_prompt=False, continue_final_message=False) == expected
 

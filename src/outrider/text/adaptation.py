@@ -62,7 +62,7 @@ class ConversationAdapter:
         self._texts_before_calls: list[str] = []
         self.needs_completion = False
 
-    def adapt(self, messages: list[Turn], in_openai_form: bool) -> list[Turn]:
+    def adapt(self, messages: list[Turn], in_openai_form: bool, continues_last: bool) -> list[Turn]:
         """Calls and tools that are not `in_openai_form` were written for this very template, and stay as they are."""
         probe = self._probe
         for message in messages:
@@ -71,8 +71,8 @@ class ConversationAdapter:
             return self._write_tool_use(messages) if in_openai_form and not self._is_native else messages
         self._write_reasoning(messages)
         if not in_openai_form:
-            return order_turns(messages, probe)
-        messages = order_turns(self._write_tool_use(messages), probe)
+            return order_turns(messages, probe, continues_last)
+        messages = order_turns(self._write_tool_use(messages), probe, continues_last)
         if any("tool_calls" in message for message in messages):
             messages = self._fit_calls(messages)
         if self._variables.get("tools") and probe.repeats_tools:

@@ -98,7 +98,7 @@ def encode_conversation(
             variables |= {name: guard.guard(variables[name]) for name in ("tools", "documents") if name in variables}
         adapter = ConversationAdapter(template, adapt_to, variables, takes_images=image_processor is not None)
         if template:
-            turns = adapter.adapt(turns, in_openai_form)
+            turns = adapter.adapt(turns, in_openai_form, continue_final_message)
         else:
             turns = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in turns]
     except RecursionError:

@@ -11,23 +11,32 @@ from outrider.text.template_probe import TemplateProbe
 INSTRUCTING_ROLES = ("system", "developer")
 
 
-def order_turns(messages: list[Turn], probe: TemplateProbe) -> list[Turn]:
+def order_turns(messages: list[Turn], probe: TemplateProbe, continues_last: bool) -> list[Turn]:
     head = list(takewhile(lambda message: message["role"] in INSTRUCTING_ROLES, messages))
     turns = _place_late_instructions(messages[len(head) :], probe)
     if len(head) > 1 and not probe.keeps(head[0]["role"], head[1]["role"], "user"):
         head = [_merged(head)]
     if not turns:
         return head if probe.keeps(head[0]["role"]) else [_merged(head) | {"role": "user"}]
-    opening = ["call" if "tool_calls" in turns[0] else "assistant"]
-    has_user = any(turn["role"] == "user" for turn in turns)
-    opening = [*opening, "user"] if has_user else [*(message["role"] for message in head[:1]), *opening]
-    if turns[0]["role"] == "assistant" and not probe.keeps(*opening):
+    if turns[0]["role"] in ("assistant", "tool") and not _may_open(head, turns, probe):
         turns.insert(0, {"role": "user", "content": ""})
     turns = _alternate(turns, probe)
+    for turn in turns[:-1] if continues_last else turns:
+        is_empty = turn["role"] == "assistant" and "tool_calls" not in turn and not parts_of(turn)
+        if is_empty and not probe.takes_empty_answer:
+            turn["content"] = " "
     if head and (index := _carrier_of_instructions(head[0]["role"], turns, probe)) is not None:
         turns[index] = _merged([*head, turns[index]]) | {"role": "user"}
         return turns
     return head + turns
+
+
+def _may_open(head: list[Turn], turns: list[Turn], probe: TemplateProbe) -> bool:
+    """Whether the template takes a first turn that is not the user's, as in a history whose start was cut off."""
+    opening = ["call", "tool", "assistant"] if "tool_calls" in turns[0] else [turns[0]["role"]]
+    if any(turn["role"] == "user" for turn in turns):
+        return probe.keeps(*opening, "user")
+    return probe.keeps(*(message["role"] for message in head[:1]), *opening)
 
 
 def _place_late_instructions(turns: list[Turn], probe: TemplateProbe) -> list[Turn]:
@@ -65,10 +74,6 @@ def _alternate(turns: list[Turn], probe: TemplateProbe) -> list[Turn]:
         elif role == "assistant" and len(run) > 1 and not probe.keeps("user", "assistant", "assistant", "user"):
             run = [_merged(run)]
         ordered += run
-    for turn in ordered[:-1]:
-        is_empty = turn["role"] == "assistant" and "tool_calls" not in turn and not parts_of(turn)
-        if is_empty and not probe.takes_empty_answer:
-            turn["content"] = " "
     return ordered
 
 
