@@ -85,6 +85,7 @@ def chat(
     params = with_room_for_reasoning(llm, template, reader, params) if limit_is_default else params
     printer = AnswerPrinter(reader, params, terminal.GREEN)
     conversation = ChatHistory(llm, printer.params, template)
+    llm.grow_cache_on_demand()
     load_weights(llm, reader.format)
     if sys.stdin.isatty():
         with suppress(ImportError):

@@ -134,6 +134,7 @@ def _answer_one(
     printer = AnswerPrinter(reader, params)
     generation = template.prepare(llm, [message] if parts else text, params if as_json else printer.params)
     note_missing_template(llm, template)
+    llm.grow_cache_on_demand([generation])
     load_weights(llm, reader.format)
     if as_json:
         for _ in llm.run([generation]):

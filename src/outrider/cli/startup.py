@@ -51,9 +51,14 @@ def open_llm_engine(options: EngineOptions) -> "LLMEngine":
         finally:
             gc.freeze()
             gc.enable()
+    import torch
+
     from outrider.llm.llm_engine import LLMEngine
 
-    return LLMEngine(options)
+    llm = LLMEngine(options)
+    if llm.threads.share != torch.get_num_threads():  # The process is the command's, so all its work keeps to them.
+        torch.set_num_threads(llm.threads.share)
+    return llm
 
 
 def load_weights(llm: "LLMEngine", reply_format: "ReplyFormat | None" = None) -> None:
@@ -80,6 +85,7 @@ def ray_request(address: str | None, num_cpus: int | None, flags: Flags) -> Clus
 
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise ValueError("--ray starts its own engines; run the command without torchrun")
+    num_cpus = flags.given.get("threads") if num_cpus is None else num_cpus
     request = ClusterRequest(address, flags.given.get("data_parallel_size"), num_cpus)
     check_address(address)
     return request
@@ -122,6 +128,7 @@ def _started(
 ) -> Iterator[tuple["RemoteEngines | None", threading.Event]]:
     """Start Ray's engines, or else load `llm` and yield None for them. The event is set by Ctrl-C."""
     if request is None:
+        llm.grow_cache_on_demand()
         load_weights(llm)
         with deferred_interrupt() as interrupted:
             yield None, interrupted
@@ -165,11 +172,10 @@ def _open_for_checks(request: ClusterRequest, options: EngineOptions) -> "LLMEng
 
 @contextmanager
 def _connected(request: ClusterRequest, options: EngineOptions) -> Iterator[Placement]:
-    import torch
-
     from outrider.cluster.connection import connect
+    from outrider.ops.threads import default_threads
 
-    with connect(request.address, request.num_local_cpus(options, torch.get_num_threads())):
+    with connect(request.address, request.num_local_cpus(options, default_threads())):
         import ray
 
         placement = request.place(options, live_nodes())
