@@ -4,6 +4,11 @@ project(outrider LANGUAGES NONE)
 set(OUTRIDER_KERNEL_SETS "" CACHE STRING "The kernel sets to build besides portable, such as avx2; empty for all")
 option(OUTRIDER_SANITIZE "Build with AddressSanitizer and UBSan, for tests/test_sanitizers.py" OFF)
 
+if(WIN32 OR CYGWIN OR MSYS)
+  message(FATAL_ERROR "Outrider runs on Linux and macOS, and cannot be built with MSVC, MinGW or Cygwin. "
+                      "On Windows, install it under WSL.")
+endif()
+
 if(NOT DEFINED CMAKE_CXX_COMPILER)
   include(CheckLanguage)
   check_language(CXX)
@@ -16,15 +21,11 @@ if(NOT DEFINED CMAKE_CXX_COMPILER)
                         "Install one, then try again:\n"
                         "  Debian, Ubuntu: sudo apt install g++\n"
                         "  Fedora, RHEL:   sudo dnf install gcc-c++\n"
-                        "  macOS:          xcode-select --install && brew install libomp\n"
-                        "  Windows:        use WSL\n"
+                        "  macOS:          xcode-select --install\n"
                         "If you have one, name it in the environment, as in CXX=clang++.")
   endif()
 endif()
 enable_language(CXX)
-if(MSVC)
-  message(FATAL_ERROR "Outrider's kernels need GCC or Clang. On Windows, install it under WSL.")
-endif()
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -39,15 +40,6 @@ if(NOT Python_FOUND)
                       "  Fedora, RHEL:   sudo dnf install python3-devel")
 endif()
 find_package(nanobind CONFIG REQUIRED)
-# Torch is imported first, so the loader gives this module torch's OpenMP runtime, and both use one pool of threads.
-# On macOS it would load a second runtime, which aborts the process, so there the symbols are left for torch's to fill.
-if(APPLE)
-  list(APPEND CMAKE_PREFIX_PATH /opt/homebrew/opt/libomp)  # Homebrew keeps it out of the usual folders
-endif()
-find_package(OpenMP COMPONENTS CXX)
-if(NOT OpenMP_CXX_FOUND)
-  message(WARNING "OpenMP was not found, so the kernels will use one core. Install libomp, or build with GCC.")
-endif()
 
 if(OUTRIDER_SANITIZE)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
@@ -63,18 +55,12 @@ nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/dispatch.cpp csrc/t
 target_compile_options(_native PRIVATE -fno-math-errno ${checks})
 target_link_options(_native PRIVATE ${sanitizers})
 
-function(use_openmp target)
-  if(OpenMP_CXX_FOUND AND APPLE)
-    separate_arguments(flags UNIX_COMMAND "${OpenMP_CXX_FLAGS}")
-    target_compile_options(${target} PRIVATE ${flags})
-    target_include_directories(${target} PRIVATE ${OpenMP_CXX_INCLUDE_DIRS})
-  elseif(OpenMP_CXX_FOUND)
-    target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
-  endif()
-endfunction()
-use_openmp(_native)
+# Torch is imported first, so the loader gives this module torch's OpenMP runtime, and both use one pool of threads.
+# On Linux that is GCC's, whatever the compiler. On macOS the symbols are left for the libomp in torch's wheel to fill.
 if(APPLE)
   target_link_options(_native PRIVATE -undefined dynamic_lookup)
+else()
+  target_link_libraries(_native PRIVATE gomp)
 endif()
 
 # One copy of the kernels for each instruction set that the compiler knows. The processor picks at run time.
@@ -97,13 +83,21 @@ function(add_kernel_set name)
   target_compile_definitions(_native PRIVATE OUTRIDER_HAS_${name})
 endfunction()
 
+list(TRANSFORM OUTRIDER_KERNEL_SETS REPLACE avx512-bf16 avx512-vnni)
 add_kernel_set(portable -Wall)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c -mtune=skylake)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
   add_kernel_set(avx2 ${avx2})
+  add_kernel_set(avx_vnni ${avx2} -mavxvnni)
   add_kernel_set(avx512_bw ${avx512})
   add_kernel_set(avx512_vnni ${avx512} -mavx512vnni)
+  # The BF16 set shares all but one matmul with the VNNI set, so one build gives both.
+  check_cxx_compiler_flag(-mavx512bf16 knows_bf16)
+  if(TARGET kernels_avx512_vnni AND knows_bf16)
+    target_compile_definitions(kernels_avx512_vnni PRIVATE OUTRIDER_PAIRS_SET=set_avx512_bf16)
+    target_compile_definitions(_native PRIVATE OUTRIDER_HAS_avx512_bf16)
+  endif()
   add_kernel_set(amx ${avx512} -mavx512vnni -mamx-tile -mamx-int8 -mamx-bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernel_set(neon -march=armv8.2-a+dotprod)
@@ -112,7 +106,8 @@ foreach(public_name IN LISTS OUTRIDER_KERNEL_SETS)
   string(REPLACE "-" "_" name ${public_name})
   if(NOT TARGET kernels_${name})
     message(FATAL_ERROR "OUTRIDER_KERNEL_SETS names ${public_name}, which this compiler cannot build. The sets are "
-                        "portable; avx2, avx512-bw, avx512-vnni and amx on x86-64; and neon on Arm.")
+                        "portable; avx2, avx-vnni, avx512-bw, avx512-vnni, avx512-bf16 and amx on x86-64; and neon "
+                        "on Arm.")
   endif()
 endforeach()
 

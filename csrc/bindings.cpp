@@ -116,11 +116,6 @@ NB_MODULE(_native, module) {
         .def("play", &outrider::Tape::play);
     module.def("kernel_sets", &outrider::kernel_sets);
     module.def("num_regions", &outrider::num_regions);
-#ifdef _OPENMP
-    module.attr("THREADED") = true;
-#else
-    module.attr("THREADED") = false;
-#endif
     outrider::bind_drafting(module);
     outrider::bind_lookup(module);
 }

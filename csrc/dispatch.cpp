@@ -11,7 +11,8 @@
 
 namespace outrider {
 
-extern const KernelSet set_amx, set_avx512_vnni, set_avx512_bw, set_avx2, set_neon, set_portable;
+extern const KernelSet set_amx, set_avx512_bf16, set_avx512_vnni, set_avx512_bw, set_avx_vnni, set_avx2, set_neon,
+    set_portable;
 
 namespace {
 
@@ -52,15 +53,23 @@ std::vector<std::pair<std::string, const KernelSet*>> supported_sets() {
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
     const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+    constexpr unsigned kAvxVnni = 1u << 4, kBf16 = 1u << 5;
+    const unsigned newer = __get_cpuid_count(7, 1, &a, &b, &c, &d) ? a : 0;
 #endif
 #ifdef OUTRIDER_HAS_amx
     if (vnni && has_amx()) sets.emplace_back("amx", &set_amx);
+#endif
+#ifdef OUTRIDER_HAS_avx512_bf16
+    if (vnni && newer & kBf16) sets.emplace_back("avx512-bf16", &set_avx512_bf16);
 #endif
 #ifdef OUTRIDER_HAS_avx512_vnni
     if (vnni) sets.emplace_back("avx512-vnni", &set_avx512_vnni);
 #endif
 #ifdef OUTRIDER_HAS_avx512_bw
     if (avx512) sets.emplace_back("avx512-bw", &set_avx512_bw);
+#endif
+#ifdef OUTRIDER_HAS_avx_vnni
+    if (avx2 && newer & kAvxVnni) sets.emplace_back("avx-vnni", &set_avx_vnni);
 #endif
 #ifdef OUTRIDER_HAS_avx2
     if (avx2) sets.emplace_back("avx2", &set_avx2);

@@ -152,8 +152,9 @@ void experts_with(const ExpertsArgs& args) {
     });
 }
 
+template <class ForBFloat>
 void experts(const ExpertsArgs& args) {
-    with_product(args.type, [&](auto product) { experts_with<decltype(product)>(args); });
+    with_product<ForBFloat>(args.type, [&](auto product) { experts_with<decltype(product)>(args); });
 }
 
 }  // namespace

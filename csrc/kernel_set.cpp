@@ -33,11 +33,12 @@ constexpr Kernel entry(const char* name) {
     return {name, sizeof(Args) / sizeof(Int), [](const void* words) { Function(read<Args>(words)); }};
 }
 
+template <class ForBFloat>
 constexpr Kernel kKernels[] = {
-    entry<LinearArgs, linear>("linear"),
+    entry<LinearArgs, linear<ForBFloat>>("linear"),
     entry<RopeAndStoreArgs, rope_and_store>("rope_and_store"),
     entry<AttendArgs, attend>("attend"),
-    entry<ExpertsArgs, experts>("experts"),
+    entry<ExpertsArgs, experts<ForBFloat>>("experts"),
     entry<MapArgs, map>("map"),
     entry<AlongArgs, along>("along"),
     entry<ConvolveArgs, convolve>("convolve"),
@@ -51,12 +52,17 @@ constexpr Kernel kKernels[] = {
     entry<PackArgs, pack>("pack"),
     entry<RepackArgs, repack>("repack"),
     entry<DecodeRowsArgs, decode_rows>("decode_rows"),
-    entry<DescribeArgs, describe>("describe"),
+    entry<DescribeArgs, describe<ForBFloat>>("describe"),
     entry<StreamArgs, stream>("stream"),
 };
 
 }  // namespace
 
-extern const KernelSet OUTRIDER_SET = {kKernels, sizeof kKernels / sizeof *kKernels};
+constexpr std::size_t kNumKernels = sizeof kKernels<BFloatKernel> / sizeof(Kernel);
+
+extern const KernelSet OUTRIDER_SET = {kKernels<BFloatKernel>, kNumKernels};
+#ifdef OUTRIDER_PAIRS_SET
+extern const KernelSet OUTRIDER_PAIRS_SET = {kKernels<OnVectors<BFloatProduct>>, kNumKernels};
+#endif
 
 }  // namespace outrider

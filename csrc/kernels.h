@@ -192,6 +192,7 @@ struct RopeAnglesArgs {
 
 // One layer of the cache: [num_kv_heads, num_pages, 2, kPageSize * width], width being head_dim rounded up to 16.
 // Keys are stored [width, slot] and values [slot, width], so that neither product needs a sum across lanes.
+// kv_cache.h has the layout of int8.
 struct CacheLayer {
     void* data;
     Int type, num_kv_heads, head_dim;

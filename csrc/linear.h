@@ -112,18 +112,19 @@ using BFloatKernel = OnVectors<FloatProduct<kBFloat16>>;
 #endif
 
 // Calls `body` with the matmul for a weight type.
-template <class Body>
+template <class ForBFloat, class Body>
 OUTRIDER_INLINE void with_product(Int type, Body body) {
     if (type >= kQ8_0) return body(BlockKernel{});
     if (type == kInt8) return body(IntegerKernel<kInt8>{});
     if (type == kInt4) return body(IntegerKernel<kInt4>{});
-    if (type == kBFloat16) return body(BFloatKernel{});
+    if (type == kBFloat16) return body(ForBFloat{});
     if (type == kFloat16) return body(OnVectors<FloatProduct<kFloat16>>{});
     body(OnVectors<FloatProduct<kFloat32>>{});
 }
 
+template <class ForBFloat>
 void linear(const LinearArgs& args) {
-    with_product(args.type, [&](auto product) { linear_with<decltype(product)>(args); });
+    with_product<ForBFloat>(args.type, [&](auto product) { linear_with<decltype(product)>(args); });
 }
 
 void norm(const NormArgs& args) {
@@ -138,10 +139,11 @@ void norm(const NormArgs& args) {
     });
 }
 
+template <class ForBFloat>
 void describe(const DescribeArgs& args) {
     args.out[0] = kPanel;
     args.out[1] = kNarrowSums;
-    args.out[2] = BFloatKernel::kInputBytes == 2 * kGroup;
+    args.out[2] = ForBFloat::kInputBytes == 2 * kGroup;
 }
 
 }  // namespace

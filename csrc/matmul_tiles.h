@@ -105,14 +105,8 @@ struct IntegersOnTiles : IntegerProduct<Type> {
     }
 };
 
-struct BFloatOnTiles {
+struct BFloatOnTiles : BFloatProduct {
     using Session = TileSession;
-    static constexpr Int kType = kBFloat16, kInputBytes = 2 * kGroup;
-
-    static OUTRIDER_INLINE void prepare(const Group& group, const Inputs& inputs, Int at) {
-        auto* values = reinterpret_cast<BFloat*>(inputs.values + at * kInputBytes);
-        for (int i = 0; i < kGroupVectors; ++i) store(values + i * kLanes, group.v[i]);
-    }
 
     static void multiply(const char* panel, const Inputs& inputs, F* sums) {
         constexpr Int kHalfBlock = block_bytes(kBFloat16) / 2;

@@ -106,6 +106,45 @@ struct FloatProduct {
     }
 };
 
+// bfloat16 weights by inputs that are rounded to bfloat16, for instructions that multiply pairs of them.
+struct BFloatProduct {
+    static constexpr Int kType = kBFloat16, kInputBytes = 2 * kGroup, kPrefetchSteps = steps_in_block(kType);
+
+    static OUTRIDER_INLINE void prepare(const Group& group, const Inputs& inputs, Int at) {
+        auto* values = reinterpret_cast<BFloat*>(inputs.values + at * kInputBytes);
+        for (int i = 0; i < kGroupVectors; ++i) store(values + i * kLanes, group.v[i]);
+    }
+
+#ifdef OUTRIDER_PAIRS_SET
+    using Shared = BFloatProduct;
+    static OUTRIDER_INLINE const char* share(const char* block, char*) { return block; }
+
+    template <int Rows, class Ahead>
+    static OUTRIDER_INLINE void tile(const char* block, const Inputs& inputs, Int at, F* sums, Ahead& ahead) {
+        const char* x = inputs.values + at * kInputBytes;
+        F acc[Rows * kTileCols];
+        OUTRIDER_UNROLL
+        for (int i = 0; i < Rows * kTileCols; ++i) acc[i] = sums[i];
+        OUTRIDER_NO_UNROLL
+        for (const char* end = x + kInputBytes; x < end; x += 4, block += kStepBytes) {
+            ahead.step();
+            I w[kTileCols];
+            OUTRIDER_UNROLL
+            for (int col = 0; col < kTileCols; ++col) w[col] = read<I>(block + col * sizeof(I));
+            OUTRIDER_UNROLL
+            for (int row = 0; row < Rows; ++row) {
+                const I pair = splat(read<std::int32_t>(x + row * kInputBytes));
+                OUTRIDER_UNROLL
+                for (int col = 0; col < kTileCols; ++col)
+                    acc[row * kTileCols + col] = dot_pairs(acc[row * kTileCols + col], w[col], pair);
+            }
+        }
+        OUTRIDER_UNROLL
+        for (int i = 0; i < Rows * kTileCols; ++i) sums[i] = acc[i];
+    }
+#endif
+};
+
 template <Int WeightType>
 struct IntegerProduct {
     static constexpr Int kType = WeightType, kInputBytes = kGroup, kSteps = steps_in_block(kType),

@@ -6,9 +6,13 @@
 #include <atomic>
 #include <exception>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
+// These are what GCC makes of a parallel region, and LLVM's runtime has them too. Calling them directly needs neither
+// omp.h, which Xcode lacks, nor a compiler's own runtime, which for Clang on Linux would be a second one beside torch's.
+extern "C" {
+void GOMP_parallel(void (*body)(void*), void* closure, unsigned num_threads, unsigned flags);
+int omp_get_num_threads();
+int omp_get_thread_num();
+}
 
 namespace outrider {
 
@@ -59,7 +63,7 @@ void work(Team& team, Int index) noexcept {
     if (index < team.count) team.task(team.closure, {index, team.count, &team});
 }
 
-[[maybe_unused]] void follow(Team& team, Int index) {
+void follow(Team& team, Int index) {
     for (Int done = 0;; ++done) {
         spin_until([&] { return team.started.load(std::memory_order_acquire) > done; });
         if (!team.task) return;
@@ -93,10 +97,12 @@ void wait_for_all(const Worker& worker) {
     team.released.value.store(round + 1, std::memory_order_release);
 }
 
-void with_team([[maybe_unused]] Int num_threads, void (*lead)(const void*), const void* closure) {
+void with_team(Int num_threads, void (*lead)(const void*), const void* closure) {
     Team team;
     std::exception_ptr failure;
-    const auto run_leader = [&] {
+    auto join = [&] {
+        if (const Int index = omp_get_thread_num()) return follow(team, index);
+        team.size = omp_get_num_threads();
         standing_by = &team;
         try {
             lead(closure);
@@ -107,17 +113,7 @@ void with_team([[maybe_unused]] Int num_threads, void (*lead)(const void*), cons
         post(team, nullptr, nullptr, 0);
     };
     ++regions;
-#ifdef _OPENMP
-#pragma omp parallel num_threads(num_threads ? num_threads : omp_get_max_threads())
-    if (const Int index = omp_get_thread_num()) {
-        follow(team, index);
-    } else {
-        team.size = omp_get_num_threads();
-        run_leader();
-    }
-#else
-    run_leader();
-#endif
+    GOMP_parallel([](void* call) { (*static_cast<decltype(&join)>(call))(); }, &join, num_threads, 0);
     if (failure) std::rethrow_exception(failure);
 }
 

@@ -54,6 +54,7 @@ OUTRIDER_INLINE I round_to_int(F x) { return (I)((U)(x + 0x1.8p23f) - 0x4B400000
 
 OUTRIDER_INLINE F load(const float* from) { return read<F>(from); }
 OUTRIDER_INLINE F load(const Half* from) { return widen_half(read<H>(from)); }
+OUTRIDER_INLINE F load(const std::int8_t* from) { return to_float(widen_bytes(read<B>(from))); }
 OUTRIDER_INLINE F load(const BFloat* from) { return (F)(widen_bits(read<H>(from)) << 16); }
 
 OUTRIDER_INLINE void store(float* to, F x) { write(to, x); }

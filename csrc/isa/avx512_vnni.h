@@ -1,4 +1,6 @@
 // AVX-512 with VNNI (Cascade Lake, Zen 4 and later).
+//
+// With OUTRIDER_PAIRS_SET, the same build also gives the set for AVX-512 BF16, which differs in one matmul.
 #pragma once
 
 #include "avx512_float.h"
@@ -16,6 +18,13 @@ inline I dot(I sum, I weights, I x) {
     return sum;
 }
 inline I finish_dot(I sum) { return sum; }
+
+#ifdef OUTRIDER_PAIRS_SET
+inline F dot_pairs(F sum, I weights, I x) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+    return sum;
+}
+#endif
 
 }  // namespace
 }  // namespace outrider

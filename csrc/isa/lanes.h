@@ -2,10 +2,11 @@
 //
 // Beside them, an instruction set's header supplies:
 //   kTileRows, kTileCols   the accumulators that fit in registers: rows by vectors (an even number)
-//   fma, any, and the conversions widen_half, narrow_half, widen_bits, low_halves and low_bytes
+//   fma, any, and the conversions widen_half, narrow_half, widen_bits, widen_bytes, low_halves and low_bytes
 //   kPrefetchLevel         the cache, 1 or 2, that streamed data is prefetched into
 //   dot(sum, weights, x)   adds four int8 products to each lane
 //   dot_signed(sum, w, x)  with narrow sums: like `dot`, for signed weights and into int32 lanes
+//   dot_pairs(sum, w, x)   with OUTRIDER_PAIRS_SET: adds two bfloat16 products to each lane
 //   look_up(table, bytes)  replaces each byte, which is below 16, by that entry of a table
 //   finish_dot(sum)        the lanes as int32
 //   kWeightOffset          added to int8 weights, for instructions that want one side unsigned

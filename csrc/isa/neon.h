@@ -18,6 +18,7 @@ inline F fma(F a, F b, F c) { return (F)vfmaq_f32((float32x4_t)c, (float32x4_t)a
 inline F widen_half(H h) { return (F)vcvt_f32_f16((float16x4_t)h); }
 inline H narrow_half(F f) { return (H)vcvt_f16_f32((float32x4_t)f); }
 inline U widen_bits(H h) { return (U)vmovl_u16((uint16x4_t)h); }
+inline I widen_bytes(B b) { return (I)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32((std::int32_t)b)))); }
 inline H low_halves(U x) { return (H)vmovn_u32((uint32x4_t)x); }
 inline B low_bytes(I x) { return __builtin_convertvector(x, B); }
 inline bool any(I mask) { return vmaxvq_u32((uint32x4_t)mask); }

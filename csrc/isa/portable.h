@@ -16,6 +16,7 @@ constexpr bool kNarrowSums = false;
 
 inline F fma(F a, F b, F c) { return a * b + c; }
 inline U widen_bits(H h) { return __builtin_convertvector(h, U); }
+inline I widen_bytes(B b) { return __builtin_convertvector(b, I); }
 inline H low_halves(U x) { return __builtin_convertvector(x, H); }
 inline B low_bytes(I x) { return __builtin_convertvector(x, B); }
 

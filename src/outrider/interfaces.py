@@ -104,6 +104,10 @@ class GrammarMatcher(Protocol):
         """Whether the answer is complete, and nothing may follow."""
 
     @property
+    def seconds(self) -> float:
+        """The CPU time that the grammar has taken so far, drafts included."""
+
+    @property
     def ahead(self) -> GrammarCursor: ...
 
     def allows(self, token: int) -> bool:
@@ -111,6 +115,9 @@ class GrammarMatcher(Protocol):
 
     def fits(self, token: int) -> bool:
         """Like `allows`, but forced text may be spelled in any tokens."""
+
+    def repeats(self, token: int) -> bool:
+        """Whether a token of the mask is forbidden after all, because an item under uniqueItems would repeat."""
 
     def mask(self) -> Tensor:
         """[vocab_size] bool"""

@@ -15,7 +15,7 @@ from torch import Tensor
 from outrider.batch import PAGE_SIZE, Batch, slot_of
 from outrider.ops import KvHeads, Ops
 from outrider.ops.devices import lazy_zeros
-from outrider.ops.interface import RecurrentSize, Tapes, as_pages
+from outrider.ops.interface import RecurrentSize, Tapes, as_pages, slot_size
 from outrider.recurrent_cache import RecurrentCache
 
 Path = tuple[Sequence[int], int, Sequence[int]]  # a sequence's pages, committed length and accepted rows
@@ -71,7 +71,7 @@ class CacheShape:
         return PAGE_SIZE * self._bytes_of(compress(self.layers, self.windows))
 
     def _bytes_of(self, layers: Iterable[tuple[int, int]]) -> int:
-        return sum(2 * num_heads * _padded(head_dim) for num_heads, head_dim in layers) * self.dtype.itemsize
+        return sum(2 * count * slot_size(width, self.dtype) for count, width in layers) * self.dtype.itemsize
 
 
 def kv_type(dtype: str) -> torch.dtype:
@@ -182,7 +182,7 @@ class KvCache:
             counts = {index: shape.layers[index][0] for index, kind in enumerate(kinds) if kind == (head_dim, apart)}
             # Each head's pages are contiguous, which attention reads fastest. That rules out huge pages: the first
             # token would touch two megabytes for every head of every layer.
-            size, own_pages = PAGE_SIZE * _padded(head_dim), num_window_pages if apart else num_pages
+            size, own_pages = PAGE_SIZE * slot_size(head_dim, shape.dtype), num_window_pages if apart else num_pages
             num_bytes = sum(counts.values()) * own_pages * 2 * size * shape.dtype.itemsize
             data = lazy_zeros(num_bytes, huge_pages=False, device=ops.device)
             data = as_pages(ops, data.view(shape.dtype), own_pages, size)
@@ -241,7 +241,3 @@ class KvCache:
         if self.recurrent is not None:
             self.recurrent.release(owner)
         self.states.pop(owner, None)
-
-
-def _padded(head_dim: int) -> int:
-    return head_dim + -head_dim % 16

@@ -10,18 +10,25 @@ from outrider.config import SamplingParams
 
 
 class Bans:
-    """The token sequences of `bad_words`, which an answer may not complete."""
+    """The token sequences of `bad_words`, which an answer may not complete. They form a trie, read from their ends."""
 
     def __init__(self, phrases: Iterable[Sequence[int]] = ()) -> None:
-        self._endings: dict[tuple[int, ...], list[int]] = {}
+        self._earlier: dict[tuple[int, int], int] = {}  # The next node, by a node and the token before it.
+        self._banned: dict[int, list[int]] = {}
         for *start, last in phrases:
-            self._endings.setdefault(tuple(start), []).append(last)
-        self._lengths = {len(start) for start in self._endings}
+            node = 0
+            for token in reversed(start):
+                node = self._earlier.setdefault((node, token), len(self._earlier) + 1)
+            self._banned.setdefault(node, []).append(last)
 
     def after(self, tokens: Sequence[int], num_generated: int) -> list[int]:
         """The tokens that would complete a banned sequence if they came next."""
-        tails = (tuple(tokens[len(tokens) - length :]) for length in self._lengths if length <= num_generated)
-        return [token for tail in tails for token in self._endings.get(tail, ())]
+        node, banned = 0, [*self._banned.get(0, ())]
+        for back in range(1, num_generated + 1):
+            if not (node := self._earlier.get((node, tokens[-back]), 0)):
+                break
+            banned += self._banned.get(node, ())
+        return banned
 
 
 class LogitAdjuster:

@@ -105,7 +105,7 @@ def poison_before_each_step(monkeypatch, engine):
     """Fill every slot that holds no committed token with NaN, and check that the step writes only where it may."""
     real, sizes = engine.step, []
     layout = engine.ops.twin() if REAL else engine.ops
-    views = [view for layer in engine.cache.layers for view in layout._keys_and_values(layer)]
+    views = [view for layer in engine.cache.layers for view in layout._slots(layer)]
 
     def step():
         live = torch.zeros(engine.cache.num_pages * PAGE_SIZE, dtype=torch.bool)

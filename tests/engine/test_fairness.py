@@ -108,6 +108,19 @@ def test_a_client_that_fills_the_batch_gives_up_one_place(model, caches):
     clients.check(plain(model), many + short)
 
 
+def test_answers_with_slow_grammars_take_turns(model, monkeypatch):
+    clients = Clients(llm := LLM(model, drafter="none"))
+    slow = clients.submit([3], 12, n=8, temperature=1, structured_outputs={"regex": "[a-z]{99}"})
+    clients.step()
+    assert all(request.grammar_seconds > 0 for request in scheduler_of(llm).running)
+    monkeypatch.setattr(
+        "outrider.engine.request.Request.grammar_seconds",
+        property(lambda r: 0.06 * bool(r.constraint), lambda *_: None),
+    )
+    assert clients.rows_until(clients.submit([3], 4)) == 3 + 3 + 4 * 2
+    assert clients.rows_until(slow) and {len(answer.token_ids) for answer in slow[0].answers} == {12}
+
+
 @pytest.mark.slow
 def test_answers_go_on_while_images_are_encoded_and_an_abort_stops_the_encoding(tmp_path):
     clients = Clients(llm := LLM(make_vision_model(tmp_path), drafter="none", enable_prefix_caching=False))

@@ -8,6 +8,7 @@ from support.scripted import (
     BUSH,
     FEW,
     alone,
+    first_logits,
     greedy,
     ids,
     is_idle,
@@ -125,3 +126,15 @@ def test_a_state_that_a_preempted_request_saves_is_the_right_one(tmp_path):
     results = [llm.generate(prompt, greedy(8))[0] for prompt in later]
     assert scheduler_of(llm).num_preemptions and any(result.num_cached_tokens == 80 for result in results)
     assert token_ids(results) == token_ids(cold.generate(later, greedy(8)))
+
+
+@pytest.mark.parametrize("kind", ["native", pytest.param("qwen3_5_text", marks=pytest.mark.slow)])
+def test_an_int8_cache_is_smaller_close_to_float32_and_as_exact_with_drafts_and_prefix_hits(tmp_path, kind):
+    folder = make_model(tmp_path, head_dim=64) if kind == "native" else make_architecture(tmp_path, kind, head_dim=64)
+    full, cold, prompt = plain(folder), plain(folder, kv_cache_dtype="int8"), random_tokens(70, 0, 7)
+    assert cache_shape_of(cold).page_bytes / cache_shape_of(full).page_bytes == 68 / 256
+    exact, rounded = first_logits(full, prompt), first_logits(cold, prompt)
+    assert 0 < (rounded - exact).norm() < 0.05 * exact.norm()
+    llm = LLM(folder, drafter="ngram", speculative_token_tree=BUSH, kv_cache_dtype="int8", max_num_batched_tokens=50)
+    answer = run_as_if_cold(llm, cold, prompt, 40).outputs[0]
+    assert answer.metrics.num_accepted_tokens and run_as_if_cold(llm, cold, prompt + answer.token_ids).num_cached_tokens

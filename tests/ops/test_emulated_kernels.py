@@ -5,7 +5,15 @@ from contextlib import closing
 import pytest
 from support.block_checks import TestBlockTypes  # noqa: F401
 from support.emulator import RemoteKernels, build_neon, build_x86_model
-from support.kernel_checks import TestAttention, TestCache, TestLinear, TestSampling, TestTopTokens, repeatable  # noqa: F401
+from support.kernel_checks import (  # noqa: F401
+    TestAttention,
+    TestCache,
+    TestLinear,
+    TestLongContexts,
+    TestSampling,
+    TestTopTokens,
+    repeatable,
+)
 from support.layer_checks import TestExperts, TestRecurrent, TestRowwise  # noqa: F401
 
 from outrider.ops import kernel_sets

@@ -51,8 +51,10 @@ def test_the_sets_are_those_that_linux_reports():
     avx512 = avx2 | {"avx512f", "avx512bw", "avx512vl", "avx512dq"}
     needs = {
         "amx": avx512 | {"avx512_vnni", "amx_tile", "amx_int8", "amx_bf16"},
+        "avx512-bf16": avx512 | {"avx512_vnni", "avx512_bf16"},
         "avx512-vnni": avx512 | {"avx512_vnni"},
         "avx512-bw": avx512,
+        "avx-vnni": avx2 | {"avx_vnni"},
         "avx2": avx2,
         "neon": {"asimddp"},
         "portable": set(),
@@ -133,9 +135,3 @@ def test_a_faulty_set_that_was_asked_for_is_not_replaced(monkeypatch, offer):
     monkeypatch.setenv("OUTRIDER_ISA", "amx")
     with pytest.raises(ValueError, match=r"no kernel set of \['amx'\] passed its self-check; unset OUTRIDER_ISA"):
         select_ops("int8")
-
-
-def test_a_build_without_openmp_warns(monkeypatch, caplog):
-    monkeypatch.setattr("outrider._native.THREADED", False)
-    select_ops("int8")
-    assert "without OpenMP" in caplog.text

@@ -10,6 +10,7 @@ from support.kernel_checks import (  # noqa: F401
     TestAttention,
     TestCache,
     TestLinear,
+    TestLongContexts,
     TestSampling,
     TestTopTokens,
     repeatable,

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from outrider.batch import PAGE_SIZE, Batch, Tree, slot_of
 from outrider.ops import KvHeads, Norm, find_fault, kernel_sets
-from outrider.ops.interface import FLOAT_TYPES, WEIGHT_TYPES
+from outrider.ops.interface import FLOAT_TYPES, WEIGHT_TYPES, slot_size
 from outrider.ops.reference import ReferenceOps
 
 NAN, INF = math.nan, math.inf
@@ -224,10 +224,9 @@ class TestLinear:
 
 
 def poisoned_cache(num_heads, num_pages, head_dim, kv_type):
-    width = -(-head_dim // 16) * 16
-    return KvHeads(
-        torch.full((num_heads, 2, num_pages, PAGE_SIZE * width), NAN, dtype=kv_type).transpose(1, 2), head_dim
-    )
+    shape = num_heads, 2, num_pages, PAGE_SIZE * slot_size(head_dim, kv_type)
+    poison = -1 if kv_type == torch.int8 else NAN  # Four such bytes are a NaN too.
+    return KvHeads(torch.full(shape, poison, dtype=kv_type).transpose(1, 2), head_dim)
 
 
 def copy_of(kv):
@@ -272,9 +271,10 @@ class Sequences:
         self.sequences = [(*pair, table.tolist()) for pair, table in zip(trees_and_committed, tables, strict=False)]
         self.kv = poisoned_cache(heads.kv, sum(counts) + 2, heads.size, kv_type)
         self.frequencies = 100 ** -torch.linspace(0, 1, heads.size // 2)
+        twin = ops.twin() if kv_type == torch.int8 else ReferenceOps()
         for _, committed, pages in self.sequences:
             if committed:
-                self.store(ReferenceOps(), self.rows(committed), Batch.build([(chain(committed), 0, pages)]), self.kv)
+                self.store(twin, self.rows(committed), Batch.build([(chain(committed), 0, pages)]), self.kv)
         self.batch = Batch.build(self.sequences)
         self.qkv = self.rows(len(self.batch.tokens))
 
@@ -392,19 +392,8 @@ class TestAttention:
     @pytest.mark.parametrize("heads", [Heads(1, 1, 80), Heads(4, 1, 24)], ids=str)
     @pytest.mark.parametrize(("committed", "window"), [(0, 0), (13, 0), (45, 0), (13, 3), (45, 20)])
     def test_a_node_has_the_bits_of_plain_decoding(self, ops, kv_type, heads, committed, window):
-        tree = random_tree(24, committed + window)
-        case = Sequences(ops, heads, kv_type, [(chain(2), 5), (tree, committed)])
-        pages, rows = case.sequences[1][2], case.qkv[2:]
-        together = case.run(case.qkv, case.batch, copy_of(case.kv), window)[2:]
-
-        def decode(node, depth):
-            alone = case.run(rows[[node]], Batch.build([(chain(1), committed + depth, pages)]), case.kv, window)
-            assert_same_bits(together[node], alone[0], f"node {node}")
-            for child in range(len(tree)):
-                if tree.parents[child] == node:
-                    decode(child, depth + 1)
-
-        decode(0, 0)
+        case = Sequences(ops, heads, kv_type, [(chain(2), 5), (random_tree(24, committed + window), committed)])
+        assert_nodes_decode_alike(case, window)
 
     @pytest.mark.parametrize("window", [0, 19])
     def test_chunks_of_a_prompt_have_the_bits_of_the_whole(self, ops, window):
@@ -439,6 +428,56 @@ class TestAttention:
                 assert_same_bits(case.run(case.qkv, case.batch, copy_of(case.kv), 0), expected, f"{count} threads")
 
 
+def assert_nodes_decode_alike(case, window):
+    """The last sequence's nodes have the bits of plain decoding."""
+    tree, committed, pages = case.sequences[-1]
+    rows, together = case.qkv[-len(tree) :], case.run(case.qkv, case.batch, copy_of(case.kv), window)[-len(tree) :]
+
+    def decode(node, depth):
+        alone = case.run(rows[[node]], Batch.build([(chain(1), committed + depth, pages)]), case.kv, window)
+        assert_same_bits(together[node], alone[0], f"node {node}")
+        for child in range(len(tree)):
+            if tree.parents[child] == node:
+                decode(child, depth + 1)
+
+    decode(0, 0)
+
+
+class TestLongContexts:
+    """The CPU's attention works in blocks of 1,024 positions, and may have an int8 cache."""
+
+    @pytest.mark.parametrize("kv_type", [torch.float16, torch.int8], ids=str)
+    @pytest.mark.parametrize(("committed", "window"), [(1020, 0), (1023, 3), (2050, 1030)])
+    def test_trees_across_blocks_match_the_twin_and_plain_decoding(self, ops, kv_type, committed, window):
+        case = Sequences(ops, Heads(2, 1, 24), kv_type, [(chain(2), 5), (random_tree(9, committed), committed)])
+        kv = copy_of(case.kv)
+        arguments = case.store(ops, case.qkv, case.batch, kv), case.batch, kv, 0.4, window, False, 0.0, torch.randn(2)
+        with threads(1):
+            attended = ops.attend(*arguments)
+        assert relative_error(attended, ops.twin().attend(*arguments)) < (2e-3 if kv_type == torch.int8 else 1e-5)
+        with threads(3):  # Now each block is an item of its own.
+            assert_same_bits(ops.attend(*arguments), attended)
+        assert_nodes_decode_alike(case, window)
+
+    @pytest.mark.parametrize("heads", [Heads(2, 2, 16), Heads(7, 1, 64), Heads(2, 1, 80), Heads(3, 1, 576)], ids=str)
+    def test_int8_is_close_to_float32_and_keeps_the_bits_of_plain_decoding(self, ops, heads):
+        results = []
+        for kv_type in (torch.float32, torch.int8):
+            torch.manual_seed(0)
+            case = Sequences(ops, heads, kv_type, [(chain(18), 0), (random_tree(10, 1), 29)])
+            results.append(case.run(case.qkv, case.batch, copy_of(case.kv), 0))
+        assert 0 < relative_error(*results) < 0.03
+        assert_nodes_decode_alike(case, 0)
+
+    @pytest.mark.parametrize("head_dim", [24, 128])
+    def test_int8_slots_move_with_their_scales(self, ops, head_dim):
+        case = Sequences(ops, Heads(2, 2, head_dim), torch.int8, [(chain(1), 47)])
+        expected, moves = copy_of(case.kv), [(17, 15), (18, 17), (47, 18), (3, 3), (15, 0), (0, 47)]
+        ops.twin().move_slots(moves, expected)
+        ops.move_slots(moves, case.kv)
+        assert torch.equal(case.kv.data, expected.data)
+
+
 class Filters(NamedTuple):
     temperature: float = 1.0
     top_k: int = 0
@@ -464,6 +503,7 @@ class TestSampling:
             Filters(0.7),
             Filters(50, top_k=5),
             Filters(top_k=10**12),
+            Filters(top_k=300, top_p=0.95),
             Filters(top_p=0.8),
             Filters(top_p=1e-9),
             Filters(min_p=0.1),

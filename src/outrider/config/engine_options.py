@@ -41,6 +41,12 @@ def _quantization(name: str, value: object) -> object:
     return value
 
 
+def _kv_cache_dtype(name: str, value: object) -> object:
+    if value not in (None, "auto", "int8"):
+        raise checks.invalid(name, "'auto' or 'int8'", value)
+    return None if value == "auto" else value
+
+
 def _location(name: str, value: object) -> object:
     return value if value is None else checks.location(name, value)
 
@@ -95,6 +101,9 @@ class EngineOptions(checks.KnownKeywords):
     dtype: str = option("auto", "The weights' type: auto, float32, bfloat16 or float16.", "TYPE", check=_dtype)
     quantization: str | None = option(None, "Quantise the weights as they load.", "int8|int4", check=_quantization)
     device: str = option("auto", "auto, cpu, cuda or cuda:N.", "NAME", check=_device)
+    threads: int | None = option(
+        None, "CPU threads, which ranks and replicas divide. The default is the usable cores.", ge=1, le=1024
+    )
     gpu_memory_utilization: float | None = option(None, "Share of the GPU's memory to use (0.9).", gt=0, le=1)
     enforce_eager: bool = option(False, "Use no CUDA graphs.")
     batch_invariant: bool = option(False, "On CUDA, give bit-identical text with and without drafts, as the CPU does.")
@@ -111,6 +120,9 @@ class EngineOptions(checks.KnownKeywords):
     max_num_batched_tokens: int = option(512, "Most rows in one pass ({default}).", check=checks.size)
     kv_cache_memory_bytes: int | None = option(
         None, "Limit on the KV cache. The default follows the free memory.", check=checks.optional_size
+    )
+    kv_cache_dtype: str | None = option(
+        None, "int8 halves the KV cache, and is faster in long contexts.", "auto|int8", check=_kv_cache_dtype
     )
     enable_prefix_caching: bool = option(True, "Reuse the KV of prompts that start alike (the default).")
     kv_cache_dir: str | None = option(

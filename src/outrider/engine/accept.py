@@ -91,7 +91,9 @@ def sample_within(constraint: GrammarMatcher, ops: Ops, request: Request, scores
         token = ops.sample(scores, params, *noise)
         if token < 0 or constraint.allows(token):
             return token if constraint.error is None else -1
-    token = ops.sample(torch.where(constraint.mask().to(scores.device), scores, -torch.inf), params, *noise)
+    masked = torch.where(constraint.mask().to(scores.device), scores, -torch.inf)
+    while (token := ops.sample(masked, params, *noise)) >= 0 and constraint.repeats(token):
+        masked[token] = -torch.inf
     if token < 0 and params.allowed_token_ids:  # They may spell forced text in other tokens than the mask allows.
         fitting = [token for token in params.allowed_token_ids if constraint.fits(token)]
         others = torch.full_like(scores, -torch.inf)

@@ -32,7 +32,7 @@ class Pools(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Kind:
+class _EntryKind:
     """Pages, the pages of sliding windows, or recurrent states."""
 
     prefix: bytes  # Of its keys.
@@ -95,7 +95,7 @@ class DiskCache:
                     return None
         return num_known
 
-    def _has(self, kind: _Kind, page_hash: bytes) -> bool:
+    def _has(self, kind: _EntryKind, page_hash: bytes) -> bool:
         return kind.pool.has(page_hash) or self.store.has(kind.key(page_hash))
 
     def _read(self, key: str, tensors: list[Tensor]) -> bool:
@@ -105,15 +105,17 @@ class DiskCache:
                 tensor.copy_(part)
         return is_whole
 
-    def _kinds(self, pools: Pools) -> list[_Kind]:
+    def _kinds(self, pools: Pools) -> list[_EntryKind]:
         # The layers of sliding windows have entries of their own only if they have a pool of their own.
         cache, prefix = self._cache, self._identity + bytes([pools.windows is not None])
-        kinds = [_Kind(prefix + b"page", pools.pages, cache.page, lambda count: 0)]
+        kinds = [_EntryKind(prefix + b"page", pools.pages, cache.page, lambda count: 0)]
         if (windows := pools.windows) is not None:
             first = windows.first_seen
-            kinds.append(_Kind(prefix + b"window", windows.pool, cache.window_page, lambda n: first(n * PAGE_SIZE)))
+            kinds.append(
+                _EntryKind(prefix + b"window", windows.pool, cache.window_page, lambda n: first(n * PAGE_SIZE))
+            )
         if (saved := pools.saved_states) is not None:
-            kinds.append(_Kind(prefix + b"state", saved.pool, cache.saved_state, lambda count: max(count - 1, 0)))
+            kinds.append(_EntryKind(prefix + b"state", saved.pool, cache.saved_state, lambda count: max(count - 1, 0)))
         return kinds
 
 

@@ -2,7 +2,7 @@
 
 An entry is one file: a header with the format's version, a checksum, and the data. It is written under a temporary
 name and renamed, so readers need no lock. It is not synced: what a crash damages fails its checksum, and is deleted.
-Writers take a lock on a file that also holds the folder's size. An entry's modification time says when it was last used.
+Writers take a lock on a file that also holds the folder's size. An entry's date is that of its last use.
 """
 
 import fcntl

@@ -96,6 +96,8 @@ class Request:
     page_hashes: list[bytes] = field(default_factory=list)
     num_admissions: int = 0
     num_uncached: int | None = None  # The scheduler's estimate, from before the first admission.
+    grammar_seconds: float = 0.0  # What its grammar took in its last step.
+    last_turn: int = 0  # The latest step in which it had a share of the time for slow grammars.
     has_preempted: bool = False  # Whether another request has had to make room for this one in the batch.
     num_committed: int = 0  # Tokens whose keys and values are in the cache.
     num_cached_tokens: int | None = None  # The length of the prefix hit at the first admission.
@@ -113,7 +115,7 @@ class Request:
         self.num_prompt_tokens = len(self.tokens)
         self._detokenizer = self.new_detokenizer()
         self._last_step: Step | None = None
-        self._last_step_seconds = 0.0
+        self._last_step_seconds = self._grammar_total = 0.0
         self._acceptance_histogram = Counter[int]()
         self._reported = 0, 0, 0  # The tokens, pieces and steps that deltas have held.
 
@@ -170,6 +172,11 @@ class Request:
 
     def record_step(self, tree: Tree, accepted: list[int], is_first: bool) -> None:
         metrics, elapsed = self.metrics, perf_counter() - self.arrival
+        if self.constraint is not None:
+            self.grammar_seconds, self._grammar_total = (
+                self.constraint.seconds - self._grammar_total,
+                self.constraint.seconds,
+            )
         if is_first:
             metrics.first_token_seconds = elapsed
             return

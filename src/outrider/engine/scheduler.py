@@ -19,6 +19,8 @@ from outrider.errors import InputError
 from outrider.interfaces import Drafter
 from outrider.kv_cache import PagePool
 
+_SLOW_GRAMMAR_SECONDS, _STEP_GRAMMAR_SECONDS = 0.002, 0.1
+
 
 def _reserve(pool: PagePool, pages: list[int], start: int, num_rows: int) -> int:
     """Extend a block table for up to `num_rows` slots from `start` on, and return how many of them it then has."""
@@ -57,7 +59,7 @@ class Scheduler:
         self.max_rows = max_rows
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
-        self.num_preemptions = 0
+        self.num_preemptions = self._num_steps = 0
         self.in_flight: set[Request] = set()  # Scheduled, and not yet committed.
         self.max_running = min(max_num_seqs, max_rows)
         self.prefix_caching = prefix_caching
@@ -80,7 +82,7 @@ class Scheduler:
             [request for request in self.running if request not in self.in_flight] if self.in_flight else self.running
         )
         most = -(-min(len(self.running) + len(self.waiting), self.max_running) // num_stages)
-        work = dict.fromkeys([request for request in free if request.is_decoding][:most], 1)
+        work = dict.fromkeys(self._taking_turns([request for request in free if request.is_decoding])[:most], 1)
         rows = self.max_rows - sum(1 + draft_rows * request.params.speculate for request in work)
         if (prefilling := [request for request in free if not request.is_decoding]) or (self.waiting and may_admit):
             self._add_prompts(work, prefilling, rows, most, drafter, may_admit)
@@ -89,6 +91,19 @@ class Scheduler:
             for request, count in work.items():
                 self.saved_states.schedule(request, count)
         return list(work.items())
+
+    def _taking_turns(self, decoding: list[Request]) -> list[Request]:
+        """Answers whose grammars are slow share a budget of time in each step, so that the others keep their pace."""
+        self._num_steps += 1
+        if not (slow := [request for request in decoding if request.grammar_seconds > _SLOW_GRAMMAR_SECONDS]):
+            return decoding
+        left, resting = _STEP_GRAMMAR_SECONDS, set[Request]()
+        for request in sorted(slow, key=attrgetter("last_turn")):
+            if left > 0:
+                request.last_turn, left = self._num_steps, left - request.grammar_seconds
+            else:
+                resting.add(request)
+        return [request for request in decoding if request not in resting]
 
     def _add_prompts(
         self,

@@ -175,6 +175,7 @@ class InputProcessor:
             contents = [message.get("content") for message in messages if isinstance(message, Mapping)]
             length = sum(len(content) for content in contents if isinstance(content, str))
             check_text_length(length, limit, "messages")
+        template_options |= {"split_special_tokens": self._split_special_tokens, "limit": limit}
         return encode_conversation(self.tokenizer, messages, self._image_processor, **template_options)
 
     def read_images(
@@ -199,7 +200,7 @@ class InputProcessor:
             stop=params.stop,
             include_stop=params.include_stop_str_in_output,
             skip_special_tokens=params.skip_special_tokens,
-            starts_text=generation.start.is_reply,
+            starts_text=generation.start.is_reply and rules.grammar is None,  # A grammar's text is exact.
         )
         return [
             Request(
@@ -233,7 +234,7 @@ class InputProcessor:
         prompt = self.tokenizer.decode(generation.prompt_token_ids[-_TAIL_TOKENS:], skip_special_tokens=False)
         if (thinking := thinking.after(prompt)) is None:
             return None
-        closing = self.tokenizer.encode(thinking.end, add_special_tokens=False)
+        closing = self.tokenizer.encode(thinking.closing, add_special_tokens=False)
         return ReasoningMarks(thinking.start, thinking.end, thinking.is_open, closing)
 
     def _checked(

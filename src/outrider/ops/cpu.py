@@ -41,7 +41,7 @@ from outrider.ops.stored import BLOCK_CODES, BLOCK_TYPES, STORED, StoredTensor, 
 
 Kernels = Mapping[str, Callable[..., None]]
 
-_TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 _WEIGHT_CODES = {name: code for code, name in enumerate(WEIGHT_TYPES)} | BLOCK_CODES
 _GROUP_BYTES = {
     "float32": 4 * GROUP,

@@ -147,6 +147,8 @@ class KvHeads(NamedTuple):
     `data` is [heads, pages, 2, PAGE_SIZE * width], width being `head_dim` rounded up to 16. A page holds its keys as
     [width, slot], then its values as [slot, width]. The Triton kernels keep both as [slot, width], and need
     `data` contiguous; the others follow the strides of its first three axes.
+
+    int8, which only the CPU has, pads the width to whole groups and adds scales: see csrc/kv_cache.h.
     """
 
     data: Tensor
@@ -277,6 +279,11 @@ class Ops(Protocol):
 
     def top_tokens(self, logits: Tensor, count: int) -> TopTokens:
         """Each row's `count` likeliest tokens. Ties go to the lower id; `count` may not exceed the vocabulary."""
+
+
+def slot_size(head_dim: int, dtype: torch.dtype) -> int:
+    """The elements that one key or one value takes in a page."""
+    return -(-head_dim // GROUP) * (GROUP + 4) if dtype == torch.int8 else head_dim + -head_dim % 16
 
 
 def as_pages(ops: Ops, memory: Tensor, num_pages: int, page_size: int) -> Tensor:

@@ -14,6 +14,7 @@ from torch.nn.functional import pad, silu
 
 from outrider.batch import PAGE_SIZE, Batch
 from outrider.ops import recurrent
+from outrider.ops.int8_cache import Int8Pages, rounded_queries
 from outrider.ops.interface import (
     FLOAT_TYPES,
     GROUP,
@@ -162,7 +163,11 @@ class ReferenceOps:
 
     def store(self, keys: Tensor, values: Tensor, batch: Batch, kv: KvHeads) -> None:
         pages, offsets = batch.slots.long() // PAGE_SIZE, batch.slots.long() % PAGE_SIZE
-        for cached, new in zip(self._keys_and_values(kv), (keys, values), strict=True):
+        if kv.data.dtype == torch.int8:
+            heads = keys.unflatten(1, (-1, kv.head_dim)), values.unflatten(1, (-1, kv.head_dim))
+            Int8Pages.of(kv).store((pages, offsets), *heads, self._narrow_sums)
+            return
+        for cached, new in zip(self._slots(kv), (keys, values), strict=True):
             fitting = new.clamp(-_HALF_MAX, _HALF_MAX) if cached.dtype == torch.float16 else new
             cached[pages, offsets] = fitting.to(cached.dtype).unflatten(1, (-1, kv.head_dim))
 
@@ -177,8 +182,9 @@ class ReferenceOps:
         cap: float = 0.0,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        all_keys, all_values = self._keys_and_values(kv)
         grouped = queries.unflatten(1, (len(kv.data), -1, kv.head_dim))
+        if kv.data.dtype == torch.int8:
+            grouped = rounded_queries(grouped, self._narrow_sums)
         parents, out = batch.parents.tolist(), list[Tensor]()
         for sequence, (start, end) in enumerate(pairwise(batch.node_starts.tolist())):
             if start == end:
@@ -192,22 +198,23 @@ class ReferenceOps:
                 path = paths[num_nodes - 1 if bidirectional else node]
                 seen = torch.tensor(path[first:] or path[-1:], device=queries.device)
                 where = batch.pages[batch.page_starts[sequence] + seen // PAGE_SIZE].long(), seen % PAGE_SIZE
-                scores = torch.einsum("hgd,thd->hgt", grouped[len(out)] * scale, all_keys[where].float())
+                keys, values = self._read(kv, where)
+                scores = torch.einsum("hgd,thd->hgt", grouped[len(out)] * scale, keys)
                 weights = _softmax(cap * (scores / cap).tanh() if cap else scores, sinks)
-                out.append(torch.einsum("hgt,thd->hgd", weights, all_values[where].float()).flatten())
+                out.append(torch.einsum("hgt,thd->hgd", weights, values).flatten())
         return pad(torch.stack(out), (0, 0, 0, len(queries) - len(out))) if out else torch.zeros_like(queries)
 
     def replay(self, tapes: Tapes, key: Hashable, run: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Tensor:
         return run()
 
     def move_slots(self, moves: Sequence[tuple[int, int]], kv: KvHeads) -> None:
-        for cached in self._keys_and_values(kv):
+        for cached in self._slots(kv):
             for source, target in moves:
                 cached[divmod(target, PAGE_SIZE)] = cached[divmod(source, PAGE_SIZE)]
 
     def move_paths(self, moves: Tensor, kv: KvHeads) -> None:
         pages, offsets = moves.long() // PAGE_SIZE, moves.long() % PAGE_SIZE
-        for cached in self._keys_and_values(kv):
+        for cached in self._slots(kv):
             for step in range(moves.shape[1]):
                 cached[pages[:, step, 1], offsets[:, step, 1]] = cached[pages[:, step, 0], offsets[:, step, 0]]
 
@@ -253,8 +260,16 @@ class ReferenceOps:
         normalizers = logits.logsumexp(1)
         return TopTokens(tokens[:, :count].int(), values[:, :count] - normalizers[:, None], normalizers)
 
-    def _keys_and_values(self, kv: KvHeads) -> tuple[Tensor, Tensor]:
-        """Views of shape [pages, PAGE_SIZE, heads, head_dim]."""
+    def _read(self, kv: KvHeads, where: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        if kv.data.dtype == torch.int8:
+            return Int8Pages.of(kv).read(where, kv.head_dim)
+        keys, values = self._slots(kv)
+        return keys[where].float(), values[where].float()
+
+    def _slots(self, kv: KvHeads) -> tuple[Tensor, ...]:
+        """Views of shape [pages, PAGE_SIZE, heads, ...]: the keys and the values, and in int8 their scales too."""
+        if kv.data.dtype == torch.int8:
+            return Int8Pages.of(kv)
         keys = kv.data[:, :, 0].unflatten(2, (-1, PAGE_SIZE)).permute(1, 3, 0, 2)
         values = kv.data[:, :, 1].unflatten(2, (PAGE_SIZE, -1)).permute(1, 2, 0, 3)
         return keys[..., : kv.head_dim], values[..., : kv.head_dim]

@@ -15,6 +15,7 @@ __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c);
 __m512 _mm512_cvtph_ps(__m256i a);
 __m256i _mm512_cvtps_ph(__m512 a, int rounding);
 __m512i _mm512_cvtepu16_epi32(__m256i a);
+__m512i _mm512_cvtepi8_epi32(__m128i a);
 __m256i _mm512_cvtepi32_epi16(__m512i a);
 __m128i _mm512_cvtepi32_epi8(__m512i a);
 std::uint16_t _mm512_test_epi32_mask(__m512i a, __m512i b);

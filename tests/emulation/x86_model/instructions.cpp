@@ -65,6 +65,9 @@ __m256i _mm512_cvtps_ph(__m512 a, int rounding) {
 __m512i _mm512_cvtepu16_epi32(__m256i a) {
     return each_lane<__m512i, uint32_t>([in = lanes<uint16_t>(a)](int i) { return in[i]; });
 }
+__m512i _mm512_cvtepi8_epi32(__m128i a) {
+    return each_lane<__m512i, int32_t>([in = lanes<int8_t>(a)](int i) { return in[i]; });
+}
 __m256i _mm512_cvtepi32_epi16(__m512i a) {
     return each_lane<__m256i, uint16_t>([in = lanes<uint32_t>(a)](int i) { return in[i]; });
 }

@@ -171,6 +171,6 @@ class TritonOps:
 
 
 class _Twin(ReferenceOps):
-    def _keys_and_values(self, kv: KvHeads) -> tuple[Tensor, Tensor]:
+    def _slots(self, kv: KvHeads) -> tuple[Tensor, ...]:
         keys, values = kv.data.unflatten(3, (PAGE_SIZE, -1))[..., : kv.head_dim].permute(2, 1, 3, 0, 4)
         return keys, values
