@@ -1,11 +1,14 @@
 """Load a running server with speculation on and off, then soak it. It exits with 1 if a check fails.
 
 python scripts/load_test.py http://127.0.0.1:8000 prompts.jsonl --clients 1,4,16,64 --soak 2000
+python scripts/load_test.py http://127.0.0.1:8000 prompts.jsonl --clients '' --soak 2000 --costly
 """
 
 import argparse
 import json
 import os
+import random
+import re
 import statistics
 import sys
 import time
@@ -15,7 +18,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from outrider.text.prompt_files import read_prompts
@@ -28,6 +31,8 @@ MALFORMED = (
 )
 IDLE_GAUGES = ("outrider:num_pending", "vllm:num_requests_waiting", "outrider:kv_cache_pages_held")
 SOAK_PARTS = 10
+PATIENCE = 300  # Seconds to wait for a place in the queue, or for the server to drop a client that does not read.
+TEXT = "/v1/completions"
 
 Object = dict[str, Any]
 
@@ -40,9 +45,22 @@ class Answer:
     seconds: float
 
 
+@dataclass
+class CostlyCase:
+    """A request that could harm others. Its client reads the reply, hangs up after a second, or never reads."""
+
+    name: str
+    path: str
+    data: bytes
+    manner: Literal["reads", "hangs up", "never reads"] = "reads"
+    is_refused: bool = False
+    num_copies: int = 1
+
+
 class Client:
     def __init__(self, url: str) -> None:
         self._address = urlsplit(url).netloc
+        self.num_retries = 0
         self._headers = {"Content-Type": "application/json"}
         if key := os.environ.get("OUTRIDER_API_KEY"):
             self._headers["Authorization"] = f"Bearer {key}"
@@ -52,12 +70,27 @@ class Client:
         connection.request("POST" if data else "GET", path, data, self._headers)
         return connection
 
-    def ask(self, body: Object, *, drop: bool = False) -> Answer | None:
+    def call(self, path: str, data: bytes | None = None) -> tuple[int, bytes]:
+        """The status and the body. Like any SDK, it tries again after a 429."""
+        for _ in range(PATIENCE):
+            with closing(self.send(path, data)) as connection, connection.getresponse() as response:
+                status, text = response.status, response.read()
+            if status != 429:
+                break
+            self.num_retries += 1
+            time.sleep(1)
+        return status, text
+
+    def ask(self, body: Object, *, drop: bool = False, patience: int = PATIENCE) -> Answer | None:
         """Stream an answer to its end, or with `drop` to its first event. None means that it was lost."""
         data = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}}).encode()
         started, lines = time.perf_counter(), []
         with closing(self.send("/v1/chat/completions", data)) as connection, connection.getresponse() as response:
-            lines.append(response.readline())
+            if response.status == 429 and patience:
+                self.num_retries += 1
+                time.sleep(1)
+                return self.ask(body, drop=drop, patience=patience - 1)
+            lines.append(next((line for line in response if line.strip() and not line.startswith(b":")), b""))
             first = time.perf_counter() - started
             if response.status != 200:
                 print(f"status {response.status}: {lines[0].decode()}", file=sys.stderr)
@@ -125,12 +158,83 @@ def compare(client: Client, bodies: list[Object], num_clients: int, arguments: a
     return {"clients": num_clients, "on": on, "off": off, "ratio": ratio, "identical": texts[0] == texts[1]}
 
 
-def soak(client: Client, bodies: list[Object], arguments: argparse.Namespace) -> Object:
+def costly_cases(client: Client) -> list[CostlyCase]:
+    """The last is a long prompt, which is no abuse, and is left out of the soak."""
+    context = json.loads(client.call("/v1/models")[1])["data"][0]["max_model_len"]
+    refusal = client.call(TEXT, json.dumps({"prompt": [2**31 - 1]}).encode())[1].decode()
+    vocab_size = int(re.findall(r"use 0 to (\d+)", refusal)[0]) + 1
+
+    def tokens(count: int) -> list[int]:
+        return random.choices(range(10, min(vocab_size, 10_000)), k=min(count, context - 8))
+
+    def case(name: str, body: Object, path: str = TEXT, **manners: Any) -> CostlyCase:
+        return CostlyCase(name, path, json.dumps(body, separators=(",", ":")).encode(), **manners)
+
+    stops = {"prompt": ["a"] * 1000, "stop_token_ids": [5] * 100_000, "max_tokens": 1}
+    allowed = {"prompt": "a", "allowed_token_ids": [n % vocab_size for n in range(100_000)], "max_tokens": 32}
+    scored = {"echo": True, "logprobs": 20, "max_tokens": 1}
+    unread = scored | {"prompt": tokens(200), "n": 64, "stream": True}
+    grammar = {"prompt": "a", "structured_outputs": {"grammar": "start: s\ns: s s | s s s | /[a-z ]/"}}
+    return [
+        case("1,000 prompts with 100,000 stop ids", stops, manner="hangs up", num_copies=4),
+        case("100,000 allowed ids", allowed),
+        case("7 x 128 echoes with logprobs", scored | {"prompt": [tokens(2000)] * 7, "n": 128}, is_refused=True),
+        case("streams that are never read", unread, manner="never reads", num_copies=2),
+        case("5 MB of text", {"prompt": "a 1, b2 " * 625_000}, is_refused=True),
+        case("32 MB to detokenize", {"tokens": [5] * 16_000_000}, "/detokenize", is_refused=True),
+        case("an ambiguous grammar", grammar | {"max_tokens": 100, "min_tokens": 100}),
+        case(f"a prompt of {len(long := tokens(4000)):,} tokens", {"prompt": long, "max_tokens": 1}),
+    ]
+
+
+def is_handled(client: Client, case: CostlyCase, *, is_alone: bool) -> bool:
+    """Whether the server answers or refuses as it should. Only a case that `is_alone` waits to be dropped."""
+    if case.manner == "reads":
+        status, text = client.call(case.path, case.data)
+        return status == 400 if case.is_refused else status == 200 or (status == 400 and b"grammar" in text)
+    with closing(client.send(case.path, case.data)):
+        for _ in range(PATIENCE):
+            time.sleep(1)
+            if case.manner == "hangs up" or not is_alone or not client.gauges()["outrider:num_pending"]:
+                return True
+    return False
+
+
+def short_seconds(client: Client) -> float:
+    body = {"prompt": "Once upon a time", "max_tokens": 3, "ignore_eos": True, "cache_salt": uuid.uuid4().hex}
+    started = time.perf_counter()
+    status, text = client.call(TEXT, json.dumps(body).encode())
+    if status != 200:
+        sys.exit(f"a short request got status {status}: {text.decode()}")
+    return time.perf_counter() - started
+
+
+def beside(client: Client, case: CostlyCase, max_wait: float) -> Object:
+    """How much longer than alone a 3-token request takes, when it is sent 0.2 s after this case."""
+
+    def timed() -> tuple[bool, float]:
+        started = time.perf_counter()
+        return is_handled(client, case, is_alone=True), time.perf_counter() - started
+
+    alone = min(short_seconds(client) for _ in range(2))
+    with ThreadPoolExecutor(case.num_copies) as pool:
+        running = [pool.submit(timed) for _ in range(case.num_copies)]
+        time.sleep(0.2)
+        wait = max(short_seconds(client) - alone, 0)
+        handled, times = zip(*(future.result() for future in running), strict=True)
+    client.settled_gauges()
+    is_in_time = wait <= max(max(times) / 5, max_wait) and not (case.is_refused and max(times) > 2 * max_wait)
+    return {"case": case.name, "seconds": max(times), "short_waits": wait, "passed": all(handled) and is_in_time}
+
+
+def soak(client: Client, bodies: list[Object], cases: list[CostlyCase], arguments: argparse.Namespace) -> Object:
     def served(index: int) -> bool:
         try:
             if index % 10 == 4:
                 with closing(client.send("/v1/chat/completions", MALFORMED[index // 10 % len(MALFORMED)])) as sent:
                     return sent.getresponse().status == 400
+            if cases and index % 10 == 7:
+                return is_handled(client, cases[index // 10 % len(cases)], is_alone=False)
             body = bodies[index % len(bodies)] | {"cache_salt": uuid.uuid4().hex}
             return client.ask(body, drop=index % 10 == 9) is not None
         except (OSError, HTTPException):
@@ -150,6 +254,7 @@ def soak(client: Client, bodies: list[Object], arguments: argparse.Namespace) ->
     return {
         "requests": arguments.soak,
         "lost": num_lost,
+        "retries_after_429": client.num_retries,
         "pages_held": int(num_held),
         "resident_mib": memory,
         "of_which_kv_cache_mib": cache,
@@ -180,6 +285,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--soak", type=int, default=0, help="requests to soak with, a fifth dropped or malformed")
     parser.add_argument("--soak-clients", type=int, default=16, help="clients in the soak")
     parser.add_argument("--max-growth", type=float, default=16, help="MiB that the soak's second half may add")
+    parser.add_argument("--costly", action="store_true", help="try costly requests alone, and as a tenth of the soak")
+    parser.add_argument("--max-wait", type=float, default=1, help="seconds that one may delay a short request")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser.parse_args()
 
@@ -195,11 +302,18 @@ def main() -> None:
         report["load"].append(compare(client, bodies, int(count), arguments))
         if not arguments.json:
             show(report["load"][-1])
+    cases = costly_cases(client) if arguments.costly else []
+    for case in cases:
+        report.setdefault("costly", []).append(row := beside(client, case, arguments.max_wait))
+        if not arguments.json:
+            figures = f"took {row['seconds']:6.2f} s; a short request waited {row['short_waits']:.2f} s"
+            print(f"{case.name:<38}{figures}{'' if row['passed'] else '; FAILED'}", flush=True)
     if arguments.soak:
-        report["soak"] = soak(client, bodies, arguments)
+        report["soak"] = soak(client, bodies, cases[:-1], arguments)
     if arguments.json or arguments.soak:
         print(json.dumps(report if arguments.json else report["soak"]))
-    sys.exit(not all(row["identical"] for row in report["load"]) or not report.get("soak", {}).get("passed", True))
+    checks = [row["identical"] for row in report["load"]] + [row["passed"] for row in report.get("costly", ())]
+    sys.exit(not all(checks) or not report.get("soak", {}).get("passed", True))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import safetensors.torch
 import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from support.internals import llm_engine_of
 from support.tiny import make_model
 from support.tiny_heads import KINDS, make_head
 
@@ -24,8 +25,17 @@ from outrider import LLM, SamplingParams
 from outrider.config import MAX_TREE_NODES, vllm
 from outrider.config.speculation import fixed_shape
 from outrider.drafters.prior import PRIOR_FILE, read_prior
+from outrider.errors import InputError
 from outrider.jobs.batch_job import Journal
 from outrider.models.weights import load_tensor, read_tensor_infos
+from outrider.server.api_errors import ApiError
+from outrider.server.apis.messages_request import MessagesRequest, MessagesTranslation
+from outrider.server.apis.response_store import ResponseStore
+from outrider.server.apis.responses_request import ResponsesRequest, ResponsesTranslation
+from outrider.server.bodies import parse_body
+from outrider.server.media import SafeMessages
+from outrider.server.options import ServerOptions
+from outrider.server.preparation import RequestPreparer
 from outrider.text.prompt_files import read_prompts
 from outrider.text.prompt_rows import PROMPT_FIELDS, READ_FIELDS
 
@@ -334,6 +344,84 @@ def test_the_heads_are_sound_before_they_are_changed(try_head, kind):
 )
 def test_numbers_that_would_overflow_are_refused(try_head, changes):
     assert not try_head("eagle3", changes)
+
+
+# The items and blocks of agents' requests, which the OpenAPI description leaves open
+
+TEXT_PART = {"type": "text", "text": "a"}
+FUNCTION = {"type": "function", "name": "f", "parameters": {"type": "object"}, "strict": True}
+RESPONSES_BODY = {
+    "input": [
+        {"role": "user", "content": [TEXT_PART]},
+        {"type": "additional_tools", "tools": [FUNCTION]},
+        {"type": "reasoning", "summary": [TEXT_PART], "content": None, "encrypted_content": "outrider:YQ=="},
+        {"type": "function_call", "call_id": "c", "name": "f", "namespace": "n", "arguments": "{}"},
+        {"type": "custom_tool_call", "call_id": "d", "name": "g", "input": "a"},
+        {"type": "function_call_output", "call_id": "c", "output": "a"},
+    ],
+    "tools": [
+        {"type": "namespace", "name": "n", "description": "a", "tools": [FUNCTION]},
+        {"type": "custom", "name": "g", "format": {"definition": "a"}},
+    ],
+    "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [FUNCTION]},
+}
+DOCUMENT = {"type": "document", "title": "a", "source": {"type": "content", "content": [TEXT_PART]}}
+TOOL_USE = {"type": "tool_use", "id": "c", "name": "f", "input": {"a": 1}}
+MESSAGES_BODY = {
+    "max_tokens": 1,
+    "system": [TEXT_PART],
+    "messages": [
+        {"role": "user", "content": [DOCUMENT]},
+        {
+            "role": "assistant",
+            "content": [{"type": "thinking", "thinking": "", "signature": "outrider:YQ=="}, TOOL_USE],
+        },
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": [TEXT_PART]}]},
+    ],
+    "tools": [{"name": "f", "input_schema": {"type": "object"}, "input_examples": [{}]}],
+}
+API_VALUES = json_values(
+    {"type", "image", "input_image", "item_reference", "namespace", "assistant", "outrider:é", "id"}
+)
+
+
+@st.composite
+def changed(draw, value):
+    """The value with one of its parts, at any depth, replaced."""
+    if not isinstance(value, list | dict) or not value or draw(st.integers(0, 9)) == 9:
+        return draw(API_VALUES)
+    key = draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
+    copy = value.copy()
+    copy[key] = draw(changed(value[key]))
+    return copy
+
+
+@pytest.fixture(scope="module")
+def try_body(folder):
+    """Whether a body is accepted. The server makes a 4xx of both kinds of error that are caught here."""
+    with LLM(make_model(folder / "served", max_position_embeddings=4096), drafter="none") as llm:
+        preparer = RequestPreparer(llm_engine_of(llm), ServerOptions(names=("m",)))
+
+        def try_body(kind, fields):
+            try:
+                body = parse_body(json.dumps(fields).encode(), kind)
+                if kind is ResponsesRequest:
+                    chat = ResponsesTranslation(body, ResponseStore(0), 1).chat
+                else:
+                    chat = MessagesTranslation(body, thinks_by_default=False).chat
+                return bool(preparer.chat(chat, SafeMessages(chat.messages).messages, lambda: None))
+            except (ApiError, InputError):
+                return False
+
+        assert try_body(ResponsesRequest, RESPONSES_BODY) and try_body(MessagesRequest, MESSAGES_BODY)
+        yield try_body
+
+
+@examples(100)
+@given(changed(RESPONSES_BODY), changed(MESSAGES_BODY))
+def test_agents_requests_of_any_shape(try_body, responses_body, messages_body):
+    try_body(ResponsesRequest, responses_body)
+    try_body(MessagesRequest, messages_body)
 
 
 # Stored files

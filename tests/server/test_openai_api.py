@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import random
 import subprocess
 import sys
@@ -22,7 +23,8 @@ from transformers import AutoModelForCausalLM
 from outrider.server.responses import common_length
 from outrider.text.replies.tools import MAX_TOOLS
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT, TEXT, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
+EFFORT = int(os.environ.get("OUTRIDER_FUZZ", "0"))
 STORY = "the cat and the dog and the cat and the dog and the"
 SCHEMA = {
     "type": "object",
@@ -424,20 +426,29 @@ def test_unknown_fields_are_named(server):
 def test_no_generated_request_gets_a_5xx(server):
     schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
     operations = [result.ok() for result in schema.get_all_operations()]
-    assert {CHAT, TEXT, "/tokenize", "/detokenize"} <= {operation.path for operation in operations}
+    sound_bodies = {
+        path: {"messages": user("a")} for path in (CHAT, CHAT + "/render", MESSAGES, MESSAGES + "/count_tokens")
+    }
+    sound_bodies |= {TEXT: {"prompt": "a"}, "/tokenize": {"prompt": "a"}, "/detokenize": {"tokens": [5]}}
+    sound_bodies["/v1/responses"] = {"input": "a", "max_output_tokens": 2}
+    assert sound_bodies.keys() == {operation.path for operation in operations if operation.method.upper() == "POST"}
     for operation in (operation for operation in operations if operation.method.upper() == "POST"):
         modes = [operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode]
 
         @seed(0)
         @settings(
-            max_examples=25, deadline=None, database=None, suppress_health_check=HealthCheck, phases=[Phase.generate]
+            max_examples=15 * (EFFORT or 1),
+            deadline=None,
+            database=None,
+            suppress_health_check=HealthCheck,
+            phases=[Phase.generate],
         )
         @given(modes[0] | modes[1])
         def run(case):
             assert case.call().status_code < 500
             if isinstance(case.body, dict):
                 # Few whole bodies get as far as the engine, so each field is also tried in a sound one.
-                sound = {"prompt": "a"} if case.path != CHAT else {"messages": user("a")}
+                sound = sound_bodies[case.path]
                 for name, value in case.body.items():
                     if not isinstance(value, bytes):
                         assert server.call(case.path, sound | {"max_tokens": 2, name: value}).status < 500

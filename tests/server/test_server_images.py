@@ -116,7 +116,17 @@ def test_a_vision_model_sees_what_is_sent(hosts, tmp_path):
         assert red == answer(f"http://{hosts[0].name}/a.png", cache_salt="b", speculate=False)
         assert answer(data_url("red"))[0].message == red[0].message
         assert answer(data_url("blue"))[0].logprobs != red[0].logprobs
+        text, options = {"type": "text", "text": "the cat"}, {"temperature": 0, "max_tokens": 8}
+        source = {"type": "base64", "media_type": "image/png", "data": data_url("red").partition(",")[2]}
+        message = server.call("/v1/messages", options | {"messages": user([{"type": "image", "source": source}, text])})
+        parts = [{"type": "input_image", "image_url": data_url("red")}, text]
+        response = server.call("/v1/responses", {"input": user(parts), "temperature": 0, "max_output_tokens": 8})
+        assert message.json["content"][0]["text"] == red[0].message.content
+        assert response.json["output"][0]["content"][0]["text"] == red[0].message.content
         for url in (str(path), path.as_uri(), "data:image/png;base64,AAAA", f"http://{hosts[1].name}/a.png"):
             reply = server.call("/v1/chat/completions", {"messages": user([linked(url)])})
             assert (reply.status, reply.json["error"]["param"]) == (400, "messages[0].content[0]")
+            block = {"type": "image", "source": {"type": "url", "url": url}}
+            assert server.call("/v1/messages", options | {"messages": user([block])}).status == 400
+            assert server.call("/v1/responses", {"input": user([parts[0] | {"image_url": url}])}).status == 400
         server.wait_until_idle()

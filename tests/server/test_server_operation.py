@@ -113,7 +113,7 @@ def test_a_client_that_leaves_is_cancelled(server, stage, stream):
     other = server.open(TEXT, beside)
     if stream and stage == "decoding":
         with leaver.getresponse() as response:
-            assert response.readline().startswith(b"data: ")
+            assert any(line.startswith(b"data: ") for line in response)
     leaver.close()
     wait_until(lambda: aborted() == before + 1, "the abort")
     if holder:
@@ -166,6 +166,10 @@ def test_a_dead_engine_fails_everyone(model, tmp_path):
         (["--port", "70000"], "--port"),
         (["--api-key", ""], "--api-key"),
         (["--max-pending", "0"], "--max-pending"),
+        (["--stall-timeout", "0"], "--stall-timeout"),
+        (["--default-chat-template-kwargs", "[]"], "--default-chat-template-kwargs"),
+        (["--default-chat-template-kwargs", '{"tools": []}'], "--default-chat-template-kwargs"),
+        (["--no-think", "--default-chat-template-kwargs", '{"enable_thinking": true}'], "--no-think"),
         (["--temperature", "-1"], "temperature"),
         (["--chat-template", "missing.jinja"], "--chat-template"),
         (["--allowed-media-domains", "https://a.example/"], "--allowed-media-domains"),

@@ -126,6 +126,8 @@ def _obey_salts(folder):
 
     def scripted_sample(ops, request, row):
         salt = request.params.cache_salt or ""
+        if request.reasoning is not None and request.reasoning.forced is not None:
+            return sample(ops, request, row)
         if salt.startswith("say:"):
             text = salt[4:]
         elif turns:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import math
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar
@@ -106,6 +107,8 @@ class _Cleaner:
         if isinstance(value, str):
             return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
         if isinstance(value, float):
+            if math.isinf(value):  # It could not be written back as JSON.
+                raise ApiError(f"{self._name} holds a number that is too large; use a smaller one", self._name)
             is_whole = value.is_integer() and abs(value) <= 2**53
             return int(value) if is_whole and (depth == 1 or self._name in _NESTED_INTEGERS) else value
         if value is None:

@@ -90,10 +90,12 @@ class Exchange:
                     self._scope = None
                     watcher.cancel()
         except TimeoutError:
+            if not self.has_started:
+                if self._interruption is None:
+                    raise
+                raise self._interruption from None
             if self._interruption is None:
                 _log.warning("a client read nothing for %g seconds, so its request was ended", self._send_seconds)
-            elif not self.has_started:
-                raise self._interruption from None
 
     async def send_json(self, data: bytes, headers: Mapping[str, str]) -> None:
         await self._start({"Content-Type": "application/json", "Content-Length": str(len(data)), **headers})

@@ -66,7 +66,7 @@ class SafeMessages:
                 raise ApiError(f"{name}.{TEXT_KEYS[kind]} must be a string", name)
             return {"type": "text", "text": text}
         if kind in THINKING_TYPES:
-            return {"type": kind, kind: part.get(kind) or part.get("text")}
+            return {"type": "thinking", "thinking": part.get("thinking") or part.get("reasoning") or part.get("text")}
         if kind not in _IMAGE_TYPES:
             raise ApiError(f"{name} has type {kind[:40]!r}; use 'text' or 'image_url'", name)
         self.num_images += 1

@@ -62,7 +62,11 @@ class CountTokensRequest(TranslatedRequest):
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     harmless: ClassVar[tuple[str, ...]] = ("metadata", "cache_control", "service_tier", "speed", "inference_geo")
-    renamed: ClassVar[Mapping[str, str]] = {"response_format": "output_config.format", "stop": "stop_sequences"}
+    renamed: ClassVar[Mapping[str, str]] = {
+        "response_format": "output_config.format",
+        "reasoning_effort": "output_config.effort",
+        "stop": "stop_sequences",
+    }
 
     @property
     def takes_any_model(self) -> bool:

@@ -67,6 +67,7 @@ class ResponsesRequest(TranslatedRequest):
         "messages": "input",
         "max_tokens": "max_output_tokens",
         "response_format": "text.format",
+        "reasoning_effort": "reasoning.effort",
         "logprobs": "top_logprobs",
     }
 
