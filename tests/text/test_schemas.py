@@ -220,6 +220,11 @@ SCHEMAS = [
     (RECORD | {"propertyNames": {"enum": ["a", "b"]}, "required": ["a", "b"]}, {"a": True, "b": False}, {"a": True}),
     (RECORD | {"propertyNames": {"anyOf": [{"const": "a"}, string("^1+$")]}}, {"a": True, "11": True}, {"b": True}),
     (RECORD | {"propertyNames": {"not": {"enum": ["a"]}}}, {"aa": True}, {"a": True}),
+    (RECORD | {"propertyNames": string("^[a-z]+$", maxLength=255)}, {"a" * 255: True}, {"a" * 256: True}, {"1": True}),
+    (RECORD | {"properties": {"a": {"const": 1}}, "propertyNames": {"maxLength": 255}}, {"a": 1, "😀": True}),
+    ({"type": "number", "minimum": 5e-324, "maximum": 1}, 0, 0.001),
+    ({"oneOf": [A_OR_B | {"properties": {name: {"type": "null"}}} for name in "ab"]}, *SUBSETS),
+    ({"oneOf": [{"type": "array", "items": {"const": item}} for item in (1, 2)]}, [], [1, 1], [2], [1, 2]),
     (RECORD | {"propertyNames": False}, {}, {"a": True}),
     (
         RECORD

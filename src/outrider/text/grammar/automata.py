@@ -61,9 +61,9 @@ class Automaton:
         conditions, numbers, moves = [self._start], {self._start: 0}, []
         for condition in conditions:
             targets = [self._after(condition, letter) for letter in alphabet]
-            for target in targets:
-                if numbers.setdefault(target, len(numbers)) == len(conditions):
-                    conditions.append(target)
+            for reached in targets:
+                if numbers.setdefault(reached, len(numbers)) == len(conditions):
+                    conditions.append(reached)
             if len(conditions) > _MOST_STATES:
                 raise ValueError(_TOO_COMPLEX)
             moves.append([numbers[target] for target in targets])
@@ -173,6 +173,13 @@ def _class_of(ranges: list[range]) -> str:
     return f"[{''.join(escaped(a) + (f'-{escaped(b - 1)}' if b > a + 1 else '') for a, b in joined)}]"
 
 
+def _one_of(first: str, second: str) -> str:
+    """Either regex. A run of one class becomes a count, since Rust limits how deep groups may nest."""
+    if not first and (run := re.fullmatch(r"(\[[^]]*\])(?:\1\{0,(\d+)\})?", second)):
+        return f"{run[1]}{{0,{int(run[2] or 0) + 1}}}"
+    return f"(?:{first}|{second})"
+
+
 def _without_states(edges: dict[int, dict[int, str]]) -> str:
     """The regex of the paths from state -1 to state -2. Each other state is replaced by edges that pass around it."""
     sources: dict[int, set[int]] = {state: set() for state in (*edges, -2)}
@@ -194,7 +201,7 @@ def _without_states(edges: dict[int, dict[int, str]]) -> str:
             inward = edges[source].pop(state)
             for target, text in outward.items():
                 path, direct = inward + loop + text, edges[source].get(target)
-                edges[source][target] = path if direct is None else f"(?:{direct}|{path})"
+                edges[source][target] = path if direct is None else _one_of(direct, path)
                 sources[target] |= {source} - {target}
                 if len(edges[source][target]) > _MOST_CHARACTERS:
                     raise ValueError(_TOO_COMPLEX)

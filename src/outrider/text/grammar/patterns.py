@@ -8,7 +8,16 @@ from typing import Any
 from llguidance import LLMatcher
 
 from outrider.text.grammar.automata import Automaton
-from outrider.text.grammar.regex_syntax import END, START, Concatenation, LookAround, RegexNode, parse, written
+from outrider.text.grammar.regex_syntax import (
+    END,
+    START,
+    Alternation,
+    Concatenation,
+    LookAround,
+    RegexNode,
+    parse,
+    written,
+)
 
 _HEX = "[0-9a-fA-F]"
 _YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
@@ -128,8 +137,11 @@ def _conjuncts(branch: RegexNode) -> list[RegexNode]:
     conjuncts: list[RegexNode] = []
     rest = branch.parts[1:]
     while rest and isinstance(look := rest[0], LookAround) and look.is_ahead:
-        inner = getattr(look.part, "parts", ())
-        conjuncts.append(Concatenation((START, *(inner[0].parts if look.is_positive and len(inner) == 1 else [look]))))
+        match look:
+            case LookAround(Alternation((Concatenation(parts),)), is_positive=True):
+                conjuncts.append(Concatenation((START, *parts)))
+            case _:
+                conjuncts.append(Concatenation((START, look)))
         rest = rest[1:]
     return [Concatenation((START, *rest)), *conjuncts]
 
@@ -140,4 +152,6 @@ def _rewritten(tree: RegexNode) -> str:
         start, end = tree.parts[:1] == (START,), tree.parts[-1:] == (END,)
         if (text := written(Concatenation(tree.parts[start : len(tree.parts) - end]))) is not None:
             return "^" * start + text + "$" * end
-    return f"^{Automaton(tree).regex()}$"
+    if not _is_native(pattern := f"^{Automaton(tree).regex()}$"):
+        raise ValueError("it is too complex once rewritten without look-around")
+    return pattern

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 # JavaScript's \s, as the inside of a class.
 _SPACES = r"\t-\r \u00a0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff"
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "0": "\0", "b": "\b"}
-_ESCAPE = r"\\(?:[pPu]\{[^}]*\}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)"
+_ESCAPE = r"\\(?:[pPu]\{[^}]*\}|U[0-9a-fA-F]{8}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)"
 _TOKEN = re.compile(rf"\((?:\?(?:<?[=!]|P?<\w+>|.))?|\[(?:\\.|[^\]\\])*\]|{_ESCAPE}|.", re.DOTALL)
 _MEMBER = re.compile(rf"({_ESCAPE}|.)(?:-({_ESCAPE}|.))?", re.DOTALL)
 _QUANTIFIER = re.compile(r"(?:([*+?])|\{(\d+)(,?)(\d*)\})\??")
@@ -126,7 +126,7 @@ def _member(token: str) -> str:
         return escaped(ord(token[-1]))
     if token[1] in "dDwWsSpP":
         return _SPACES if token[1] == "s" else token
-    if token[1] in "ux" and token[2:]:
+    if token[1] in "Uux" and token[2:]:
         return escaped(int(token[2:].strip("{}"), 16))
     if token[1] not in _CONTROLS:
         raise ValueError(f"it has {'a back-reference' if token[1] in '123456789k' else f'the unknown escape {token}'}")

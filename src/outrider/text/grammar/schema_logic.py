@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import combinations
+from itertools import chain, combinations
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
@@ -193,25 +193,30 @@ class SchemaDocument:
             for branches in filter(None, map(_branches, self.conjuncts(one)))
         )
 
-    def negation(self, schema: Schema, depth: int = 0) -> Schema:
-        """A schema for exactly the values that this one forbids. A ValueError names a keyword that has none."""
+    def negation(self, schema: Schema, beside: Schema = True, depth: int = 0) -> Schema:
+        """A schema for values that this one forbids. A ValueError names a keyword that has no negation.
+
+        It leaves out those that fail only by a later item, or by a property that the schema `beside` does not list.
+        """
         if isinstance(schema, bool):
             return not schema
         if depth > 4 * _MOST_DEPTH:
             raise ValueError("a recursive $ref cannot be negated")
-        return {"anyOf": [way for key in assertions(schema) for way in self._ways_to_fail(schema, key, depth + 1)]}
+        ways = (self._ways_to_fail(schema, key, beside, depth + 1) for key in assertions(schema))
+        return {"anyOf": list(chain.from_iterable(ways))}
 
-    def _ways_to_fail(self, schema: dict[str, Any], key: str, depth: int) -> list[Schema]:
+    def _ways_to_fail(self, schema: dict[str, Any], key: str, beside: Schema, depth: int) -> list[Schema]:
+        negation = partial(self.negation, beside=beside, depth=depth)
         value, typed = schema[key], {"type": TYPE_OF_KEYWORD.get(key)}
         match key:
             case "$ref":
-                return [self.negation(self.target(schema), depth)]
+                return [negation(self.target(schema))]
             case "not":
                 return [value]
             case "allOf":
-                return [self.negation(part, depth) for part in value]
+                return list(map(negation, value))
             case "anyOf":
-                return [{"allOf": [self.negation(part, depth) for part in value]}]
+                return [{"allOf": list(map(negation, value))}]
             case "type":
                 # The numbers that are not integers cannot be described, so they are left out with the integers.
                 return [{"type": kind} for kind in TYPES if kind not in self.types({"type": value})]
@@ -220,8 +225,7 @@ class SchemaDocument:
             case "required":
                 return [typed | {"properties": {name: False}} for name in value]
             case "properties":
-                negated = ((name, self.negation(part, depth)) for name, part in value.items())
-                return [typed | {"properties": {name: part}, "required": [name]} for name, part in negated]
+                return [_having(name, negation(part)) for name, part in value.items()]
             case "pattern":
                 return [typed | {"pattern": f"^(?![^]*(?:{value}))"}]
             case "minLength" | "minItems" | "minProperties":
@@ -232,7 +236,17 @@ class SchemaDocument:
                 return [typed | {_OPPOSITE_BOUNDS[key]: value}]
             case "items" | "additionalProperties" if allows_all(value):
                 return []
+            case "items" if not isinstance(value, list) and "prefixItems" not in schema:
+                return [typed | {"prefixItems": [negation(value)], "minItems": 1}]
+            case "additionalProperties" if "patternProperties" not in schema:
+                listed = (name for part in self.conjuncts(beside) for name in part.get("properties") or ())
+                if names := [name for name in listed if name not in (schema.get("properties") or ())]:
+                    return [_having(name, negation(value)) for name in names]
         raise ValueError(f"{key} cannot be negated")
+
+
+def _having(name: str, schema: Schema) -> Schema:
+    return {"type": "object", "properties": {name: schema}, "required": [name]}
 
 
 def _joined(base: str, reference: str) -> str:

@@ -33,6 +33,7 @@ OBJECT_PROBE: dict[str, Any] = {}
 
 _LARGEST_INTEGER = 2**63 - 2**10  # llguidance holds a bound as a float, and then as a 64-bit integer.
 _LARGEST_NUMBER = 10**17
+_SMALLEST_NUMBER = 1e-30  # llguidance writes out a bound's digits, and nests a group for each.
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _ARRAY_KEYWORDS = {"items", "prefixItems", "minItems", "maxItems"}
 
@@ -108,7 +109,8 @@ class _Simplifier:
                         result["allOf"] = [*result.get("allOf", ()), *(value if key == "allOf" else [{key: value}])]
                     else:
                         result[key] = value
-        if parts := [*result.get("allOf", ()), *({key: result[key]} for key in ("anyOf", "$ref") if key in result)]:
+        parts: list[Schema] = [{key: value} for key, value in result.items() if key in ("anyOf", "$ref")]
+        if parts := parts + result.get("allOf", []):
             own = {key: value for key, value in result.items() if key not in APPLICATORS}
             self._intersections.append(([own, *parts], place))
         return self._with_probe(result, given)
@@ -174,7 +176,9 @@ class _Simplifier:
         for index, branch in enumerate(branches):
             own = self._simplify(branch, f"{place}/{index}", tags)
             try:
-                negations = [self._simplify(document.negation(other), place) for other in overlaps.get(index, ())]
+                negations = [
+                    self._simplify(document.negation(other, branch), place) for other in overlaps.get(index, ())
+                ]
             except ValueError as error:
                 raise ValueError(f"its branches may overlap, and {error}; use anyOf") from None
             if negations:
@@ -263,6 +267,8 @@ def _bound(given: dict[str, Any], key: str) -> dict[str, Any]:
     largest = _LARGEST_INTEGER if is_integer else _LARGEST_NUMBER
     if sign * value < -largest:
         raise ValueError(f"it leaves no number within {largest:.1e} of zero")
+    if 0 < abs(value) < _SMALLEST_NUMBER:
+        value = 0 if sign * value > 0 else -sign * _SMALLEST_NUMBER
     if abs(value) >= 2**53:  # Floats are sparse here, so rounding must not widen the bound.
         inner = min(sign * value, largest)
         value = sign * int(float(inner) if float(inner) < sign * value else math.nextafter(inner, -math.inf))
