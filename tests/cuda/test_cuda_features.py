@@ -38,6 +38,7 @@ WORDS = 12  # so few that even a random drafter is often right
 def gpu(warm=False):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("OUTRIDER_OPS", raising=False)
+        patch.setattr("outrider.llm.llm_engine.may_fall_back", lambda options: False)  # It would hide a failure.
         if REAL:
             patch.setattr(torch.backends.cudnn, "allow_tf32", False)
             yield

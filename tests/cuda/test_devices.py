@@ -101,8 +101,8 @@ def test_a_model_too_large_for_the_gpu_is_refused_before_its_weights(tmp_path):
         with pytest.raises(
             ValueError, match=r"GPU 0's memory.* 12\.0 GB is available \(0\.5 of 24\.0 GB\).*raise gpu_"
         ):
-            unloaded(folder, gpu_memory_utilization=0.5)
-        llm_engine, gpu.free_bytes = unloaded(folder), 10 * GB
+            unloaded(folder, device="cuda", gpu_memory_utilization=0.5)
+        llm_engine, gpu.free_bytes = unloaded(folder, device="cuda"), 10 * GB
         with pytest.raises(ValueError, match=r"\(14\.0 GB of its 24\.0 GB is in use\).*stop what else is using it"):
             llm_engine.load()
 
@@ -151,7 +151,7 @@ def test_running_out_of_gpu_memory_is_one_message_and_the_engine_goes_on(model, 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Decoder, "__init__", fail)
             with pytest.raises(ValueError, match=r"GPU 0 ran out of memory while the weights loaded; .*'int8'"):
-                plain(model, **options)
+                plain(model, device="cuda", **options)
         llm, prompt = plain(model, **options), ids(random_tokens(5))
         expected = answer(llm, prompt, greedy(3)).token_ids
         with pytest.MonkeyPatch.context() as patch:

@@ -11,7 +11,9 @@ pytest.importorskip("triton")
 
 from outrider.batch import PAGE_SIZE, Batch, Segment, Tree, slot_of
 from outrider.config import SamplingParams
+from outrider.cuda.graphs import Graphs
 from outrider.cuda.kernels import TritonOps, matmul, quantized, sampling
+from outrider.cuda.self_check import find_fault_at_size, replays_faithfully
 from outrider.ops import find_fault, reference, select_ops
 from outrider.ops.cpu import packed_bytes
 from outrider.ops.devices import lazy_zeros
@@ -95,6 +97,13 @@ def check_attention(ops, batch, kv, num_heads, *options):
 )
 def test_the_self_check_passes(weight_type, exact):
     assert find_fault(triton_ops(exact), weight_type) is None
+
+
+@pytest.mark.parametrize("weight_type", WEIGHT_TYPES if DEVICE.type == "cuda" else ["bfloat16"])
+def test_passes_the_self_check_at_working_sizes_and_in_a_graph(weight_type):
+    ops = triton_ops()
+    assert find_fault_at_size(ops, weight_type) is None
+    assert replays_faithfully(ops, weight_type, graphs := Graphs.on(ops)) and len(graphs) == 1
 
 
 def test_the_interpreter_is_refused_on_a_gpu(monkeypatch):

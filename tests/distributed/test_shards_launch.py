@@ -58,7 +58,7 @@ input()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], env=environment, **pipes) as process:
         try:
-            assert json.loads(process.stdout.readline()) == [expected, 1]
+            assert json.loads(process.stdout.readline()) == [expected, 2]
             [worker] = psutil.Process(process.pid).children()
             assert list(tmp_path.glob("outrider-*"))
             if ending == "returns":

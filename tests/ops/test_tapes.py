@@ -75,7 +75,6 @@ def test_layers_share_the_workspace(ops, layer):
     assert len(addresses) <= 2
 
 
-@pytest.mark.skipif(not core.THREADED, reason="needs OpenMP")
 def test_a_replay_opens_one_parallel_region_and_gives_the_same_bits(ops, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)

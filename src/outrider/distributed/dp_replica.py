@@ -58,7 +58,8 @@ class ReplicaOptions(NamedTuple):
             options = replace(options, device="cpu", gpu_memory_utilization=None)
         else:
             options = replace(options, device=f"cuda:{self.first_gpu + offset}")
-        return self.open_engine(replace(options, data_parallel_size=1), num_sharing)
+        threads = options.threads and max(options.threads // options.data_parallel_size, 1)
+        return self.open_engine(replace(options, data_parallel_size=1, threads=threads), num_sharing)
 
 
 def run_replica(worker_group: WorkerGroup, options: ReplicaOptions) -> None:

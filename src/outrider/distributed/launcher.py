@@ -22,8 +22,8 @@ import torch.distributed as dist
 
 from outrider.distributed.process_group import FOREVER, LostRankError, ProcessGroup
 from outrider.distributed.worker_group import WorkerGroup, WorkerJob
-
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+from outrider.ops.devices import USE_CPU
+from outrider.ops.threads import THREAD_VARIABLES
 
 MARK = "TORCHELASTIC_RUN_ID"
 
@@ -52,7 +52,7 @@ def launch(
     worker_group = WorkerGroup(open_store(place), 0, size, stride, folder)
     worker_group.threads = threads or max(torch.get_num_threads() // size, 1)
     environment = {name: value for name, value in os.environ.items() if name != MARK}
-    environment |= dict.fromkeys(_THREAD_VARIABLES, str(worker_group.threads))
+    environment |= dict.fromkeys(THREAD_VARIABLES, str(worker_group.threads))
     environment["TMPDIR"] = folder  # a worker that is killed cannot remove the folder of its own workers
     environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path)
     # In a session of its own, a worker does not hear the terminal's Ctrl-C.
@@ -82,7 +82,7 @@ def first_gpu(asked: str, device: torch.device, count: int) -> int:
     if device.index + count > (found := torch.cuda.device_count()):
         raise ValueError(
             f"the parallel sizes need {count} GPUs from {device} on, but torch sees {found} in all; "
-            "lower them, span machines with torchrun, or use device 'cpu'"
+            f"lower them, span machines with torchrun, or {USE_CPU}"
         )
     return device.index
 

@@ -4,9 +4,8 @@ The user's process is the leader: rank 0 of the last stage. It runs the ordinary
 """
 
 import os
-import weakref
 from dataclasses import replace
-from typing import ClassVar, cast
+from typing import cast
 
 import torch
 
@@ -72,10 +71,10 @@ class ShardSetup:
         """Start the workers, and load each rank's shard. Returns the leader's, whose methods also tell the workers."""
         options, size = self._options, self._options.num_ranks
         self._loader.check_tensors()
-        payload = ShardOptions(replace(options, device=str(self.device)), self._weight_type, self._shard.feeds_drafter)
-        workers = self._worker_group = launch(serve, payload, size, threads=_Threads.share(size))
-        self._give_back_threads = weakref.finalize(workers, _Threads.give_back)
-        _Threads.take(workers.threads)
+        threads = torch.get_num_threads()  # The engine loads on the leader's share.
+        own = replace(options, device=str(self.device), threads=threads if options.threads else None)
+        payload = ShardOptions(own, self._weight_type, self._shard.feeds_drafter)
+        workers = self._worker_group = launch(serve, payload, size, threads=threads)
         workers.connect()
         workers.stop_all_on_failure()
         workers.barrier()  # Making a process group cannot be interrupted, so wait here for a rank that is downloading.
@@ -100,29 +99,3 @@ class ShardSetup:
         workers, leader, self._worker_group, self._leader = self._worker_group, self._leader, None, None
         if workers is not None:
             (leader or workers).close()
-            self._give_back_threads()
-
-
-class _Threads:
-    """The leader keeps to its share of the threads while any sharded engine is open."""
-
-    _before: ClassVar[list[int]] = []  # the process's own count, once for each
-
-    @classmethod
-    def share(cls, size: int) -> int:
-        return max(cls._total() // size, 1)
-
-    @classmethod
-    def take(cls, share: int) -> None:
-        cls._before.append(cls._total())
-        torch.set_num_threads(share)
-
-    @classmethod
-    def give_back(cls) -> None:
-        total = cls._before.pop()
-        if not cls._before:
-            torch.set_num_threads(total)
-
-    @classmethod
-    def _total(cls) -> int:
-        return cls._before[0] if cls._before else torch.get_num_threads()

@@ -18,10 +18,11 @@ from outrider.kv_cache import CacheShape, KvCache
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.sources import ModelSource, Source, open_drafter, open_model, open_mtp
 from outrider.ops.devices import LOADING, choose_device, uses_cpu_ops, using
+from outrider.ops.threads import using_threads
 
 
 class ShardOptions(NamedTuple):
-    options: EngineOptions  # with the leader's device, so that no rank settles "auto" by itself
+    options: EngineOptions  # with the leader's device, so that no rank settles "auto", and one rank's threads
     weight_type: str
     feeds_drafter: bool
 
@@ -29,12 +30,13 @@ class ShardOptions(NamedTuple):
 def serve(worker_group: WorkerGroup, orders: ShardOptions) -> None:
     logging.getLogger("outrider").setLevel(logging.ERROR)  # the leader has given the same notices
     device = choose_device(worker_group.device(orders.options.device))
-    with using(device, LOADING):
-        worker = _Worker(worker_group, orders, device)
-    worker_group.barrier()
-    with using(device):
-        while worker.run_next_command():
-            pass
+    with using_threads(orders.options.threads or torch.get_num_threads()):
+        with using(device, LOADING):
+            worker = _Worker(worker_group, orders, device)
+        worker_group.barrier()
+        with using(device):
+            while worker.run_next_command():
+                pass
 
 
 class _Worker:

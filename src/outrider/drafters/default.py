@@ -7,11 +7,13 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 
+import torch
 from huggingface_hub import constants
 
 from outrider.drafters.ensemble import Ensemble
 from outrider.interfaces import DraftBudget, Drafter, Proposal, RequestView, StepResult
 from outrider.models.loader import ModelLoader, Progress
+from outrider.ops.threads import using_threads
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 MOST_BYTES = {SMALL: 500 << 20, LARGE: 1000 << 20}  # of weights, embedding and a full cache
@@ -51,6 +53,7 @@ class LateDrafter(Drafter):
         self.num_top_tokens, self._current, self._loaded = lookup.num_top_tokens, lookup, lookup
         self._ending, self._loading = threading.Event(), threading.Lock()
         _log.warning("downloading %s in the background, to draft with; drafter 'lookup' declines it", name)
+        load = using_threads(torch.get_num_threads())(load)  # The engine's count, which a new thread would not have.
         self._thread = threading.Thread(target=self._fetch, args=(name, load), name="outrider-drafter", daemon=True)
         self._thread.start()
 

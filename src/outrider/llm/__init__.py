@@ -29,6 +29,7 @@ class LLM(BaseLLM):
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         super().__init__(model, **options)
+        self._llm_engine.grow_cache_on_demand()
         with progress_bar("Loading") as progress:
             self._llm_engine.load(progress)
 

@@ -14,8 +14,6 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any, Self
 
-import torch
-
 from outrider.config import RequestOutputKind, SamplingParams
 from outrider.errors import InputError
 from outrider.llm.base import BaseLLM, snapshot
@@ -134,7 +132,7 @@ class AsyncLLM(BaseLLM):
         self._streams: dict[str, DeltaStream] = {}  # By request id.
         self._aborted = weakref.WeakSet[DeltaStream]()
         loaded, closing = Future[None](), threading.Event()
-        arguments = self._client, torch.get_num_threads(), loaded, closing
+        arguments = self._client, loaded, closing
         thread = threading.Thread(target=_run_engine, args=arguments, name="outrider-engine", daemon=True)
         self._close = weakref.finalize(self, _stop_engine, self._client, thread, closing)  # Also called at exit.
         thread.start()
@@ -262,14 +260,13 @@ class _Done:
         yield from ()
 
 
-def _run_engine(client: AsyncClient, num_threads: int, loaded: Future[None], closing: threading.Event) -> None:
+def _run_engine(client: AsyncClient, loaded: Future[None], closing: threading.Event) -> None:
     """The weights load on this thread too, so that it is the only one with a pool of OpenMP workers."""
 
     def progress(done: int, total: int) -> None:
         if closing.is_set():  # Ctrl-C has ended the constructor.
             raise ValueError(CLOSED)
 
-    torch.set_num_threads(num_threads)
     try:
         client.llm.load(progress)
         loaded.set_result(None)

@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from outrider.batch import pages_for
 from outrider.config import EngineOptions
 from outrider.cuda import select_device_ops
 from outrider.cuda.drafting import GraphDrafting
@@ -23,6 +24,7 @@ from outrider.engine.saved_costs import SavedCosts
 from outrider.engine.saved_states import SavedStates
 from outrider.engine.scheduler import Scheduler
 from outrider.engine.window_pages import WindowPages
+from outrider.errors import InputError
 from outrider.interfaces import Model
 from outrider.kv_cache import CacheShape, KvCache, PagePool
 from outrider.llm.cache_identity import check_disk_cache, open_disk_cache
@@ -31,7 +33,7 @@ from outrider.models.checkpoint import Checkpoint
 from outrider.models.loader import ModelLoader, NativeLoader, Progress
 from outrider.models.sources import HeadSource, ModelSource, open_model
 from outrider.ops import Ops
-from outrider.ops.devices import LOADING, choose_device, named_back_end, uses_cpu_ops, using
+from outrider.ops.devices import LOADING, STARTING, USE_CPU, choose_device, named_back_end, uses_cpu_ops, using
 from outrider.ops.stored import STORED
 from outrider.text.tokenizer import Tokenizer
 from outrider.text.tokenizer_bridge import TokenizerBridge
@@ -40,10 +42,14 @@ _log = logging.getLogger("outrider")
 
 _SHARED_ROWS = 64  # On the CPU, a chunk of this size reads a prompt nearly as fast as a longer one.
 _LEAST_TIMED_BYTES = 32 << 20  # A smaller model learns its costs in milliseconds, so they are not saved.
+_FIRST_GPU_TOKENS = 2048  # the least that a cache holds which grows on demand
 
 
 def choose_engine_device(options: EngineOptions) -> torch.device:
     device = choose_device(options.device)
+    if device.type == "cuda" and options.device == "auto" and options.kv_cache_dtype == "int8":
+        _log.warning("running on the CPU: kv_cache_dtype 'int8' has no GPU kernel")
+        device = choose_device("cpu")
     if options.gpu_memory_utilization is not None and device.type == "cpu":
         if options.device == "cpu":
             raise ValueError(
@@ -51,6 +57,12 @@ def choose_engine_device(options: EngineOptions) -> torch.device:
             )
         _log.warning("this run is on the CPU, where gpu_memory_utilization does nothing; see kv_cache_memory_bytes")
     return device
+
+
+def may_fall_back(options: EngineOptions) -> bool:
+    """Whether the CPU may take over from a GPU that fails. A parallel layout was sized for its GPUs, so it may not."""
+    is_alone = options.num_ranks * options.data_parallel_size == 1
+    return options.device == "auto" and is_alone and named_back_end()[0] != "triton"
 
 
 class ModelSetup:
@@ -84,6 +96,12 @@ class ModelSetup:
             )
         parts = self.loader, self.weight_type, self.cache_shape.dtype
         self.drafters = DrafterLoader(options, *parts, on_cpu=uses_cpu_ops(device))
+        if options.kv_cache_dtype == "int8":
+            if not uses_cpu_ops(device):
+                raise InputError(
+                    f"kv_cache_dtype 'int8' has no GPU kernel; leave it out, or {USE_CPU}", "kv_cache_dtype"
+                )
+            self.cache_shape = replace(self.cache_shape, dtype=torch.int8)
         self.why_inexact = self._check_exactness()
         if options.enable_prefix_caching and not self.cache_shape.shares:
             _log.warning("this model's state cannot be shared between requests, so the prefix cache is off")
@@ -180,10 +198,18 @@ class EngineBuilder:
             self._gpu.num_engines = num_engines
             self.memory = self._gpu.estimated()
 
+    def first_pages(self, wanted: int) -> int | None:
+        """The size of a cache that may grow later, given the pages wanted now. None if it has its planned size."""
+        options, num_pages = self._options, max(wanted, pages_for(_FIRST_GPU_TOKENS))
+        is_given = options.gpu_memory_utilization or options.kv_cache_memory_bytes
+        may_grow = self._gpu is not None and self.shards is None and not is_given
+        return num_pages if may_grow and num_pages < self.memory.num_pages else None
+
     def load_model(self, progress: Progress) -> tuple[Model, Ops]:
         """Read the weights, downloading them if need be. On a GPU, `memory` is then planned again from a trial pass."""
         with using(self.device, LOADING):
-            ops = select_device_ops(self._weight_type, self.device, self._options.batch_invariant)
+            options, uses_graphs = self._options, self.shards is None and not self._options.enforce_eager
+            ops = select_device_ops(self._weight_type, self.device, options.batch_invariant, uses_graphs=uses_graphs)
             if self._gpu is not None:
                 self._gpu.before_loading()
             self._loader.checkpoint.fetch_weights()
@@ -192,7 +218,7 @@ class EngineBuilder:
             else:
                 model, ops = self.shards.load(ops, progress)
         if self._gpu is not None:
-            with using(self.device, "while the engine started"):
+            with using(self.device, STARTING):
                 budgets = [self._gpu.measured(model, ops, self.cache_shape, self.memory.max_model_len)]
                 if self.shards is not None:
                     stats = self.shards.leader.rank_stats(model)
@@ -200,22 +226,28 @@ class EngineBuilder:
                 self.memory = min(budgets, key=lambda budget: budget.num_pages)
         return model, ops
 
-    def build_engine(self, model: Model, ops: Ops, drafters: DrafterLoader, tokenizer: Tokenizer) -> Engine:
+    def build_engine(
+        self, model: Model, ops: Ops, drafters: DrafterLoader, tokenizer: Tokenizer, num_pages: int | None = None
+    ) -> Engine:
         """An engine with its own caches and drafter. Several can share one loaded model."""
-        engine = self._assemble(model, ops, drafters, tokenizer)
+        memory = replace(self.memory, num_pages=num_pages or self.memory.num_pages)
+        engine = self._assemble(model, ops, drafters, tokenizer, memory)
         if self._options.kv_cache_dir is not None:
             engine.scheduler.disk = open_disk_cache(self._options, self._loader, self._weight_type, ops, engine.cache)
         return engine
 
-    def _assemble(self, model: Model, ops: Ops, drafters: DrafterLoader, tokenizer: Tokenizer) -> Engine:
-        options, memory, shape = self._options, self.memory, self.cache_shape
-        scheduler, max_rows, tree = self._build_scheduler(), options.max_num_batched_tokens, drafters.speculation.shape
+    def _assemble(
+        self, model: Model, ops: Ops, drafters: DrafterLoader, tokenizer: Tokenizer, memory: MemoryBudget
+    ) -> Engine:
+        options, shape = self._options, self.cache_shape
+        scheduler, max_rows = self._build_scheduler(memory), options.max_num_batched_tokens
+        tree = drafters.speculation.shape
         planner = AdaptivePlanner(model.experts) if tree is None else FixedPlanner(tree)
         text = TargetText(tokenizer, partial(TokenizerBridge, tokenizer, trust_remote_code=options.trust_remote_code))
         num_states = memory.max_num_seqs + memory.num_saved_states
         if self.device.type == "cuda":
             gc.collect()  # Frees the caches of earlier engines.
-        with using(self.device, "while the engine started"):
+        with using(self.device, STARTING):
             # Several ranks run eagerly on GPUs too, because the host tells the other ranks of each pass.
             if self.shards is None and (self.device.type == "cuda" or ops.name.startswith("triton")):
                 graphs, length = Graphs.on(ops, enforce_eager=options.enforce_eager), memory.max_model_len
@@ -254,8 +286,8 @@ class EngineBuilder:
             and (self.memory.num_saved_states > 0 or not shape.recurrent)
         )
 
-    def _build_scheduler(self) -> Scheduler:
-        memory, windows, saved_states = self.memory, None, None
+    def _build_scheduler(self, memory: MemoryBudget) -> Scheduler:
+        windows, saved_states = None, None
         if memory.num_window_pages:
             windows = WindowPages(PagePool(memory.num_window_pages, memory.num_warm_pages), self.needs.window)
         if self.caches_prefixes and self._whole_shape.recurrent:
@@ -292,13 +324,15 @@ def memory_needs(
     if device.type == "cuda":  # A head keeps the target's states at each page's last token. MTP reads one layer.
         heads = [source for source in drafters.sources if not isinstance(source, ModelSource)]
         kept_state_bytes = 4 * spec.hidden_size * sum(len(h.taps) if isinstance(h, HeadSource) else 1 for h in heads)
+    # On a GPU the logits of drafts count among `GpuBudget`'s buffers, and a pass scores only the last row of a prompt.
+    scored = min(options.max_num_seqs / options.max_num_batched_tokens, 1) if device.type == "cuda" else 1
     # A GPU's graphs and the commands to other ranks carry one block table, so there all layers share it.
     frees_pages = options.num_ranks == 1 and uses_cpu_ops(device)
     return MemoryNeeds(
         max_positions=spec.max_positions,
         weight_bytes=loader.weight_bytes(weight_type) + drafters.weight_bytes,
         page_bytes=shape.page_bytes + drafters.page_bytes + kept_state_bytes,
-        row_bytes=4 * (spec.vocab_size + spec.intermediate_size + 6 * spec.hidden_size),
+        row_bytes=4 * (int(scored * spec.vocab_size) + spec.intermediate_size + 6 * spec.hidden_size),
         request_bytes=shape.request_bytes + drafters.request_bytes,
         window=max(shape.windows, default=0) if frees_pages else 0,
         window_page_bytes=shape.window_page_bytes,

@@ -16,6 +16,7 @@ from outrider.engine.engine import Engine
 from outrider.engine.request import Request
 from outrider.llm.input_processor import InputProcessor
 from outrider.llm.output_processor import Generation
+from outrider.ops.threads import EngineThreads, using_threads
 from outrider.outputs import Deliver, EngineStats, OutputDelta
 
 CLOSED = "this LLM is closed; create a new one"
@@ -28,9 +29,9 @@ class _Withdrawn(BaseException):
 
 
 class EngineLoop:
-    def __init__(self, engine: Engine, input_processor: InputProcessor) -> None:
+    def __init__(self, engine: Engine, input_processor: InputProcessor, threads: EngineThreads) -> None:
         self._engine: Engine | None = engine
-        self._input_processor = input_processor
+        self._input_processor, self._threads = input_processor, threads
         self._inbox = SimpleQueue[Callable[[], None]]()
         self._action: Callable[[], None] | None = None  # Kept until it is done, so that Ctrl-C cannot lose it.
         self._open: dict[tuple[int, int], tuple[Request, Deliver]] = {}  # By generation id and choice.
@@ -78,7 +79,7 @@ class EngineLoop:
             sleep(_HANDOVER_SECONDS)
         self._waiting_threads.add(thread := threading.get_ident())
         try:
-            with self._lock:
+            with self._lock, using_threads(self._threads.share):
                 self._waiting_threads.discard(thread)
                 self._step(only_inbox=not mailbox.empty())
         finally:
@@ -90,7 +91,7 @@ class EngineLoop:
 
         `after_step` is also called after every `idle_seconds` of sleep.
         """
-        with self._lock:
+        with self._lock, using_threads(self._threads.share):
             self._after_step = after_step
             while not self._is_stopped:
                 if not (self._open or self._to_encode or self.engine.is_aborting):

@@ -4,8 +4,8 @@ import gc
 import logging
 import random
 from collections import deque
-from collections.abc import Generator, Iterable
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing, nullcontext, suppress
 from copy import copy
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,19 +17,21 @@ import torch
 
 from outrider.config import EngineOptions, SamplingParams
 from outrider.distributed.dp_client import DPClient
-from outrider.distributed.launcher import join_torchrun
+from outrider.distributed.launcher import join_torchrun, joined
 from outrider.drafters.loader import DrafterLoader
 from outrider.engine.engine import Engine
 from outrider.errors import InputError
-from outrider.llm.build import EngineBuilder, ModelSetup, choose_engine_device
+from outrider.llm.build import EngineBuilder, ModelSetup, choose_engine_device, may_fall_back
 from outrider.llm.engine_loop import CLOSED, EngineLoop
+from outrider.llm.growing_loop import GrowingLoop, pages_wanted
 from outrider.llm.info import describe
 from outrider.llm.input_processor import InputProcessor, Messages, Prompt
 from outrider.llm.memory import checked_max_model_len
 from outrider.llm.output_processor import Generation
 from outrider.llm.rules import AnswerStart
 from outrider.models.loader import NativeLoader, Progress
-from outrider.ops.devices import CPU
+from outrider.ops.devices import CPU, USE_CPU, GpuError
+from outrider.ops.threads import EngineThreads, using_threads, warn_of_threads
 from outrider.outputs import Deliver, OutputDelta, Piece
 from outrider.text.image_processor import ImageProcessor
 from outrider.text.replies import ReplyFormat
@@ -58,6 +60,7 @@ class LLMEngine(ModelSetup):
     Attributes:
         builder: Builds the engine in this process. None if the engines are elsewhere.
         replicas: With data parallelism, the client of the engines in other processes.
+        threads: The CPU threads of all its processes together.
     """
 
     def __init__(self, options: EngineOptions, num_sharing: int = 1, *, check_only: bool = False) -> None:
@@ -70,31 +73,37 @@ class LLMEngine(ModelSetup):
         self.replicas: DPClient | None = None
         self._loop: EngineLoop | DPClient | None = None
         self._seeds = _seed_source(options.seed)
-        self._owns_workers = True
+        self._owns_workers, self._num_sharing = True, num_sharing
+        self._origin: Self | None = None  # The engine that `with_drafters` made this one from.
+        self._expected: list[int] | None = None  # If a GPU's cache grows on demand, the first requests' lengths.
+        num_processes = options.data_parallel_size * options.num_ranks
         if not check_only:
-            join_torchrun(options.data_parallel_size * options.num_ranks)
+            join_torchrun(num_processes)
             self.device = choose_engine_device(options)
-            if options.data_parallel_size > 1:  # They start while this process reads the model's settings.
+            if options.threads:
+                warn_of_threads(options.threads, num_processes, on_one_machine=joined() is None)
+        # Torchrun has given each of its ranks a count of its own.
+        asked = options.threads or (torch.get_num_threads() * num_processes if num_processes > 1 and joined() else None)
+        self.threads = EngineThreads(asked, num_processes)
+        if options.data_parallel_size > 1 and not check_only:
+            with using_threads(self.threads.total):  # They start while this process reads the model's settings.
                 self.replicas = DPClient(options, self.device, LLMEngine)
         with self.replicas.starting() if self.replicas else nullcontext():
             super().__init__(options, self.device)
-            if self.replicas is not None:
-                length = self.replicas.connect()
-            elif check_only:
-                length = checked_max_model_len(options, self.spec.max_positions)
-            else:
-                parts = self.device, self.loader, self.weight_type, self.cache_shape, self.drafters
-                builder = self.builder = EngineBuilder(options, *parts, num_sharing)
-                self.device, self.cache_shape, length = (
-                    builder.device,
-                    builder.cache_shape,
-                    builder.memory.max_model_len,
-                )
             self.tokenizer = Tokenizer.load(
                 self.checkpoint.tokenizer_folder, trust_remote_code=options.trust_remote_code
             )
             self.max_model_len = 0
-            self._set_max_model_len(length)
+            if self.replicas is not None:
+                self._set_max_model_len(self.replicas.connect())
+            elif check_only:
+                self._set_max_model_len(checked_max_model_len(options, self.spec.max_positions))
+            else:
+                self._or_on_cpu(self._plan)
+
+    def grow_cache_on_demand(self, first: Sequence[Generation] = ()) -> None:
+        """Before `load`: size a GPU's cache for these generations, and let it grow when later ones need more."""
+        self._expected = [self._max_length(generation) for generation in first for _ in range(generation.params.n)]
 
     def load(self, progress: Progress = lambda done, total: None) -> None:
         """Read the weights, downloading them if need be. `progress` hears of each layer."""
@@ -104,30 +113,86 @@ class LLMEngine(ModelSetup):
                 self._set_max_model_len(self.replicas.load(progress))
             self._loop = self.replicas
             return
-        assert self.builder is not None
         try:
-            model, ops = self.builder.load_model(progress)
-            self._set_max_model_len(self.builder.memory.max_model_len)
-            engine = self.builder.build_engine(model, ops, self.drafters, self.tokenizer)
+            with using_threads(self.threads.share):
+                if self._or_on_cpu(partial(self._start, progress)):
+                    self._start(progress)
         except BaseException:
             self.close()
             raise
-        self._loop = EngineLoop(engine, self.input_processor)
 
     def share_gpu(self, num_engines: int) -> None:
         """Before `load`: leave room for so many engines at once, this one and those that `with_drafters` makes."""
         if self.builder is not None:
-            self.builder.share_gpu(num_engines)
+            self._or_on_cpu(partial(self.builder.share_gpu, num_engines))
             self._set_max_model_len(self.builder.memory.max_model_len)
+
+    def _plan(self) -> None:
+        parts = self.device, self.loader, self.weight_type, self.cache_shape, self.drafters
+        builder = self.builder = EngineBuilder(self.options, *parts, self._num_sharing)
+        self.device, self.cache_shape = builder.device, builder.cache_shape
+        self._set_max_model_len(builder.memory.max_model_len)
+
+    def _start(self, progress: Progress) -> None:
+        builder = self.builder
+        assert builder is not None
+        model, ops = builder.load_model(progress)
+        self._set_max_model_len(builder.memory.max_model_len)
+        parts, expected, memory = (model, ops, self.drafters, self.tokenizer), self._expected, builder.memory
+        if expected is not None and (num_pages := builder.first_pages(pages_wanted(expected, memory.max_num_seqs))):
+            sizes = {"num_pages": num_pages, "most_pages": memory.num_pages}
+            self._loop = GrowingLoop(partial(builder.build_engine, *parts), self.input_processor, self.threads, **sizes)
+        else:
+            self._loop = EngineLoop(builder.build_engine(*parts), self.input_processor, self.threads)
+
+    def _or_on_cpu(self, stage: Callable[[], None]) -> bool:
+        """Run a stage of the start. If the GPU fails it and the device is "auto", plan for the CPU and return True."""
+        try:
+            stage()
+            return False
+        except GpuError as error:
+            if not may_fall_back(self.options):
+                raise GpuError(f"{error}; or {USE_CPU}") from error.__cause__
+            reason = str(error)
+        self._free_gpu_memory()  # The error's traceback held the weights until here.
+        try:
+            self._plan_on_cpu()
+        except ValueError as error:
+            raise ValueError(f"{reason}. The CPU cannot take over: {error}") from None
+        _log.warning("running on the CPU: %s", reason)
+        return True
+
+    def _plan_on_cpu(self) -> None:
+        """The device decides the weights' type and the default drafters, so the model is opened again."""
+        speculation = self.drafters.speculation
+        ModelSetup.__init__(self, self.options, CPU)
+        self._plan()
+        if self._origin is not None:
+            self._origin._plan_on_cpu()
+            self.drafters = self.drafters.select(speculation.drafters)
+            self.drafters.speculation = speculation
+
+    def _free_gpu_memory(self) -> None:
+        if self.device.type == "cuda" and torch.cuda.is_initialized():
+            gc.collect()
+            with suppress(RuntimeError):  # After a kernel's fault, every call to the driver fails.
+                torch.cuda.empty_cache()
+
+    def _max_length(self, generation: Generation) -> int:
+        limit = self.max_model_len
+        return min(len(generation.prompt_token_ids) + (generation.params.max_tokens or limit), limit)
 
     def with_drafters(self, drafters: DrafterLoader) -> Self:
         """Another engine on the same weights, with its own caches and drafter. It is loaded if this one is."""
         other = copy(self)
         other.drafters, other._seeds = drafters, _seed_source(self.options.seed)
-        if self._loop is not None:
+        if self._loop is None:
+            other._origin = self
+        else:
             assert self.builder is not None
-            engine = self.builder.build_engine(self.engine.model, self.engine.ops, drafters, self.tokenizer)
-            other._loop, other._owns_workers = EngineLoop(engine, self.input_processor), False
+            with using_threads(self.threads.share):
+                engine = self.builder.build_engine(self.engine.model, self.engine.ops, drafters, self.tokenizer)
+            other._loop, other._owns_workers = EngineLoop(engine, self.input_processor, self.threads), False
         return other
 
     @property
@@ -158,7 +223,7 @@ class LLMEngine(ModelSetup):
             if self.builder
             else self.options.enable_prefix_caching and self.cache_shape.shares
         )
-        return describe(self, self.max_model_len, caches, reply_format)
+        return describe(self, self.max_model_len, caches, self.threads.total, reply_format)
 
     def failure(self) -> str | None:
         """Why its worker processes have stopped, if they have. Any thread may ask."""
@@ -183,9 +248,7 @@ class LLMEngine(ModelSetup):
             self.input_processor.rules.constraints.close()
         if not isinstance(self.loader, NativeLoader):
             gc.collect()  # Transformers' modules refer to each other in cycles.
-        if self.device.type == "cuda" and torch.cuda.is_initialized():
-            gc.collect()
-            torch.cuda.empty_cache()
+        self._free_gpu_memory()
 
     def prepare(
         self,
@@ -218,7 +281,7 @@ class LLMEngine(ModelSetup):
             )
         if not generation.max_length:  # A replica gets both from the process that routes to it.
             generation.seed = self._seeds.getrandbits(128) if params.seed is None else params.seed
-            generation.max_length = min(length + (params.max_tokens or limit), limit)
+            generation.max_length = self._max_length(generation)
         generation.streams, generation.arrival = streams, arrival or perf_counter()
         self.loop.submit(generation, deliver)
 

@@ -1,12 +1,9 @@
 """How much memory the cache may take: settled before any weights are read, and on a GPU once more after a trial."""
 
 import logging
-from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from outrider.batch import PAGE_SIZE, Batch, Tree, pages_for
@@ -16,7 +13,8 @@ from outrider.interfaces import Model
 from outrider.kv_cache import CacheShape, KvCache
 from outrider.models.spec import ModelSpec
 from outrider.ops import Ops
-from outrider.ops.devices import free_gpu_bytes
+from outrider.ops.devices import USE_CPU, GpuError, free_gpu_bytes
+from outrider.ops.host import MEMORY_VARIABLE, available_memory
 
 _log = logging.getLogger("outrider")
 
@@ -96,15 +94,18 @@ def plan_memory(
     least = pages_for(min(length, _LEAST_CONTEXT)) * page_bytes * num_engines
     if fixed + least > available:
         remedy = {None: "use quantization 'int8', ", "int8": "use quantization 'int4', "}.get(options.quantization, "")
-        raise ValueError(
+        override = f". If there is more, say so with {MEMORY_VARIABLE}, as in {MEMORY_VARIABLE}=16G" * (not on_gpu)
+        raise (GpuError if on_gpu else ValueError)(
             f"the model needs {_size(fixed + least)} of {room.name}, {_size(weight_bytes)} of it for weights, but "
             f"{_size(available)} is available{room.why}; {remedy}{room.remedy}, lower max_num_batched_tokens, "
-            "or pick a smaller model"
+            f"or pick a smaller model{override}"
         )
     left, asked = (available - fixed) // num_engines, options.kv_cache_memory_bytes
+    or_cpu = f", or {USE_CPU}" * on_gpu
     if asked is not None and asked > left:
         raise ValueError(
             f"kv_cache_memory_bytes is {_size(asked)}, but the model leaves {_size(left)} of {room.name}; lower it"
+            + or_cpu
         )
     pages = _PageDemand.of(needs, length, options.max_num_batched_tokens)
     if asked is None:
@@ -124,7 +125,7 @@ def plan_memory(
         num_saved = min(int(spare * _SAVED_SHARE), max(_WARM_BYTES, weight_bytes // 4)) // needs.saved_state_bytes
         allowed = min(allowed, left - num_saved * needs.saved_state_bytes)
     num_pages, num_window_pages = pages.divide(allowed, options.max_model_len is not None)
-    length = _fitting_length(options, length, num_pages, pages.num_bytes)
+    length = _fitting_length(options, length, num_pages, pages.num_bytes, or_cpu)
     num_seqs = num_seqs if request_bytes else options.max_num_seqs
     return MemoryBudget(length, num_pages, warm // page_bytes, num_seqs, num_window_pages, num_saved)
 
@@ -199,30 +200,16 @@ def _gpu_room(options: EngineOptions, device: torch.device, free_bytes: int | No
     return _Room(int(total * share), name, f" ({share:g} of {_size(total)})", "raise gpu_memory_utilization")
 
 
-def _fitting_length(options: EngineOptions, length: int, num_pages: int, request_bytes: int) -> int:
+def _fitting_length(options: EngineOptions, length: int, num_pages: int, request_bytes: int, or_cpu: str) -> int:
     capacity = num_pages * PAGE_SIZE
     if length <= capacity:
         return length
     if options.max_model_len is not None or num_pages == 0:
         raise ValueError(
-            f"a request of {length} tokens needs {_size(request_bytes)} of KV cache, but there is "
-            f"room for {capacity} tokens; lower max_model_len, or raise kv_cache_memory_bytes or the free memory"
+            f"a request of {length} tokens needs {_size(request_bytes)} of KV cache, but there is room for "
+            f"{capacity} tokens; lower max_model_len, or raise kv_cache_memory_bytes or the free memory{or_cpu}"
         )
     return capacity
-
-
-def available_memory() -> int:
-    """What the system can give without swapping, or what a container's limit leaves, if that is less."""
-    available = psutil.virtual_memory().available
-    root = Path("/sys/fs/cgroup")
-    for limit, stat, used in (
-        (root / "memory.max", root / "memory.stat", "anon"),
-        (root / "memory/memory.limit_in_bytes", root / "memory/memory.stat", "total_rss"),
-    ):
-        with suppress(OSError, ValueError, KeyError):  # no such control group, or a limit of "max"
-            counters = dict(line.split() for line in stat.read_text().splitlines())
-            available = min(available, int(limit.read_text()) - int(counters[used]))
-    return available
 
 
 def _size(num_bytes: int) -> str:
@@ -274,12 +261,16 @@ class GpuBudget:
     def _static_bytes(self) -> int:
         """About what an engine holds beside its weights, its caches and the temporaries of one eager pass."""
         spec, max_rows = self.spec, self.options.max_num_batched_tokens
-        row = 3 * spec.vocab_size + 3 * spec.intermediate_size + 12 * spec.hidden_size  # logits, and the graphs' pool
-        return 4 * (min(max_rows, BUCKETS[-1]) * row + 3 * max_rows * _NUM_TAPS * spec.hidden_size) + _GRAPH_BYTES
+        # The verifier keeps one buffer of logits. A pass makes them once more, in the graphs' pool or outside it.
+        row = 2 * spec.vocab_size + 3 * spec.intermediate_size + 12 * spec.hidden_size
+        logits = max(max_rows - BUCKETS[-1], 0) * spec.vocab_size  # of the rows beyond the largest graph
+        return (
+            4 * (min(max_rows, BUCKETS[-1]) * row + logits + 3 * max_rows * _NUM_TAPS * spec.hidden_size) + _GRAPH_BYTES
+        )
 
     @torch.inference_mode()
     def _try_pass(self, model: Model, ops: Ops, shape: CacheShape, num_rows: int) -> None:
-        """Run one pass of so many rows, on a temporary cache."""
+        """Run one pass of so many rows, on a temporary cache. Like prompts, it scores a row for each request."""
         pages = list(range(pages_for(num_rows)))
         batch = Batch.build([(Tree.chain([0] * num_rows), 0, pages)], ops.device)
-        model.logits(model.forward(batch, KvCache(ops, shape, len(pages))))
+        model.logits(model.forward(batch, KvCache(ops, shape, len(pages)))[: self.options.max_num_seqs])

@@ -1,4 +1,4 @@
-"""Devices and their memory: choosing the CPU or a GPU, explaining out-of-memory errors, and allocating buffers."""
+"""Devices and their memory: choosing the CPU or a GPU, explaining a GPU's errors, and allocating buffers."""
 
 import logging
 import mmap
@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 
 from outrider.errors import InputError
+from outrider.ops.host import spans_numa_nodes
+from outrider.ops.threads import num_allowed_cpus
 
 CPU = torch.device("cpu")
-LOADING = "while the weights loaded"
+LOADING, STARTING = "while the weights loaded", "while the engine started"
+USE_CPU = "use device 'cpu' (--device cpu)"
 
 _log = logging.getLogger("outrider")
 
@@ -21,6 +24,7 @@ _BACK_ENDS = ("cpu", "triton", "reference")
 _LEAST_CAPABILITY = (8, 0)  # bfloat16 and int8 tensor cores
 _NOTHING = nullcontext()
 _NO_MEMORY = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+_KERNEL_FAILED = ("CUDA error", "Triton Error", "CUBLAS_STATUS")
 _USUAL = "lower gpu_memory_utilization, max_num_batched_tokens or max_num_seqs, or stop what else is using it"
 _REMEDIES = {
     LOADING: "stop what else is using it, use quantization 'int8', or pick a smaller model",
@@ -30,6 +34,10 @@ _REMEDIES = {
 _HUGE_PAGE = 2 << 20
 _ARENA_CHUNK = 256 << 20
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0)
+
+
+class GpuError(ValueError):
+    """The GPU cannot run this model, though the CPU may: it has too little memory, or a kernel fails."""
 
 
 def named_back_end() -> tuple[str, str]:
@@ -76,15 +84,13 @@ def _gpu(name: str, back_end: str) -> torch.device:
     if torch.version.cuda is None:
         raise InputError(
             f"device {name!r} needs CUDA, but torch {torch.__version__} was built without it; "
-            "install a CUDA build of torch, or use device 'cpu'",
+            f"install a CUDA build of torch, or {USE_CPU}",
             "device",
         )
     if not torch.cuda.is_available():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         suspect = "the driver with nvidia-smi" if visible is None else f"CUDA_VISIBLE_DEVICES, which is {visible!r}"
-        raise InputError(
-            f"device {name!r} needs a GPU, but torch finds none; check {suspect}, or use device 'cpu'", "device"
-        )
+        raise InputError(f"device {name!r} needs a GPU, but torch finds none; check {suspect}, or {USE_CPU}", "device")
     count, given = torch.cuda.device_count(), name.partition(":")[2]
     index = int(given) if given else torch.cuda.current_device()
     if index >= count:
@@ -96,7 +102,7 @@ def _gpu(name: str, back_end: str) -> torch.device:
         if (capability := torch.cuda.get_device_capability(index)) < _LEAST_CAPABILITY:
             raise InputError(
                 f"GPU {index} ({torch.cuda.get_device_name(index)}) is sm_{capability[0]}{capability[1]}, and the "
-                "kernels need sm_80 (Ampere) or later; use another GPU, or device 'cpu'",
+                f"kernels need sm_80 (Ampere) or later; pick another GPU, or {USE_CPU}",
                 "device",
             )
         _check_triton()
@@ -105,11 +111,11 @@ def _gpu(name: str, back_end: str) -> torch.device:
 
 def _check_triton() -> None:
     if find_spec("triton") is None:
-        raise ValueError("the GPU kernels need Triton, which is not installed; run `pip install triton`")
+        raise ValueError(f"the GPU kernels need Triton, which is missing; run `pip install triton`, or {USE_CPU}")
 
 
 def using(device: torch.device, doing: str = "in a step") -> AbstractContextManager[None]:
-    """Make `device` the thread's current GPU, where kernels launch, and explain any out-of-memory error."""
+    """Make `device` the thread's current GPU, where kernels launch, and explain the GPU's errors."""
     return _using_gpu(device, doing) if device.type == "cuda" else _NOTHING
 
 
@@ -118,10 +124,24 @@ def _using_gpu(device: torch.device, doing: str) -> Iterator[None]:
     try:
         with torch.cuda.device(device):
             yield
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
+    except (ValueError, OSError, MemoryError):  # These are the input's or the host's.
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise GpuError(f"GPU {device.index} ran out of memory {doing}; {_REMEDIES.get(doing, _USUAL)}") from None
+        from_triton = type(error).__module__.partition(".")[0] == "triton"
+        if not from_triton and not any(mark in str(error) for mark in _KERNEL_FAILED):
             raise
-        raise ValueError(f"GPU {device.index} ran out of memory {doing}; {_REMEDIES.get(doing, _USUAL)}") from None
+        remedy = "try another version of Triton or of the driver" + f", or {USE_CPU}" * (
+            doing not in (LOADING, STARTING)
+        )
+        raise GpuError(f"a kernel failed on GPU {device.index} {doing} ({summary_of(error)}); {remedy}") from error
+
+
+def summary_of(error: Exception) -> str:
+    """One line. Triton's messages quote the kernel's source first, while torch's end with advice on debugging."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text[:200] if isinstance(error, RuntimeError) else text[-200:]}"
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -153,17 +173,24 @@ def lazy_zeros(num_bytes: int, *, huge_pages: bool, device: torch.device | None 
 
 
 class Arena:
-    """A bump allocator for weights on huge pages. Matrices lie end to end, so prefetching runs on into the next."""
+    """A bump allocator for weights. Matrices lie end to end, so prefetching runs on into the next.
+
+    It takes huge pages, except across NUMA nodes. There a page lies on the node of the thread that first writes it,
+    and one huge page would hold the shares of several threads.
+    """
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
+        self._places_pages = spans_numa_nodes(num_allowed_cpus())
 
     def take(self, num_bytes: int) -> Tensor:
         aligned = num_bytes + -num_bytes % 64
         if aligned > len(self._rest):
-            self._rest = lazy_zeros(max(aligned, _ARENA_CHUNK), huge_pages=True)
+            self._rest = lazy_zeros(max(aligned, _ARENA_CHUNK), huge_pages=not self._places_pages)
         taken, self._rest = self._rest[:num_bytes], self._rest[aligned:]
-        return taken
+        # Torch gives each thread the same share of a matrix as the matmul does. Packing does not, since it divides each
+        # part of a fused matrix by itself, and its threads take work from each other.
+        return taken.zero_() if self._places_pages else taken
 
 
 def free_gpu_bytes(device: torch.device) -> int:
