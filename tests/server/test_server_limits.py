@@ -162,6 +162,7 @@ def test_the_token_routes_and_bodies_are_bounded(server):
         ("/tokenize", {"prompt": "a b" * 10**6}, "the most that the server tokenizes"),
         (TEXT, {"prompt": "a b" * 10**6}, "maximum context length is 131072 tokens"),
         (TEXT, b'{"prompt": [%b5]}' % (b"5," * MAX_SEPARATORS), "commas"),
+        (TEXT, b'{"prompt": "a", "guided_json": "[%b]"}' % (rb"5\u002c" * (MAX_SEPARATORS + 1)), "commas"),
         (CHAT, {"messages": user("a") * (costs.MAX_MESSAGES + 1)}, "messages; send fewer"),
     ):
         reply = server.call(path, body)

@@ -22,6 +22,8 @@ BODY_SECONDS = 60  # A request counts against --max-pending while its body arriv
 _log = logging.getLogger("outrider")
 _MOST_NAMED, _MOST_LOGGED = 16, 64
 _UNION_MEMBER = re.compile(r"^(str|int|float|bool|constrained-\w+|[A-Z]\w*)$|\[")
+# With the starts of their escapes, since a string may be JSON that is parsed later, as a call's arguments are.
+_SEPARATORS = (b",", b":", b"[", b"{", rb"\u002", rb"\u005", rb"\u007")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # The fields that hold integers below their top level. Elsewhere, as in a tool's schema, 1.0 must stay as it is written.
 _NESTED_INTEGERS = ("prompt", "tokens", "stop_token_ids", "allowed_token_ids", "thinking")
@@ -68,7 +70,7 @@ def parse_body(data: bytearray, kind: type[B]) -> B:
 
 
 def load_json(data: bytes | bytearray) -> Any:
-    if sum(map(data.count, b",:[{")) > MAX_SEPARATORS:
+    if sum(map(data.count, _SEPARATORS)) > MAX_SEPARATORS:
         raise ApiError(f"the request holds more than {MAX_SEPARATORS:,} commas, colons and opening brackets; split it")
     try:
         return json.loads(data, parse_constant=_refuse_constant)

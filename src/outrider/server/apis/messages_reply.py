@@ -36,7 +36,7 @@ class MessageWriter(BlockWriter):
         return self.events([])
 
     def _begin(self) -> None:
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None}
+        empty: Object = {"content": [], "stop_reason": None, "stop_sequence": None}
         self._emit("message_start", message=self._head | empty | {"usage": self._input_usage() | {"output_tokens": 0}})
 
     def _open(self, block: ReplyBlock) -> None:
