@@ -1,8 +1,11 @@
-"""The benchmark stages of check_gpu.py: an 8B-shaped Llama whose random weights are made on the GPU."""
+"""The benchmark stages of check_gpu.py: an 8B-shaped Llama with random weights, and the README's command."""
 
 import argparse
 import json
+import os
 import statistics
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from time import perf_counter
@@ -10,6 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from outrider.batch import PAGE_SIZE
@@ -19,7 +23,7 @@ from outrider.jobs.bench.machine import NUM_CONTEXT_TOKENS, measure_row_costs
 from outrider.llm.llm_engine import LLMEngine
 from outrider.models.checkpoint import Checkpoint
 from outrider.models.heads.formats import eagle3_config
-from outrider.models.hub import locate
+from outrider.models.hub import cached_model, locate
 from outrider.models.spec import DecoderSpec
 from outrider.models.weights import TensorInfo
 from outrider.ops.devices import choose_device, synchronize
@@ -37,6 +41,16 @@ LLAMA_8B = {
     "rope_theta": 500000.0,
     "tie_word_embeddings": False,
     "dtype": "bfloat16",
+}
+README_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+README_ARGUMENTS = ("Why is the sky blue?", "--quantization", "int8")
+README_SHAPE = LLAMA_8B | {
+    "vocab_size": 49152,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 24,
+    "num_key_value_heads": 32,
+    "tie_word_embeddings": True,
 }
 TINY = {
     "vocab_size": 400,
@@ -76,12 +90,16 @@ class RandomCheckpoint(Checkpoint):
         return weight.normal_(0, shape[1] ** -0.5) if len(shape) == 2 else weight.fill_(1)
 
 
+def write_tokenizer(folder: Path, vocab_size: int) -> None:
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(vocab_size)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    words.save(str(folder / "tokenizer.json"))
+
+
 def open_llm_engine(root: Path, config: dict[str, Any], device: torch.device) -> LLMEngine:
     spec = DecoderSpec.from_config(config)
     target = RandomCheckpoint(root / "target", config, spec.tensor_shapes(), device)
-    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(spec.vocab_size)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    words.save(str(target.folder / "tokenizer.json"))
+    write_tokenizer(target.folder, spec.vocab_size)
     size, depth = min(32000, spec.vocab_size // 2), spec.num_layers
     own = {
         "num_hidden_layers": 1,
@@ -176,10 +194,41 @@ def measure_baseline(config: dict[str, Any], device: torch.device, num_tokens: i
     write_json(results, report | {"transformers_step_seconds": seconds})
 
 
+def write_random_model(folder: Path, config: dict[str, Any], device: torch.device) -> None:
+    spec = DecoderSpec.from_config(config)
+    checkpoint = RandomCheckpoint(folder, config, spec.tensor_shapes(), device)
+    save_file({name: checkpoint.load(name).cpu() for name in checkpoint.tensors}, folder / "model.safetensors")
+    write_tokenizer(folder, spec.vocab_size)
+
+
+def measure_readme(config: dict[str, Any], device: torch.device, num_tokens: int, results: Path) -> None:
+    """Time the whole command, with Triton's cache empty and then full. The Hub's model is used if it is cached."""
+    figures: dict[str, Any] = {"model": README_MODEL}
+    with tempfile.TemporaryDirectory() as root:
+        arguments = [README_MODEL, *README_ARGUMENTS]
+        if device.type == "cpu" or cached_model(README_MODEL) is None:
+            write_random_model(folder := Path(root, "model"), config, device)
+            arguments = [str(folder), *README_ARGUMENTS, "--ignore-eos", "--max-tokens", str(num_tokens)]
+            figures["model"] = "random weights of its shape, so the drafts say nothing"
+        print(f"The README's command, on {figures['model']}")
+        # With its device named, a failure on the GPU cannot pass for a slow run.
+        command = [sys.executable, "-m", "outrider", "generate", *arguments, "--device", device.type]
+        environment = os.environ | {"TRITON_CACHE_DIR": str(Path(root, "triton"))}
+        for name in ("first", "second") if device.type == "cuda" else ("first",):
+            started = perf_counter()
+            done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+            if done.returncode:
+                raise SystemExit(f"The README's command failed:\n{done.stderr}")
+            seconds, speed = perf_counter() - started, done.stderr.splitlines()[-1]
+            print(f"  {name} run: {seconds:.1f} s in all; {speed}")
+            figures[name] = {"seconds": seconds, "speed": speed}
+    write_json(results, read_optional_json(results, "remove it") | {"readme": figures})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stage", choices=("engine", "baseline"))
-    parser.add_argument("results", type=Path, help="a JSON file, which the baseline adds to")
+    parser.add_argument("stage", choices=("engine", "baseline", "readme"))
+    parser.add_argument("results", type=Path, help="a JSON file, which the later stages add to")
     parser.add_argument("--tiny", action="store_true", help="on the CPU with a tiny model, whose figures mean nothing")
     options = parser.parse_args()
     config, num_tokens = (LLAMA_8B | TINY, 12) if options.tiny else (LLAMA_8B, 128)
@@ -191,6 +240,8 @@ def main() -> None:
     if options.stage == "engine":
         options.results.unlink(missing_ok=True)
         measure_engine(config, device, num_tokens, options.results)
+    elif options.stage == "readme":
+        measure_readme(config if options.tiny else README_SHAPE, device, 2 * num_tokens, options.results)
     else:
         measure_baseline(config, device, num_tokens // 2, options.results)
 

@@ -1,4 +1,4 @@
-"""Build Outrider, run its GPU tests and benchmark it, in under 8 minutes and with no network.
+"""Build Outrider, run its GPU tests and benchmark it, in under 10 minutes and with no network.
 
     python scripts/check_gpu.py --prepare   # on a connected machine: gathers small wheels in .wheels/
     python scripts/check_gpu.py             # on the GPU machine, which has torch, Triton, Transformers and CMake
@@ -21,7 +21,8 @@ from importlib import metadata, util
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-SECONDS = {"build": 80, "tests": 220, "engine": 130, "baseline": 40}  # what one leaves, the next may use
+# What one stage leaves, the next may use.
+SECONDS = {"build": 80, "tests": 220, "engine": 130, "baseline": 40, "readme": 110}
 GPU_TESTS = (
     "cuda/test_triton_kernels.py",
     "cuda/test_graphs.py",

@@ -55,6 +55,7 @@ def test_without_a_compiler_the_build_says_how_to_get_one(tmp_path):
     ("name", "value", "message"),
     [
         ("Python_INCLUDE_DIR", "/nowhere", "Outrider needs the headers of Python"),
+        ("CMAKE_SYSTEM_NAME", "Windows", "cannot be built with MSVC, MinGW or Cygwin"),
         ("OUTRIDER_KERNEL_SETS", "avx3", "OUTRIDER_KERNEL_SETS names avx3"),
     ],
 )

@@ -11,6 +11,8 @@ from support.environment import ROOT, build_tools_path, unavailable
 from outrider.ops import kernel_sets
 from outrider.ops.interface import WEIGHT_TYPES
 
+# avx-vnni has the vectors of avx2 and the product of avx512-vnni, so beside both it would only lengthen the build.
+SETS = [name for name in kernel_sets() if name != "avx-vnni" or "avx512-vnni" not in kernel_sets()]
 FASTEST = next(iter(kernel_sets()))  # ops/test_kernels.py runs on every set; whole generations are too slow for that
 TESTS = [
     "support/sanitized.py",
@@ -51,7 +53,7 @@ def build(folder):
         "Python_EXECUTABLE": sys.executable,
         "nanobind_DIR": nanobind.cmake_dir(),
         "OUTRIDER_SANITIZE": "ON",
-        "OUTRIDER_KERNEL_SETS": ";".join(kernel_sets()),
+        "OUTRIDER_KERNEL_SETS": ";".join(SETS),
     }
     defines = [f"-D{name}={value}" for name, value in options.items()]
     run("cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", *defines, PATH=build_tools_path())
@@ -80,5 +82,5 @@ def run_tests(module, folder):
 @pytest.mark.skipif(not os.environ.get("OUTRIDER_TEST_ALL"), reason="compiles for minutes; set OUTRIDER_TEST_ALL=1")
 def test_the_kernels_and_the_lookup_drafters_pass_under_sanitizers(tmp_path):
     output = run_tests(build(tmp_path / "build"), tmp_path / "tests")
-    for name in kernel_sets():
+    for name in SETS:
         assert f"test_threads_change_no_bit[{name}] PASSED" in output

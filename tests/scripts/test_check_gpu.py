@@ -19,18 +19,26 @@ pytestmark = pytest.mark.slow
 
 
 def test_the_benchmark_judges_every_target(tmp_path):
-    flags = ["--tiny", "--stages", "engine", "baseline", "--patience", "10", "--work", tmp_path]
+    flags = ["--tiny", "--stages", "engine", "baseline", "readme", "--patience", "10", "--work", tmp_path]
     done = subprocess.run([sys.executable, SCRIPT, *flags], capture_output=True, text=True)
-    assert done.returncode == 0 and "engine ok, baseline ok" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "engine ok, baseline ok, readme ok" in done.stdout, done.stdout + done.stderr
     assert all(f"target {bound}:" in done.stdout for bound in ("at most 1.20", "at most 1.60", "at least 1.00"))
     results = json.loads((tmp_path / "results.json").read_text())
     assert (
         results["passes"][-1]["rows"] == 128 and results["eagle3_rows"] > 12 and "transformers_step_seconds" in results
     )
+    assert results["readme"]["first"]["speed"].startswith("24 tokens, ")
 
 
-def test_the_limits_add_up_to_under_eight_minutes_and_the_gpu_tests_exist():
-    assert sum(script.SECONDS.values()) < 8 * 60
+def test_the_timed_command_is_the_readmes():
+    benchmark = runpy.run_path(str(SCRIPT.with_name("benchmark_gpu.py")))
+    prompt, *flags = benchmark["README_ARGUMENTS"]
+    command = f'outrider generate {benchmark["README_MODEL"]} "{prompt}" {" ".join(flags)}\n'
+    assert command in (ROOT / "README.md").read_text(encoding="utf-8")
+
+
+def test_the_limits_add_up_to_under_ten_minutes_and_the_gpu_tests_exist():
+    assert sum(script.SECONDS.values()) < 10 * 60
     assert all((ROOT / "tests" / name).is_file() for name in script.GPU_TESTS)
 
 
