@@ -19,6 +19,7 @@ from outrider.ops import KvHeads, Norm, Ops, PackedLinear
 from outrider.ops.cpu import packed_bytes
 from outrider.ops.quantize import down_type, head_type
 from outrider.ops.stored import StoredTable, dense, embedding_table
+from outrider.ops.weight_choice import NormOutput, WeightChoice, choose
 
 _ROW_PARALLEL = ("o_proj", "down_proj")
 _HEADS = ("lm_head", "embed_tokens")
@@ -85,15 +86,17 @@ class WeightReader:
     ) -> DecoderLayer:
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
         qk_norms = (self.norm(f"{attention}.q_norm"), self.norm(f"{attention}.k_norm")) if self._spec.qk_norm else None
+        attention_norm = self.norm(f"{prefix}.{input_norm}") if input_norm else None
+        mlp_norm, gated = self.norm(f"{prefix}.post_attention_layernorm"), self._spec.activation == "silu"
         return DecoderLayer(
-            attention_norm=self.norm(f"{prefix}.{input_norm}") if input_norm else None,
-            qkv=self.linear(f"{attention}.q_proj", f"{attention}.k_proj", f"{attention}.v_proj"),
+            attention_norm=attention_norm,
+            qkv=self.linear(f"{attention}.q_proj", f"{attention}.k_proj", f"{attention}.v_proj", after=attention_norm),
             qk_norms=qk_norms,
             window=window,
             bidirectional=bidirectional,
             out=self.linear(f"{attention}.o_proj"),
-            mlp_norm=self.norm(f"{prefix}.post_attention_layernorm"),
-            gate_up=self.linear(f"{mlp}.gate_proj", f"{mlp}.up_proj", gated=self._spec.activation == "silu"),
+            mlp_norm=mlp_norm,
+            gate_up=self.linear(f"{mlp}.gate_proj", f"{mlp}.up_proj", gated=gated, after=mlp_norm),
             activation=self._spec.activation,
             down=self.linear(f"{mlp}.down_proj", weight_type=self._down_type(mlp)),
         )
@@ -102,10 +105,16 @@ class WeightReader:
         gain = self._load(f"{name}.weight").to(self._ops.device, torch.float32, copy=True)
         return Norm(gain, float(self._spec.norm_eps))
 
-    def linear(self, *names: str, gated: bool = False, weight_type: str | None = None) -> PackedLinear:
+    def linear(
+        self, *names: str, gated: bool = False, weight_type: str | None = None, after: Norm | None = None
+    ) -> PackedLinear:
+        """Without a `weight_type`, the layer's is chosen from its error on the outputs of the norm `after`."""
         biases = [self._load_slice(f"{name}.bias") for name in names if f"{name}.bias" in self._checkpoint.tensors]
-        weight_type = weight_type or (head_type(self._weight_type) if names[0].endswith(_HEADS) else self._weight_type)
-        weights = self._ops.pack([self._load_slice(f"{name}.weight") for name in names], weight_type, biases, gated)
+        parts, norm = [self._load(f"{name}.weight") for name in names], NormOutput(after.gain) if after else None
+        is_head = names[0].endswith(_HEADS)
+        choice = WeightChoice(weight_type) if weight_type else choose(parts, self._weight_type, norm, is_head)
+        parts = [self._slice(f"{name}.weight", part) for name, part in zip(names, parts, strict=True)]
+        weights = choice.pack(self._ops, parts, biases, gated)
         self.num_packed_bytes += weights.data.nbytes
         return weights if self._shard.size == 1 else self._with_collective(names[0], weights)
 
@@ -118,7 +127,7 @@ class WeightReader:
         return embedding_table(table if rows is None else take(table, rows), self._weight_type, self._ops.device)
 
     def _down_type(self, mlp: str) -> str:
-        return down_type(self._weight_type, (self._load_slice(f"{mlp}.{name}_proj.weight") for name in ("gate", "up")))
+        return down_type(self._weight_type, (self._load(f"{mlp}.{name}_proj.weight") for name in ("gate", "up")))
 
     def _load(self, name: str) -> Tensor:
         """The kernel pairs a head's two halves. For partial RoPE, queries and keys are reordered to start each half."""
@@ -129,7 +138,10 @@ class WeightReader:
         return tensor.index_select(0, (torch.arange(0, len(tensor), width)[:, None] + order).flatten())
 
     def _load_slice(self, name: str) -> Tensor:
-        tensor, shard, head_dim = self._load(name), self._shard, self._spec.head_dim
+        return self._slice(name, self._load(name))
+
+    def _slice(self, name: str, tensor: Tensor) -> Tensor:
+        shard, head_dim = self._shard, self._spec.head_dim
         if shard.size == 1:
             return tensor
         module = name.split(".")[-2]
@@ -179,7 +191,9 @@ class Decoder:
         self.norm = reader.norm("model.norm")
         if shard.is_last and not (shard.whole_tables and shard.rank):
             # As in Transformers, a head that is stored is used even if the config calls it tied.
-            self.head = reader.linear("lm_head" if "lm_head.weight" in checkpoint.tensors else _EMBEDDING)
+            self.head = reader.linear(
+                "lm_head" if "lm_head.weight" in checkpoint.tensors else _EMBEDDING, after=self.norm
+            )
         rows = _table_rows(spec, shard)
         table = self.embedding = reader.embedding(_EMBEDDING, rows)
         self._look_up: Callable[[Tensor], Tensor] = lambda tokens: table[tokens].float()

@@ -31,6 +31,7 @@ class ModelLayout:
     layers: str | None  # None unless one stream passes from each to the next
     final_norm: str | None
     output_type: Any  # the class of the decoder's result
+    input_norms: dict[str, str] = field(default_factory=dict)  # for each module that reads a norm's output, that norm
     calls: tuple[AttentionCall, ...] = ()
     recurrent_modules: tuple[str, ...] = ()  # those that run on our ops
     recurrent: tuple[RecurrentSize, ...] = ()
@@ -95,9 +96,27 @@ def find_layout(model: Any, num_layers: int, hidden_size: int) -> ModelLayout:
     if decoder is model or len(trace.of(decoder)) != 1:
         raise UnsupportedError("has no decoder apart from its LM head")
     layers, final_norm = _find_stream(decoder, trace, num_layers, hidden_size)
+    output_type = type(trace.of(decoder)[0][1])
+    input_norms = {names[module]: names[norm] for module, norm in _find_input_norms(trace).items()}
     return ModelLayout(
-        names[decoder], logits.shape[-1], names.get(layers), names.get(final_norm), type(trace.of(decoder)[0][1])
+        names[decoder], logits.shape[-1], names.get(layers), names.get(final_norm), output_type, input_norms
     )
+
+
+def _find_input_norms(trace: _Trace) -> dict[nn.Module, nn.Module]:
+    """For each module whose input is the result of a norm with a gain, or a view of that result, the norm."""
+    norms: dict[tuple[int, torch.Size], nn.Module] = {}  # The trace holds every tensor, so no address is used twice.
+    found = {}
+    for module, (args, kwargs), result in trace.calls:
+        if not args or not isinstance(x := args[0], Tensor):
+            continue
+        if (norm := norms.get((x.data_ptr(), x.shape[-1:]))) is not None:
+            found[module] = norm
+        gain, alone = module._parameters.get("weight"), len(args) == 1 and not kwargs and not module._modules
+        keeps_shape = isinstance(result, Tensor) and result.shape == x.shape and x.ndim in (2, 3)
+        if alone and keeps_shape and gain is not None and gain.shape == x.shape[-1:]:
+            norms[result.data_ptr(), gain.shape] = module
+    return found
 
 
 def _outermost(root: nn.Module, wanted: Callable[[nn.Module], bool]) -> list[nn.Module]:

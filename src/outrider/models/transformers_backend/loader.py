@@ -29,6 +29,7 @@ from outrider.models.transformers_backend.attention import UnsupportedError
 from outrider.models.transformers_backend.context import Context
 from outrider.models.transformers_backend.layout import find_layout, some_tokens
 from outrider.models.transformers_backend.model import TransformersModel
+from outrider.models.transformers_backend.module_choices import ModuleChoices
 from outrider.models.transformers_backend.packing import Packer, WeightPlaceholder
 from outrider.ops import Ops, select_ops
 from outrider.ops.stored import stays_mapped
@@ -167,7 +168,8 @@ class TransformersLoader:
                 config = config.get_text_config(decoder=True)
             model = self._read(config, weight_type)
             keeps_latents = self.on_cpu and any(call.latent_width for call in self.layout.calls)
-            packer = self._adapt(model, context, weight_type, progress, keeps_latents)
+            choices = ModuleChoices(weight_type, model, self.layout.input_norms)
+            packer = self._adapt(model, context, weight_type, progress, keeps_latents, choices)
             decoder = model.get_submodule(self.layout.decoder)
             in_each_pass = {*decoder.modules(), model.get_output_embeddings()}
             for tower in model.modules():
@@ -191,8 +193,9 @@ class TransformersLoader:
         weight_type: str,
         progress: Progress = lambda done, total: None,
         keeps_latents: bool = False,
+        choices: ModuleChoices | None = None,
     ) -> Packer:
-        packer = Packer(context, weight_type, self._text, keeps_latents)
+        packer = Packer(context, weight_type, self._text, keeps_latents, choices)
         with torch.no_grad():
             packer.pack(model, progress)
         if self._pinned_at:
@@ -338,9 +341,12 @@ class TransformersShardLoader(TransformersLoader):
         weight_type: str,
         progress: Progress = lambda done, total: None,
         keeps_latents: bool = False,
+        choices: ModuleChoices | None = None,
     ) -> Packer:
         shard, ops = self._shard, cast(ShardedOps, context.ops)
         self._drop_other_layers(model)
+        if choices is not None and shard.size > 1:
+            choices.make_all(model)
         sharder = self._sharder = sharding.LayerSharder(shard, self._plan)
         for index in self._span if shard.size > 1 else ():
             sharder.divide(model.get_submodule(self.layout.layers)[index])
@@ -352,7 +358,7 @@ class TransformersShardLoader(TransformersLoader):
         if type(head) is nn.Linear and (shard.size > 1 or not shard.is_last):
             columns = shard.spans(len(head.weight))
             sharding.keep_outputs(head, columns[shard.rank] if shard.is_last else range(0))
-        packer = super()._adapt(model, context, weight_type, progress, keeps_latents)
+        packer = super()._adapt(model, context, weight_type, progress, keeps_latents, choices)
         sharder.join(ops)
         if rows is not None:
             weight: Any = table.weight

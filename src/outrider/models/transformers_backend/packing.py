@@ -14,8 +14,8 @@ from outrider.interfaces import ExpertUse
 from outrider.models.transformers_backend import experts, latent_attention, match_modules
 from outrider.models.transformers_backend.context import ATTRIBUTE, Context
 from outrider.models.transformers_backend.lazy_weights import loaded
+from outrider.models.transformers_backend.module_choices import ModuleChoices
 from outrider.ops import Norm, Ops, PackedLinear
-from outrider.ops.quantize import down_type, head_type
 from outrider.ops.stored import FLOAT_NAMES, dense, embedding_table
 
 _log = logging.getLogger("outrider")
@@ -92,7 +92,15 @@ class Packer:
         streamed_bytes: For each packed module, the bytes of its weights that a pass of one row reads.
     """
 
-    def __init__(self, context: Context, weight_type: str, config: Any, keeps_latents: bool = False) -> None:
+    def __init__(
+        self,
+        context: Context,
+        weight_type: str,
+        config: Any,
+        keeps_latents: bool = False,
+        choices: ModuleChoices | None = None,
+    ) -> None:
+        self._choices = choices or ModuleChoices(weight_type)
         self._context, self._weight_type, self._keeps_latents = context, weight_type, keeps_latents
         self._experts_per_row = next(
             (k for key in _TOP_K_KEYS if isinstance(k := getattr(config, key, 0), int) and k), 2
@@ -139,18 +147,19 @@ class Packer:
         if isinstance(module, nn.Embedding) and "weight" in module._parameters:
             self._pack_table(module)
         elif (matrix := match_modules.matrix_of(module)) is not None:
-            # A router's near ties decide which experts run, so it is never quantised.
-            stored = FLOAT_NAMES.get(matrix.dtype, "float32")
-            weight_type = stored if len(matrix) in routed else self._weight_type
-            weights = ops.pack([loaded(matrix)], head_type(weight_type) if is_head else weight_type, _biases(module))
+            parts = [loaded(matrix)]
+            if len(matrix) in routed:  # A router's near ties decide which experts run, so it is never quantised.
+                weights = ops.pack(parts, FLOAT_NAMES.get(matrix.dtype, "float32"), _biases(module))
+            else:
+                weights = self._choices.first(module, parts, is_head).pack(ops, parts, _biases(module))
             self._install(module, weights)
             _leave_placeholder(module, self._context, weights, transposed=not isinstance(module, nn.Linear))
         elif (layers := match_modules.as_swiglu(module)) is not None:
             gate, up, down = layers
             halves = [loaded(gate.weight), loaded(up.weight)]
-            first = ops.pack(halves, self._weight_type, _biases(gate, up), True)
+            first = self._choices.first(module, halves).pack(ops, halves, _biases(gate, up), True)
             self._install(
-                module, first, ops.pack([loaded(down.weight)], down_type(self._weight_type, halves), _biases(down))
+                module, first, ops.pack([loaded(down.weight)], self._choices.down(module, halves), _biases(down))
             )
             for layer in layers:
                 self._drop(layer, "weight")
