@@ -209,7 +209,7 @@ inline void top_indices(const float* values, Int length, Int* out, Int stride, I
 }
 
 inline void run_along(const AlongArgs& args, const Int* offsets, float* buffer) {
-    const auto& [out, x, other] = args.operands;
+    const auto &out = args.operands[0], &x = args.operands[1], &other = args.operands[2];
     constexpr Int kLast = kMaxAxes - 1;
     const Int length = args.sizes[kLast], step = out.strides[kLast];
     const float* values = floats_of(x, offsets[1], x.strides[kLast], length, buffer);

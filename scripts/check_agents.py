@@ -1,7 +1,8 @@
-"""Have agent clients finish a task of two tool rounds against a running server. It exits with 1 if one fails.
+"""Have agent clients finish a tool task against a running server. It exits with 1 if one fails.
 
 python scripts/check_agents.py http://127.0.0.1:8000
 
+The task has two rounds, a call and the answer from its result. With --chained, a second call depends on the first.
 Each client is given only the address, the key and the model's name. OpenAI's Agents SDK runs if it is installed.
 """
 
@@ -21,7 +22,10 @@ import openai
 
 ORDER, PARCEL, CITY = "4821", "ZX-77", "Tromso"
 INSTRUCTIONS = "You work at a shop's help desk. Use the tools, one call at a time, and never guess their results."
-QUESTION = "Ticket {ticket}: find the parcel of order " + ORDER + ", then track that parcel. Which city is it in?"
+QUESTIONS = {
+    False: f"track parcel {PARCEL}. Which city is it in?",
+    True: f"find the parcel of order {ORDER}, then track that parcel. Which city is it in?",
+}
 TOOLS = {
     "find_parcel": ("order_id", "Give the id of the parcel that holds an order."),
     "track_parcel": ("parcel_id", "Give the city that a parcel is in now."),
@@ -46,9 +50,14 @@ class Task:
     key: str
     model: str
     stream: bool
-    question: str = field(default_factory=lambda: QUESTION.format(ticket=random.randrange(10**5, 10**6)))
+    chained: bool = False
+    ticket: int = field(default_factory=lambda: random.randrange(10**5, 10**6))
     turns: list[Turn] = field(default_factory=list)
     answered: set[str] = field(default_factory=set)
+
+    @property
+    def question(self) -> str:
+        return f"Ticket {self.ticket}: {QUESTIONS[self.chained]}"
 
     def call(self, name: str, arguments: Object | str) -> str:
         value = str((json.loads(arguments) if isinstance(arguments, str) else arguments).get(TOOLS[name][0]))
@@ -202,7 +211,7 @@ def attempt(name: str, task: Task) -> Object:
     return {
         "client": name,
         "stream": task.stream,
-        "passed": task.answered == set(TOOLS) and CITY in answer.replace("ø", "o"),
+        "passed": task.answered >= set(TOOLS if task.chained else ["track_parcel"]) and CITY in answer.replace("ø", "o"),
         "turns": task.turns,
         "cached": share(lambda turn: turn.num_prompt_tokens + turn.num_answer_tokens),
         "cached_prompts": share(lambda turn: turn.num_prompt_tokens),
@@ -221,6 +230,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("url", help="the server's http:// address; a key is read from OUTRIDER_API_KEY")
     parser.add_argument("--client", action="append", choices=list(CLIENTS), help="run only this one; may repeat")
+    parser.add_argument("--chained", action="store_true", help="ask for two calls in turn")
     parser.add_argument("--json", action="store_true", help="print one JSON list")
     arguments = parser.parse_args()
     url, key = arguments.url.rstrip("/").removesuffix("/v1"), os.environ.get("OUTRIDER_API_KEY", "none")
@@ -233,7 +243,7 @@ def main() -> None:
     rows = []
     for name in names:
         for stream in (False, True):
-            rows.append(attempt(name, Task(url, key, model, stream)))
+            rows.append(attempt(name, Task(url, key, model, stream, arguments.chained)))
             if not arguments.json:
                 show(rows[-1])
     if arguments.json:

@@ -46,6 +46,7 @@ NOT_RUN = {
     r"^lm_eval ": "needs lm-eval and its data sets",
     r"^python scripts/check_gpu\.py": "downloads wheels, or needs a GPU",
     r"^python scripts/(ablate|compare|measure)_": "is a long benchmark, or needs other engines",
+    r"^python scripts/check_agents\.py": "needs a model that calls tools",
     r"--answers FIRST_RUN": "continues a run of hours",
 }
 # Added to each command, whose own value they replace.

@@ -126,7 +126,7 @@ def test_torchs_global_settings_change_nothing(model, llm):
     [
         ("", {}, "prompt is empty; give at least one token"),
         (ids([]), {}, "prompt is empty"),
-        (ids([5] * 512), {}, r"512 tokens leave no room .* max_model_len \(512\); shorten it"),
+        (ids([5] * 512), {}, r"maximum context length is 512 tokens .* 512 tokens leave no room"),
         ("x" * 1_000_000, {}, "1000000 characters.*; shorten it"),
         (ids([5, -1]), {}, "prompt_token_ids holds token id -1.*; use 0 to 319"),
         (ids([320]), {}, "prompt_token_ids holds token id 320"),

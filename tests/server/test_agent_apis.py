@@ -137,7 +137,7 @@ def chat_call(call_id, name, **arguments):
 @pytest.mark.parametrize("client", ["chat", "responses", "anthropic"])
 def test_a_client_finishes_two_rounds_and_reads_nothing_twice(server, client, stream):
     script = runpy.run_path(str(ROOT / "scripts" / "check_agents.py"))
-    row = script["attempt"](client, script["Task"](server.url, "sesame", "m", stream))
+    row = script["attempt"](client, script["Task"](server.url, "sesame", "m", stream, chained=True))
     assert row["passed"] and len(row["turns"]) == 3 and row["cached"] > 0.95, row
 
 

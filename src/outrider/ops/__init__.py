@@ -38,18 +38,12 @@ def select_ops(weight_type: str) -> Ops:
         ops = CpuOps(name, sets[name])
         fault = find_fault(ops, weight_type)
         if fault is None:
-            _warn_if_single_threaded()
             return ops
         _log.warning("the %s kernels failed their self-check (%s), so they are skipped", name, fault)
     raise ValueError(
         f"no kernel set of {names} passed its self-check; unset OUTRIDER_ISA if it is set, "
         "reinstall with another compiler, or set OUTRIDER_OPS=reference"
     )
-
-
-def _warn_if_single_threaded() -> None:
-    if not core.THREADED:
-        _log.warning("the kernels were built without OpenMP and use one core; install OpenMP (libomp) and reinstall")
 
 
 class KernelOps(Ops, Protocol):

@@ -106,6 +106,7 @@ class Server:
         finally:
             signal.set_wakeup_fd(previous)
             writer.close()
+            gc.unfreeze()  # Extension modules report what is still frozen at exit as leaks.
 
     def _watch(self, signals: socket.socket) -> None:
         """Act on the signals whose numbers arrive at this socket, until `run` closes its other end.

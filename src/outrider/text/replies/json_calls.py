@@ -70,7 +70,7 @@ def _read_call(reader: Reader, out: EventWriter, names: Container[str] | None) -
 
 
 def _name(fields: dict[str, str], names: Container[str] | None) -> str | None:
-    name = _decode(fields.get("name", ""))
+    name = _decode(fields.get("name") or fields.get("function", ""))  # Small models often write the second.
     return name if isinstance(name, str) and (names is None or name in names) else None
 
 
