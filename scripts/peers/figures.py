@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from outrider.jobs.bench.figures import Timing, _interval, loops
 from peers.results import Record
+from peers.settings import OURS
 
 Measure = Callable[[Record], tuple[int, float]]  # a reply's tokens and seconds
 
@@ -14,24 +15,28 @@ class Ratio(NamedTuple):
     interval: list[float] | None
 
 
+def answered(reply: Record) -> int:
+    return reply.get("num_answer_tokens") or sum(map(len, reply["answers"]))
+
+
 def decoding(reply: Record) -> tuple[int, float]:
     """The first token comes from the prefill, so it is not counted."""
-    return len(reply["answers"][0]) - 1, reply["decode_seconds"]
+    return answered(reply) - 1, reply["decode_seconds"]
 
 
 def prefill(reply: Record) -> tuple[int, float]:
-    return reply["num_prompt_tokens"], reply["first_token_seconds"]
+    return reply["num_prompt_tokens"] - (reply.get("num_cached_tokens") or 0), reply["first_token_seconds"]
 
 
 def throughput(reply: Record) -> tuple[int, float]:
-    return sum(map(len, reply["answers"])), reply["seconds"]
+    return answered(reply), reply["seconds"]
 
 
 def usable(runs: Iterable[Record]) -> list[Record]:
     """Without the runs in which any engine's answer loops or ends at once."""
 
     def sound(reply: Record) -> bool:
-        return "error" in reply or (len(reply["answers"][0]) > 1 and not loops(reply["answers"][0]))
+        return "error" in reply or (answered(reply) > 1 and not loops(reply["answers"][0]))
 
     return [run for run in runs if all(map(sound, run["engines"].values()))]
 
@@ -72,3 +77,9 @@ def leaders(runs: list[Record], names: list[str], within: float, measure: Measur
 def ranking(runs: list[Record], measure: Measure = decoding) -> list[str]:
     """The engines of the last run, fastest first."""
     return leaders(runs, [name for run in runs[-1:] for name in run["engines"] if replies_of([run], name)], 0, measure)
+
+
+def fastest_peer(runs: list[Record], measure: Measure = decoding, weights: str | None = None) -> str:
+    """Among those of the last run, and with these weights if any are named. Empty if there is none."""
+    replies = ((name, runs[-1]["engines"][name]) for name in ranking(runs, measure))
+    return next((name for name, one in replies if one["engine"] != OURS and weights in (None, one["weights"])), "")

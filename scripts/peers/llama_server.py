@@ -3,12 +3,13 @@
 import json
 import signal
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from time import perf_counter, sleep
-from typing import Any
+from typing import Any, ClassVar
 
 from peers.processes import Process
 from peers.workers.protocol import Reply
@@ -18,23 +19,29 @@ _CONTEXT, _SHORT_CONTEXT = 2560, 256  # tokens for a lone request, and for each 
 
 
 class LlamaServer(Process):
+    _FLAGS: ClassVar[dict[str, Any]] = {"--fit": "off", "--offline": True, "--no-ui": True}
+
     def __init__(self, program: Path, model: Path, threads: int, concurrency: int, options: dict[str, Any]) -> None:
         with socket.create_server((_HOST, 0)) as probe:
             self._port = probe.getsockname()[1]
         context = _CONTEXT if concurrency == 1 else concurrency * _SHORT_CONTEXT
         flags = {"-m": model, "--host": _HOST, "--port": self._port, "-t": threads, "-np": concurrency, "-c": context}
-        flags |= {"--threads-http": concurrency + 2, "--cache-ram": 0, "--fit": "off", **options}
-        words = [str(word) for pair in flags.items() for word in pair]
-        super().__init__([str(program), *words, "--offline", "--no-ui", "--no-warmup"], threads)
-        self.version = self._wait()
+        flags |= {"--threads-http": concurrency + 2, "--cache-ram": 0, "--ctx-checkpoints": 0, "--no-warmup": True}
+        super().__init__([str(program), *_words(flags | self._FLAGS | options)], threads)
+        self._wait()
+        self.version = self._version(program)
         self.child.send_signal(signal.SIGSTOP)
 
-    def _wait(self) -> str | None:
+    def _wait(self) -> None:
         while self.child.poll() is None:
             with suppress(OSError, HTTPException):
-                return self._request("/props").get("build_info")
+                self._request("/health")
+                return
             sleep(0.1)
         raise self.failure()
+
+    def _version(self, program: Path) -> str | None:
+        return self._request("/props").get("build_info")
 
     def _call(self, method: str, arguments: dict[str, Any]) -> Reply:
         assert method == "generate"
@@ -49,15 +56,21 @@ class LlamaServer(Process):
         with ThreadPoolExecutor(len(prompts)) as pool:
             started = perf_counter()
             results = list(pool.map(lambda ids: self._request("/completion", body | greedy | {"prompt": ids}), prompts))
-        timings = results[0]["timings"]
+        seconds, timings = perf_counter() - started, results[0]["timings"]
+        answers, counts = zip(*map(self._answer, results), strict=True)
         return {
-            "answers": [result["tokens"] for result in results],
-            "seconds": perf_counter() - started,
+            "answers": list(answers),
+            "num_answer_tokens": sum(counts),
+            "seconds": seconds,
             "first_token_seconds": timings["prompt_ms"] / 1000,
             "decode_seconds": timings["predicted_ms"] / 1000,
             "num_draft_tokens": timings.get("draft_n", 0),
-            "num_cached_tokens": timings.get("cache_n"),
+            "num_cached_tokens": len(prompts[0]) - timings["prompt_n"],
         }
+
+    def _answer(self, result: Reply) -> tuple[list[int], int]:
+        """Its tokens, and the count that speeds use."""
+        return result["tokens"], len(result["tokens"])
 
     def _request(self, route: str, body: dict[str, Any] | None = None) -> Any:
         with closing(HTTPConnection(_HOST, self._port)) as connection:
@@ -66,3 +79,24 @@ class LlamaServer(Process):
             if response.status != 200:
                 raise HTTPException(response.read())
             return json.load(response)
+
+
+class IkLlamaServer(LlamaServer):
+    _FLAGS: ClassVar[dict[str, Any]] = {"--webui": "none", "--log-disable": True}  # it would write llama.log here
+
+    def _version(self, program: Path) -> str | None:
+        printed = subprocess.run([program, "--version"], capture_output=True, text=True, check=False)
+        return printed.stderr.partition("\n")[0].removeprefix("version: ")
+
+    def _answer(self, result: Reply) -> tuple[list[int], int]:
+        """It answers with text only, and its own count includes the drafts that it accepted after the end token."""
+        tokens, count = self._request("/tokenize", {"content": result["content"]})["tokens"], result["tokens_predicted"]
+        return tokens, min(count, len(tokens) + 1) if result["stopped_eos"] else count
+
+
+def _words(flags: dict[str, Any]) -> list[str]:
+    words = []
+    for name, values in flags.items():
+        for value in values if isinstance(values, list) else [values]:
+            words += [name] if value is True else [name, str(value)]
+    return words

@@ -32,7 +32,8 @@ class EngineProcess(Protocol):
 
 
 class Process:
-    def __init__(self, command: list[str], threads: int) -> None:
+    def __init__(self, command: list[str], threads: int, *, replies: bool = False) -> None:
+        """Unless the child's output holds `replies`, it goes to the log, since a pipe that nobody reads would fill."""
         parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
 
         def die_with_parent() -> None:  # a stopped process would never notice its input closing
@@ -45,7 +46,7 @@ class Process:
         self.child = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
+            stdout=subprocess.PIPE if replies else self._log,
             stderr=self._log,
             text=True,
             env=os.environ | _NO_TELEMETRY | {"PYTHONPATH": path, "OMP_NUM_THREADS": str(threads)},
@@ -72,16 +73,16 @@ class Process:
     def close(self) -> None:
         self.child.kill()
         self.child.wait()
-        for stream in (self.child.stdin, self.child.stdout, self._log):
+        for stream in filter(None, (self.child.stdin, self.child.stdout, self._log)):
             with suppress(BrokenPipeError):
-                stream.close()  # type: ignore[union-attr]
+                stream.close()
 
 
 class Worker(Process):
     """Runs a module that calls `serve`."""
 
     def __init__(self, python: str, module: str, threads: int, **options: Any) -> None:
-        super().__init__([python, "-m", module], threads)
+        super().__init__([python, "-m", module], threads, replies=True)
         self.version = self._exchange({"threads": threads, **options})["version"]
         self.child.send_signal(signal.SIGSTOP)
 

@@ -1,6 +1,6 @@
 """The token ids that every engine is given. Nothing is tuned or warmed up on the benchmark's own rows."""
 
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 
 from outrider.jobs.bench.dataset import ARTICLE, WARM_UP, task_of
@@ -23,6 +23,7 @@ class Prompts:
         rows = {tuple(self._chat(row.messages or row.text or "")): row for row in read_prompts(path)}
         self._all, self._rows = [list(tokens) for tokens in rows], list(rows.values())
         self._spare = range(NUM_BENCHMARK_ROWS, len(rows))
+        self._streams: dict[str, Tokens] = {}
         self.benchmark = self._all[:NUM_BENCHMARK_ROWS]
         self.warm_up = self._chat(WARM_UP)
 
@@ -45,15 +46,27 @@ class Prompts:
         for index in self._spare:
             if len(self._all[index]) < _LONG or len(found) == count:
                 continue
-            row = self._rows[index]
-            text = row.text or (row.messages or [])[-1]["content"]
-            documents.append(f"Document {len(documents) + 1}:\n{text.removeprefix('Summarize: ')}")
+            documents.append(f"Document {len(documents) + 1}:\n{self._text(index)}")
             if len(tokens := self._chat("\n\n".join(documents) + _REQUEST)) >= length:
                 pairs = zip(reversed(tokens), reversed(self._chat("a" + _REQUEST)), strict=False)
                 tail = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
                 found.append(tokens[: length - tail] + tokens[-tail:])
                 documents = []
         return self._enough(found, count, f"prompts of {length} tokens, made of long rows after the benchmark's,")
+
+    def passages(self, count: int, length: int, model: str) -> list[Tokens]:
+        """Stretches of the long rows in this model's tokens. With no chat template, they share no opening to cache."""
+        if model not in self._streams:
+            tokenizer = Tokenizer.load(Checkpoint.open(model).folder)
+            texts = [self._text(index) for index in self._spare if len(self._all[index]) >= _LONG]
+            self._streams[model] = list(chain.from_iterable(tokenizer.encode_batch(texts)))
+        tokens = self._streams[model]
+        found = [tokens[end - length : end] for end in range(length, len(tokens) + 1, length)]
+        return self._enough(found, count, f"passages of {length} tokens, from long rows after the benchmark's,")
+
+    def _text(self, index: int) -> str:
+        row = self._rows[index]
+        return (row.text or (row.messages or [])[-1]["content"]).removeprefix("Summarize: ")
 
     def _chat(self, prompt: str | list[dict]) -> Tokens:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

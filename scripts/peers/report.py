@@ -1,73 +1,70 @@
 """The results as Markdown."""
 
-import statistics
 from collections.abc import Iterable, Iterator
 
 from peers import figures, quality, targets
 from peers.results import Record, Results
 from peers.targets import Row
 
-_ENGINES_HEADER = ["Scenario", "Engine", "Runs timed", "Tokens/s", "First token", "With prefill", "Same text as plain"]
-_PLAIN_TWINS = {"default": "plain", "lookup + small": "plain", "lookup": "plain", "peer speculative": "peer plain"}
+_ENGINES_HEADER = ["Scenario", "Setting", "Runs timed", "Prefill", "Decoding", "Same text as plain"]
+_SPECULATIVE = ("int8", "int4", "medium")
 
 
 def markdown(results: Results) -> str:
     conditions = results.conditions
-    replies = [reply for run in results.records for reply in run["engines"].values()]
+    timed = [run for run in results.records if not run["scenario"].startswith("tune/")]
+    replies = [reply for run in timed for reply in run["engines"].values()]
     versions = dict.fromkeys(f"{reply['engine']} {reply['version']}" for reply in replies if reply.get("version"))
     parts = [
+        *_headline(results),
         f"{targets.model_names(results)[0]} unless another is named, greedy, up to {conditions['max_tokens']} new "
-        f"tokens. {conditions['cpu']}, threads: {conditions['threads']}. {'; '.join(versions)}",
+        f"tokens. Speeds are in tokens a second. {conditions['cpu']}, threads: {conditions['threads']}. "
+        + "; ".join(versions),
         _table(targets.HEADER, targets.rows(results)),
         _table(_ENGINES_HEADER, _engines(results)),
-        _table(["Tuning", "Best of its kind", "Settings tried", "Tokens/s", "In the final"], _finalists(results)),
         _table(["Weights", "Positions", "Mean KL from float32", "Same top token"], _qualities(results)),
-        _table(
-            ["Setting that failed", "Error"],
-            ([reply["setting"], reply["error"]] for reply in replies if "error" in reply),
-        ),
+        _table(["Scenario", "Setting that failed", "Error"], _failures(results)),
     ]
     return "\n\n".join(filter(None, parts))
 
 
+def _headline(results: Results) -> Iterator[str]:
+    for scenario, bits in (("int8", 8), ("int4", 4)):
+        runs = figures.usable(results.of(scenario))
+        best = figures.fastest_peer(runs)
+        if figures.shared(runs, "default", best):
+            yield (
+                f"At {bits} bits, Outrider's default decodes {figures.ratio(runs, 'default', best).value:.2f} times as "
+                f"fast as the strongest peer: {runs[0]['engines'][best]['setting']}."
+            )
+
+
 def _engines(results: Results) -> Iterator[Row]:
-    for scenario in ("int8", "int4", "medium", "context"):
+    for scenario in dict.fromkeys(run["scenario"] for run in results.records):
+        if scenario.partition("/")[0] not in (*_SPECULATIVE, "prefill", "models", "context"):
+            continue
         runs = results.of(scenario)
-        timed = figures.usable(runs)
+        timed = figures.usable(runs) if scenario in _SPECULATIVE else runs
         for name, reply in timed[0]["engines"].items() if timed else ():
-            wait = statistics.fmean(reply["first_token_seconds"] for reply in figures.replies_of(timed, name))
-            shares_prefill = scenario == "context"
-            label = f"{reply['setting']} ({name})" if shares_prefill else reply["setting"]
-            count, speed = f"{len(timed)} of {len(runs)}", f"{figures.speed(timed, name):.1f}"
-            whole = [f"{wait:.2f} s", f"{figures.speed(timed, name, figures.throughput):.1f}"]
-            yield [scenario, label, count, speed, *(["", ""] if shares_prefill else whole), _same_text(runs, name)]
-    for scenario, measure in (("prefill", figures.prefill), ("throughput", figures.throughput)):
-        runs = results.of(scenario)
-        for name, reply in runs[0]["engines"].items() if runs else ():
-            count = f"{len(figures.replies_of(runs, name))} of {len(runs)}"
-            yield [scenario, reply["setting"], count, f"{figures.speed(runs, name, measure):.1f}", "", "", ""]
+            drafters = " + ".join(reply.get("drafters", ()))
+            note = name if scenario == "context" else drafters
+            speeds = [f"{figures.speed(timed, name, measure):.1f}" for measure in (figures.prefill, figures.decoding)]
+            count = f"{len(figures.replies_of(timed, name))} of {len(runs)}"
+            yield [scenario, reply["setting"] + (note and f" ({note})"), count, *speeds, _same_text(runs, name)]
 
 
 def _same_text(runs: list[Record], name: str) -> str:
-    plain = figures.replies_of(runs, _PLAIN_TWINS.get(name, ""))
-    pairs = list(zip(figures.replies_of(runs, name), plain, strict=False))
-    if not pairs or pairs[0][0]["engine"] != pairs[0][1]["engine"]:
+    if name != "default":
         return ""
-    return f"{sum(one['answers'] == other['answers'] for one, other in pairs)} of {len(pairs)}"
+    same = sum(run["engines"][name]["answers"] == run["engines"]["plain"]["answers"] for run in runs)
+    return f"{same} of {len(runs)}"
 
 
-def _finalists(results: Results) -> Iterator[Row]:
-    """Only the speeds within one comparison, such as the final, come from the same prompts."""
-    for scenario in dict.fromkeys(run["scenario"] for run in results.records if run["scenario"].startswith("tune/")):
-        if scenario.endswith(("/final", "/play-off")):
-            continue
-        tuned, runs = scenario.split("/")[1], results.of(scenario)
-        final = results.of(f"tune/{tuned}/play-off") or results.of(f"tune/{tuned}/final")
-        fastest = figures.ranking(final)[:1]
-        for best in figures.ranking(runs)[:1]:
-            both = figures.shared(final, best, *fastest) if fastest else []
-            behind = f"{figures.ratio(both, best, fastest[0]).value:.2f}x, prompts: {len(both)}" if both else ""
-            yield [tuned, best, str(len(runs[0]["engines"])), f"{figures.speed(runs, best):.1f}", behind]
+def _failures(results: Results) -> Iterator[Row]:
+    for run in results.records:
+        for reply in run["engines"].values():
+            if "error" in reply:
+                yield [run["scenario"], reply["setting"], reply["error"]]
 
 
 def _qualities(results: Results) -> Iterator[Row]:

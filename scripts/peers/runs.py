@@ -8,16 +8,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from peers import figures
 from peers.processes import EngineError, EngineProcess
 from peers.prompts import Tokens
 from peers.results import Record, Results
-from peers.settings import TRANSFORMERS, Setting
+from peers.settings import OURS, Setting
 
 Work = dict[str, Any]  # the arguments of a worker's `generate`
 Selector = Callable[[list[Record], list[str]], list[str]]  # from the runs so far: the engines that go on
 
-_WARM_UP_TOKENS = 48  # our planner learns the cost of a row as it goes; `outrider bench` gives it as many
-_SLOW_WARM_UP_TOKENS = 6
+_WARM_UP_TOKENS = 6
+_PLANNER_WARM_UP_TOKENS = 48  # our planner learns the cost of a row as it goes; `outrider bench` gives it as many
 
 
 def keep_all(runs: list[Record], names: list[str]) -> list[str]:
@@ -26,10 +27,10 @@ def keep_all(runs: list[Record], names: list[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Variant:
-    """Variants with equal settings share one process, and so its prefix cache."""
+    """Variants with equal settings share one process. `adapt` makes a variant's own job out of the run's."""
 
     setting: Setting
-    extra: Work = field(default_factory=dict)
+    adapt: Callable[[Work], Work] = dict
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,11 @@ class Interleaver:
                 if not names:
                     break
                 if number == len(self.results.of(scenario)):
-                    run = {name: self._try(processes, variants[name], job, may_fail) for name in _order(names, number)}
+                    run = {}
+                    for name in _order(names, number):
+                        run[name] = self._try(processes, variants[name], job, may_fail)
+                        if len(jobs) == 1 and processes:  # so that many settings need the memory of only one
+                            processes.popitem()[1].close()
                     self._check_versions(scenario, run)
                     self.results.add_run(scenario, run)
                     print(f"{scenario} {number + 1}/{len(jobs)}: {_summary(run)}", file=sys.stderr)
@@ -75,16 +80,17 @@ class Interleaver:
         return self.results.of(scenario)
 
     def _try(self, processes: dict[str, EngineProcess], variant: Variant, job: Work, may_fail: bool) -> Record:
-        setting = variant.setting
+        setting, job = variant.setting, variant.adapt(job)
         about = {"setting": str(setting), "engine": setting.engine, "weights": setting.weights}
         try:
             if (process := processes.get(repr(setting))) is None:
                 process = processes[repr(setting)] = self.start(setting)
-                length = _SLOW_WARM_UP_TOKENS if setting.engine == TRANSFORMERS else _WARM_UP_TOKENS
+                plans = setting.engine == OURS and setting.options.get("drafter") != "none"
+                length = _PLANNER_WARM_UP_TOKENS if plans else _WARM_UP_TOKENS
                 process.call(
                     "generate", **({"prompts": [self.warm_up], "max_tokens": length} | self.warm_up_job), exact=True
                 )
-            reply = process.call("generate", **job, **variant.extra)
+            reply = process.call("generate", **job)
         except EngineError as error:
             if not may_fail:
                 raise EngineError(f"{setting} failed with {error}") from error
@@ -121,10 +127,12 @@ def _summary(run: Record) -> str:
     def brief(reply: Record) -> str:
         if "error" in reply:
             return f"failed, {reply['error']}"
-        count, seconds = sum(map(len, reply["answers"])), reply.get("decode_seconds")
-        speed = (
-            f", decoding {(count - 1) / seconds:.1f}/s" if seconds and count > 1 and len(reply["answers"]) == 1 else ""
-        )
-        return f"{count} tokens in {reply['seconds']:.1f} s{speed}"
+        words = f"{figures.answered(reply)} tokens in {reply['seconds']:.1f} s"
+        if len(reply["answers"]) == 1:
+            runs = [{"engines": {"": reply}}]
+            words += (
+                f", prefill {figures.speed(runs, '', figures.prefill):.0f}/s, decoding {figures.speed(runs, ''):.1f}/s"
+            )
+        return words
 
     return "".join(f"\n  {name}: {brief(reply)}" for name, reply in run.items())

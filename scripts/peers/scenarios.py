@@ -1,22 +1,24 @@
 """What is measured for each row of the table."""
 
-from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
+from pathlib import Path
 
 from peers import figures, quality
 from peers.kit import Kit
 from peers.prompts import Prompts, Tokens
 from peers.results import Record
 from peers.runs import Interleaver, Variant, Work, start_again
-from peers.settings import OURS, TRANSFORMERS, Setting, at_four_bits, draft_settings, ours, paged, plain_settings
-from peers.tune import BestSettings, Tuner
+from peers.settings import OURS, SAME_FILE, TRANSFORMERS, Setting, draft_settings, ours, paged, plain_settings
+from peers.tune import Tuner
 
-SCENARIOS = ("tune", "int8", "int4", "medium", "prefill", "throughput", "context", "overhead", "scaling", "quality")
-PREFILL_TOKENS, CONCURRENCY, CONTEXT_TOKENS = 1000, 32, 4000
-_TUNED = ("int8", "int4", "medium")
+DEFAULT_SCENARIOS = ("int8", "int4", "prefill", "models", "context", "rows")
+SCENARIOS = (*DEFAULT_SCENARIOS, "tune", "medium", "throughput", "overhead", "scaling", "quality")
+PREFILL_TOKENS, CONCURRENCY, CONTEXT_TOKENS, SHORT_CONTEXT_TOKENS = 512, 32, 4000, 500
+ROWS = {8: 24, 4: 12, 16: 12}  # by bits: the size of the pass that is set against one row
+_ROUNDS, _ROUND_TOKENS = 3, 48
+_PEER_PLAIN_TOKENS = 32  # plain speed does not depend on the text, and falls as it grows, so this favours the peer
 _BATCH_TOKENS, _SCALING_PROMPTS, _SCALING_RUNS = 64, 100, 4
-_CONTEXT_PROMPTS, _SPARE_CONTEXT_PROMPTS = 4, 2
 _IN_REACH = 0.7  # of the fastest peer's speed: a peer gets further runs
 
 
@@ -29,12 +31,28 @@ class Scenarios:
     large: str
     medium_model: str
     small: str
+    others: list[str]
     max_tokens: int
     limit: int
 
     def check(self, scenario: str) -> None:
-        for setting in self._peer_settings(scenario):
-            self.kit.check(setting)
+        """Fail now for a peer or a file that is missing, rather than many minutes in."""
+        speculative = {"tune": ["int8", "int4"]}.get(scenario, [scenario] * (scenario in self._speculative))
+        raced = {
+            "prefill": [(self.large, bits) for bits in (16, 8, 4)],
+            "models": [(model, 8) for model in self.others],
+            "throughput": [(self.large, 8)],
+        }
+        for model, bits in raced.get(scenario) or [self._speculative[name] for name in speculative]:
+            if not self.engines:
+                raise ValueError(f"{scenario} needs a peer; give --ik-llama-cpp, --llama-cpp or --openvino-python")
+            for plain in (one for engine in self.engines for one in plain_settings(engine, model, bits)):
+                for setting in (plain, *(draft_settings(plain, self.small) if speculative else ())):
+                    self.kit.check(setting)
+        if scenario == "prefill":
+            self.kit.check(self._same_file)
+        for model in self.others if scenario == "models" else ():
+            self.prompts.passages(_ROUNDS, PREFILL_TOKENS, model)
         for setting in self._scored().values() if scenario == "quality" else ():
             self.kit.check(setting, scoring=True)
 
@@ -43,71 +61,82 @@ class Scenarios:
         if "tune" in scenarios:
             self.interleaver.results.forget("tune")
         for scenario in scenarios:
-            if scenario in _TUNED:
-                self._best_settings(scenario)
+            if scenario in self._speculative:
+                self._peers_of(scenario)
         for scenario in scenarios:
             if scenario != "tune":
                 self.interleaver.results.forget(scenario)
 
     def run(self, scenario: str) -> None:
-        step: Callable[[], None] = getattr(self, f"_{scenario}")
-        step()
+        if scenario in self._speculative:
+            self._speculate(scenario)
+        else:
+            getattr(self, f"_{scenario}")()
 
     def _tune(self) -> None:
-        for tuned, found in {tuned: self._best_settings(tuned) for tuned in _TUNED}.items():
-            best = {str(found.plain), str(found.speculative)}
-            for run in self.interleaver.results.of(tuned)[:1]:
+        results = self.interleaver.results
+        for scenario in ["int8", "int4"] + ["medium"] * bool(results.of("medium")):
+            best = set(map(str, self._peers_of(scenario)))
+            for run in results.of(scenario)[:1]:
                 if {reply["setting"] for reply in run["engines"].values() if reply["engine"] != OURS} - best:
                     raise ValueError(
-                        f"{tuned} was measured against a peer that is no longer the fastest; {start_again(tuned)}"
+                        f"{scenario} was measured against a peer that is no longer the fastest; {start_again(scenario)}"
                     )
 
-    def _int8(self) -> None:
-        peers = self._best_settings("int8")
-        self._decode(
-            "int8",
-            {
-                "plain": ours(self.large, 8, "none"),
-                "default": ours(self.large, 8),
-                "lookup + small": ours(self.large, 8, ["lookup", self.small]),
-                "peer plain": peers.plain,
-                "peer speculative": peers.speculative,
-            },
-        )
-
-    def _int4(self) -> None:
-        peer = self._best_settings("int4").best
-        choices = [ours(self.large, 4), ours(self.large, 4, ["lookup", self.small])]
-        if not (ranked := self._tuner.fastest("int4/choice", choices)):
-            self.interleaver.results.forget("int4/choice")
-            raise ValueError("Outrider did not run in int4; the errors are above")
-        self._decode("int4", {"ours": ranked[0], "peer": peer})
-
-    def _medium(self) -> None:
-        self._decode("medium", {"ours": ours(self.medium_model, 8), "peer": self._best_settings("medium").best})
+    def _speculate(self, scenario: str) -> None:
+        (model, bits), (plain, speculative) = self._speculative[scenario], self._peers_of(scenario)
+        length = min(_PEER_PLAIN_TOKENS, self.max_tokens)
+        variants = {
+            "default": Variant(ours(model, bits)),
+            "plain": Variant(ours(model, bits, "none")),
+            "peer speculative": Variant(speculative),
+            "peer plain": Variant(plain, lambda job: job | {"max_tokens": length}),
+        }
+        self.interleaver.run(scenario, variants, self._one_each(self.prompts.benchmark, self.max_tokens))
 
     def _prefill(self) -> None:
-        jobs = self._one_each(self.prompts.long(3, PREFILL_TOKENS), 1)
-        warm_up_job = {"prompts": self.prompts.tuning()[:1], "max_tokens": 2}
-        self._against_peers("prefill", self._best_prefill(), jobs, figures.prefill, warm_up_job)
+        for bits in (16, 8, 4):
+            own, peers = {"ours": ours(self.large, bits, "none")}, self._tuner.contenders(self.large, bits)
+            if bits == 4:
+                own["same file"] = self._same_file
+                peers += self._tuner.contenders(self.large, bits, SAME_FILE)
+            self._race(f"prefill/{own['ours'].weights}", own, peers)
+
+    def _models(self) -> None:
+        for model in self.others:
+            self._race(f"models/{Path(model).name}", {"ours": ours(model, 8, "none")}, self._tuner.contenders(model, 8))
+
+    def _race(self, scenario: str, own: dict[str, Setting], peers: list[Setting]) -> None:
+        """Prefill, and then plain decoding."""
+        variants = {name: Variant(setting) for name, setting in (own | {str(peer): peer for peer in peers}).items()}
+        self.interleaver.run(scenario, variants, self._rounds(own["ours"].model, PREFILL_TOKENS))
+
+    def _context(self) -> None:
+        setting = ours(self.large, 8, "none", kv_cache_dtype="int8")
+        short = Variant(setting, lambda job: job | {"prompts": [job["prompts"][0][-SHORT_CONTEXT_TOKENS:]]})
+        variants = {"long": Variant(setting), "short": short}
+        self.interleaver.run("context", variants, self._rounds(self.large, CONTEXT_TOKENS))
+
+    def _rows(self) -> None:
+        results = self.interleaver.results
+        for bits, rows in ROWS.items():
+            setting = ours(self.large, bits, "none")
+            if not figures.replies_of(results.of("rows"), setting.weights):
+                with closing(self.interleaver.start(setting)) as process:
+                    costs = process.call("row_costs", rows=rows) | {"engine": OURS, "version": process.version}
+                results.add_run("rows", {setting.weights: costs})
 
     def _throughput(self) -> None:
         """Many rows are bound by arithmetic, as a prefill is, so each engine keeps its best setting for that."""
-        batching = [setting for setting in self._best_prefill() if setting.engine != TRANSFORMERS]
+        batching = [setting for setting in self._tuner.best_prefill(self.large) if setting.engine != TRANSFORMERS]
         prompts, length = self.prompts.short(2 * CONCURRENCY), min(_BATCH_TOKENS, self.max_tokens)
         jobs = [{"prompts": prompts[start::2], "max_tokens": length, "exact": True} for start in range(2)]
-        peers = [replace(paged(setting), concurrency=CONCURRENCY) for setting in batching]
-        warm_up_job = {"prompts": [self.interleaver.warm_up[-4:]] * CONCURRENCY, "max_tokens": 6}
-        self._against_peers("throughput", peers, jobs[: self.limit], figures.throughput, warm_up_job)
-
-    def _context(self) -> None:
-        setting, wanted = ours(self.large, 8, "lookup"), min(_CONTEXT_PROMPTS, self.limit)
-        variants = {"lookup": Variant(setting), "plain": Variant(setting, {"speculate": False})}
-        prompts = self.prompts.long(wanted + _SPARE_CONTEXT_PROMPTS, CONTEXT_TOKENS)
-        jobs = [{"prompts": [prompt], "max_tokens": self.max_tokens} for prompt in prompts]
-        self.interleaver.run(
-            "context", variants, jobs, lambda runs, names: names * (len(figures.usable(runs)) < wanted)
-        )
+        # No engine speculates, since text that is forced past its end would flatter a drafter.
+        variants = {"ours": Variant(ours(self.large, 8, "none"))}
+        variants |= {peer.engine: Variant(replace(paged(peer), concurrency=CONCURRENCY)) for peer in batching}
+        warm_up_job = {"prompts": [self.interleaver.warm_up[-4:]] * CONCURRENCY}
+        interleaver = replace(self.interleaver, warm_up_job=warm_up_job)
+        interleaver.run("throughput", variants, jobs[: self.limit], _drop_slow_peers)
 
     def _overhead(self) -> None:
         drafters = {"default": "auto", "plain": "none"}
@@ -146,47 +175,31 @@ class Scenarios:
         return {name: setting for name, setting in settings.items() if setting.engine in (OURS, *self.engines)}
 
     @property
+    def _speculative(self) -> dict[str, tuple[str, int]]:
+        """The model and the bits of each scenario in which engines speculate."""
+        return {"int8": (self.large, 8), "int4": (self.large, 4), "medium": (self.medium_model, 8)}
+
+    @property
+    def _same_file(self) -> Setting:
+        return Setting(OURS, self.large, SAME_FILE, {"drafter": "none"})
+
+    @property
     def _tuner(self) -> Tuner:
-        return Tuner(self.interleaver, self.engines, self.prompts.tuning(), self.max_tokens)
+        return Tuner(self.interleaver, self.engines, self.prompts, self.small, self.max_tokens)
 
-    def _best_settings(self, tuned: str) -> BestSettings:
-        """The plain options concern attention and activations, so those found at 8 bits serve at 4."""
-        plain = self._tuner.plain(*(("medium", self.medium_model) if tuned == "medium" else ("int8", self.large)))
-        # Three prompts cannot part the peers at 8 bits, and four rows of the table depend on the choice.
-        play_off = [*self.prompts.long(2, 400), *self.prompts.short(6)[2:]] if tuned == "int8" else []
-        return self._tuner.best_settings(tuned, at_four_bits(plain) if tuned == "int4" else plain, self.small, play_off)
-
-    def _best_prefill(self) -> list[Setting]:
-        return self._tuner.prefill("int8", self.large)
-
-    def _peer_settings(self, scenario: str) -> Iterator[Setting]:
-        """Enough of them to name every file that the scenario reads."""
-        large, medium = (
-            [plain_settings(engine, model)[0] for engine in self.engines] for model in (self.large, self.medium_model)
-        )
-        if scenario in ("int4", "prefill", "throughput"):
-            yield from large
-        for tuned, bases in {"int8": large, "int4": at_four_bits(large), "medium": medium}.items():
-            for base in bases if scenario in (tuned, "tune") else ():
-                yield from draft_settings(base, self.small)
+    def _peers_of(self, scenario: str) -> tuple[Setting, Setting]:
+        """The fastest plain setting of any peer, and the fastest speculative one."""
+        speculative = self._tuner.best_speculative(*self._speculative[scenario])
+        return self._tuner.best_plain(*self._speculative[scenario]), speculative
 
     def _one_each(self, prompts: list[Tokens], max_tokens: int) -> list[Work]:
         return [{"prompts": [prompt], "max_tokens": max_tokens} for prompt in prompts[: self.limit]]
 
-    def _decode(self, scenario: str, settings: dict[str, Setting]) -> None:
-        variants = {name: Variant(setting) for name, setting in settings.items()}
-        self.interleaver.run(scenario, variants, self._one_each(self.prompts.benchmark, self.max_tokens))
-
-    def _against_peers(
-        self, scenario: str, peers: list[Setting], jobs: list[Work], measure: figures.Measure, warm_up_job: Work
-    ) -> None:
-        """No engine speculates, since text that is forced past its end would flatter a drafter."""
-        variants = {"ours": Variant(ours(self.large, 8, "none"))} | {peer.engine: Variant(peer) for peer in peers}
-        replace(self.interleaver, warm_up_job=warm_up_job).run(
-            scenario, variants, jobs, partial(_drop_slow_peers, measure)
-        )
+    def _rounds(self, model: str, length: int) -> list[Work]:
+        passages = self.prompts.passages(min(_ROUNDS, self.limit), length, model)
+        return [job | {"exact": True} for job in self._one_each(passages, min(_ROUND_TOKENS, self.max_tokens))]
 
 
-def _drop_slow_peers(measure: figures.Measure, runs: list[Record], names: list[str]) -> list[str]:
-    kept = figures.leaders(runs, [name for name in names if name != "ours"], _IN_REACH, measure)
+def _drop_slow_peers(runs: list[Record], names: list[str]) -> list[str]:
+    kept = figures.leaders(runs, [name for name in names if name != "ours"], _IN_REACH, figures.throughput)
     return [name for name in names if name == "ours" or name in kept]

@@ -1,4 +1,4 @@
-"""The table of targets. A row that has not been measured says so."""
+"""The table of targets. A row of a default scenario that has not been measured says so."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,10 +6,14 @@ from pathlib import Path
 from peers import figures, quality
 from peers.figures import Measure, Ratio, speed, usable
 from peers.results import Record, Results
-from peers.scenarios import CONCURRENCY, CONTEXT_TOKENS, PREFILL_TOKENS
+from peers.scenarios import CONCURRENCY, CONTEXT_TOKENS, ROWS, SHORT_CONTEXT_TOKENS
+from peers.settings import OURS, SAME_FILE, WEIGHTS
 
-HEADER = ["Row", "Target", "Outrider", "Against", "Ratio", "95% interval", "Runs"]
+HEADER = ["Row", "Target", "Measured", "Against", "Ratio", "95% interval", "Runs"]
+_MEASURES = {"Prefill": figures.prefill, "Plain decoding": figures.decoding}
 _MAX_OUTSIDE, _MAX_GROWTH = 0.1, 10
+_PREFILL_TARGETS = {"bfloat16": 1.2, "int8": 2.5, "int4": 2.3}
+_ROW_TARGETS = {8: 1.3, 4: 1.5, 16: 1.3}
 
 Row = list[str]
 
@@ -19,22 +23,28 @@ def model_names(results: Results) -> list[str]:
 
 
 def rows(results: Results) -> Iterator[Row]:
-    _, medium, small = model_names(results)
-    int8, plain = usable(results.of("int8")), "against the fastest peer's plain"
-    yield _compare(f"int8 plain, {plain}", 1.1, int8, "plain", "peer plain")
-    yield _compare(f"int8 with the default drafter, {plain}", 2.0, int8, "default", "peer plain")
-    yield _compare(f"int8 with lookup + {small}, {plain}", 2.6, int8, "lookup + small", "peer plain")
-    yield _compare(
-        "The same, against any peer's best speculation at 8 bits", 2.0, int8, "lookup + small", "peer speculative"
-    )
-    yield _compare("Our best int4, against any peer's best at 4 bits", 1.6, usable(results.of("int4")), "ours", "peer")
+    for scenario in ("int8", "int4"):
+        yield from _speculation(scenario, usable(results.of(scenario)), 3.0)
+    for weights, target in _PREFILL_TARGETS.items():
+        yield from _race(weights, results.of(f"prefill/{weights}"), target, 1.0)
+    yield from _race(f"the same {SAME_FILE} file", results.of("prefill/int4"), own="same file", weights=SAME_FILE)
+    raced = dict.fromkeys(run["scenario"] for run in results.records if run["scenario"].startswith("models/"))
+    for scenario in raced or ["models/other models"]:
+        yield from _race(f"{scenario.removeprefix('models/')} in int8", results.of(scenario))
+    for (what, measure), target in zip(_MEASURES.items(), (0.8, 0.78), strict=True):
+        title = f"{what} at {CONTEXT_TOKENS:,} tokens with int8 KV, against {SHORT_CONTEXT_TOKENS}"
+        yield _compare(title, target, results.of("context"), "long", "short", measure)
+    for bits in ROWS:
+        yield _row_cost(results.of("rows"), bits)
+    yield from (row for row in _optional_rows(results) if row != _missing(*row[:2]))
+
+
+def _optional_rows(results: Results) -> Iterator[Row]:
+    medium, runs = model_names(results)[1], results.of("throughput")
+    yield from _speculation(f"{medium} int8", usable(results.of("medium")), 2.0)
+    fastest = figures.fastest_peer(runs, figures.throughput)
+    yield _compare(f"Throughput at {CONCURRENCY} requests", 1.2, runs, "ours", fastest, figures.throughput)
     yield _divergence(results.of("quality"))
-    yield _field(f"Prefill of {PREFILL_TOKENS:,} tokens", results.of("prefill"), figures.prefill)
-    yield _field(f"Throughput at {CONCURRENCY} requests", results.of("throughput"), figures.throughput)
-    title = f"{medium} int8 with the default drafter, against the fastest peer's best"
-    yield _compare(title, 2.0, usable(results.of("medium")), "ours", "peer")
-    title = f"Lookup against plain at {CONTEXT_TOKENS:,} tokens of context"
-    yield _compare(title, 1.4, usable(results.of("context")), "lookup", "plain", against="Outrider plain")
     for name, words in (("default", "default drafter"), ("plain", "plain")):
         title = f"Share of a step outside the kernels, {medium}, {words}"
         yield _outside(title, figures.replies_of(usable(results.of("overhead")), name))
@@ -44,27 +54,52 @@ def rows(results: Results) -> Iterator[Row]:
     yield _growth(results, "context", "Decoding time alone", "decode_seconds", 1, "s")
 
 
-def _compare(
-    title: str,
-    target: float,
+def _speculation(what: str, runs: list[Record], target: float) -> Iterator[Row]:
+    """The first row is the product of the next two, over the peers' gain if that is above 1."""
+    best = figures.fastest_peer(runs)
+    yield _compare(f"The default drafter, {what}, against any peer's best set-up", target, runs, "default", best)
+    yield _compare(f"Our kernels' gain, {what}: plain against plain", None, runs, "plain", "peer plain")
+    yield _compare(f"Our speculation's gain, {what}", None, runs, "default", "plain")
+    yield _compare(f"The peers' speculation's gain, {what}", None, runs, "peer speculative", "peer plain")
+    title = f"Whole requests, {what}, prefill included, against the peer that speculates"
+    yield _compare(title, None, runs, "default", "peer speculative", figures.throughput)
+
+
+def _race(
+    what: str,
     runs: list[Record],
-    one: str,
-    other: str,
-    measure: Measure = figures.decoding,
-    against: str = "",
+    prefill_target: float | None = None,
+    decoding_target: float | None = None,
+    own: str = "ours",
+    weights: str | None = None,
+) -> Iterator[Row]:
+    for (name, measure), target in zip(_MEASURES.items(), (prefill_target, decoding_target), strict=True):
+        yield _compare(f"{name}, {what}", target, runs, own, figures.fastest_peer(runs, measure, weights), measure)
+
+
+def _compare(
+    title: str, target: float | None, runs: list[Record], one: str, other: str, measure: Measure = figures.decoding
 ) -> Row:
-    if not (runs := figures.shared(runs, one, other)):
-        return _missing(title, f"{target}x")
-    ratio, against = figures.ratio(runs, one, other, measure), against or runs[0]["engines"][other]["setting"]
-    speeds = [f"{speed(runs, name, measure):.1f} tokens/s" for name in (one, other)]
-    cells = [speeds[0], f"{speeds[1]}: {against}", f"{ratio.value:.2f}x", _spread(ratio, "{:.2f}")]
-    return [title, f"{target}x", *cells, str(len(runs))]
+    wanted = f"{target}x" if target else ""
+    if not speed(runs := figures.shared(runs, one, other), other, measure):
+        return _missing(title, wanted)
+    ratio = figures.ratio(runs, one, other, measure)
+    cells = [f"{speed(runs, name, measure):.1f}{_who(runs[0]['engines'][name])}" for name in (one, other)]
+    verdict = ", missed" if target and ratio.value < target else ""
+    return [title, wanted + verdict, *cells, f"{ratio.value:.2f}x", _spread(ratio, "{:.2f}"), str(len(runs))]
 
 
-def _field(title: str, runs: list[Record], measure: Measure) -> Row:
-    peers = [name for run in runs[-1:] for name in run["engines"] if name != "ours"]
-    fastest = max(peers, key=lambda name: speed(runs, name, measure), default="")
-    return _compare(f"{title}, against the fastest peer", 1.2, runs, "ours", fastest, measure)
+def _who(reply: Record) -> str:
+    return "" if reply["engine"] == OURS else f", {reply['engine']} {reply['weights']}"
+
+
+def _row_cost(runs: list[Record], bits: int) -> Row:
+    weights, target = WEIGHTS[OURS][bits][0], _ROW_TARGETS[bits]
+    title, wanted = f"A pass of {ROWS[bits]} rows against one, {weights}", f"at most {target}x"
+    for reply in figures.replies_of(runs, weights):
+        times = [f"{reply[key] * 1000:.0f} ms" for key in ("seconds", "one_row_seconds")]
+        return [title, wanted + ", missed" * (reply["ratio"] > target), *times, f"{reply['ratio']:.2f}x", "", ""]
+    return _missing(title, wanted)
 
 
 def _divergence(runs: list[Record]) -> Row:

@@ -1,105 +1,123 @@
 """Finds each peer's best settings by elimination. Saved runs are replayed, so asking again costs nothing."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain, zip_longest
+from operator import attrgetter
+from pathlib import Path
+from typing import NamedTuple
 
 from peers import figures
-from peers.figures import leaders
-from peers.prompts import Tokens
+from peers.processes import EngineError
+from peers.prompts import Prompts, Tokens
 from peers.results import Record
 from peers.runs import Interleaver, Selector, Variant, Work, keep_all
 from peers.settings import TRANSFORMERS, Setting, draft_settings, lookup_settings, plain_settings
 
-_SHORT_TOKENS, _FINAL_TOKENS, _PLAY_OFF_TOKENS, _FEW_TOKENS = 32, 48, 64, 8
+_PROMPT_TOKENS, _PLAIN_TOKENS, _SHORT_TOKENS, _FINAL_TOKENS = 256, 20, 40, 48
+_CONTENDERS = 3
 # As shares of the leader's speed:
-_CLOSE = 0.9  # the second plain setting gets a second prompt
-_IN_REACH = 0.7  # a finalist goes on
-_OUTCLASSED = 0.6  # Transformers goes no further, since in float32 it takes the time and memory of three finalists
+_CLOSE = 0.8  # a plain setting is raced, and a speculative one gets a further prompt
+_OUTCLASSED = 0.6  # Transformers does not speculate, since in float32 it takes the time and memory of three finalists
 
 
-@dataclass(frozen=True)
-class BestSettings:
-    plain: Setting
-    speculative: Setting
-    best: Setting
+class Speeds(NamedTuple):
+    setting: Setting
+    prefill: float
+    decoding: float
+
+
+_PREFILL, _DECODING = attrgetter("prefill"), attrgetter("decoding")
 
 
 @dataclass(frozen=True)
 class Tuner:
     interleaver: Interleaver
     engines: list[str]
-    prompts: list[Tokens]  # a passage, then two short ones
+    prompts: Prompts
+    small: str
     max_tokens: int
 
-    def plain(self, tuned: str, model: str) -> list[Setting]:
-        """Each engine's fastest at 8 bits, unless it is outclassed."""
-        paces = []
+    def contenders(self, model: str, bits: int, weights: str | None = None) -> list[Setting]:
+        """The plain settings that lead in prefill or in decoding, or nearly. One run is too short to part them."""
+        speeds = [row for row in self._plain(model, bits) if weights in (None, row.setting.weights)]
+        leaders = (_leaders(speeds, measure)[:2] for measure in (_PREFILL, _DECODING))
+        by_turns = filter(None, chain.from_iterable(zip_longest(*leaders)))
+        return list({str(setting): setting for setting in by_turns}.values())[: _CONTENDERS - bool(weights)]
+
+    def best_plain(self, model: str, bits: int) -> Setting:
+        return _leaders(self._plain(model, bits), _DECODING)[0]
+
+    def best_prefill(self, model: str) -> list[Setting]:
+        """Each engine's, at 8 bits."""
+        return [setting for engine in self.engines for setting in _leaders(self._plain(model, 8, engine), _PREFILL)[:1]]
+
+    def best_speculative(self, model: str, bits: int) -> Setting:
+        """Each engine's best lookup and best draft model are found at 8 bits, and meet in a final at these bits."""
+        passage, *short = self.prompts.tuning()
+        finalists = []
         for engine in self.engines:
-            variants, runs = self._compare_plain(tuned, engine, model)
-            paces += [(variants[name], figures.speed(runs, name)) for name in figures.ranking(runs)[:1]]
-        least = _OUTCLASSED * max((pace for _, pace in paces), default=0)
-        return [setting for setting, pace in paces if setting.engine != TRANSFORMERS or pace >= least]
-
-    def prefill(self, tuned: str, model: str) -> list[Setting]:
-        """Each engine's fastest at reading the first prompt of the plain comparison."""
-        comparisons = [self._compare_plain(tuned, engine, model) for engine in self.engines]
-        return [
-            variants[name] for variants, runs in comparisons for name in figures.ranking(runs[:1], figures.prefill)[:1]
-        ]
-
-    def best_settings(self, tuned: str, plain: list[Setting], small: str, play_off: list[Tokens]) -> BestSettings:
-        """The plain settings are the bases of speculative ones, and the best of each kind meet in a final.
-
-        Those that are still in reach after it go on to the prompts of the `play_off`, which then decide.
-        """
-        passage, short, other = self.prompts
-        speculative = []
-        for base in plain:
-            kinds = {"lookup": (lookup_settings(base), passage), "draft": (draft_settings(base, small), short)}
-            for kind, (settings, prompt) in kinds.items():
-                jobs = self._jobs([prompt], _SHORT_TOKENS)
-                speculative += self._rank(f"tune/{tuned}/{base.engine}/{kind}", settings, jobs)[:1]
-        classes = [[str(setting) for setting in settings] for settings in (plain, speculative)]
+            if (eight := self._base(model, 8, engine)) and (base := self._base(model, bits, engine)):
+                kinds = {
+                    "lookup": (lookup_settings(eight), lookup_settings(base), [passage]),
+                    "draft": (draft_settings(eight, self.small), draft_settings(base, self.small), short),
+                }
+                for kind, (tried, twins, prompts) in kinds.items():
+                    ranked = self._rank(_name(model, 8, f"{engine}/{kind}"), tried, self._jobs(prompts, _SHORT_TOKENS))
+                    finalists += [twins[tried.index(setting)] for setting in ranked[:1]]
 
         def select(runs: list[Record], names: list[str]) -> list[str]:
-            within = _IN_REACH if len(runs) > 1 else 0  # the passage alone would favour lookup
-            return [name for one in classes for name in leaders(runs, [n for n in one if n in names], within)]
+            close = figures.leaders(runs, names, _CLOSE if len(runs) > 1 else 0)  # one prompt would favour one kind
+            return close if len(close) > 1 else []
 
-        jobs = self._jobs([passage, other, short], _FINAL_TOKENS)
-        ranked = self._rank(f"tune/{tuned}/final", plain + speculative, jobs, select)
-        if play_off:
-            ranked = self._rank(f"tune/{tuned}/play-off", ranked, self._jobs(play_off, _PLAY_OFF_TOKENS))
-        firsts = [next((setting for setting in ranked if setting in one), None) for one in (plain, speculative)]
-        if firsts[0] is None or firsts[1] is None:
-            raise ValueError(
-                f"no peer ran both plain and speculative in {tuned}; --report shows their errors. "
-                "Mend those, and use --only tune --again"
-            )
-        return BestSettings(firsts[0], firsts[1], ranked[0])
+        # As in the benchmark, a third of the prompts have a passage to draw on.
+        prompts = [passage, *self.prompts.short(6)[2:5], *self.prompts.long(1, 400)]
+        scenario = _name(model, bits, "final")
+        if not (ranked := self._rank(scenario, finalists, self._jobs(prompts, _FINAL_TOKENS), select)):
+            raise EngineError(f"no peer speculated in {scenario}; mend their errors, and use --only tune --again")
+        return ranked[0]
 
-    def fastest(self, scenario: str, settings: list[Setting]) -> list[Setting]:
-        return self._rank(scenario, settings, self._jobs(self.prompts, _FINAL_TOKENS))
+    def _base(self, model: str, bits: int, engine: str) -> Setting | None:
+        """Checking drafts lies between prefill and decoding, so this is the best decoder among the good readers."""
+        speeds = self._plain(model, bits, engine)
+        readers = _leaders(speeds, _PREFILL)
+        best = max((row for row in speeds if row.setting in readers), key=_DECODING, default=None)
+        least = _OUTCLASSED * max(map(_DECODING, self._plain(model, bits))) if best and engine == TRANSFORMERS else 0
+        return best.setting if best and best.decoding >= least else None
+
+    def _plain(self, model: str, bits: int, only: str | None = None) -> list[Speeds]:
+        """Of every plain setting that works, from one short run each."""
+        [job] = self._jobs(self.prompts.passages(1, _PROMPT_TOKENS, model), _PLAIN_TOKENS)
+        speeds = []
+        for engine in [only] if only else self.engines:
+            settings = plain_settings(engine, model, bits)
+            runs = self._compare(_name(model, bits, f"{engine}/plain"), settings, [job | {"exact": True}], keep_all)
+            speeds += [
+                Speeds(setting, figures.speed(runs, str(setting), figures.prefill), figures.speed(runs, str(setting)))
+                for setting in settings
+                if figures.replies_of(runs, str(setting))
+            ]
+        return speeds
 
     def _jobs(self, prompts: list[Tokens], length: int) -> list[Work]:
         return [{"prompts": [prompt], "max_tokens": min(length, self.max_tokens)} for prompt in prompts]
 
-    def _compare_plain(self, tuned: str, engine: str, model: str) -> tuple[dict[str, Setting], list[Record]]:
-        def select(runs: list[Record], names: list[str]) -> list[str]:
-            close = leaders(runs, names, _CLOSE)[:2]
-            return close if len(close) > 1 else []
-
-        slow = engine == TRANSFORMERS
-        jobs = self._jobs(self.prompts[1:2], _FEW_TOKENS) if slow else self._jobs(self.prompts[:2], _SHORT_TOKENS)
-        return self._compare(f"tune/{tuned}/{engine}/plain", plain_settings(engine, model), jobs, select)
-
     def _rank(
         self, scenario: str, settings: list[Setting], jobs: list[Work], select: Selector = keep_all
     ) -> list[Setting]:
-        variants, runs = self._compare(scenario, settings, jobs, select)
-        return [variants[name] for name in figures.ranking(runs)]
-
-    def _compare(
-        self, scenario: str, settings: list[Setting], jobs: list[Work], select: Selector
-    ) -> tuple[dict[str, Setting], list[Record]]:
         named = {str(setting): setting for setting in settings}
-        variants = {name: Variant(setting) for name, setting in named.items()}
-        return named, self.interleaver.run(scenario, variants, jobs, select, may_fail=True)
+        return [named[name] for name in figures.ranking(self._compare(scenario, settings, jobs, select))]
+
+    def _compare(self, scenario: str, settings: list[Setting], jobs: list[Work], select: Selector) -> list[Record]:
+        variants = {str(setting): Variant(setting) for setting in settings}
+        return self.interleaver.run(scenario, variants, jobs, select, may_fail=True)
+
+
+def _name(model: str, bits: int, part: str) -> str:
+    return f"tune/{Path(model).name}/{bits}/{part}"
+
+
+def _leaders(speeds: list[Speeds], measure: Callable[[Speeds], float]) -> list[Setting]:
+    """The fastest, and those that are close to it, in order."""
+    ordered = sorted(speeds, key=measure, reverse=True)
+    return [row.setting for row in ordered if measure(row) >= _CLOSE * measure(ordered[0])]

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from outrider import LLM, SamplingParams, __version__
+from outrider.jobs.bench.machine import measure_row_costs
 from outrider.ops.native import core
 from peers.workers.protocol import Reply, serve
 
@@ -61,10 +62,8 @@ class Outrider:
         self.version = f"{__version__}, {engine.ops.name} kernels, build {_build()}"
         self._stopwatch = Stopwatch() if profile else None
 
-    def generate(self, prompts: list[list[int]], max_tokens: int, exact: bool = False, speculate: bool = True) -> Reply:
-        params = SamplingParams(
-            temperature=0, max_tokens=max_tokens, min_tokens=max_tokens if exact else 0, speculate=speculate
-        )
+    def generate(self, prompts: list[list[int]], max_tokens: int, exact: bool = False) -> Reply:
+        params = SamplingParams(temperature=0, max_tokens=max_tokens, min_tokens=max_tokens if exact else 0)
         started = perf_counter()
         results = self._llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
         seconds, metrics = perf_counter() - started, results[0].outputs[0].metrics
@@ -74,11 +73,17 @@ class Outrider:
             "seconds": seconds,
             "first_token_seconds": metrics.first_token_seconds,
             "decode_seconds": metrics.decode_seconds,
+            "drafters": list(self._llm.info["drafters"]),
             "num_steps": metrics.num_steps,
             "num_draft_tokens": metrics.num_draft_tokens,
             "num_cached_tokens": results[0].num_cached_tokens,
             **(self._stopwatch.take(first, first + metrics.decode_seconds) if self._stopwatch else {}),
         }
+
+    def row_costs(self, rows: int) -> Reply:
+        """The median time of a pass of one row, that of a pass of this many, and their median ratio."""
+        one, many = measure_row_costs(self._llm._llm_engine, lambda done, total: None, (1, rows))["passes"]
+        return {"one_row_seconds": one["seconds"], **many}
 
     def score(self, tokens: list[int], count: int, path: str) -> None:
         """Save the logits after each of the last `count` tokens."""
