@@ -1,5 +1,6 @@
 """scripts/compare_peers.py, with scripted engines whose speeds are made up, and with our own on a tiny model."""
 
+import hashlib
 import json
 import subprocess
 import sys
@@ -289,6 +290,7 @@ def test_our_engine_answers_as_the_library_does_and_is_held_still(peers, tmp_pat
     assert reply["answers"] == [expected.outputs[0].token_ids] and reply["drafters"] == ["ngram"]
     assert 0 < reply["kernel_seconds"] < reply["decode_seconds"]
     assert not process.is_running()
+    assert hashlib.sha256().hexdigest()[:8] not in engine.version  # the digest of no code at all
 
 
 def test_quality_is_scored_on_the_right_positions(peers, tmp_path):

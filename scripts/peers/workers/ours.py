@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable
-from importlib import resources
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+import outrider
 from outrider import LLM, SamplingParams, __version__
 from outrider.jobs.bench.machine import measure_row_costs
 from outrider.ops.native import core
@@ -47,8 +47,8 @@ class Stopwatch:
 
 def _build() -> str:
     """A digest of the installed code, which changes more often than its version."""
-    root = Path(str(resources.files("outrider")))
-    files = sorted(path for path in root.rglob("*") if path.suffix in (".py", ".so"))
+    # In an editable install, the compiled modules are in another folder.
+    files = sorted(Path(outrider.__file__).parent.rglob("*.py")) + sorted(Path(core.__file__).parent.rglob("*.so"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:8]
 
 
