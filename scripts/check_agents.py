@@ -211,7 +211,8 @@ def attempt(name: str, task: Task) -> Object:
     return {
         "client": name,
         "stream": task.stream,
-        "passed": task.answered >= set(TOOLS if task.chained else ["track_parcel"]) and CITY in answer.replace("ø", "o"),
+        "passed": task.answered >= set(TOOLS if task.chained else ["track_parcel"])
+        and CITY in answer.replace("ø", "o"),
         "turns": task.turns,
         "cached": share(lambda turn: turn.num_prompt_tokens + turn.num_answer_tokens),
         "cached_prompts": share(lambda turn: turn.num_prompt_tokens),

@@ -128,6 +128,7 @@ def test_a_run_stored_with_the_shorter_default_goes_on_with_it(model, prompts, t
         assert outrider(*command, "--max-tokens", 4).status == 130
     for flag in ("--no-think", "--split-special-tokens"):
         assert flag in refusal(*command, "--max-tokens", 4, flag)
+    assert "--kv-cache-dtype" in refusal(*command, "--max-tokens", 4, "--kv-cache-dtype", "int8")
     assert "Resuming: 1 of 3" in outrider(*command).err and lengths() == [4, 4, 4]
     assert "already holds" in outrider(*command).err
     assert outrider(*command, "--overwrite").status == 0 and lengths() == [10, 10, 10]

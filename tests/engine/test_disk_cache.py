@@ -12,13 +12,14 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 from support.architectures import make_architecture
-from support.internals import cache_shape_of, scheduler_of
+from support.internals import cache_shape_of, llm_engine_of, scheduler_of
 from support.scripted import FEW, alone, greedy, ids, is_idle, plain, random_tokens, recording
 from support.tiny import make_model
 
 from outrider import LLM, InputError
 from outrider.engine import disk_cache
 from outrider.engine.disk_store import OVERHEAD, DiskStore, private_folder
+from outrider.llm.llm_engine import SyncClient
 
 pytestmark = pytest.mark.usefixtures("no_prior")
 
@@ -57,6 +58,20 @@ def test_a_prompt_and_its_answer_are_restored_bit_for_bit(model, cold, tmp_path,
     assert restarted(model, tmp_path, [*PROMPT, *first.outputs[0].token_ids, 7], cold).num_cached_tokens == 176
     monkeypatch.setattr(disk_cache, "_RESTORE_SECONDS", 0)  # one page in each step
     assert restarted(model, tmp_path, PROMPT[:70] + [5] * 30, cold).num_cached_tokens == 64
+
+
+def test_restores_that_take_several_steps_do_not_evict_each_other(model, tmp_path, monkeypatch):
+    prompts = [ids(random_tokens(150, seed)) for seed in range(4)]
+    LLM(model, drafter="none", kv_cache_dir=tmp_path).generate(prompts, greedy(1))
+    monkeypatch.setattr(disk_cache, "_RESTORE_SECONDS", 0)
+    engine = llm_engine_of(llm := LLM(model, drafter="none", kv_cache_dir=tmp_path))
+    scheduler_of(llm).pool.num_warm = 4
+    generations = {SyncClient(engine): engine.prepare(prompt, greedy(1)) for prompt in prompts}
+    for client, generation in generations.items():
+        client.submit(generation)
+    for client in list(generations) * 20:
+        client.poll()
+    assert [generation.result().num_cached_tokens for generation in generations.values()] == [144] * 4
 
 
 @pytest.mark.slow

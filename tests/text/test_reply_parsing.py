@@ -176,6 +176,7 @@ REPLIES = [
     ),
     ("qwen", "<tool_call><function=weather><parameter=city>Os", ("", "", [("weather", '{"city": "Os')])),
     ("llama", f"{OSLO}; {NOW}".replace("arguments", "parameters"), ("", "", BOTH)),
+    ("granite", f"<|tool_call|>[{OSLO}, {NOW}]".replace('"name"', '"function"'), ("", "", BOTH)),
     ("llama", '<|python_tag|>{"type": "function", "name": "now", "parameters": {}}', ("", "", [("now", "{}")])),
     ("mistral", f"[TOOL_CALLS] [{OSLO}, {NOW}]", ("", "", BOTH)),
     ("mistral", f"Yes.[TOOL_CALLS]weather[ARGS]{OSLO_ARGUMENTS}[TOOL_CALLS]now[ARGS]{{}}", ("", "Yes.", BOTH)),

@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, Protocol
@@ -171,7 +172,8 @@ class Router:
         places = Counter[int]()
         for request in self._placed.values():
             places[request.generation.client] += len(request.answers)
-        if generation.client not in places and max(places.values(), default=0) > 1:
+        is_fair = all(first.client in places for first, _ in islice(self._backlog.values(), 1))
+        if is_fair and generation.client not in places and max(places.values(), default=0) > 1:
             self._place(generation, deliver)
         else:
             self._backlog[generation.id] = generation, deliver

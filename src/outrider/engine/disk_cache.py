@@ -48,6 +48,9 @@ class DiskCache:
     def __init__(self, store: DiskStore, identity: bytes, cache: KvCache) -> None:
         """`identity` covers all that decides an entry's bits, beside the tokens, images and salt in a page's hash."""
         self.store, self._identity, self._cache = store, identity, cache
+        # One text is restored at a time. Its pages are idle between steps, where another restore could evict them.
+        self._unfinished: list[bytes] | None = None
+        self._deadline, self._has_read = 0.0, False
         shape = cache.shape
         # A text that is longer than the folder can hold keeps its start, instead of evicting that for its end.
         room = KEPT_SHARE * store.max_bytes - 3 * (shape.state_bytes + OVERHEAD) * bool(shape.recurrent)
@@ -64,12 +67,20 @@ class DiskCache:
         if is_last and keys:
             self.store.mark_used(keys)
 
+    def begin_step(self, pools: Pools) -> None:
+        """Go on with the restore that the last step left unfinished."""
+        self._deadline, self._has_read = perf_counter() + _RESTORE_SECONDS, False
+        if (hashes := self._unfinished) is not None:
+            self._unfinished = None
+            self.restore(pools, hashes)
+            self._deadline = 0.0  # Its request gets this step to claim the pages in.
+
     def restore(self, pools: Pools, hashes: Sequence[bytes]) -> int | None:
         """Read what the longest possible prefix hit lacks. None if it should be called again in the next step.
 
         Otherwise it returns how many of the pages have keys and values, in memory or on disk.
         """
-        kinds, deadline = self._kinds(pools), perf_counter() + _RESTORE_SECONDS
+        kinds = self._kinds(pools)
         count = num_known = len(list(takewhile(partial(self._has, kinds[0]), hashes)))
         while count and not all(
             self._has(kind, hashes[index])
@@ -78,6 +89,7 @@ class DiskCache:
         ):
             count -= 1
         needed = [(kind, page_hash) for kind in kinds for page_hash in hashes[kind.first_needed(count) : count]]
+        is_reading = False
         with ExitStack() as held:  # Or one of these entries could evict another.
             for kind, page_hash in reversed(needed):
                 kind.pool.share(found := kind.pool.find([page_hash]))
@@ -87,12 +99,14 @@ class DiskCache:
                     continue
                 if not kind.pool.num_available:
                     break
+                if self._has_read and perf_counter() > self._deadline:
+                    self._unfinished = self._unfinished or (list(hashes) if is_reading else None)
+                    return None
                 held.callback(kind.pool.release, [number := kind.pool.take()])
+                self._has_read = is_reading = True
                 if not self._read(kind.key(page_hash), kind.tensors(number)):
                     return None
                 kind.pool.publish(number, page_hash)
-                if perf_counter() > deadline:
-                    return None
         return num_known
 
     def _has(self, kind: _EntryKind, page_hash: bytes) -> bool:

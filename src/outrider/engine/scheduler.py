@@ -76,6 +76,8 @@ class Scheduler:
         `num_stages` steps, so that a pipeline has work for every stage.
         """
         may_admit = not self._make_room()
+        if self.disk is not None:
+            self.disk.begin_step(self._pools)
         if may_admit and len(self.running) >= self.max_running:
             self._make_place()
         free = (
@@ -121,7 +123,7 @@ class Scheduler:
             if may_admit := rows > 0 and len(work) < most and self._admit(oldest, drafter):
                 prefilling.append(oldest)
             may_admit |= self._has_room(oldest, [])
-        room = rows // 2
+        room = min(rows // 2, rows - _longest_block(oldest))
         for request in self._overtaking(oldest, [*prefilling, *(self.waiting if may_admit else ())]):
             if not room > 0 or len(work) + 1 >= most + (oldest not in prefilling):
                 break

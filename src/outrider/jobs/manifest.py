@@ -89,7 +89,8 @@ def describe_run(
         prompts.update(json.dumps([row.text, row.messages], sort_keys=True).encode())
     options = llm.options
     settings = {"dtype": options.dtype, "quantization": options.quantization, "max_model_len": options.max_model_len}
-    settings |= {"split_special_tokens": options.split_special_tokens or None} | asdict(template) | asdict(params)
+    settings |= {"kv_cache_dtype": options.kv_cache_dtype, "split_special_tokens": options.split_special_tokens or None}
+    settings |= asdict(template) | asdict(params)
     own = [row.settings for row in rows]
     return {
         "the prompts": prompts.hexdigest(),

@@ -24,8 +24,8 @@ CLOSED = "this LLM is closed; create a new one"
 _HANDOVER_SECONDS = 2e-4  # Long enough for a waiting thread to wake and take the lock.
 
 
-class _Withdrawn(BaseException):
-    """Stops the encoding of images that nobody waits for any more."""
+class _StopEncoding(BaseException):
+    """Passes through an image encoder's error handling. Its cause, if it has one, is the failure of a step."""
 
 
 class EngineLoop:
@@ -141,22 +141,30 @@ class EngineLoop:
 
         def pause() -> None:
             nonlocal resumed
-            deadline = 2 * monotonic() - resumed
-            self._step(only_inbox=True)
-            while any(request.client != generation.client for request, _ in self._open.values()):
-                self._step(encodes=False)
-                self._after_step()
-                if monotonic() > deadline:
-                    break
-            self._after_step()
+            try:
+                self._serve_others(generation.client, until=2 * monotonic() - resumed)
+            except Exception as error:
+                raise _StopEncoding from error
             self._step_started = resumed = monotonic()
             if generation_id not in self._to_encode or self._is_stopped:
-                raise _Withdrawn
+                raise _StopEncoding from None
 
         read = partial(self._input_processor.read_images, generation, engine.model, engine.ops.device, pause)
-        with suppress(_Withdrawn):
+        try:
             self._add(generation, deliver, read)
+        except _StopEncoding as stop:
+            if stop.__cause__ is not None:
+                raise stop.__cause__ from None
         self._to_encode.pop(generation_id, None)
+
+    def _serve_others(self, client: int, until: float) -> None:
+        self._step(only_inbox=True)
+        while any(request.client != client for request, _ in self._open.values()):
+            self._step(encodes=False)
+            self._after_step()
+            if monotonic() > until:
+                break
+        self._after_step()
 
     def _deliver(self, deltas: list[OutputDelta]) -> None:
         by_client: dict[Deliver, list[OutputDelta]] = {}

@@ -287,7 +287,8 @@ def _ignored_chat_fields(body: ChatRequest, reply_format: ReplyFormat, source: s
     names = _ignored_subfields(body)
     if source is None and body.tool_choice == "auto" and any(t["function"].get("strict") for t in body.tools or ()):
         names.append("tools.function.strict")
-    if body.reasoning_effort and not any(map(reply_format.template_reads, ("reasoning_effort", "enable_thinking"))):
+    switches = "reasoning_effort", "enable_thinking", "thinking"
+    if body.reasoning_effort and not any(map(reply_format.template_reads, switches)):
         names.append("reasoning_effort")
     return names
 

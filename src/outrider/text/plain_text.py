@@ -92,7 +92,8 @@ class TokenGuard:
         backend.add_tokens(
             [tokenizers.AddedToken(_ALIAS + t["content"], **{k: t[k] for k in options}) for t in guarded]
         )
-        return backend, {backend.token_to_id(_ALIAS + token["content"]): token["id"] for token in guarded}
+        ids = backend.get_vocab()
+        return backend, {ids[_ALIAS + token["content"]]: token["id"] for token in guarded}
 
 
 def _pattern(tokens: Collection[str]) -> re.Pattern[str]:
