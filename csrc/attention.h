@@ -20,7 +20,7 @@ constexpr Int kContextBlock = 1024;
 constexpr int kExpVectors = 4;
 
 // A query's attention over some positions. In memory, its weighted sum of values follows it.
-struct alignas(F) Partial {
+struct alignas(sizeof(F)) Partial {
     float largest, total;  // the greatest score, and the sum of exp(score - largest)
     bool is_empty;
 

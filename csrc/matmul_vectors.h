@@ -29,7 +29,8 @@ struct Inputs {
 constexpr Int prefetch_distance(Int type) { return block_bytes(type) + (kPrefetchLevel == 1 ? 2048 : 12288); }
 
 // The tiles that share a block also share the requests for a later one, so that memory stays busy while they compute.
-template <int Lines, int Level, int Scatter>
+// With `Near`, lines that were requested into the second level so many bytes ago are also brought into the first.
+template <int Lines, int Level, int Scatter, Int Near = 0>
 struct Prefetcher {
     static constexpr Int kLead = 40000;
     const char* next;
@@ -38,6 +39,8 @@ struct Prefetcher {
     OUTRIDER_INLINE void step() {
         OUTRIDER_UNROLL
         for (int line = 0; line < Lines; ++line) prefetch<Level>(next + 64 * line);
+        OUTRIDER_UNROLL
+        for (int line = 0; Near && line < Lines; ++line) prefetch<1>(next - Near + 64 * line);
         if constexpr (Scatter == 1) prefetch<2>(scattered(next + kLead));
         next += stride;
     }
@@ -242,9 +245,11 @@ __attribute__((noinline)) void multiply_tiles(const char* block, const Inputs in
     using Tiles = std::conditional_t<kUnpacksOnce, typename Product::Shared, Product>;
     const Int stride = ceil_div(kBytes, (Shares ? num_tiles : 1) * Tiles::kPrefetchSteps);
     constexpr int kScatter = !kTunedForZen || Shares || Rows > 5 ? 0 : Rows > 2 || Product::kType == kInt4 ? 4 : 1;
+    constexpr Int kNear =
+        Shares && kLanes == 16 && kLevel == 2 && kBytes < 8192 ? prefetch_distance(Product::kType) - kBytes : 0;
     alignas(64) char buffer[block_bytes(kInt8)];
     for (Int group = 0; group < inputs.num_groups; ++group, block += kBytes) {
-        Prefetcher<Lines, kLevel, kScatter> ahead{block + prefetch_distance(Product::kType), stride};
+        Prefetcher<Lines, kLevel, kScatter, kNear> ahead{block + prefetch_distance(Product::kType), stride};
         const Int at = group * inputs.num_rows;
         const char* weights = kUnpacksOnce ? Product::share(block, buffer) : block;
         Int row = 0;

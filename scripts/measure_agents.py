@@ -5,14 +5,16 @@ python scripts/measure_agents.py copy HuggingFaceTB/SmolLM3-3B --file FILE
 """
 
 import argparse
+import json
 import os
+import sys
 import uuid
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
 
-from outrider import LLM, SamplingParams
+from outrider import LLM, CompletionOutput, SamplingParams
 from outrider.text.prompt_files import read_prompts
 
 WARM_UP = [{"role": "user", "content": "Count to twenty, slowly."}]
@@ -70,25 +72,24 @@ def disk(arguments: argparse.Namespace) -> None:
 
 
 def copy(arguments: argparse.Namespace) -> None:
-    lines = arguments.file.read_text(encoding="utf-8").splitlines()[:60]
-    request = "This is a.py:\n```python\n{}\n```\nCall write_file to save an exact copy of it as b.py."
-    messages = [{"role": "user", "content": request.format("\n".join(lines))}]
-    options = {
-        "tools": [{"type": "function", "function": WRITE_FILE}],
-        "chat_template_kwargs": {"enable_thinking": False},
-    }
+    lines, name = arguments.file.read_text(encoding="utf-8").splitlines()[:60], arguments.file.name
+    request = (
+        f"This is {name}:\n```\n" + "\n".join(lines) + f"\n```\nCall write_file to save an exact copy as old_{name}."
+    )
+    tools, switches = [{"type": "function", "function": WRITE_FILE}], {"enable_thinking": False}
+
+    def answer(speculate: bool) -> CompletionOutput:
+        params = SamplingParams(temperature=0, max_tokens=1200, speculate=speculate, cache_salt=uuid.uuid4().hex)
+        [result] = llm.chat([{"role": "user", "content": request}], params, tools=tools, chat_template_kwargs=switches)
+        return result.outputs[0]
+
     with started(arguments) as llm:
-        plain, drafted = (
-            llm.chat(
-                messages,
-                SamplingParams(temperature=0, max_tokens=2048, speculate=on, cache_salt=uuid.uuid4().hex),
-                **options,
-            )[0].outputs[0]
-            for on in (False, True)
-        )
-        print(
-            f"{llm.info['drafters']}: {len(plain.token_ids)} tokens, from {plain.text[:70]!r} to {plain.text[-50:]!r}"
-        )
+        drafted = answer(True)
+        if drafted.finish_reason != "stop" or "write_file" not in drafted.text:
+            sys.exit(f"the model wrote no whole call, so there is nothing to time: {drafted.text[-200:]!r}")
+        plain = answer(False)
+    kept = sum(json.dumps(line)[1:-1] in plain.text for line in lines)
+    print(f"{len(plain.token_ids)} tokens, which hold {kept} of the {len(lines)} lines")
     slow, fast = plain.metrics, drafted.metrics
     whole = (slow.first_token_seconds + slow.decode_seconds) / (fast.first_token_seconds + fast.decode_seconds)
     print(
@@ -109,7 +110,7 @@ def main() -> None:
     on_disk.add_argument("--folder", type=Path, required=True, help="a folder on the disk to measure")
     on_disk.add_argument("--tokens", type=int, default=4000)
     on_disk.add_argument("--rounds", type=int, default=4)
-    copying.add_argument("--file", type=Path, required=True, help="Python code, of which 60 lines are copied")
+    copying.add_argument("--file", type=Path, required=True, help="a text file, of which 60 lines are copied")
     arguments = parser.parse_args()
     arguments.run(arguments)
 

@@ -156,6 +156,8 @@ class Reader:
                     self.run_python(example)
                 case "json", _:
                     json.loads(example.text)
+                case "toml", _:
+                    tomllib.loads(example.text)
                 case "sh", ["outrider", *arguments]:
                     self.run_outrider(arguments)
                 case "sh", ["python", path, *arguments]:

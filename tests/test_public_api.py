@@ -101,6 +101,9 @@ def python_names():
     return sections
 
 
+SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
+
+
 def describe_flags(command, function):
     """Types come from the annotations, as Typer's names for them differ between its versions."""
     declared = {one.name: get_args(one.annotation)[0] for one in parameters_of(function)}
@@ -112,7 +115,8 @@ def describe_flags(command, function):
         if one in arguments:
             lines.append(f"argument {arguments.index(one) + 1}: {one.name.upper()} {kind}")
         else:
-            lines += [f"{spelling} {kind}" for spelling in (*one.opts, *one.secondary_opts)]
+            kinds = ["int", kind] if one.name in SIZES else [kind]  # A size may still be a plain integer.
+            lines += [f"{spelling} {kind}" for spelling in (*one.opts, *one.secondary_opts) for kind in kinds]
     return lines
 
 

@@ -1,5 +1,6 @@
 """The matching drafters, driven by a made-up target whose next token is known."""
 
+import json
 import logging
 import lzma
 import random
@@ -10,8 +11,10 @@ from itertools import count
 import numpy as np
 import pytest
 import torch
+from support.internals import engine_of, tokenizer_of
+from support.tiny import make_model
 
-from outrider import SamplingParams
+from outrider import LLM, SamplingParams
 from outrider.batch import Tree
 from outrider.drafters import prior as prior_module
 from outrider.drafters.ensemble import Ensemble
@@ -144,6 +147,20 @@ def test_a_prediction_is_followed_across_edits(ops):
     prediction, new = tokens[:300], tokens[300:]
     answer = prediction[:60] + new[:5] + prediction[60:120] + prediction[200:260] + new[5:6] + prediction[261:]
     assert recite(lookup(ops), View([2, 3], prediction=prediction), answer) > 4.5
+
+
+def test_a_tool_call_that_copies_a_file_is_drafted_through_its_escapes(tmp_path, monkeypatch, no_prior):
+    llm = LLM(make_model(tmp_path, max_position_embeddings=2048), drafter="lookup", num_speculative_tokens=16)
+    source = "".join(f'{letter}="{number}"\n' for number, letter in enumerate("qwertyuiopasdfghjklzxcvbnm"))
+    script, tools = tokenizer_of(llm).encode(json.dumps(source)), [{"type": "function", "function": {"name": "save"}}]
+
+    def num_steps(**options):
+        written = iter(script)
+        monkeypatch.setattr(engine_of(llm).ops, "sample", lambda *_: next(written))
+        params = SamplingParams(temperature=0, max_tokens=len(script), cache_salt=str(options))
+        return llm.chat([{"role": "user", "content": source}], params, **options)[0].outputs[0].metrics.num_steps
+
+    assert 3 * num_steps(tools=tools) < num_steps()
 
 
 def test_a_prediction_keeps_its_place_among_repeated_lines(ops):

@@ -101,9 +101,12 @@ def typical_error(folder, **options):
 
 @pytest.mark.parametrize("model_type", ["gpt2", "gpt_oss", "qwen3_next", "bloom"])
 def test_narrow_weights_stay_close(tmp_path, model_type):
-    """These sharp random models magnify int8's error, but unrelated logits would be off by about 4."""
+    """These sharp random models magnify int8's error, but unrelated logits would be off by about 4.
+
+    The first bound allows for the kernel sets that round their inputs to bfloat16.
+    """
     folder = make_architecture(tmp_path, model_type, dtype=torch.bfloat16)
-    assert typical_error(folder) < 0.03 and 1e-3 < typical_error(folder, quantization="int8") < 1
+    assert typical_error(folder) < 0.1 and 1e-3 < typical_error(folder, quantization="int8") < 1
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "qwen3_moe"])

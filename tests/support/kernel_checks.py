@@ -16,9 +16,11 @@ from outrider.ops.interface import FLOAT_TYPES, WEIGHT_TYPES, slot_size
 from outrider.ops.reference import ReferenceOps
 
 NAN, INF = math.nan, math.inf
-# The core subset runs the fastest set only.
+# The core subset runs the fastest set only. The BF16 set is the VNNI set's own code, with one more matmul.
 KERNEL_SETS = [
-    pytest.param(name, marks=[pytest.mark.slow] if place else []) for place, name in enumerate(kernel_sets())
+    pytest.param(name, marks=[pytest.mark.slow] if place else [])
+    for place, name in enumerate(kernel_sets())
+    if name != "avx512-vnni" or "avx512-bf16" not in kernel_sets()
 ]
 
 each_weight_type = pytest.mark.parametrize("weight_type", WEIGHT_TYPES)

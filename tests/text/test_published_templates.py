@@ -254,7 +254,7 @@ def test_half_a_surrogate_pair_is_replaced(model):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("SmolLM3", "assistant\n<think>\nHm\n</think>\n<tool_call>\n{call}\n</tool_call><|im_end|>"),
+        ("SmolLM3", "assistant\n<think>\nHm\n</think>\n\n<tool_call>\n{call}\n</tool_call><|im_end|>"),
         ("granite-3.3", "<|tool_call|>[{call}]<|end_of_text|>"),
         ("Phi-4-mini", "<|assistant|><|tool_call|>[{call}]<|/tool_call|><|end|><|tool_response|>R<|end|>"),
         ("LFM2", 'assistant\n<|tool_call_start|>[get-tide.v2(port="Bude")]<|tool_call_end|><|im_end|>'),

@@ -5,8 +5,10 @@ name and renamed, so readers need no lock. It is not synced: what a crash damage
 Writers take a lock on a file that also holds the folder's size. An entry's date is that of its last use.
 """
 
+import errno
 import fcntl
 import logging
+import mmap
 import os
 import re
 import threading
@@ -63,6 +65,7 @@ class DiskStore:
         self._progress = threading.Condition()
         self._is_stalled = self._has_warned = False
         self._unreadable: set[str] = set()
+        self._aligned = memoryview(b"")  # A direct write needs whole, aligned blocks.
         self._submit(self._apply_cap)
 
     def has(self, key: str) -> bool:
@@ -124,13 +127,23 @@ class DiskStore:
     # The rest runs on the writer's thread.
 
     def _write(self, key: str, data: np.ndarray) -> None:
-        temporary, opening = self._folder / "unfinished", _opening(key, data)
+        temporary, size = self._folder / "unfinished", _size(data) + -_size(data) % mmap.PAGESIZE
+        if len(self._aligned) < size:
+            self._aligned = memoryview(mmap.mmap(-1, size))
+        blocks = self._aligned[:size]
+        blocks[:OVERHEAD], blocks[OVERHEAD : _size(data)] = _opening(key, data), data.data
         try:
             with self._room_for(_size(data)):
                 try:
-                    with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-                        file.write(opening)
-                        file.write(data.data)
+                    with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb", 0) as file:
+                        # Filling the system's file cache takes ten times the processor time of a direct write. So it
+                        # is used only when the disk falls behind, or where direct writes are not offered.
+                        with suppress(OSError, AttributeError):
+                            if self._queued_bytes < _QUEUE_BYTES // 2:
+                                fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+                        if file.write(blocks) < len(blocks):
+                            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                        file.truncate(_size(data))
                     temporary.replace(self._folder / key)
                 except OSError:
                     temporary.unlink(missing_ok=True)

@@ -1,5 +1,7 @@
 """Turns prompts into checked `Generation`s, and each of those into the engine's `Request`s."""
 
+import json
+import logging
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache, partial
@@ -19,13 +21,16 @@ from outrider.llm.rules import AnswerStart, RulesCompiler, check_ids
 from outrider.ops.devices import using
 from outrider.text.conversation import check_messages, encode_conversation, text_of
 from outrider.text.image_processor import ImageInputs, ImageProcessor, ImageSources
-from outrider.text.replies.events import Thinking
+from outrider.text.replies import ReplyFormat
 from outrider.text.tokenizer import IncrementalDetokenizer, Tokenizer
+
+_log = logging.getLogger("outrider")
 
 Prompt = str | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 
 _MOST_CHARACTERS_PER_TOKEN = 256
+_ESCAPED_TOKENS = 16384  # The end of a prompt that a tool call is expected to copy from.
 _TAIL_TOKENS = 4096  # Of a prompt, which are searched for reasoning that it has opened.
 
 
@@ -125,13 +130,14 @@ class InputProcessor:
         end_tokens: Iterable[int | None],
         num_tapped_layers: int | None = None,
         split_special_tokens: bool = False,
-        own_thinking: Callable[[], Thinking | None] = lambda: None,
+        own_format: Callable[[], ReplyFormat] = ReplyFormat,
     ) -> None:
-        """`own_thinking` gives the marks around the model's reasoning. It is called only for a thinking budget."""
+        """`own_format` tells how the model writes reasoning and calls. It is called only if that matters."""
         self.num_tapped_layers = num_tapped_layers
         self.tokenizer, self._image_processor = tokenizer, image_processor
         self._vocab_size, self._max_model_len = vocab_size, max_model_len
-        self._split_special_tokens, self._own_thinking = split_special_tokens, cache(own_thinking)
+        self._split_special_tokens, self._own_format = split_special_tokens, cache(own_format)
+        self._warn_once = cache(_log.warning)
         self.end_tokens = frozenset(token for token in end_tokens if token is not None and token < vocab_size)
         self.rules = RulesCompiler(tokenizer, vocab_size, self.end_tokens)
 
@@ -161,6 +167,8 @@ class InputProcessor:
         if template_options.get("continue_final_message"):
             prefill = text_of(check_messages(messages[-1:], images=[])[0])
             start = AnswerStart(prefill if params.structured_outputs else "", is_reply=not prefill)
+        if (template_options.get("chat_template_kwargs") or {}).get("tools"):
+            start = start._replace(may_escape=self._own_format().escapes_arguments)
         return self._checked(None, tokens, images, params, drafters, start)
 
     def encode_chat(
@@ -216,7 +224,7 @@ class InputProcessor:
                 adjust_logits=rules.adjust_logits,
                 noise_key=int.from_bytes(sha256(f"{generation.seed:x} {choice}".encode()).digest()[:8], "little"),
                 salt=rules.salt,
-                prediction=rules.prediction,
+                prediction=rules.prediction or generation.escaped_prompt,
                 new_detokenizer=new_detokenizer,
                 arrival=generation.arrival,
                 prompt_logprobs=[None] if params.prompt_logprobs is not None and choice == 0 else None,
@@ -256,5 +264,16 @@ class InputProcessor:
                     "prediction needs the 'lookup' drafter; add it to drafter, or leave prediction out", "prediction"
                 )
         if params.thinking_token_budget is not None and start.thinking is None:
-            start = start._replace(thinking=self._own_thinking())
-        return Generation(self.tokenizer, text, tokens, params, images, self.rules.of(params, start.prefill), start)
+            start = start._replace(thinking=self._own_format().thinking)
+            if start.thinking is None:
+                self._warn_once("this model marks no reasoning, so thinking_token_budget has nothing to limit")
+        rules = self.rules.of(params, start.prefill)
+        generation = Generation(self.tokenizer, text, tokens, params, images, rules, start)
+        if start.may_escape and params.speculate and not rules.prediction and "lookup" in drafters:
+            generation.escaped_prompt = self._escaped(tokens[-_ESCAPED_TOKENS:])
+        return generation
+
+    def _escaped(self, tokens: list[int]) -> list[int]:
+        """Text as a JSON string spells it. Without this, lookup would lose its match at every line end and quote."""
+        text = json.dumps(self.tokenizer.decode(tokens), ensure_ascii=False)
+        return [token for token in self.tokenizer.encode(text, add_special_tokens=False) if token < self._vocab_size]

@@ -8,7 +8,6 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing, nullcontext, suppress
 from copy import copy
 from functools import cached_property, partial
-from pathlib import Path
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, NamedTuple, Self
@@ -44,12 +43,6 @@ _log = logging.getLogger("outrider")
 def _seed_source(seed: int | None) -> random.Random:
     """Without a seed it keeps no state, which forked processes would share."""
     return random.SystemRandom() if seed is None else random.Random(seed)
-
-
-def _own_thinking(folder: Path) -> Thinking | None:
-    if (thinking := ReplyFormat.detect(folder).thinking) is None:
-        _log.warning("this model marks no reasoning, so thinking_token_budget has nothing to limit")
-    return thinking
 
 
 class LLMEngine(ModelSetup):
@@ -257,9 +250,10 @@ class LLMEngine(ModelSetup):
         grammar_prefix: str = "",
         is_reply: bool = False,
         thinking: Thinking | None = None,
+        may_escape: bool = False,
     ) -> Generation:
-        """Check a prompt that needs no chat template. The last three arguments are those of `AnswerStart`."""
-        start = AnswerStart(grammar_prefix, is_reply, thinking)
+        """Check a prompt that needs no chat template. The last four arguments are those of `AnswerStart`."""
+        start = AnswerStart(grammar_prefix, is_reply, thinking, may_escape)
         return self.input_processor.prepare(prompt, params, self.drafters.speculation.drafters, start)
 
     def prepare_chat(self, messages: Messages, params: SamplingParams, **template_options: Any) -> Generation:
@@ -327,7 +321,7 @@ class LLMEngine(ModelSetup):
             end_tokens=(*self.checkpoint.stop_token_ids, self.tokenizer.eos_token_id),
             num_tapped_layers=spec.num_layers if spec.has_taps else None,
             split_special_tokens=bool(self.options.split_special_tokens),
-            own_thinking=partial(_own_thinking, self.checkpoint.tokenizer_folder),
+            own_format=partial(ReplyFormat.detect, self.checkpoint.tokenizer_folder),
         )
 
 

@@ -32,6 +32,7 @@ class Generation:
     images: ImageInputs | None
     rules: Rules  # Compiled beforehand, so that the engine never waits for a grammar.
     start: AnswerStart
+    escaped_prompt: list[int] = field(default_factory=list)  # It stands in for a prediction.
     known_states: Tensor | None = None  # Hidden states of the prompt's first tokens, which a prefix hit may then skip.
     id: int = field(default_factory=lambda: next(_ids))
     # These are set when it is submitted.

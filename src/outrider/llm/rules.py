@@ -25,6 +25,7 @@ class AnswerStart(NamedTuple):
     prefill: str = ""  # The text of a message that is left open, which a grammar goes on from.
     is_reply: bool = False  # Whether it begins a message, so that a tokenizer's leading space is no part of it.
     thinking: Thinking | None = None  # The marks that a thinking budget follows, by default the model's own.
+    may_escape: bool = False  # Whether it may be a tool call whose arguments are JSON strings.
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,8 @@ class RequestPreparer:
         source, fields["structured_outputs"], new_parser = constraint_and_parser(body, reply_format, prompt, prefill)
         if new_parser is not None and reply_format.needs_special_tokens:
             fields["skip_special_tokens"] = False
-        start = AnswerStart(prefill, is_reply=not opened, thinking=reply_format.thinking)
+        may_escape = bool(body.tools) and body.tool_choice != "none" and reply_format.escapes_arguments
+        start = AnswerStart(prefill, not opened, reply_format.thinking, may_escape)
         generations = self._generations([tokens], fields, source, start, check_wanted)
         generations[0].images = images
         ignored = _ignored_chat_fields(body, reply_format, source)

@@ -149,7 +149,7 @@ class ConversationAdapter:
         except TypeError as error:
             raise _not_json("messages", error) from None
         text, images = text_of(message), [part for part in parts_of(message) if "image" in part]
-        reasoning, end, text = text.rpartition("</think>\n")
+        reasoning, end, text = text.rpartition("</think>\n\n")
         if self._style is CallStyle.PYTHONIC:  # LFM2 says what it is doing after the call.
             text = calls + text
         elif text and self._style is CallStyle.TAGGED:

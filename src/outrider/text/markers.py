@@ -58,9 +58,9 @@ class Thinking:
         return None if self.end in rest else replace(self, is_open=True)
 
     def around(self, reasoning: str) -> str:
-        """Reasoning as a model writes it. Only <think> stands on lines of its own."""
+        """Reasoning as a model writes it. Only <think> stands on lines of its own, with a blank one after its end."""
         gap = "\n" if self.start == "<think>" else ""
-        return f"{self.start}{gap}{reasoning.strip()}{gap}{self.end}{gap}"
+        return f"{self.start}{gap}{reasoning.strip()}{gap}{self.end}{gap}{gap}"
 
 
 MISTRAL_THINKING = Thinking("[THINK]", "[/THINK]")

@@ -128,6 +128,11 @@ class ReplyFormat:
         return template_reads(self.template, variable)
 
     @property
+    def escapes_arguments(self) -> bool:
+        """Whether a call writes text as JSON does, and not as it is."""
+        return self.style not in (CallStyle.GLM, CallStyle.GEMMA) and "<function=" not in self.template
+
+    @property
     def parses_tools(self) -> bool:
         """Whether calls are recognised in free text, as tool_choice "auto" needs. Forced calls always are."""
         if self.response_template:
