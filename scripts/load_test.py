@@ -101,6 +101,7 @@ class Client:
         seconds = time.perf_counter() - started
         *chunks, last = [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
         if "error" in last or not chunks[-1]["choices"][0]["finish_reason"]:
+            print(f"a stream ended with {last}", file=sys.stderr)
             return None
         text = "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
         return Answer(text, last["usage"]["completion_tokens"], first, seconds)
@@ -191,7 +192,10 @@ def is_handled(client: Client, case: CostlyCase, *, is_alone: bool) -> bool:
     """Whether the server answers or refuses as it should. Only a case that `is_alone` waits to be dropped."""
     if case.manner == "reads":
         status, text = client.call(case.path, case.data)
-        return status == 400 if case.is_refused else status == 200 or (status == 400 and b"grammar" in text)
+        if status == 400 if case.is_refused else status == 200 or (status == 400 and b"structured_outputs" in text):
+            return True
+        print(f"{case.name}: status {status}: {text[:300].decode()}", file=sys.stderr)
+        return False
     with closing(client.send(case.path, case.data)):
         for _ in range(PATIENCE):
             time.sleep(1)
@@ -237,7 +241,8 @@ def soak(client: Client, bodies: list[Object], cases: list[CostlyCase], argument
                 return is_handled(client, cases[index // 10 % len(cases)], is_alone=False)
             body = bodies[index % len(bodies)] | {"cache_salt": uuid.uuid4().hex}
             return client.ask(body, drop=index % 10 == 9) is not None
-        except (OSError, HTTPException):
+        except (OSError, HTTPException) as error:
+            print(f"request {index}: {error!r}", file=sys.stderr)
             return False
 
     num_lost, num_held, memory, cache = 0, 0.0, [], []
@@ -251,6 +256,8 @@ def soak(client: Client, bodies: list[Object], cases: list[CostlyCase], argument
             cache.append(round(gauges["outrider:kv_cache_resident_bytes"] / 2**20, 1))
     half = SOAK_PARTS // 2 - 1  # the first half warms up; the prefix cache may take longer to reach its bound
     growth = round((memory[-1] - cache[-1]) - (memory[half] - cache[half]), 1)
+    # The allocator may keep the room of a large body, once.
+    allowed = arguments.max_growth + max((len(case.data) for case in cases), default=0) / 2**20
     return {
         "requests": arguments.soak,
         "lost": num_lost,
@@ -259,7 +266,7 @@ def soak(client: Client, bodies: list[Object], cases: list[CostlyCase], argument
         "resident_mib": memory,
         "of_which_kv_cache_mib": cache,
         "other_growth_mib": growth,
-        "passed": not num_lost and not num_held and growth <= arguments.max_growth,
+        "passed": not num_lost and not num_held and growth <= allowed,
     }
 
 
@@ -284,7 +291,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--max-tokens", type=int, default=128, help="longest answer")
     parser.add_argument("--soak", type=int, default=0, help="requests to soak with, a fifth dropped or malformed")
     parser.add_argument("--soak-clients", type=int, default=16, help="clients in the soak")
-    parser.add_argument("--max-growth", type=float, default=16, help="MiB that the soak's second half may add")
+    parser.add_argument("--max-growth", type=float, default=16, help="MiB that the second half may add, plus one body")
     parser.add_argument("--costly", action="store_true", help="try costly requests alone, and as a tenth of the soak")
     parser.add_argument("--max-wait", type=float, default=1, help="seconds that one may delay a short request")
     parser.add_argument("--json", action="store_true", help="print one JSON object")

@@ -58,15 +58,14 @@ def disk(arguments: argparse.Namespace) -> None:
         print(f"writing, against not: {sum(seconds[0]) / sum(seconds[1]):.3f}x ({ratios})")
         for llm in sides:
             llm.close()
-        for source in ("the system's file cache", "the disk"):
+        for turn in ("first", "second"):
             for prompt, read in list(zip(prompts, answers[0], strict=True))[-2:]:
                 with started(arguments, **options) as llm:
-                    if source == "the disk":
-                        drop_from_memory(folder)
+                    drop_from_memory(folder)
                     [restored] = llm.generate(prompt, params)[0].outputs
                 before, after = read.metrics.first_token_seconds, restored.metrics.first_token_seconds
                 print(
-                    f"first token from {source}: {after:.2f} s against {before:.2f}, {before / after:.1f}x; "
+                    f"first token after a {turn} restart: {after:.2f} s against {before:.2f}, {before / after:.1f}x; "
                     f"same log-probabilities: {restored.logprobs == read.logprobs}"
                 )
 
