@@ -12,7 +12,9 @@ from outrider.ops import kernel_sets
 from outrider.ops.interface import WEIGHT_TYPES
 
 # avx-vnni has the vectors of avx2 and the product of avx512-vnni, so beside both it would only lengthen the build.
-SETS = [name for name in kernel_sets() if name != "avx-vnni" or "avx512-vnni" not in kernel_sets()]
+# avx512-bf16 is the code of avx512-vnni with one more matmul, so the kernel tests leave that set out beside it.
+COVERED_BY = {"avx-vnni": "avx512-vnni", "avx512-vnni": "avx512-bf16"}
+SETS = [name for name in kernel_sets() if COVERED_BY.get(name) not in kernel_sets()]
 FASTEST = next(iter(kernel_sets()))  # ops/test_kernels.py runs on every set; whole generations are too slow for that
 TESTS = [
     "support/sanitized.py",
