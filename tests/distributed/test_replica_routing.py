@@ -151,6 +151,26 @@ def test_a_new_client_does_not_wait_behind_one_that_fills_the_replicas(staged):
     assert stage.next_order()[1].generation_id == newcomer.id
 
 
+def test_new_clients_do_not_pass_one_that_waits_without_a_place(staged):
+    stage = staged(capacity=1)
+
+    def submit(client, n=1):
+        generation = stage.runner.prepare(ids([5 + client]), greedy(3, n=n))
+        generation.client = client
+        stage.router.submit(generation, stage.deliveries.put)
+        return generation.id
+
+    first, _ = submit(1), submit(2)
+    replicas = {order.generation_id: replica for replica, order in (stage.next_order(), stage.next_order())}
+    large, waiting = submit(3, n=2), submit(4)
+    stage.finish(replicas[first], first)
+    assert stage.next_order()[1].generation_id == large
+    submit(5)
+    other = next(key for key in replicas if key != first)
+    stage.finish(replicas[other], other)
+    assert stage.next_order()[1].generation_id == waiting
+
+
 def test_a_replica_that_falls_silent_shows_as_a_stall(staged, monkeypatch):
     monkeypatch.setattr("outrider.distributed.dp_router.perf_counter", lambda: 0.0)
     stage = staged()

@@ -144,6 +144,21 @@ def test_answers_go_on_while_images_are_encoded_and_an_abort_stops_the_encoding(
         assert len(seen) == 3 and is_idle(llm)
 
 
+@pytest.mark.slow
+def test_a_step_that_fails_while_images_are_encoded_is_not_blamed_on_them(tmp_path):
+    clients = Clients(llm := LLM(make_vision_model(tmp_path), drafter="none"))
+    clients.submit([5], 60)
+    clients.step()
+
+    def forward(*_):
+        raise RuntimeError("the step failed")
+
+    model_of(llm).forward = forward
+    with closing(SyncClient(clients.llm)) as client, pytest.raises(RuntimeError, match=r"^the step failed$"):
+        client.submit(clients.llm.prepare_chat(about(make_image(1)), greedy(5)))
+        client.poll()
+
+
 def test_a_step_that_does_not_end_shows_as_a_stall(model, monkeypatch):
     llm, now, stalls = LLM(model, drafter="none"), [0.0], []
     real = model_of(llm).forward
