@@ -262,6 +262,17 @@ __attribute__((noinline)) void multiply_tiles(const char* block, const Inputs in
     }
 }
 
+// AMD's cores with AVX-512 have two vector pipes that the multiplications leave idle. There, any number of tiles each
+// unpack an int4 block sooner than one could store it for all.
+template <class Product>
+OUTRIDER_INLINE bool unpacks_in_every_tile() {
+#ifdef __AVX512VNNI__
+    return Product::kType == kInt4 && __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
 template <class Product>
 struct OnVectors : Product {
     struct Session {
@@ -276,7 +287,7 @@ struct OnVectors : Product {
             constexpr int kRows = decltype(rows)::value;
             if (num_tiles == 1) return multiply_tiles<Product, kRows, kLines, false>(panel, inputs, sums, num_tiles);
             if constexpr (2 * kRows > kTileRows) {
-                if (num_tiles < 4)
+                if (num_tiles < 4 || unpacks_in_every_tile<Product>())
                     return multiply_tiles<Product, kRows, (kLines + 1) / 2>(panel, inputs, sums, num_tiles);
                 multiply_tiles<Product, kRows, (kLines + 3) / 4>(panel, inputs, sums, num_tiles);
             }
