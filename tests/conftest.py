@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from concurrent.futures import Future
@@ -39,6 +40,13 @@ def on_the_cpu():
         if torch.cuda.is_available() and not os.environ.get("OUTRIDER_OPS"):
             patch.setenv("OUTRIDER_OPS", "cpu")
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Imports and earlier modules leave so many objects that a full garbage collection would take over a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

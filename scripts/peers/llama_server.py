@@ -11,7 +11,7 @@ from pathlib import Path
 from time import perf_counter, sleep
 from typing import Any, ClassVar
 
-from peers.processes import Process
+from peers.processes import EngineError, Process
 from peers.workers.protocol import Reply
 
 _HOST = "127.0.0.1"
@@ -48,14 +48,14 @@ class LlamaServer(Process):
         try:
             return self._generate(**arguments)
         except (OSError, HTTPException) as error:
-            raise self.failure() from error
+            raise EngineError(f"{error}; {self.failure()}") from error
 
     def _generate(self, prompts: list[list[int]], max_tokens: int, exact: bool = False) -> Reply:
         body = {"n_predict": max_tokens, "ignore_eos": exact, "return_tokens": True}
         greedy = {"temperature": 0, "top_k": 1, "samplers": ["top_k"]}
         with ThreadPoolExecutor(len(prompts)) as pool:
             started = perf_counter()
-            results = list(pool.map(lambda ids: self._request("/completion", body | greedy | {"prompt": ids}), prompts))
+            results = list(pool.map(lambda ids: self._complete(body | greedy | {"prompt": ids}), prompts))
         seconds, timings = perf_counter() - started, results[0]["timings"]
         answers, counts = zip(*map(self._answer, results), strict=True)
         return {
@@ -68,17 +68,23 @@ class LlamaServer(Process):
             "num_cached_tokens": len(prompts[0]) - timings["prompt_n"],
         }
 
+    def _complete(self, body: dict[str, Any]) -> Reply:
+        return self._request("/completion", body)
+
     def _answer(self, result: Reply) -> tuple[list[int], int]:
         """Its tokens, and the count that speeds use."""
         return result["tokens"], len(result["tokens"])
 
     def _request(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        return json.loads(self._read(route, body))
+
+    def _read(self, route: str, body: dict[str, Any] | None) -> bytes:
         with closing(HTTPConnection(_HOST, self._port)) as connection:
             connection.request("POST" if body else "GET", route, json.dumps(body) if body else None)
             response = connection.getresponse()
             if response.status != 200:
                 raise HTTPException(response.read())
-            return json.load(response)
+            return response.read()
 
 
 class IkLlamaServer(LlamaServer):
@@ -88,9 +94,18 @@ class IkLlamaServer(LlamaServer):
         printed = subprocess.run([program, "--version"], capture_output=True, text=True, check=False)
         return printed.stderr.partition("\n")[0].removeprefix("version: ")
 
+    def _complete(self, body: dict[str, Any]) -> Reply:
+        """A stream's last event. Unless it streams, it fails on an answer that ends inside a character."""
+        events = self._read("/completion", body | {"stream": True}).splitlines()
+        for event in reversed(events):
+            if event.startswith(b"data: {") and "timings" in (result := json.loads(event.removeprefix(b"data: "))):
+                return result
+        raise HTTPException(events[-2:])
+
     def _answer(self, result: Reply) -> tuple[list[int], int]:
         """It answers with text only, and its own count includes the drafts that it accepted after the end token."""
-        tokens, count = self._request("/tokenize", {"content": result["content"]})["tokens"], result["tokens_predicted"]
+        tokens = self._request("/tokenize", {"content": result["generated_text"]})["tokens"]
+        count = result["tokens_predicted"]
         return tokens, min(count, len(tokens) + 1) if result["stopped_eos"] else count
 
 

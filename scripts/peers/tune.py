@@ -1,8 +1,9 @@
 """Finds each peer's best settings by elimination. Saved runs are replayed, so asking again costs nothing."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import chain, zip_longest
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, product, zip_longest
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from peers.processes import EngineError
 from peers.prompts import Prompts, Tokens
 from peers.results import Record
 from peers.runs import Interleaver, Selector, Variant, Work, keep_all
-from peers.settings import TRANSFORMERS, Setting, draft_settings, lookup_settings, plain_settings
+from peers.settings import TRANSFORMERS, WEIGHTS, Setting, draft_settings, lookup_settings, plain_settings
 
 _PROMPT_TOKENS, _PLAIN_TOKENS, _SHORT_TOKENS, _FINAL_TOKENS = 256, 20, 40, 48
 _CONTENDERS = 3
@@ -55,16 +56,20 @@ class Tuner:
     def best_speculative(self, model: str, bits: int) -> Setting:
         """Each engine's best lookup and best draft model are found at 8 bits, and meet in a final at these bits."""
         passage, *short = self.prompts.tuning()
-        finalists = []
+        finalists: list[Setting] = []
         for engine in self.engines:
             if (eight := self._base(model, 8, engine)) and (base := self._base(model, bits, engine)):
+                # The best plain setting need not be the best at a few rows, so the simplest type takes part too.
+                simplest = replace(eight, weights=WEIGHTS[engine][bits][0]) if bits != 8 else base
                 kinds = {
-                    "lookup": (lookup_settings(eight), lookup_settings(base), [passage]),
-                    "draft": (draft_settings(eight, self.small), draft_settings(base, self.small), short),
+                    "lookup": (lookup_settings, [passage]),
+                    "draft": (partial(draft_settings, small=self.small), short),
                 }
-                for kind, (tried, twins, prompts) in kinds.items():
+                for kind, (settings_of, prompts) in kinds.items():
+                    tried = settings_of(eight)
                     ranked = self._rank(_name(model, 8, f"{engine}/{kind}"), tried, self._jobs(prompts, _SHORT_TOKENS))
-                    finalists += [twins[tried.index(setting)] for setting in ranked[:1]]
+                    for best, plain in product(ranked[:1], [base] + [simplest] * (simplest != base)):
+                        finalists.append(settings_of(plain)[tried.index(best)])
 
         def select(runs: list[Record], names: list[str]) -> list[str]:
             close = figures.leaders(runs, names, _CLOSE if len(runs) > 1 else 0)  # one prompt would favour one kind

@@ -247,8 +247,14 @@ def test_a_peer_may_have_its_own_copy_of_a_file(peers, tmp_path):
 
 def test_ik_llamas_drafts_after_the_end_token_are_not_counted(peers):
     server = SimpleNamespace(_request=lambda route, body: {"tokens": [4, 5, 6]})
-    result, answer = {"content": "abc", "tokens_predicted": 7}, peers.llama_server.IkLlamaServer._answer
+    result, answer = {"generated_text": "abc", "tokens_predicted": 7}, peers.llama_server.IkLlamaServer._answer
     assert [answer(server, result | {"stopped_eos": ended})[1] for ended in (True, False)] == [4, 7]
+
+
+def test_ik_llamas_result_is_the_last_event_of_a_stream(peers):
+    events = b'data: {"content": "a"}\n\ndata: {"generated_text": "a", "timings": {}}\n\ndata: [DONE]\n\n'
+    server = SimpleNamespace(_read=lambda route, body: events if body["stream"] else b"")
+    assert peers.llama_server.IkLlamaServer._complete(server, {}) == {"generated_text": "a", "timings": {}}
 
 
 def test_flags_may_be_bare_or_repeated(peers):

@@ -9,6 +9,11 @@ from outrider.server.api_errors import ApiError
 from outrider.server.markdown import parse_markdown
 
 
+@pytest.fixture(autouse=True)
+def any_machines_speed(monkeypatch):
+    monkeypatch.setattr(markdown, "MAX_CPU_SECONDS", 60)
+
+
 def spelled(node):
     if isinstance(node, list):
         return node[0]
