@@ -48,7 +48,7 @@ class LlamaServer(Process):
         try:
             return self._generate(**arguments)
         except (OSError, HTTPException) as error:
-            raise EngineError(f"{error}; {self.failure()}") from error
+            raise EngineError(f"{error}; stopped with {self.failure()}") from error
 
     def _generate(self, prompts: list[list[int]], max_tokens: int, exact: bool = False) -> Reply:
         body = {"n_predict": max_tokens, "ignore_eos": exact, "return_tokens": True}
@@ -96,7 +96,8 @@ class IkLlamaServer(LlamaServer):
 
     def _complete(self, body: dict[str, Any]) -> Reply:
         """A stream's last event. Unless it streams, it fails on an answer that ends inside a character."""
-        events = self._read("/completion", body | {"stream": True}).splitlines()
+        # Without a list of biases it keeps the last request's, and so a warm-up's ban on the end token.
+        events = self._read("/completion", body | {"stream": True, "logit_bias": []}).splitlines()
         for event in reversed(events):
             if event.startswith(b"data: {") and "timings" in (result := json.loads(event.removeprefix(b"data: "))):
                 return result

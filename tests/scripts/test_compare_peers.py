@@ -251,9 +251,9 @@ def test_ik_llamas_drafts_after_the_end_token_are_not_counted(peers):
     assert [answer(server, result | {"stopped_eos": ended})[1] for ended in (True, False)] == [4, 7]
 
 
-def test_ik_llamas_result_is_the_last_event_of_a_stream(peers):
+def test_ik_llama_streams_and_forgets_earlier_biases(peers):
     events = b'data: {"content": "a"}\n\ndata: {"generated_text": "a", "timings": {}}\n\ndata: [DONE]\n\n'
-    server = SimpleNamespace(_read=lambda route, body: events if body["stream"] else b"")
+    server = SimpleNamespace(_read=lambda route, body: events if body == {"stream": True, "logit_bias": []} else b"")
     assert peers.llama_server.IkLlamaServer._complete(server, {}) == {"generated_text": "a", "timings": {}}
 
 

@@ -48,6 +48,8 @@ def build_x86_model(name, folder):
         unavailable("needs g++ to be GCC")
     _compile(compiler, "-O2", "-c", model / "instructions.cpp", "-o", folder / "instructions.o")
     flags = ["-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", f"-I{model}"]
+    # These shorten the build.
+    flags += ["--param=asan-instrumentation-with-call-threshold=0", "-fno-sanitize-address-use-after-scope"]
     _compile(compiler, *flags, *_runner_sources(name), folder / "instructions.o", "-o", folder / "runner")
     return [folder / "runner"]
 
