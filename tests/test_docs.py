@@ -248,6 +248,7 @@ def models(tmp_path_factory):
         "HuggingFaceTB/SmolLM2-135M-Instruct": deep,
         "HuggingFaceTB/SmolLM2-360M-Instruct": shallow,
         "HuggingFaceTB/SmolLM2-1.7B-Instruct": shallow,
+        "HuggingFaceTB/SmolLM3-3B": shallow,
         "HuggingFaceTB/SmolVLM-256M-Instruct": make_vision_model(folder / "vision"),
         "openai-community/gpt2": make_architecture(folder / "gpt2", "gpt2"),
         "drafters/smollm2-360m-instruct": make_head(folder / "head", "eagle3", shallow),
@@ -260,6 +261,7 @@ def folder(page, models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("OUTRIDER_API_KEY", raising=False)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # a model with no stand-in is not fetched
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))  # nor found in the cache
     (no_prior := Future()).set_result(None)  # it is of no use to a random model, and takes seconds to index
     monkeypatch.setattr("outrider.drafters.loader.start_indexing", lambda *_: no_prior)
     monkeypatch.setattr(gc, "freeze", lambda: None)
